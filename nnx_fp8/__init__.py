@@ -1,0 +1,13 @@
+"""FP8 training for Flax NNX. The public names are listed in `__init__.pyi`."""
+
+import pathlib
+
+import lazy_loader
+
+# Names load on first use, so that a script's `--help` does not wait for JAX.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+
+# In a checkout, `nnx_fp8.models` and `nnx_fp8.scripts` lie beside this folder, not inside it.
+_here = pathlib.Path(__file__).parent
+if not (_here / "models" / "__init__.py").exists():
+    __path__.append(str(_here.parent))

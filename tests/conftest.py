@@ -1,0 +1,12 @@
+import os
+
+import jax
+import pytest
+
+jax.config.update("jax_num_cpu_devices", 8)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _private_cache(tmp_path_factory):
+    """Keeps downloads, prepared data and compiled programs out of the user's cache."""
+    os.environ["NNX_FP8_CACHE"] = str(tmp_path_factory.mktemp("cache"))
