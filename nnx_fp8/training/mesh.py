@@ -1,0 +1,137 @@
+"""Device meshes, and the one table that says how arrays are laid out on them.
+
+Models name the axes of their parameters (`annotate`) and activations (`constrain`) by meaning.
+They never see a mesh, so the same model runs on one device or on any shape of mesh.
+"""
+
+import contextlib
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from flax import nnx
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
+
+from nnx_fp8.training.config import parse_mesh
+
+T = TypeVar("T")
+
+LOGICAL_AXES: dict[str, tuple[str, ...]] = {
+    "batch": ("data", "fsdp"),
+    "embed": ("fsdp",),
+    "expert": ("fsdp",),
+    "heads": ("tensor",),
+    "mlp": ("tensor",),
+    "vocab": ("tensor",),
+}
+
+
+def annotate(variable: nnx.Variable, *names: str | None) -> None:
+    """Names a Variable's last axes. The others, such as that of stacked layers, are replicated."""
+    variable.set_metadata(logical_axes=_checked(names))
+
+
+def constrain(x: jax.Array, *names: str | None) -> jax.Array:
+    """Lays an activation out by the names of its last axes. Does nothing without a mesh."""
+    mesh = jax.sharding.get_abstract_mesh()
+    sizes = {axis: mesh.shape[axis] for axis in mesh.auto_axes}
+    spec = partition_spec(x.shape, _checked(names), sizes)
+    return jax.lax.with_sharding_constraint(x, spec) if sizes else x
+
+
+def _checked(names: tuple[str | None, ...]) -> tuple[str | None, ...]:
+    if unknown := [name for name in names if name is not None and name not in LOGICAL_AXES]:
+        raise ValueError(f"Unknown logical axes {unknown}. Choose from {list(LOGICAL_AXES)}.")
+    return names
+
+
+def partition_spec(
+    shape: Sequence[int], names: Sequence[str | None], sizes: Mapping[str, int]
+) -> PartitionSpec:
+    """Gives each mesh axis to the first array axis that asks for it and that it divides."""
+    if len(names) > len(shape):  # A factored optimizer's state inherits its parameter's names.
+        return PartitionSpec()
+    free = {axis: size for axis, size in sizes.items() if size > 1}
+    spec: list[tuple[str, ...] | None] = [None] * (len(shape) - len(names))
+    for length, name in zip(shape[len(spec) :], names, strict=True):
+        taken = []
+        for axis in LOGICAL_AXES[name] if name else ():
+            if axis in free and length % free[axis] == 0:
+                length //= free.pop(axis)
+                taken.append(axis)
+        spec.append(tuple(taken) or None)
+    return PartitionSpec(*spec)
+
+
+def make_mesh(spec: str | None, devices: Sequence[Any] | None = None) -> Mesh | None:
+    """The mesh for a text such as "data=2,fsdp=4". None stands for a single device.
+
+    Without a text, one process uses one device, and several split the batch over all of theirs.
+    """
+    if spec is None and jax.process_count() == 1:
+        return None
+    devices = devices or jax.devices()
+    sizes = parse_mesh(spec or "data=-1", len(devices), use_all=jax.process_count() > 1)
+    # In order, not by `jax.make_mesh`: each process must hold consecutive rows of the batch, and
+    # the tensor axis, which talks most, joins neighbours.
+    grid = np.array(devices[: math.prod(sizes.values())]).reshape(tuple(sizes.values()))
+    return Mesh(grid, tuple(sizes), axis_types=(AxisType.Auto,) * len(sizes))
+
+
+def mesh_of(node: Any) -> Mesh | None:
+    """The mesh that a model's arrays lie on, if any."""
+    for array in jax.tree.leaves(nnx.state(node, graph=True)):
+        sharding = getattr(array, "sharding", None)
+        if isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, Mesh):
+            return sharding.mesh
+    return None
+
+
+def using(mesh: Mesh | None) -> contextlib.AbstractContextManager:
+    """The context in which `constrain` acts."""
+    return contextlib.nullcontext() if mesh is None else jax.set_mesh(mesh)
+
+
+def create(factory: Callable[..., T], *args: Any, mesh: Mesh | None) -> T:
+    """Calls `factory(*args)` so that the model or optimizer is born in its shards."""
+    graphdef, state = nnx.split(args, graph=True)
+
+    def build(state: nnx.State) -> tuple[nnx.GraphDef, nnx.State]:
+        graphdef_out, out = nnx.split(factory(*nnx.merge(graphdef, state)), graph=True)
+        if mesh is not None:
+            out = _map_arrays(jax.lax.with_sharding_constraint, out, mesh)
+        return graphdef_out, out
+
+    with using(mesh):
+        return nnx.merge(*jax.jit(build)(state))
+
+
+def abstract(factory: Callable[[], T], mesh: Mesh | None) -> T:
+    """As `create`, with sharded shapes in place of arrays: enough to compile a step."""
+
+    def describe(x: Any, sharding: Sharding) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+
+    graphdef, state = jax.eval_shape(lambda: nnx.split(factory(), graph=True))
+    return nnx.merge(graphdef, state if mesh is None else _map_arrays(describe, state, mesh))
+
+
+def _map_arrays(f: Callable[[Any, Sharding], Any], tree: T, mesh: Mesh | None) -> T:
+    """Applies `f(array, sharding)` to the arrays of a State or a Variable."""
+
+    def visit(leaf: Any) -> Any:
+        names = leaf.get_metadata("logical_axes", ()) if isinstance(leaf, nnx.Variable) else ()
+        return jax.tree.map(lambda x: f(x, _sharding(x, names, mesh)), leaf)
+
+    return jax.tree.map(visit, tree, is_leaf=lambda x: isinstance(x, nnx.Variable))
+
+
+def _sharding(x: Any, names: Sequence[str | None], mesh: Mesh | None) -> Sharding:
+    own = None if isinstance(x, jax.core.Tracer) else getattr(x, "sharding", None)
+    if mesh is None:
+        return jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+    if not names and isinstance(own, NamedSharding) and own.mesh == mesh:
+        return own  # The user's own layout.
+    return NamedSharding(mesh, partition_spec(np.shape(x), names, mesh.shape))
