@@ -1,6 +1,8 @@
-"""Errors that the user can mend, and that scripts therefore print without a traceback."""
+"""Errors that the user can mend, which scripts print without a traceback, and our warning."""
 
+import functools
 import importlib
+import warnings
 from types import ModuleType
 
 
@@ -20,3 +22,13 @@ def missing_extra(what: str, extra: str) -> UserError:
     return UserError(
         f'This needs {what}. In the nnx-fp8 checkout, run: pip install ".[{extra}]"',
     )
+
+
+class Fp8Warning(UserWarning):
+    """The results are right, but FP8 is not doing what was probably expected of it."""
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    # Raised while JAX traces, where no frame is the user's and every layer would repeat it.
+    warnings.warn(message, Fp8Warning, stacklevel=2)
