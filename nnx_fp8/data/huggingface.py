@@ -1,0 +1,180 @@
+"""Hugging Face tokenizers, and how to stream a text of any length through one."""
+
+import functools
+import itertools
+import json
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from nnx_fp8.data import cache, files
+from nnx_fp8.data.corpus import Document
+from nnx_fp8.data.tokenizer import SEPARATOR, Tokenizer, checked_ids
+from nnx_fp8.errors import UserError, require
+
+MAX_UNBROKEN = 1 << 22
+_MARGIN = 256  # Characters on each side of a cut that could bear on the tokens beside it.
+_WORD_END = re.compile(r"(?<=\w)(?=\W)|(?<=\S)(?=\s)")
+_BATCH = 1 << 22  # Characters that are encoded together, on all cores.
+
+
+class _Piece(NamedTuple):
+    """Gives the ids `before`, then those of `text` without the first `skip`."""
+
+    before: list[int]
+    text: str
+    skip: int
+
+
+class HuggingFaceTokenizer(Tokenizer):
+    """A tokenizer.json, on tokenizers 0.2x or 1.x.
+
+    A text starts with the tokens that the tokenizer opens one with (Llama's BOS), but does not end
+    with closing ones, since a language model is to continue it.
+    """
+
+    def __init__(
+        self,
+        tokenizer_json: str,
+        eos_id: int | None = None,
+        tokenizer_config: dict[str, Any] | None = None,
+    ):
+        self._json, self._config, self.eos_id = tokenizer_json, tokenizer_config or {}, eos_id
+        tokenizers = require("tokenizers", "hf")
+        try:
+            # A file's own truncation would silently drop nearly all of a corpus.
+            whole = json.loads(tokenizer_json) | {"truncation": None, "padding": None}
+            loaded = tokenizers.Tokenizer.from_str(json.dumps(whole))
+            self._backend = loaded.compile() if hasattr(loaded, "compile") else loaded
+        except Exception as error:  # tokenizers 0.2x raises nothing narrower.
+            raise UserError(f"--tokenizer: its tokenizer.json is not valid: {error}") from error
+        self.vocab_size = max(self._backend.get_vocab().values()) + 1
+        marked, plain = self._backend.encode("a").ids, self._ids("a")
+        self._opening = marked[: marked.index(plain[0])] if plain else []
+
+    @classmethod
+    def from_pretrained(cls, name: files.PathLike) -> Self:
+        if (tokenizer_json := _fetch(name, "tokenizer.json")) is None:
+            raise UserError(
+                f"--tokenizer: {name} has no tokenizer.json. transformers writes one with "
+                "AutoTokenizer.from_pretrained(...).save_pretrained(...)."
+            )
+        config = _settings(name, "tokenizer_config.json")
+        tokenizer = cls(tokenizer_json, tokenizer_config=config)
+        if eos := config.get("eos_token"):
+            content = eos["content"] if isinstance(eos, dict) else eos
+            tokenizer.eos_id = tokenizer._backend.token_to_id(content)
+        else:  # GPT-2 names it only in the model's configuration.
+            eos = _settings(name, "config.json").get("eos_token_id")
+            eos = eos[0] if isinstance(eos, list) else eos
+            tokenizer.eos_id = eos if eos in range(tokenizer.vocab_size) else None
+        return tokenizer
+
+    def encode(self, text: str) -> np.ndarray:
+        return np.array(self._opening + self._ids(text), np.int32)
+
+    def decode(self, ids: ArrayLike) -> str:
+        return self._backend.decode(checked_ids(ids, self.vocab_size), skip_special_tokens=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "kind": "huggingface",
+            "tokenizer_json": self._json,
+            "eos_id": self.eos_id,
+            "tokenizer_config": self._config,
+        }
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        return cache.digest(json.loads(self._json), self.eos_id)
+
+    def encode_documents(self, documents: Iterable[Document]) -> Iterator[np.ndarray]:
+        between = self._ids(SEPARATOR) if self.eos_id is None else [self.eos_id]
+        batch, size = [], 0
+        for index, document in enumerate(documents):
+            for piece in self._pieces(document, (between if index else []) + self._opening):
+                batch.append(piece)
+                if (size := size + len(piece.text)) >= _BATCH:
+                    yield from self._encode_batch(batch)
+                    batch, size = [], 0
+        yield from self._encode_batch(batch)
+
+    def _ids(self, text: str) -> list[int]:
+        return self._backend.encode(text, add_special_tokens=False).ids
+
+    def _encode_batch(self, pieces: list[_Piece]) -> Iterator[np.ndarray]:
+        encodings = self._backend.encode_batch([p.text for p in pieces], add_special_tokens=False)
+        for piece, encoding in zip(pieces, encodings, strict=True):
+            yield np.array(piece.before + encoding.ids[piece.skip :], np.int32)
+
+    def _pieces(self, document: Document, before: list[int]) -> Iterator[_Piece]:
+        """Cuts a document so that its pieces give the ids of the whole.
+
+        A piece repeats the end of the one before, and skips those ids: some tokenizers treat the
+        start of a text specially, as by adding a space.
+        """
+        chunks = iter(document)
+        text, skip = next(chunks, ""), 0
+        for chunk in chunks:
+            start = max(len(text) - _MARGIN, _MARGIN)
+            text += chunk
+            if (cut := self._find_cut(text, start)) is not None:
+                yield _Piece(before, text[:cut], skip)
+                text = text[cut - _MARGIN :]
+                before, skip = [], len(self._ids(text[:_MARGIN]))
+            elif len(text) > MAX_UNBROKEN:
+                raise UserError(
+                    f"The text has over {MAX_UNBROKEN:,} characters with no break between words, "
+                    f"near {text[-40:]!r}. Break them up, or use --tokenizer byte."
+                )
+        yield _Piece(before, text, skip)
+
+    def _find_cut(self, text: str, start: int) -> int | None:
+        """The end of a word, from `start` on, where what follows changes no token before it."""
+        for match in itertools.islice(_WORD_END.finditer(text, start, len(text) - _MARGIN), 100):
+            cut = match.start()
+            left = self._ids(text[cut - _MARGIN : cut])
+            if self._ids(text[cut - _MARGIN : cut + _MARGIN])[: len(left)] == left:
+                return cut
+        return None
+
+
+def _settings(name: files.PathLike, filename: str) -> dict[str, Any]:
+    try:
+        return json.loads(_fetch(name, filename) or "{}")
+    except json.JSONDecodeError as error:
+        raise UserError(f"--tokenizer: the {filename} of {name} is not JSON: {error}") from None
+
+
+def _fetch(name: files.PathLike, filename: str) -> str | None:
+    """A file of a folder or a Hugging Face repository, or None if it has no such file."""
+    local = Path(name).expanduser()
+    if local.is_file():
+        path = local if filename == "tokenizer.json" else local.with_name(filename)
+    elif local.is_dir():
+        path = local / filename
+    else:
+        hub = require("huggingface_hub", "hf")
+        try:
+            path = Path(hub.hf_hub_download(str(name), filename))
+        except Exception as error:  # The hub's errors change with its HTTP client.
+            # Offline, a file that the repository lacks is one that is not in the local cache.
+            offline = isinstance(error, hub.errors.LocalEntryNotFoundError)
+            absent = isinstance(error, hub.errors.EntryNotFoundError) and not offline
+            if absent or (offline and _known_absent(hub, str(name), filename)):
+                return None
+            raise UserError(
+                f"--tokenizer: '{name}' is not char, byte or a folder, and fetching its {filename} "
+                f"from Hugging Face failed: {str(error).strip().splitlines()[0]}"
+            ) from error
+    with files.reading(path):
+        return path.read_text("utf-8-sig", "replace") if path.is_file() else None
+
+
+def _known_absent(hub: Any, name: str, filename: str) -> bool:
+    """Whether the hub once said that there is no such file. None means it was never asked."""
+    return hub.try_to_load_from_cache(name, filename) is not None

@@ -1,0 +1,76 @@
+"""Which examples make up batch k: a pure function of the seed and k.
+
+Nothing is carried from one batch to the next, so resuming at any step costs one batch, and the
+global batch is the same however many processes share it.
+"""
+
+import hashlib
+import math
+import sys
+from collections.abc import Callable
+
+import grain
+import numpy as np
+
+from nnx_fp8.errors import UserError
+
+Batch = dict[str, np.ndarray]
+Shard = tuple[int, int]
+"""This process's index, and the number of processes."""
+
+_ROUNDS = 4
+
+
+def shard_rows(batch_size: int, shard: Shard) -> np.ndarray:
+    """The rows of each global batch that this process reads."""
+    index, count = shard
+    if not 0 <= index < count:
+        raise UserError(f"A shard is (index, count) with 0 <= index < count, not {shard}.")
+    if batch_size < 1 or batch_size % count:
+        raise UserError(
+            f"--batch-size must be a positive multiple of the number of processes ({count}), "
+            f"not {batch_size}."
+        )
+    return np.arange(batch_size).reshape(count, -1)[index]
+
+
+def random_bits(seed: int, purpose: str, counters: np.ndarray) -> np.ndarray:
+    """64 random bits for each counter, the same on every machine and NumPy version."""
+    key = hashlib.sha256(f"{seed} {purpose}".encode()).digest()[:8]
+    return _mix(counters.astype(np.uint64) + np.frombuffer(key, "<u8"))
+
+
+def uniform(seed: int, purpose: str, counters: np.ndarray) -> np.ndarray:
+    """A random number in [0, 1) for each counter."""
+    return (random_bits(seed, purpose, counters) >> 11) / 2**53
+
+
+def _mix(bits: np.ndarray) -> np.ndarray:
+    """Scrambles uint64 values, with SplitMix64's constants."""
+    bits = (bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9
+    bits = (bits ^ (bits >> 27)) * 0x94D049BB133111EB
+    return bits ^ (bits >> 31)
+
+
+def shuffled(positions: np.ndarray, size: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """The epoch and the example at each position, in endless shuffled passes over the examples.
+
+    The permutation is computed, not stored: a Feistel network permutes the smallest square that
+    holds `size`, and what lands outside goes through again. (Grain's `index_shuffle` takes one
+    index a call, needs milliseconds for small sizes, and repeats an example at size 65,537.)
+    """
+    epochs, examples = np.divmod(positions.astype(np.uint64), size)
+    keys, side = random_bits(seed, "shuffle", epochs), math.isqrt(size - 1) + 1
+    todo = np.arange(len(positions))
+    while len(todo):
+        key, (left, right) = keys[todo], np.divmod(examples[todo], side)
+        for turn in range(_ROUNDS):
+            left, right = right, (left + (_mix(key + turn * side + right) >> 1)) % side
+        examples[todo] = left * side + right
+        todo = todo[examples[todo] >= size]
+    return epochs.astype(np.int64), examples.astype(np.int64)
+
+
+def dataset(batch: Callable[[int], Batch], length: int = sys.maxsize) -> grain.MapDataset:
+    """The dataset whose element k is `batch(k)`. To Grain, the default length means endless."""
+    return grain.MapDataset.source(range(length)).map(batch)

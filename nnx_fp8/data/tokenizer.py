@@ -1,0 +1,156 @@
+"""Tokenizers: the interface, and those that need no other package."""
+
+import abc
+import functools
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from nnx_fp8.data import cache
+from nnx_fp8.data.corpus import Document
+from nnx_fp8.data.files import PathLike
+from nnx_fp8.errors import UserError
+
+SEPARATOR = "\n\n"
+"""What stands between documents, for a tokenizer that has no end-of-text token."""
+
+
+class Tokenizer(abc.ABC):
+    """Turns text into ids below `vocab_size`, and back."""
+
+    vocab_size: int
+    eos_id: int | None = None
+
+    @abc.abstractmethod
+    def encode(self, text: str) -> np.ndarray:
+        """The ids of `text`, as int32."""
+
+    @abc.abstractmethod
+    def decode(self, ids: ArrayLike) -> str: ...
+
+    @abc.abstractmethod
+    def to_dict(self) -> dict[str, Any]:
+        """All that `load_tokenizer` needs to rebuild this tokenizer, as JSON can hold it."""
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        return cache.digest(self.to_dict())
+
+    def encode_documents(self, documents: Iterable[Document]) -> Iterator[np.ndarray]:
+        """Streams the ids of the documents, with a separator between each and the next."""
+        return map(self.encode, _joined(documents))
+
+
+def _joined(documents: Iterable[Document]) -> Iterator[str]:
+    for index, document in enumerate(documents):
+        if index:
+            yield SEPARATOR
+        yield from document
+
+
+class CharTokenizer(Tokenizer):
+    """One id for each character of an alphabet."""
+
+    def __init__(self, alphabet: str):
+        self.alphabet = alphabet
+        self.vocab_size = len(alphabet)
+        self._ids = np.full(sys.maxunicode + 1, -1, np.int32)
+        self._ids[_code_points(alphabet)] = np.arange(len(alphabet))
+
+    @staticmethod
+    def alphabet_of(documents: Iterable[Document]) -> set[str]:
+        seen = np.zeros(sys.maxunicode + 1, bool)
+        for chunk in _joined(documents):
+            seen[_code_points(chunk)] = True
+        return set(map(chr, np.flatnonzero(seen)))
+
+    def encode(self, text: str) -> np.ndarray:
+        ids = self._ids.take(_code_points(text))
+        if ids.min(initial=0) < 0:
+            unknown = sorted(set(text) - set(self.alphabet))
+            named = ", ".join(map(repr, unknown[:20])) + (", ..." if len(unknown) > 20 else "")
+            raise UserError(
+                f"The model's character tokenizer does not know {named}. Leave them out of the "
+                "text. A model trained with --tokenizer byte takes any character."
+            )
+        return ids
+
+    def decode(self, ids: ArrayLike) -> str:
+        return "".join(self.alphabet[i] for i in checked_ids(ids, self.vocab_size))
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"kind": "char", "alphabet": self.alphabet}
+
+
+def _code_points(text: str) -> np.ndarray:
+    return np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<u4")
+
+
+class ByteTokenizer(Tokenizer):
+    """The bytes of UTF-8."""
+
+    vocab_size = 256
+
+    def encode(self, text: str) -> np.ndarray:
+        return np.frombuffer(text.encode(errors="surrogateescape"), np.uint8).astype(np.int32)
+
+    def decode(self, ids: ArrayLike) -> str:
+        return bytes(checked_ids(ids, self.vocab_size)).decode(errors="replace")
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"kind": "byte"}
+
+
+class IdTokenizer(Tokenizer):
+    """Stands in where data came tokenized by something unknown: its text is the ids as numbers."""
+
+    def __init__(self, vocab_size: int):
+        self.vocab_size = vocab_size
+
+    def encode(self, text: str) -> np.ndarray:
+        if not all(word.isdecimal() for word in text.split()):
+            raise UserError(
+                "This model was trained on token ids with no --tokenizer, so it reads only ids, "
+                "such as '12 7 40'."
+            )
+        return np.array(checked_ids([int(word) for word in text.split()], self.vocab_size), "i4")
+
+    def decode(self, ids: ArrayLike) -> str:
+        return "".join(f" {i}" for i in checked_ids(ids, self.vocab_size))
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"kind": "ids", "vocab_size": self.vocab_size}
+
+
+def checked_ids(ids: ArrayLike, vocab_size: int) -> list[int]:
+    values = np.ravel(ids).tolist()
+    if outside := [i for i in values if not 0 <= i < vocab_size]:
+        raise UserError(f"The id {outside[0]} is outside the vocabulary of {vocab_size} tokens.")
+    return values
+
+
+def load_tokenizer(spec: PathLike | Mapping[str, Any] | Tokenizer) -> Tokenizer:
+    """Takes "byte", a Hugging Face name, folder or tokenizer.json, or what `to_dict` gave."""
+    from nnx_fp8.data.huggingface import HuggingFaceTokenizer
+
+    if isinstance(spec, Tokenizer):
+        return spec
+    if spec == "byte":
+        return ByteTokenizer()
+    if spec == "char":
+        raise UserError("--tokenizer char takes its alphabet from a text: use load_text.")
+    if not isinstance(spec, Mapping):
+        return HuggingFaceTokenizer.from_pretrained(spec)
+    kinds: dict[str, type[Tokenizer]] = {
+        "char": CharTokenizer,
+        "byte": ByteTokenizer,
+        "ids": IdTokenizer,
+        "huggingface": HuggingFaceTokenizer,
+    }
+    fields = dict(spec)
+    if (kind := fields.pop("kind", None)) not in kinds:
+        raise UserError(f"Unknown kind of tokenizer {kind!r}. A newer nnx-fp8 may have written it.")
+    return kinds[kind](**fields)
