@@ -1,0 +1,9 @@
+from .config import GPT_PRESETS as GPT_PRESETS
+from .config import VIT_PRESETS as VIT_PRESETS
+from .config import GPTConfig as GPTConfig
+from .config import ViTConfig as ViTConfig
+from .generation import generate as generate
+from .generation import stream_text as stream_text
+from .gpt import GPT as GPT
+from .loading import load_run as load_run
+from .vit import ViT as ViT

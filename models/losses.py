@@ -1,0 +1,109 @@
+"""Cross-entropy, and a form of it for large vocabularies that never holds all the logits."""
+
+import functools
+import math
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+
+from nnx_fp8.errors import UserError
+from nnx_fp8.training.mesh import constrain
+
+Batch = Mapping[str, jax.typing.ArrayLike]
+
+# The most logits that one device holds at a time: 512 MiB of float32.
+MAX_LOGITS = 2**27
+
+
+def labels_and_mask(batch: Batch, name: str, shape: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
+    """A batch's labels, and the weight of each: its `"mask"`, or else ones."""
+    labels = jnp.asarray(batch[name])
+    mask = jnp.asarray(batch["mask"] if "mask" in batch else jnp.ones(shape), jnp.float32)
+    for key, array in ((name, labels), ("mask", mask)):
+        if array.shape != shape:
+            raise UserError(f"The batch's {key!r} must have shape {shape}, not {array.shape}.")
+    return labels, mask
+
+
+def mean_loss(total: jax.Array, count: jax.Array) -> jax.Array:
+    """The mean, or 0 for a batch that is all masked."""
+    return total / jnp.where(count > 0, count, 1)
+
+
+def cross_entropy(logits: jax.Array, labels: jax.Array, mask: jax.Array) -> jax.Array:
+    """The masked sum of the losses. It is infinite if a label that counts is out of range."""
+    # Unlike a gather, a selection fuses with its neighbours and splits over a sharded vocabulary.
+    is_label = labels[..., None] == jnp.arange(logits.shape[-1])
+    picked = jnp.sum(jnp.where(is_label, logits, 0), axis=-1)
+    picked = jnp.where((labels >= 0) & (labels < logits.shape[-1]), picked, -jnp.inf)
+    return jnp.sum(jnp.where(mask > 0, jax.nn.logsumexp(logits, axis=-1) - picked, 0) * mask)
+
+
+def token_logits(features: jax.Array, table: jax.Array, vocab_size: int) -> jax.Array:
+    """Float32 logits for each row of `table`, and minus infinity for the rows that pad it."""
+    logits = jnp.einsum(
+        "btd,vd->btv", features, table.astype(features.dtype), preferred_element_type=jnp.float32
+    )
+    logits = jnp.where(jnp.arange(len(table)) < vocab_size, logits, -jnp.inf)
+    return constrain(logits, "batch", None, "vocab")
+
+
+def token_loss(
+    features: jax.Array, table: jax.Array, targets: jax.Array, mask: jax.Array, vocab_size: int
+) -> jax.Array:
+    """The summed cross-entropy of `token_logits`, a few positions at a time if they are many."""
+    devices = max(jax.sharding.get_abstract_mesh().size, 1)
+    chunks = min(math.ceil(targets.size * len(table) / devices / MAX_LOGITS), targets.shape[1])
+    if chunks <= 1:
+        return _loss(vocab_size, features, table, targets, mask)
+    features, targets, mask = (_split_positions(a, chunks) for a in (features, targets, mask))
+    return _chunked_loss(vocab_size, features, table, targets, mask)
+
+
+def _loss(
+    vocab_size: int, features: jax.Array, table: jax.Array, targets: jax.Array, mask: jax.Array
+) -> jax.Array:
+    return cross_entropy(token_logits(features, table, vocab_size), targets, mask)
+
+
+def _split_positions(x: jax.Array, chunks: int) -> jax.Array:
+    """`[batch, tokens, ...]` to `[chunks, batch, fewer tokens, ...]`, which keeps its sharding."""
+    padding = [(0, 0), (0, -x.shape[1] % chunks)] + [(0, 0)] * (x.ndim - 2)
+    return jnp.pad(x, padding).reshape(len(x), chunks, -1, *x.shape[2:]).swapaxes(0, 1)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _chunked_loss(
+    vocab_size: int, features: jax.Array, table: jax.Array, targets: jax.Array, mask: jax.Array
+) -> jax.Array:
+    def step(chunk: tuple) -> jax.Array:
+        return _loss(vocab_size, chunk[0], table, *chunk[1:])
+
+    return jax.lax.map(step, (features, targets, mask)).sum()
+
+
+def _chunked_forward(
+    vocab_size: int, features: jax.Array, table: jax.Array, targets: jax.Array, mask: jax.Array
+) -> tuple[jax.Array, tuple]:
+    """Takes each chunk's gradients while its logits exist, so that they are never recomputed.
+
+    The loss is a scalar, so the backward pass has only to scale these.
+    """
+    loss_and_grads = jax.value_and_grad(_loss, argnums=(1, 2, 4))
+
+    def step(table_grad: jax.Array, chunk: tuple) -> tuple:
+        loss, grads = loss_and_grads(vocab_size, chunk[0], table, *chunk[1:])
+        return table_grad + grads[1], (loss, grads[0], grads[2])
+
+    table_grad, (losses, features_grad, mask_grad) = jax.lax.scan(
+        step, jnp.zeros_like(table), (features, targets, mask)
+    )
+    return losses.sum(), (features_grad, table_grad, None, mask_grad)
+
+
+def _chunked_backward(vocab_size: int, grads: tuple, cotangent: jax.Array) -> tuple:
+    return jax.tree.map(lambda g: (cotangent * g.astype(cotangent.dtype)).astype(g.dtype), grads)
+
+
+_chunked_loss.defvjp(_chunked_forward, _chunked_backward)

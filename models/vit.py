@@ -1,0 +1,95 @@
+"""The image classifier: a vision transformer."""
+
+import os
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from nnx_fp8.errors import UserError
+from nnx_fp8.models import losses
+from nnx_fp8.models.attention import Positions
+from nnx_fp8.models.config import ViTConfig
+from nnx_fp8.models.layers import Projection, normal
+from nnx_fp8.models.transformer import Transformer
+from nnx_fp8.recipes import Recipe, RecipeLike, resolve
+from nnx_fp8.training.mesh import annotate
+
+
+class ViT(nnx.Module):
+    """A vision transformer whose blocks' linear layers are FP8. It classifies from a class token.
+
+    The patch embedding, norms, softmax and the head stay out of FP8. `recipe=None` is the plain
+    baseline, with the same parameters and initial values.
+
+    A batch is `{"images": normalized NHWC, "labels": [batch]}`, and optionally a `"mask"` that
+    weighs the images.
+    """
+
+    def __init__(self, config: ViTConfig, recipe: RecipeLike = "delayed", *, rngs: nnx.Rngs):
+        self.config = config
+        pixels = config.patch_size**2 * config.channels
+        self.patches = Projection(pixels, config.width, std=pixels**-0.5, rngs=rngs)
+        self.class_token = nnx.Param(jnp.zeros(config.width, jnp.float32))
+        self.positions = nnx.Param(
+            normal(config.init_std)(rngs.params(), (1 + config.patches, config.width))
+        )
+        self.transformer = Transformer(config, causal=False, recipe=resolve(recipe), rngs=rngs)
+        self.head = Projection(config.width, config.classes, std=config.init_std, rngs=rngs)
+        annotate(self.patches.kernel, None, "embed")
+        annotate(self.head.kernel, "embed", None)
+
+    @classmethod
+    def from_pretrained(
+        cls, name: str | os.PathLike, *, recipe: RecipeLike = "delayed", dtype: str | None = None
+    ) -> "ViT":
+        """Loads a ViT classifier from a Hugging Face name or folder."""
+        from nnx_fp8.models.loading import from_pretrained  # That module imports this one.
+
+        return from_pretrained(cls, name, recipe=recipe, dtype=dtype)
+
+    @property
+    def recipe(self) -> Recipe | None:
+        return self.transformer.recipe
+
+    def __call__(self, images: jax.typing.ArrayLike) -> jax.Array:
+        """Float32 logits, `[batch, classes]`, for normalized NHWC images."""
+        return self._classify(images)[0]
+
+    def loss(self, batch: losses.Batch) -> jax.Array:
+        """What training minimizes: the mean cross-entropy, and the experts' balancing loss."""
+        logits, balance_loss = self._classify(batch["images"])
+        sums = _score(logits, batch)
+        return losses.mean_loss(sums["loss"], sums["count"]) + balance_loss
+
+    def score(self, batch: losses.Batch) -> dict[str, jax.Array]:
+        """Sums that add up over batches: `"loss"` and `"correct"`, of `"count"` images."""
+        return _score(self(batch["images"]), batch)
+
+    def _classify(self, images: jax.typing.ArrayLike) -> tuple[jax.Array, jax.Array]:
+        x = self.patches(self._cut_patches(jnp.asarray(images)))
+        class_token = jnp.broadcast_to(self.class_token[...], (len(x), 1, self.config.width))
+        x = jnp.concatenate([class_token, x.astype(class_token.dtype)], axis=1)
+        output = self.transformer(x + self.positions[...][None], Positions())
+        return self.head(output.features[:, 0].astype(jnp.float32)), output.balance_loss
+
+    def _cut_patches(self, images: jax.Array) -> jax.Array:
+        """`[batch, patches, pixels]`, row by row. A matmul on these is the strided convolution."""
+        size, patch, channels = self.config.image_size, self.config.patch_size, self.config.channels
+        if images.shape[1:] != (size, size, channels) or jnp.issubdtype(images.dtype, jnp.integer):
+            raise UserError(
+                f"Images must be normalized floats of [batch, {size}, {size}, {channels}], not "
+                f"{images.dtype} of {list(images.shape)}."
+            )
+        grid = images.reshape(len(images), size // patch, patch, size // patch, patch * channels)
+        patches = grid.swapaxes(2, 3).reshape(len(images), self.config.patches, patch**2 * channels)
+        return patches.astype(self.config.dtype)
+
+
+def _score(logits: jax.Array, batch: losses.Batch) -> dict[str, jax.Array]:
+    labels, mask = losses.labels_and_mask(batch, "labels", logits.shape[:1])
+    return {
+        "loss": losses.cross_entropy(logits, labels, mask),
+        "correct": jnp.sum(jnp.where(logits.argmax(axis=-1) == labels, mask, 0)),
+        "count": mask.sum(),
+    }
