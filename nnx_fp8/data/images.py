@@ -1,0 +1,231 @@
+"""From what `--data` names to labelled images of one size, and batches of them."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Literal, get_args
+
+import grain
+import numpy as np
+
+from nnx_fp8.data import cache, labelled, order, pixels
+from nnx_fp8.data.files import PathLike
+from nnx_fp8.errors import UserError
+
+Augment = Literal["none", "shift", "flip", "shift-flip"]
+
+_LARGEST_DEFAULT_SIZE = 224
+_RESIZE_AHEAD = 256 << 20  # Arrays that stay under this many bytes are resized once, not per batch.
+_STATISTICS_SAMPLE = 512
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ImageSource:
+    labels: np.ndarray
+    read: Callable[[np.ndarray], np.ndarray]
+    """Gives the images at some indices, as uint8 `[count, size, size, channels]`."""
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def subset(self, indices: np.ndarray) -> "ImageSource":
+        return ImageSource(self.labels[indices], lambda chosen: self.read(indices[chosen]))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ImageData:
+    train: ImageSource
+    val: ImageSource
+    class_names: tuple[str, ...]
+    image_size: int
+    channels: int
+    mean: tuple[float, ...]
+    """Per channel, where white is 1, from a sample of the training images. `std` likewise."""
+    std: tuple[float, ...]
+    fingerprint: str
+    """A digest of the images, labels, split and size. Where the files lie plays no part."""
+
+
+def load_images(
+    data: PathLike | None = None,
+    *,
+    val_data: PathLike | None = None,
+    image_size: int | None = None,
+    channels: int | None = None,
+    val_fraction: float = 0.1,
+    class_names: Sequence[str] | None = None,
+) -> ImageData:
+    """Opens labelled images. Files are checked now, and decoded when a batch needs them.
+
+    Args:
+        data: A folder with a folder of images per class, an .npz file, an IDX file or a folder of
+            them, or "fashion-mnist". None is scikit-learn's handwritten digits.
+        val_data: Held-out images of the same kinds. By default, the validation or test split
+            that comes with `data`, or else `val_fraction` of each class.
+        image_size: Height and width. By default, the median shorter side, up to 224.
+        channels: 1 or 3. By default, 1 if every image is grey.
+        val_fraction: How much of `data` to hold out, where there is no other held-out data.
+        class_names: The classes in the order of their labels, as for a model already trained.
+    """
+    if not 0 <= val_fraction <= 1:
+        raise UserError(f"--val-fraction must be between 0 and 1, not {val_fraction}.")
+    if image_size is not None and image_size < 1:
+        raise UserError(f"--image-size must be at least 1, not {image_size}.")
+    if channels not in (None, 1, 3):
+        raise UserError(f"--channels must be 1 (grey) or 3 (colour), not {channels}.")
+    splits = labelled.read(data, "--data")
+    if val_data is not None:
+        splits = [splits[0], labelled.read(val_data, "--val-data")[-1]]
+    size = image_size or min(splits[0].short_side, _LARGEST_DEFAULT_SIZE)
+    channels = channels or (1 if splits[0].grey else 3)
+    names = tuple(class_names or _class_names(splits))
+
+    sources = [ImageSource(_numbered(s.labels, names), _reader(s, size, channels)) for s in splits]
+    train, val = sources if len(sources) == 2 else _hold_out(sources[0], val_fraction)
+    mean, std = _statistics(train if len(train) else val)
+    labels = [source.labels.tolist() for source in (train, val)]
+    fingerprint = cache.digest([s.digest for s in splits], labels, names, size, channels)
+    return ImageData(train, val, names, size, channels, mean, std, fingerprint)
+
+
+def _class_names(splits: list[labelled.Labelled]) -> Sequence[str]:
+    train = splits[0]
+    if train.class_names:
+        return train.class_names
+    if len(found := np.unique(train.labels).tolist()) < 2:
+        raise UserError(f"--data has only the class {found[0]!r}. A classifier needs at least two.")
+    if train.labels.dtype.kind == "U":
+        return found
+    largest = max(s.labels.max() for s in splits if s.labels.dtype.kind != "U")
+    return [str(number) for number in range(largest + 1)]
+
+
+def _numbered(labels: np.ndarray, names: tuple[str, ...]) -> np.ndarray:
+    """Each label's place in `names`. A number is its own place, unless the names are numbers."""
+    by_name = labels.dtype.kind == "U" or all(map(str.isdecimal, names))
+    places = {name if by_name else str(place): place for place, name in enumerate(names)}
+    found, inverse = np.unique(labels, return_inverse=True)
+    if unknown := [str(label) for label in found if str(label) not in places]:
+        raise UserError(
+            f"The class {unknown[0]!r} is not among the {len(names)} classes in training "
+            f"({', '.join(names[:10])}). --data and --val-data must name their classes alike."
+        )
+    return np.array([places[str(label)] for label in found], np.int32)[inverse]
+
+
+def _reader(
+    split: labelled.Labelled, size: int, channels: int
+) -> Callable[[np.ndarray], np.ndarray]:
+    images = split.images
+    if isinstance(images, list):
+
+        def decode(indices: np.ndarray) -> np.ndarray:
+            with ThreadPoolExecutor() as pool:  # Pillow releases the GIL.
+                decoded = pool.map(lambda i: pixels.decode(images[i], size, channels), indices)
+                return np.stack(list(decoded))
+
+        return decode
+
+    def resize(indices: np.ndarray) -> np.ndarray:
+        return np.stack([pixels.resize(images[i], size, channels) for i in indices])
+
+    if images.shape[1:] == (size, size, channels):
+        return images.__getitem__
+    if len(images) * size * size * channels <= _RESIZE_AHEAD:
+        return resize(np.arange(len(images))).__getitem__
+    return resize
+
+
+def _hold_out(source: ImageSource, fraction: float) -> list[ImageSource]:
+    """Takes evenly spaced images from each class. The seed plays no part, so runs compare."""
+    held = np.zeros(len(source), bool)
+    quota = np.floor(np.arange(len(source) + 1) * fraction + 0.5)
+    held[np.argsort(source.labels, kind="stable")] = np.diff(quota) > 0
+    return [source.subset(np.flatnonzero(chosen)) for chosen in (~held, held)]
+
+
+def _statistics(source: ImageSource) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    _, sample = order.shuffled(np.arange(min(len(source), _STATISTICS_SAMPLE)), len(source), 0)
+    planes = np.moveaxis(source.read(sample), -1, 0)
+    mean = tuple(round(float(plane.mean()) / 255, 4) for plane in planes)
+    return mean, tuple(round(float(plane.std()) / 255, 4) or 1.0 for plane in planes)
+
+
+def image_batches(
+    source: ImageSource,
+    *,
+    batch_size: int,
+    seed: int,
+    mean: Sequence[float],
+    std: Sequence[float],
+    augment: Augment = "none",
+    shard: order.Shard = (0, 1),
+) -> grain.MapDataset:
+    """Endless training batches: `{"images", "labels"}`, normalized float32 NHWC and int32.
+
+    Element k holds this process's rows of global batch k. "shift" moves each image by up to an
+    eighth of its size, and "flip" mirrors half of them. Like the order, both depend only on the
+    seed and the image's position in the run.
+    """
+    if augment not in get_args(Augment):
+        raise UserError(f"--augment must be one of {get_args(Augment)}, not {augment!r}.")
+    if not len(source):
+        raise UserError("No images are left to train on. Lower --val-fraction.")
+    rows = order.shard_rows(batch_size, shard)
+
+    def batch(k: int) -> order.Batch:
+        positions = k * batch_size + rows
+        _, chosen = order.shuffled(positions, len(source), seed)
+        images = source.read(chosen)
+        if "shift" in augment:
+            images = _shift(images, *(order.uniform(seed, axis, positions) for axis in "yx"))
+        if "flip" in augment:
+            flipped = order.uniform(seed, "flip", positions) < 0.5
+            images[flipped] = images[flipped, :, ::-1]
+        return {"images": _normalize(images, mean, std), "labels": source.labels[chosen]}
+
+    return order.dataset(batch)
+
+
+def image_eval_batches(
+    source: ImageSource,
+    *,
+    batch_size: int,
+    mean: Sequence[float],
+    std: Sequence[float],
+    shard: order.Shard = (0, 1),
+) -> grain.MapDataset:
+    """Every image once, in order. A float32 `"mask"` is 0 on the padding of the last batch."""
+    if not len(source):
+        raise UserError("Too few images to hold any out. Raise --val-fraction, or give --val-data.")
+    rows = order.shard_rows(batch_size, shard)
+
+    def batch(k: int) -> order.Batch:
+        positions = k * batch_size + rows
+        chosen = positions % len(source)
+        return {
+            "images": _normalize(source.read(chosen), mean, std),
+            "labels": source.labels[chosen],
+            "mask": (positions < len(source)).astype(np.float32),
+        }
+
+    return order.dataset(batch, -(-len(source) // batch_size))
+
+
+def _shift(images: np.ndarray, down: np.ndarray, across: np.ndarray) -> np.ndarray:
+    """Crops each image out of its edge-padded self, at a place given by two numbers in [0, 1)."""
+    size = images.shape[1]
+    reach = max(size // 8, 1)
+    padded = np.pad(images, ((0, 0), (reach, reach), (reach, reach), (0, 0)), mode="edge")
+    crops = np.lib.stride_tricks.sliding_window_view(padded, (1, *images.shape[1:]))
+    top, left = ((place * (2 * reach + 1)).astype(int) for place in (down, across))
+    return crops[np.arange(len(images)), top, left, 0, 0]
+
+
+def _normalize(images: np.ndarray, mean: Sequence[float], std: Sequence[float]) -> np.ndarray:
+    # Spelled out along a row, since NumPy broadcasts slowly over an axis as short as the channels.
+    shift, scale = (np.full(images.shape[2:], values, np.float32) * 255 for values in (mean, std))
+    result = images.astype(np.float32)
+    result -= shift
+    result /= scale
+    return result
