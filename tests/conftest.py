@@ -1,7 +1,13 @@
 import os
+import shutil
+
+import pytest
+
+# Without a driver, the `compile` extra's plugin prints a traceback as it fails to start.
+if not (shutil.which("nvidia-smi") or shutil.which("rocm-smi")):
+    os.environ.setdefault("JAX_PLATFORMS", "cpu")
 
 import jax
-import pytest
 
 jax.config.update("jax_num_cpu_devices", 8)
 

@@ -1,0 +1,121 @@
+"""General contractions, brought into the one shape that `matmul` takes."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from nnx_fp8 import tiles
+from nnx_fp8.matmul import Histories, Plan, matmul
+from nnx_fp8.transforms import sharded_like
+
+Axes = tuple[int, ...]
+Dimensions = tuple[tuple[Axes, Axes], tuple[Axes, Axes]]
+
+
+# Jitted, so that an eager call is one cached program instead of dozens of small ones.
+@functools.partial(jax.jit, static_argnames=("plan", "dimensions", "out_sharding"))
+def dot_general(
+    x: jax.Array,
+    w: jax.Array,
+    histories: Histories,
+    *,
+    plan: Plan,
+    dimensions: Dimensions,
+    out_sharding: Any = None,
+) -> jax.Array:
+    """`lax.dot_general(x, w, dimensions)` in FP8."""
+    (x_contracted, w_contracted), (x_batch, w_batch) = dimensions
+
+    def plain(x: jax.Array, w: jax.Array, _: Histories) -> jax.Array:
+        return lax.dot_general(x, w.astype(x.dtype), dimensions, out_sharding=out_sharding)
+
+    def fp8(x: jax.Array, w: jax.Array, histories: Histories) -> jax.Array:
+        x_free, w_free = _rest(x, x_batch + x_contracted), _rest(w, w_batch + w_contracted)
+        y = matmul(
+            plan,
+            _as_matrices(x, x_batch, x_free, x_contracted),
+            _as_matrices(w, w_batch, w_contracted, w_free),
+            histories,
+        )
+        return y.reshape(_sizes(x, x_batch + x_free) + _sizes(w, w_free))
+
+    jax.eval_shape(plain, x, w, histories)  # for its errors: a reshape could hide a mismatch
+    return sharded_like(plain, fp8, x, w, histories)
+
+
+@functools.partial(jax.jit, static_argnames=("plan", "tile"))
+def grouped_dot(
+    x: jax.Array,
+    w: jax.Array,
+    group_sizes: jax.Array,
+    histories: Histories,
+    *,
+    plan: Plan | None,
+    tile: int,
+) -> jax.Array:
+    """`lax.ragged_dot(x, w, group_sizes)`: in FP8, or without a plan in x's dtype."""
+
+    def one_group(x: jax.Array, w: jax.Array, *_: Any) -> jax.Array:
+        return jnp.zeros_like(x[:, :1], shape=(len(x), w.shape[-1]))
+
+    def tiled(x: jax.Array, w: jax.Array, sizes: jax.Array, histories: Histories) -> jax.Array:
+        layout = tiles.Layout.of(sizes, len(x), tile)
+        padded = layout.to_tiles(x)
+        if plan is not None:
+            return layout.to_rows(matmul(plan, padded, w, histories, layout.groups))
+        # Checkpointed, or the backward pass would keep a copy of the kernel for every tile.
+        multiply = jax.checkpoint(lambda pair: pair[0] @ w[pair[1]].astype(x.dtype))
+        return layout.to_rows(lax.map(multiply, (padded, layout.groups)))
+
+    if len(x) == 0:
+        return jnp.zeros((0, w.shape[-1]), plan.dtype if plan else x.dtype)
+    return sharded_like(one_group, tiled, x, w, group_sizes, histories)
+
+
+def fast_dot_general(
+    lhs: jax.Array,
+    rhs: jax.Array,
+    dimension_numbers: lax.DotDimensionNumbers,
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: Any = None,
+    *,
+    out_sharding: Any = None,
+) -> jax.Array:
+    """`lax.dot_general` that accumulates fast in the primal and fully in every derivative.
+
+    It quantizes nothing, and works under `jax.jvp` as well as `jax.grad`. A `precision`
+    replaces the fast one of the primal.
+    """
+    dot = functools.partial(
+        lax.dot_general,
+        dimension_numbers=dimension_numbers,
+        preferred_element_type=preferred_element_type,
+        out_sharding=out_sharding,
+    )
+
+    @jax.custom_jvp
+    def fast(a: jax.Array, b: jax.Array) -> jax.Array:
+        return dot(a, b, precision=precision or lax.Precision.DEFAULT)
+
+    fast.defjvps(
+        lambda da, _, a, b: dot(da, b, precision=lax.Precision.HIGHEST),
+        lambda db, _, a, b: dot(a, db, precision=lax.Precision.HIGHEST),
+    )
+    return fast(lhs, rhs)
+
+
+def _rest(x: jax.Array, axes: Axes) -> Axes:
+    return tuple(axis for axis in range(x.ndim) if axis not in axes)
+
+
+def _sizes(x: jax.Array, axes: Axes) -> Axes:
+    return tuple(x.shape[axis] for axis in axes)
+
+
+def _as_matrices(x: jax.Array, batch: Axes, rows: Axes, columns: Axes) -> jax.Array:
+    shape = (*_sizes(x, batch), math.prod(_sizes(x, rows)), math.prod(_sizes(x, columns)))
+    return x.transpose(batch + rows + columns).reshape(shape)

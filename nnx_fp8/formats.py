@@ -1,0 +1,73 @@
+"""The FP8 formats, rounding to them, and exact arithmetic on float32 exponents."""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+
+_MANTISSA_BITS = 23
+_MANTISSA_MASK = (1 << _MANTISSA_BITS) - 1
+_EXPONENT_MASK = 0xFF << _MANTISSA_BITS
+EXPONENT_BIAS = 127
+
+
+@dataclasses.dataclass(frozen=True)
+class Format:
+    name: str
+    dtype: DTypeLike
+
+    @property
+    def max(self) -> float:
+        return float(jnp.finfo(self.dtype).max)
+
+    def cast(self, x: jax.Array) -> jax.Array:
+        """float32 to FP8. Clips first, since a bare cast turns an overflow into NaN."""
+        return jnp.clip(x, -self.max, self.max).astype(self.dtype)
+
+    def round(self, x: jax.Array) -> jax.Array:
+        """The values of `cast(x)` in float32, several times faster on a CPU.
+
+        Adding a number so large that its last bit is worth one FP8 step makes the hardware
+        round to that step, ties to even. Subtracting it again is exact.
+        """
+        info = jnp.finfo(self.dtype)
+        x = jnp.clip(x, -self.max, self.max)
+        smallest_normal = (info.minexp + EXPONENT_BIAS) << _MANTISSA_BITS
+        binade = jnp.maximum(_bits(x) & _EXPONENT_MASK, smallest_normal)
+        # 1.5 x 2^(23 - nmant) times the binade: the half keeps a negative x from leaving it.
+        shift = ((_MANTISSA_BITS - info.nmant) << _MANTISSA_BITS) + (1 << _MANTISSA_BITS - 1)
+        large = _from_bits(binade + shift)
+        return (x + large) - large
+
+    def scale_exponent(self, amax: jax.Array, *, round_up: bool) -> jax.Array:
+        """ceil(log2(amax / max)), or else floor(log2(amax)) - floor(log2(max)), without error."""
+        fraction, exponent = math.frexp(self.max)
+        result = (_bits(amax) >> _MANTISSA_BITS) - EXPONENT_BIAS - (exponent - 1)
+        if round_up:
+            mantissa = int((2 * fraction - 1) * (1 << _MANTISSA_BITS))
+            result += ((_bits(amax) & _MANTISSA_MASK) > mantissa).astype(jnp.int32)
+        return result
+
+
+FORMATS = {
+    "e4m3": Format("e4m3", jnp.float8_e4m3fn),
+    "e5m2": Format("e5m2", jnp.float8_e5m2),
+    "e4m3fnuz": Format("e4m3fnuz", jnp.float8_e4m3fnuz),
+    "e5m2fnuz": Format("e5m2fnuz", jnp.float8_e5m2fnuz),
+}
+
+
+def power_of_two(exponent: jax.Array) -> jax.Array:
+    """2^exponent for int32 exponents from -126 to 127. `jnp.exp2` is not exact."""
+    return _from_bits((exponent + EXPONENT_BIAS) << _MANTISSA_BITS)
+
+
+def _bits(x: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(x, jnp.int32)
+
+
+def _from_bits(bits: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(bits, jnp.float32)

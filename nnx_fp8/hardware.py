@@ -1,0 +1,131 @@
+"""What each device runs natively, and which device the code being traced is meant for."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Iterator
+
+import jax
+
+from nnx_fp8.errors import UserError
+from nnx_fp8.formats import FORMATS, Format
+from nnx_fp8.recipes import RECIPES, Operand, Recipe, RecipeLike, resolve
+
+
+@dataclasses.dataclass(frozen=True)
+class Hardware:
+    name: str
+    platform: str
+    products: tuple[str, ...] = ()  # as they appear in a device's `device_kind`
+    fp8: bool = False  # multiplies FP8 operands
+    mx: bool = False  # applies E8M0 block scales inside the multiplication
+    fnuz: bool = False  # has the FNUZ formats instead of the OCP ones
+    attached: bool = False  # False while compiling for a device that is not here
+
+    @property
+    def cudnn_attention(self) -> bool:
+        return self.platform == "cuda" and self.name != "sm_70" and self.attached
+
+    def format(self, recipe: Recipe, operand: Operand) -> Format:
+        """The recipe's format for this operand, in the variant that this device multiplies."""
+        name: str = recipe.format_of(operand)
+        if self.fnuz and not recipe.e8m0_scales:
+            name = name.removesuffix("fnuz") + "fnuz"
+        return FORMATS[name]
+
+    def runs_natively(self, recipe: Recipe) -> bool:
+        formats = self.format(recipe, "input"), self.format(recipe, "grad")
+        if any(fmt.name.endswith("fnuz") != self.fnuz for fmt in formats):
+            return False
+        if recipe.constant_along_contraction:
+            # The vendors' matmul libraries have no E5M2 x E5M2 product.
+            return self.fp8 and not recipe.forward_format.startswith("e5m2")
+        return self.mx and recipe.e8m0_scales
+
+    def describe(self, recipe: Recipe) -> str:
+        if self.runs_natively(recipe):
+            return f"FP8 ({recipe.name}): native FP8 matmuls on {self.name}."
+        if self.platform == "cpu":
+            return (
+                f"FP8 ({recipe.name}): emulated on the CPU, with the same FP8 values "
+                "multiplied in float32. This is no faster than float32."
+            )
+        native = [name for name, default in RECIPES.items() if self.runs_natively(default())]
+        advice = f"Native there, in their default formats: {', '.join(native)}."
+        return (
+            f"FP8 ({recipe.name}): only emulated on {self.name}, with FP8 values multiplied in "
+            f"bfloat16, which is slower than plain bfloat16. "
+            + (advice if native else "No recipe is native there.")
+        )
+
+
+# The AMD and TPU rows follow the vendors' documents. Nothing has been compiled for them.
+HARDWARE = {
+    row.name: row
+    for row in (
+        Hardware("cpu", "cpu"),
+        Hardware("sm_70", "cuda", ("v100",)),
+        Hardware("sm_80", "cuda", ("a100",)),
+        Hardware("sm_89", "cuda", ("l40s", "l4"), fp8=True),
+        Hardware("sm_90", "cuda", ("h100", "h200"), fp8=True),
+        Hardware("sm_100", "cuda", ("b200", "b300"), fp8=True, mx=True),
+        Hardware("gfx90a", "rocm", ("mi250",)),
+        Hardware("gfx942", "rocm", ("mi300x", "mi325x"), fp8=True, fnuz=True),
+        Hardware("gfx950", "rocm", ("mi350x", "mi355x"), fp8=True, mx=True),
+        Hardware("tpu", "tpu"),
+    )
+}
+
+# Part of jit's cache key, so that a trace for one device is never reused for another.
+_target = jax.make_user_context(None)
+
+
+@contextlib.contextmanager
+def target(name: str) -> Iterator[None]:
+    """Traces for a device that need not be here, such as "h100" or "gfx942"."""
+    row = _lookup(name)
+    if row is None:
+        names = [n for row in HARDWARE.values() for n in (row.name, *row.products)]
+        raise UserError(f"Unknown target {name!r}. Choose one of: {', '.join(names)}.")
+    with _target(row):
+        yield
+
+
+def current(operand: jax.Array | None = None) -> Hardware:
+    """The `target` if one is set, else the device of the operand's mesh, else the default one."""
+    if _target.value is not None:
+        return _target.value
+    device = jax.config.jax_default_device
+    if device is None or isinstance(device, str):
+        device = jax.local_devices(backend=device)[0]
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.empty and operand is not None:
+        mesh = jax.typeof(operand).sharding.mesh
+    kind = getattr(mesh.abstract_device, "device_kind", device.device_kind)
+    return (kind != device.device_kind and _lookup(kind)) or _identify(device)
+
+
+def describe(recipe: RecipeLike) -> str:
+    """One line on how this recipe runs on the current device."""
+    resolved = resolve(recipe)
+    return current().describe(resolved) if resolved else f"No FP8, on {current().name}."
+
+
+def _lookup(name: str) -> Hardware | None:
+    words = set(name.lower().replace("-", " ").split())
+    return next((row for row in HARDWARE.values() if words & {row.name, *row.products}), None)
+
+
+@functools.cache
+def _identify(device: jax.Device) -> Hardware:
+    capability = str(getattr(device, "compute_capability", ""))
+    if device.platform != "gpu":
+        row = HARDWARE.get(device.platform, Hardware(device.platform, device.platform))
+    elif capability.startswith("gfx"):
+        name = capability.split(":")[0]
+        row = HARDWARE.get(name, Hardware(name, "rocm"))
+    else:
+        major, minor = map(int, capability.split("."))
+        reached = [sm for sm in (80, 89, 90, 100) if 10 * major + minor >= sm]
+        row = HARDWARE[f"sm_{max(reached, default=70)}"]
+    return dataclasses.replace(row, attached=True)

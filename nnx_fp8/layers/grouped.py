@@ -1,0 +1,98 @@
+"""`Fp8GroupedLinear`."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from flax.nnx.nn.dtypes import canonicalize_dtype
+from flax.typing import Initializer
+from jax.typing import ArrayLike, DTypeLike
+
+from nnx_fp8 import dots
+from nnx_fp8.errors import UserError
+from nnx_fp8.layers.base import Fp8Layer
+from nnx_fp8.matmul import Histories
+from nnx_fp8.recipes import BlockScaling, Operand, RecipeLike
+
+_LECUN_NORMAL = nnx.initializers.lecun_normal()
+
+
+class Fp8GroupedLinear(Fp8Layer):
+    """A linear layer per expert, over rows that are sorted by expert.
+
+    The first `group_sizes[0]` rows meet `kernel[0]`, the next `group_sizes[1]` meet
+    `kernel[1]`, and so on. The sizes must add up to the number of rows, and may change from
+    call to call without a recompile. Each group is padded to a multiple of `tile` rows: a larger
+    tile wastes more rows, and runs fewer and larger matmuls. Kernel scales are per expert.
+
+    >>> experts = Fp8GroupedLinear(3, 8, 16, rngs=nnx.Rngs(0))
+    >>> experts(jnp.ones((10, 8)), jnp.array([4, 0, 6])).shape
+    (10, 16)
+    """
+
+    def __init__(
+        self,
+        num_groups: int,
+        in_features: int,
+        out_features: int,
+        *,
+        recipe: RecipeLike = "delayed",
+        use_bias: bool = True,
+        tile: int = 128,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        kernel_init: Initializer = _LECUN_NORMAL,
+        bias_init: Initializer = nnx.initializers.zeros,
+        rngs: nnx.Rngs,
+    ):
+        if num_groups < 1:
+            raise UserError(f"num_groups must be at least 1, not {num_groups}.")
+        if tile < 1 or tile % (BlockScaling.block or 1):
+            raise UserError(f"tile must be a multiple of 128, the largest block, not {tile}.")
+
+        def stacked(init: Initializer, *shape: int) -> nnx.Param:
+            keys = jax.random.split(rngs.params(), num_groups)
+            return nnx.Param(jax.vmap(lambda key: init(key, shape, param_dtype))(keys))
+
+        self.kernel = stacked(kernel_init, in_features, out_features)
+        self.bias = nnx.data(stacked(bias_init, out_features) if use_bias else None)
+        self.num_groups, self.in_features, self.out_features = num_groups, in_features, out_features
+        self.tile, self.dtype = tile, dtype
+        self._init_scaling(recipe)
+
+    def _scale_shape(self, operand: Operand) -> tuple[int, ...]:
+        return (self.num_groups,) if operand == "kernel" else ()
+
+    def __call__(self, inputs: jax.Array, group_sizes: ArrayLike) -> jax.Array:
+        self._check(inputs, group_sizes)
+        sizes = jnp.asarray(group_sizes, jnp.int32)
+        kernel = self.kernel[...]
+        x = inputs.astype(canonicalize_dtype(inputs, kernel, dtype=self.dtype))
+        y = self._grouped_dot(x, kernel, sizes)
+        if self.bias is not None:
+            member = jnp.diff(jnp.arange(len(x))[:, None] < jnp.cumsum(sizes), prepend=False)
+            y += jnp.dot(
+                member.astype(y.dtype), self.bias[...].astype(y.dtype), precision="highest"
+            )
+        # Traced sizes cannot raise, and bad ones must not pass as dropped rows.
+        return jnp.where((sizes.sum() == len(x)) & (sizes >= 0).all(), y, jnp.nan)
+
+    def _grouped_dot(self, x: jax.Array, w: jax.Array, sizes: jax.Array) -> jax.Array:
+        plan, histories = self._plan(x, w, x.dtype) if self.recipe else (None, Histories())
+        return dots.grouped_dot(x, w, sizes, histories, plan=plan, tile=self.tile)
+
+    def _check(self, inputs: jax.Array, group_sizes: Any) -> None:
+        if inputs.shape[1:] != (self.in_features,) or np.shape(group_sizes) != (self.num_groups,):
+            raise UserError(
+                f"This layer takes inputs of shape (rows, {self.in_features}) and "
+                f"{self.num_groups} group sizes, not {inputs.shape} and {np.shape(group_sizes)}."
+            )
+        if not isinstance(group_sizes, jax.core.Tracer):
+            sizes = np.asarray(group_sizes)
+            if sizes.sum() != len(inputs) or (sizes < 0).any() or (sizes % 1).any():
+                raise UserError(
+                    f"Group sizes must be counts that add up to the {len(inputs)} rows, "
+                    f"not {sizes.tolist()}."
+                )

@@ -1,0 +1,48 @@
+"""`Fp8Linear`."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+
+from nnx_fp8.errors import UserError
+from nnx_fp8.layers.base import Fp8Layer
+from nnx_fp8.recipes import RecipeLike
+
+
+class Fp8Linear(Fp8Layer, nnx.Linear):
+    """`nnx.Linear` whose three matmuls, one forward and two backward, take FP8 operands.
+
+    It has `nnx.Linear`'s arguments, parameters and initial values. The recipe chooses the
+    accumulation, so `precision` counts only with `recipe=None`, which is the plain layer.
+
+    >>> layer = Fp8Linear(16, 32, recipe="delayed", rngs=nnx.Rngs(0))
+    >>> layer(jnp.ones((4, 16))).shape
+    (4, 32)
+    """
+
+    def __init__(
+        self, in_features: int, out_features: int, *, recipe: RecipeLike = "delayed", **kwargs: Any
+    ):
+        super().__init__(in_features, out_features, **kwargs)
+        self._init_scaling(recipe)
+        if self.recipe is not None and self.dot_general is not lax.dot_general:
+            raise UserError("An FP8 recipe replaces dot_general. Drop it, or pass recipe=None.")
+
+    def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
+        if self.recipe is None:
+            return super().__call__(inputs, out_sharding)
+        if inputs.shape[-1:] != (self.in_features,):
+            raise UserError(
+                f"This layer takes inputs of shape (..., {self.in_features}), not {inputs.shape}."
+            )
+        kernel = self.kernel[...]
+        bias = None if self.bias is None else self.bias[...]
+        # The kernel goes to FP8 unpromoted, and its gradient comes back in its own precision.
+        inputs, _, bias = self.promote_dtype((inputs, kernel, bias), dtype=self.dtype)
+        dimensions = (((inputs.ndim - 1,), (0,)), ((), ()))
+        dtype = self.preferred_element_type or inputs.dtype
+        y = self._dot(inputs, kernel, dimensions, dtype, out_sharding)
+        return y if bias is None else y + jnp.expand_dims(bias, range(y.ndim - 1))

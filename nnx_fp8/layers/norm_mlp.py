@@ -1,0 +1,101 @@
+"""`Fp8NormMLP`, and the norms and activations that it can be built from."""
+
+import functools
+from collections.abc import Callable
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from flax.typing import Initializer
+from jax.typing import DTypeLike
+
+from nnx_fp8.errors import UserError
+from nnx_fp8.layers.linear import Fp8Linear
+from nnx_fp8.recipes import RecipeLike
+
+Norm = Literal["layernorm", "rmsnorm"]
+Activation = str | Callable[[jax.Array], jax.Array]
+
+ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
+    "silu": jax.nn.silu,
+    "relu": jax.nn.relu,
+}
+_LECUN_NORMAL = nnx.initializers.lecun_normal()
+
+
+class Fp8NormMLP(nnx.Module):
+    """`down(activation(up(norm(x))))`, without a residual.
+
+    If `gated`, `up` is twice as wide: its first half is activated, and multiplies the second.
+    One matmul then serves both halves, and their input is cast only once.
+
+    >>> mlp = Fp8NormMLP(8, 32, norm="rmsnorm", activation="silu", gated=True, rngs=nnx.Rngs(0))
+    >>> mlp(jnp.ones((2, 8))).shape
+    (2, 8)
+    """
+
+    def __init__(
+        self,
+        features: int,
+        hidden: int,
+        *,
+        norm: Norm = "layernorm",
+        activation: Activation = "gelu_tanh",
+        gated: bool = False,
+        use_bias: bool = True,
+        epsilon: float = 1e-6,
+        recipe: RecipeLike = "delayed",
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        kernel_init: Initializer = _LECUN_NORMAL,
+        down_kernel_init: Initializer | None = None,
+        rngs: nnx.Rngs,
+    ):
+        if not callable(activation) and activation not in ACTIVATIONS:
+            raise UserError(
+                f"Unknown activation {activation!r}. Choose one of {', '.join(ACTIVATIONS)}, "
+                "or pass a function."
+            )
+        linear = functools.partial(
+            Fp8Linear,
+            recipe=recipe,
+            use_bias=use_bias,
+            dtype=dtype,
+            param_dtype=param_dtype,
+            rngs=rngs,
+        )
+        self.norm = make_norm(
+            norm, features, epsilon=epsilon, dtype=dtype, param_dtype=param_dtype, rngs=rngs
+        )
+        self.up = linear(features, 2 * hidden if gated else hidden, kernel_init=kernel_init)
+        self.down = linear(hidden, features, kernel_init=down_kernel_init or kernel_init)
+        self.activation, self.gated = activation, gated
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.down(activate(self.up(self.norm(x)), self.activation, self.gated))
+
+
+def make_norm(
+    kind: Norm,
+    features: int,
+    *,
+    epsilon: float = 1e-6,
+    dtype: DTypeLike | None = None,
+    param_dtype: DTypeLike = jnp.float32,
+    rngs: nnx.Rngs,
+) -> nnx.LayerNorm | nnx.RMSNorm:
+    if kind not in ("layernorm", "rmsnorm"):
+        raise UserError(f"norm must be 'layernorm' or 'rmsnorm', not {kind!r}.")
+    norm = nnx.LayerNorm if kind == "layernorm" else nnx.RMSNorm
+    return norm(features, epsilon=epsilon, dtype=dtype, param_dtype=param_dtype, rngs=rngs)
+
+
+def activate(h: jax.Array, activation: Activation, gated: bool) -> jax.Array:
+    function = activation if callable(activation) else ACTIVATIONS[activation]
+    if not gated:
+        return function(h)
+    gate, value = jnp.split(h, 2, axis=-1)
+    return function(gate) * value

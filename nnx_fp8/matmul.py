@@ -1,0 +1,186 @@
+"""The FP8 matmul, which every layer and every recipe goes through.
+
+A linear map y = x w takes three products, and each gets FP8 operands:
+
+    y  = x   w      contracts the input features
+    dx = dy  w^T    contracts the output features
+    dw = x^T dy     contracts the rows
+
+With one scale per tensor, each of x, w and dy is cast once and serves two products. Finer
+scales run along the contracted axis, so each product casts its own from high precision.
+
+Delayed scaling needs dy's amax, which exists only in the backward pass. So all three amaxes
+leave as the cotangents of their histories, where `max_dtype` merges those of several uses.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+from jax.typing import DTypeLike
+
+from nnx_fp8 import max_dtype, tiles
+from nnx_fp8.errors import warn_once
+from nnx_fp8.hardware import Hardware
+from nnx_fp8.products import Contraction, product
+from nnx_fp8.quantization import Quantized, along_axis, amax_of, by_amax
+from nnx_fp8.recipes import WHOLE_AXIS, Operand, Recipe
+from nnx_fp8.transforms import first_order_only, observation, vary_alike
+
+_SAVED = "fp8_operand"
+SAVE_FP8 = jax.checkpoint_policies.save_only_these_names(_SAVED)
+"""A `jax.checkpoint` policy that keeps each matmul's FP8 input and recomputes the rest."""
+
+
+class Histories(NamedTuple):
+    """Amax histories to scale by. An operand that has none scales from its own values."""
+
+    input: jax.Array | None = None
+    kernel: jax.Array | None = None
+    grad: jax.Array | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """Everything about a matmul that is fixed when it is traced."""
+
+    recipe: Recipe
+    hardware: Hardware
+    dtype: DTypeLike
+    missed_history: bool = False  # training with delayed scaling, but outside fp8.grad
+
+
+def matmul(
+    plan: Plan, x: jax.Array, w: jax.Array, histories: Histories, groups: jax.Array | None = None
+) -> jax.Array:
+    """(..., rows, in) x (..., in, out). With `groups`, `x[i]` meets the kernel `w[groups[i]]`."""
+    x, w = vary_alike((x, w), histories, groups)
+    return _matmul((plan, x.dtype, w.dtype), x, w, histories, groups)
+
+
+_Static = tuple[Plan, DTypeLike, DTypeLike]
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _matmul(static: _Static, *args: Any) -> jax.Array:
+    return _forward(static, *args)[0]
+
+
+def _forward(
+    static: _Static, x: jax.Array, w: jax.Array, histories: Histories, groups: jax.Array | None
+) -> tuple[jax.Array, Any]:
+    plan = static[0]
+    x, w = first_order_only((x, w))
+    cast_x, x_amax = _caster(plan, x, "input", histories.input, groups, w.shape)
+    cast_w, w_amax = _caster(plan, w, "kernel", histories.kernel, groups, w.shape)
+
+    y = _multiply(plan, "forward", cast_x(-1), cast_w(-2), plan.dtype, groups)
+
+    kept_x, x_amax = jax.tree.map(lambda a: checkpoint_name(a, _SAVED), (cast_x(-2), x_amax))
+    return y, (kept_x, cast_w(-1), x_amax, w_amax, histories, groups)
+
+
+def _backward(static: _Static, kept: Any, dy: jax.Array) -> tuple[Any, ...]:
+    plan, x_dtype, w_dtype = static
+    x, w, x_amax, w_amax, histories, groups = kept
+    dy = first_order_only(dy)
+    cast_dy, dy_amax = _caster(plan, dy, "grad", histories.grad, groups, w.data.shape)
+
+    dx = _multiply(plan, "input_grad", cast_dy(-1), w, x_dtype, groups)
+    dw = _multiply(plan, "kernel_grad", x, cast_dy(-2), w_dtype, groups, kernels=w.data)
+
+    if plan.missed_history:
+        warn_once(
+            "This gradient is accurate, but delayed scaling recorded no history, so it scaled "
+            "each tensor from its own values, which is slower. Use fp8.grad or "
+            "fp8.value_and_grad, with the model as an argument, or recipe='current'."
+        )
+    observed = (
+        observation(amax, history) if max_dtype.is_tracked(history) else None
+        for amax, history in zip((x_amax, w_amax, dy_amax), histories, strict=True)
+    )
+    return dx, dw, Histories(*observed), None
+
+
+_matmul.defvjp(_forward, _backward)
+
+
+def _caster(
+    plan: Plan,
+    x: jax.Array,
+    operand: Operand,
+    history: jax.Array | None,
+    groups: jax.Array | None,
+    kernel_shape: tuple[int, ...],
+) -> tuple[Callable[[int], Quantized], jax.Array | None]:
+    """A function from the contracted axis to `x` in FP8, and the amax to record, if any."""
+    recipe, fmt = plan.recipe, plan.hardware.format(plan.recipe, operand)
+    cast = fmt.round if plan.hardware.platform == "cpu" else fmt.cast
+
+    if recipe.block is None:
+        per_group = groups is not None and operand == "kernel"
+        amax = amax_of(x, (1, 2) if per_group else None)
+        quantized = _per_tensor(x, amax, history, lambda amax: by_amax(x, amax, recipe, fmt, cast))
+        return lambda axis: quantized, amax
+
+    def along(axis: int) -> Quantized:
+        if recipe.block == WHOLE_AXIS and groups is not None and operand != "kernel" and axis == -2:
+            amax = tiles.group_max(amax_of(x, [axis]), groups, kernel_shape[0])
+            return by_amax(x, amax, recipe, fmt, cast)
+        return along_axis(x, axis, operand, recipe, fmt, cast)
+
+    return along, None
+
+
+def _per_tensor(
+    x: jax.Array,
+    amax: jax.Array,
+    history: jax.Array | None,
+    quantize: Callable[[jax.Array], Quantized],
+) -> Quantized:
+    if history is None:
+        return quantize(amax)
+    recorded = max_dtype.unwrap(history).max(-1).reshape(amax.shape)
+    if not max_dtype.is_warm(history):
+        # A first step at scale 1 would flush its gradients to zero.
+        recorded = jnp.where(recorded > 0, recorded, amax)
+    q = quantize(recorded)
+    # Only the scale waits for this amax, not the cast. A false `assume_warm` shows here too.
+    usable = jnp.isfinite(amax) & ((recorded > 0) | (amax == 0))
+    return Quantized(q.data, jnp.where(usable, q.scale, jnp.nan))
+
+
+_CONTRACTIONS: dict[str, Contraction] = {
+    "forward": (-1, -2),
+    "input_grad": (-1, -1),
+    "kernel_grad": (-2, -2),
+}
+
+
+def _multiply(
+    plan: Plan,
+    name: str,
+    a: Quantized,
+    b: Quantized,
+    dtype: DTypeLike,
+    groups: jax.Array | None,
+    kernels: jax.Array | None = None,
+) -> jax.Array:
+    multiply = functools.partial(
+        product,
+        contract=_CONTRACTIONS[name],
+        dtype=dtype,
+        fast=getattr(plan.recipe, f"fast_{name}"),
+        native=plan.hardware.runs_natively(plan.recipe),
+    )
+    with jax.named_scope(f"fp8_{name}"):
+        if groups is None:
+            return multiply(a, b)
+        if kernels is None:
+            return tiles.times_kernels(multiply, a, b, groups)
+        multiply = functools.partial(multiply, dtype=jnp.float32)
+        return tiles.sum_by_group(multiply, a, b, groups, kernels).astype(dtype)

@@ -1,0 +1,101 @@
+"""A float32 in disguise whose cotangents merge by max instead of by sum.
+
+An amax leaves the backward pass as the cotangent of its meta. When a layer is used twice,
+autodiff adds the two cotangents, by the `add` rule of their dtype. Here that rule is max.
+This is the only file that imports JAX's internals.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax._src import ad_util, core, dtypes, earray
+from jax._src.interpreters import pxla
+
+
+class max_merging(dtypes.extended):
+    """The scalar type of `MaxDtype`."""
+
+
+class _Rules:
+    """What JAX asks of an extended dtype."""
+
+    allow_conversion = True
+
+    @staticmethod
+    def physical_element_aval(dtype: "MaxDtype") -> core.ShapedArray:
+        return core.ShapedArray((), np.dtype(np.float32))
+
+    @staticmethod
+    def tangent_dtype(dtype: "MaxDtype") -> "MaxDtype":
+        return dtype
+
+    @staticmethod
+    def add(dtype: "MaxDtype", x: jax.Array, y: jax.Array) -> jax.Array:
+        return wrap(lax.max(unwrap(x), unwrap(y)), dtype)
+
+    @staticmethod
+    def zero(dtype: "MaxDtype") -> jax.Array:
+        # An amax is never negative, so 0 is max's identity. It means "not observed".
+        return wrap(np.zeros((), np.float32), dtype)
+
+    @staticmethod
+    def full(shape: tuple[int, ...], value: Any, dtype: "MaxDtype") -> jax.Array:
+        return wrap(lax.full(shape, value, np.float32), dtype)
+
+    @staticmethod
+    def global_sharded_result_handler(aval: Any, sharding: Any, committed: bool) -> Callable:
+        make_handler = pxla.global_result_handlers[core.ShapedArray]
+        handler = make_handler(core.physical_aval(aval), sharding, committed)
+        return handler.wrap(lambda data: earray.EArray(aval, data))
+
+
+@dataclasses.dataclass(frozen=True)
+class MaxDtype(dtypes.ExtendedDType):
+    """`warm` promises that no history is empty. In the dtype, it survives every transform."""
+
+    warm: bool = False
+
+    name: ClassVar[str] = "fp8_amax"
+    type: ClassVar = max_merging
+    _rules: ClassVar = _Rules
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+def wrap(x: Any, dtype: Any) -> jax.Array:
+    return lax.convert_element_type(x, dtype)
+
+
+def unwrap(x: jax.Array) -> jax.Array:
+    return lax.convert_element_type(x, jnp.float32)
+
+
+def is_tracked(x: Any) -> bool:
+    return isinstance(getattr(x, "dtype", None), MaxDtype)
+
+
+def is_warm(x: Any) -> bool:
+    return is_tracked(x) and x.dtype.warm
+
+
+def _register_eager_add() -> None:
+    """Outside jit, JAX picks an adder by Python type, and has none for extended dtypes."""
+    previous = ad_util.raw_jaxval_adders.get(earray.EArray)
+
+    def add(x: Any, y: Any) -> jax.Array:
+        if is_tracked(x):
+            return _Rules.add(x.dtype, x, y)
+        if previous is None:
+            raise KeyError(earray.EArray)  # what other libraries' dtypes get without us
+        return previous(x, y)
+
+    ad_util.raw_jaxval_adders[earray.EArray] = add
+
+
+_register_eager_add()

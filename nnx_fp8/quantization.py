@@ -1,0 +1,152 @@
+"""From an array to FP8 values and their scales, at any granularity."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+
+from nnx_fp8 import hardware
+from nnx_fp8.errors import UserError
+from nnx_fp8.formats import EXPONENT_BIAS, Format, power_of_two
+from nnx_fp8.recipes import WHOLE_AXIS, Operand, Recipe, RecipeLike, Rounding, resolve
+
+# XLA flushes subnormals to zero, so a scale and its reciprocal must both be normal.
+_MAX_EXPONENT = 126
+_E8M0_NAN = 0xFF
+
+Cast = Callable[[jax.Array], jax.Array]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Quantized:
+    """FP8 values and their scales: real value = `data` x `scale`.
+
+    `block` is the shape of the values that share a scale. If it is None, `scale` broadcasts
+    against `data`. A scale is NaN where its values held a NaN or an infinity.
+    """
+
+    data: jax.Array
+    scale: jax.Array
+    block: tuple[int, ...] | None = dataclasses.field(default=None, metadata={"static": True})
+
+    def dequantize(self, dtype: DTypeLike = jnp.float32) -> jax.Array:
+        values, scale = self.data.astype(jnp.float32), _to_float32(self.scale)
+        if self.block is None:
+            return (values * scale).astype(dtype)
+        blocks = _split(values, self.block) * _spread(scale)
+        return _join(blocks, values.shape).astype(dtype)
+
+
+def quantize(
+    x: ArrayLike, recipe: RecipeLike, axis: int = -1, operand: Operand = "input"
+) -> Quantized:
+    """Quantizes `x` as a layer would for a matmul that contracts `axis`.
+
+    `operand` ("input", "kernel" or "grad") picks the format and the block shape. Delayed
+    scaling has no history here, so it scales from `x` itself.
+
+    >>> quantize(jnp.array([[1.0, 896.0]]), "rowwise").scale.item()
+    2.0
+    """
+    resolved, x = resolve(recipe), jnp.asarray(x)
+    if resolved is None:
+        raise UserError("quantize needs a recipe, such as 'current' or 'mxfp8', not None.")
+    if operand not in ("input", "kernel", "grad"):
+        raise UserError(f"operand must be 'input', 'kernel' or 'grad', not {operand!r}.")
+    if not -max(x.ndim, resolved.block is None) <= axis < max(x.ndim, resolved.block is None):
+        raise UserError(f"axis {axis} is out of range for an array of shape {x.shape}.")
+    require_real(x)
+    fmt = hardware.current(x).format(resolved, operand)
+    if resolved.block is None:
+        return by_amax(x, amax_of(x), resolved, fmt, fmt.cast)
+    return along_axis(x, axis, operand, resolved, fmt, fmt.cast)
+
+
+def require_real(*arrays: jax.Array) -> None:
+    if any(jnp.iscomplexobj(x) for x in arrays):
+        raise UserError("FP8 has no complex values. Treat the real and imaginary parts apart.")
+
+
+def amax_of(x: jax.Array, axes: Sequence[int] | None = None) -> jax.Array:
+    """The largest magnitude, in float32: a scalar, or with `axes` kept at size 1."""
+    magnitudes = jnp.abs(x.astype(jnp.float32))
+    return jnp.max(magnitudes, axis=axes, keepdims=axes is not None, initial=0)
+
+
+def scale_for(
+    amax: jax.Array, fmt: Format, rounding: Rounding = "exact", margin: int = 0
+) -> tuple[jax.Array, jax.Array]:
+    """The scale that fits `amax` into the format, and its reciprocal."""
+    if rounding == "exact":
+        limit = 2.0**_MAX_EXPONENT
+        reciprocal = jnp.clip(fmt.max / 2**margin / amax, 1 / limit, limit)
+        reciprocal = jnp.where(amax == 0, 1, reciprocal)
+        return 1 / reciprocal, reciprocal
+    exponent = fmt.scale_exponent(amax, round_up=rounding == "up")
+    exponent = jnp.clip(exponent, -_MAX_EXPONENT, _MAX_EXPONENT)
+    return power_of_two(exponent), power_of_two(-exponent)
+
+
+def by_amax(x: jax.Array, amax: jax.Array, recipe: Recipe, fmt: Format, cast: Cast) -> Quantized:
+    """Quantizes with one scale for each element of `amax`, which broadcasts against `x`."""
+    scale, reciprocal = scale_for(amax, fmt, recipe.rounding, getattr(recipe, "margin", 0))
+    # Clipping would turn an infinity into an ordinary value, and hide a divergence.
+    scale = jnp.where(jnp.isfinite(amax), scale, jnp.nan)
+    if recipe.e8m0_scales:
+        scale = _to_e8m0(jnp.where(amax == 0, 0, scale))
+    return Quantized(cast(x.astype(jnp.float32) * reciprocal), scale)
+
+
+def along_axis(
+    x: jax.Array, axis: int, operand: Operand, recipe: Recipe, fmt: Format, cast: Cast
+) -> Quantized:
+    """Quantizes in the recipe's blocks, which run along the contracted `axis`."""
+    assert recipe.block is not None
+    axis %= x.ndim
+    if recipe.block == WHOLE_AXIS:
+        return by_amax(x, amax_of(x, [axis]), recipe, fmt, cast)
+    axes = {axis}
+    if operand == "kernel" and recipe.square_kernel_blocks:
+        axes.add(x.ndim - 2 if axis == x.ndim - 1 else x.ndim - 1)
+    block = tuple(recipe.block if i in axes else 1 for i in range(x.ndim))
+    blocks = _split(x, block)
+    q = by_amax(blocks, amax_of(blocks, range(1, blocks.ndim, 2)), recipe, fmt, cast)
+    return Quantized(_join(q.data, x.shape), q.scale.reshape(q.scale.shape[::2]), block)
+
+
+def pad_to_multiple(x: jax.Array, multiples: Sequence[int]) -> jax.Array:
+    """Pads with zeros, which change neither an amax nor a product."""
+    widths = [(0, -size % multiple) for size, multiple in zip(x.shape, multiples, strict=True)]
+    return jnp.pad(x, widths) if any(width for _, width in widths) else x
+
+
+def _split(x: jax.Array, block: Sequence[int]) -> jax.Array:
+    """Turns each axis into two: which block, and where in the block."""
+    x = pad_to_multiple(x, block)
+    return x.reshape([n for size, b in zip(x.shape, block, strict=True) for n in (size // b, b)])
+
+
+def _join(blocks: jax.Array, shape: Sequence[int]) -> jax.Array:
+    padded = [n * b for n, b in zip(blocks.shape[::2], blocks.shape[1::2], strict=True)]
+    return blocks.reshape(padded)[tuple(slice(size) for size in shape)]
+
+
+def _spread(scale: jax.Array) -> jax.Array:
+    return jnp.expand_dims(scale, range(1, 2 * scale.ndim, 2))
+
+
+def _to_e8m0(scale: jax.Array) -> jax.Array:
+    """E8M0 is float32's exponent field, so a power of two, 0 and NaN all convert by a shift."""
+    field = lax.bitcast_convert_type(scale, jnp.uint32) >> 23
+    return lax.bitcast_convert_type(field.astype(jnp.uint8), jnp.float8_e8m0fnu)
+
+
+def _to_float32(scale: jax.Array) -> jax.Array:
+    if scale.dtype != jnp.float8_e8m0fnu:
+        return scale
+    field = lax.bitcast_convert_type(scale, jnp.uint8).astype(jnp.int32)
+    return jnp.where(field == _E8M0_NAN, jnp.nan, power_of_two(field - EXPONENT_BIAS))

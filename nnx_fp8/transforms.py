@@ -1,0 +1,85 @@
+"""What keeps a custom gradient right under vmap, shard_map, explicit meshes and nested autodiff."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_batching import custom_vmap
+
+from nnx_fp8 import max_dtype
+from nnx_fp8.errors import UserError
+
+
+def observation(amax: jax.Array, history: jax.Array) -> jax.Array:
+    """`amax` as the cotangent of a tracked history, merged over everything that shares it."""
+    plain = max_dtype.unwrap(history)
+    amax = _max_over_vmap(amax.reshape(plain.shape[:-1]), plain)
+    # With check_vma=False nothing is known to vary, and this covers every manual axis.
+    shared = [a for a in jax.sharding.get_abstract_mesh().manual_axes if a not in _varying(plain)]
+    if shared:
+        amax = lax.pmax(amax, tuple(shared))
+    return max_dtype.wrap(jnp.broadcast_to(amax[..., None], plain.shape), history.dtype)
+
+
+@custom_vmap
+def _max_over_vmap(amax: jax.Array, history: jax.Array) -> jax.Array:
+    return amax
+
+
+@_max_over_vmap.def_vmap
+def _(size: int, batched: list[bool], amax: jax.Array, history: jax.Array) -> tuple[Any, bool]:
+    """JAX would sum over the batch for a shared history. A batched history keeps its own."""
+    amax_batched, history_batched = batched
+    if amax_batched and not history_batched:
+        amax = amax.max(axis=0, initial=0)
+    return _max_over_vmap(amax, history), amax_batched and history_batched
+
+
+def vary_alike(arrays: Any, *others: Any) -> Any:
+    """Makes `arrays` vary over every shard_map axis that they or `others` vary over.
+
+    A custom gradient must do by hand what JAX otherwise does: this cast transposes to the psum
+    that a replicated operand's gradient needs.
+    """
+    axes = frozenset().union(*map(_varying, jax.tree.leaves((arrays, others))))
+
+    def vary(x: jax.Array) -> jax.Array:
+        missing = tuple(sorted(axes - _varying(x)))
+        return lax.pcast(x, missing, to="varying") if missing else x
+
+    return jax.tree.map(vary, arrays)
+
+
+def sharded_like(reference: Callable, function: Callable, *args: Any) -> jax.Array:
+    """Calls `function(*args)`, with the result sharded as that of `reference(*args)` would be.
+
+    On an explicit mesh every reshape, pad and backward dot would need a sharding of its own.
+    Here the compiler chooses those, and each gradient comes out sharded as its primal is.
+    """
+    meshes = [jax.typeof(x).sharding.mesh for x in jax.tree.leaves(args)]
+    mesh = next((m for m in meshes if m.explicit_axes), None)
+    if mesh is None:
+        return function(*args)
+    with jax.sharding.use_abstract_mesh(mesh):
+        spec = jax.eval_shape(reference, *args).sharding.spec
+        return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=spec)(*args)
+
+
+@jax.custom_jvp
+def first_order_only(x: Any) -> Any:
+    """The identity. It guards a gradient rule, whose own derivative would be silently wrong."""
+    return x
+
+
+@first_order_only.defjvp
+def _(primals: Any, tangents: Any) -> NoReturn:
+    raise UserError(
+        "An FP8 layer has no second derivative: rounding would make it wrong. Take it on a "
+        "plain copy of the model: plain = nnx.clone(model); fp8.convert(plain, None)."
+    )
+
+
+def _varying(x: Any) -> frozenset:
+    return jax.typeof(x).mat.varying
