@@ -32,11 +32,13 @@ _NAME_THE_ENCODING = "Name its encoding with --encoding, such as cp1252, latin-1
 
 @dataclasses.dataclass(frozen=True)
 class Corpus:
-    """A file or a folder of them. Each text file, and each line of JSON Lines, is a document."""
+    """The files found at `root`. Each text file, and each line of JSON Lines, is a document."""
 
     root: Path
+    paths: list[Path]
     encoding: str | None = None
     text_field: str = "text"
+    _said: set[str] = dataclasses.field(default_factory=set)
 
     def __post_init__(self) -> None:
         try:
@@ -47,15 +49,14 @@ class Corpus:
     @contextlib.contextmanager
     def open(self, description: str) -> Iterator[Iterator[Document]]:
         """Streams the documents, under a progress bar."""
-        paths = files.walk(self.root)
-        with files.progress(description, files.total_size(paths)) as (bar, task):
-            documents = self._documents(paths, lambda raw: bar.wrap_file(raw, task_id=task))
+        with files.progress(description, files.total_size(self.paths)) as (bar, task):
+            documents = self._documents(lambda raw: bar.wrap_file(raw, task_id=task))
             with contextlib.closing(documents):
                 yield documents
 
-    def _documents(self, paths: list[Path], watch: Any) -> Generator[Document, None, None]:
+    def _documents(self, watch: Any) -> Generator[Document, None, None]:
         empty = True
-        for path in paths:
+        for path in self.paths:
             with files.open_binary(path, watch) as binary:
                 if (encoding := self._encoding(path, binary.peek(1)[:8192])) is None:
                     continue
@@ -73,11 +74,12 @@ class Corpus:
             if head.startswith(marks):
                 return encoding
         encoding = self.encoding or "utf-8"
-        if "\0" not in head.decode(encoding, errors="ignore"):
-            return encoding
-        if path != self.root and not _suffixes(path) & _TEXT_SUFFIXES:
-            files.notify(f"Skipping {path}, which is not text.")
+        zeros = head.decode(encoding, errors="ignore").count("\0")
+        if zeros and path != self.root and not _suffixes(path) & _TEXT_SUFFIXES:
+            self._say_once(f"Skipping {path}, which is not text.")
             return None
+        if zeros <= 1 + len(head) // 100:  # Real corpora have strays. UTF-16 has one in each space.
+            return encoding
         raise UserError(
             f"{path} is not {encoding} text: it holds zero bytes. If it is an archive or a table, "
             f"convert it to text or JSON Lines. If it is text: {_NAME_THE_ENCODING}"
@@ -87,7 +89,16 @@ class Corpus:
         if _suffixes(path) & _JSON_SUFFIXES:
             yield from ([record] for record in _records(path, text, self.text_field) if record)
         elif first := next(chunks := _chunks(path, text), ""):
+            if first.startswith('{"'):
+                self._say_once(
+                    f"Reading {path} as plain text. If it is JSON Lines, name it .jsonl."
+                )
             yield itertools.chain([first], chunks)
+
+    def _say_once(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            files.notify(message)
 
 
 def _suffixes(path: Path) -> set[str]:

@@ -92,7 +92,7 @@ def signature(paths: Sequence[Path]) -> str:
     small = len(paths) < 100 and total_size(paths) < _SMALL
     for path in paths:
         stat = _stat(path)
-        digest.update(os.fsencode(path.absolute()) + b" %d " % stat.st_size)
+        digest.update(os.fsencode(path.name) + b" %d " % stat.st_size)
         with reading(path):
             digest.update(
                 path.read_bytes() if small else b"%d %d" % (stat.st_mtime_ns, stat.st_ctime_ns)

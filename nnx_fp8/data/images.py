@@ -80,7 +80,7 @@ def load_images(
     channels = channels or (1 if splits[0].grey else 3)
     names = tuple(class_names or _class_names(splits))
 
-    sources = [ImageSource(_numbered(s.labels, names), _reader(s, size, channels)) for s in splits]
+    sources = [ImageSource(_numbered(s, names), _reader(s, size, channels)) for s in splits]
     train, val = sources if len(sources) == 2 else _hold_out(sources[0], val_fraction)
     mean, std = _statistics(train if len(train) else val)
     labels = [source.labels.tolist() for source in (train, val)]
@@ -100,11 +100,15 @@ def _class_names(splits: list[labelled.Labelled]) -> Sequence[str]:
     return [str(number) for number in range(largest + 1)]
 
 
-def _numbered(labels: np.ndarray, names: tuple[str, ...]) -> np.ndarray:
-    """Each label's place in `names`. A number is its own place, unless the names are numbers."""
-    by_name = labels.dtype.kind == "U" or all(map(str.isdecimal, names))
-    places = {name if by_name else str(place): place for place, name in enumerate(names)}
-    found, inverse = np.unique(labels, return_inverse=True)
+def _numbered(split: labelled.Labelled, names: tuple[str, ...]) -> np.ndarray:
+    """Each label's place in `names`: by name where names can be matched, or else by number."""
+    places = {name: place for place, name in enumerate(names)}
+    if split.labels.dtype.kind != "U":
+        if split.class_names and set(split.class_names) <= set(names):
+            places = {str(label): places[name] for label, name in enumerate(split.class_names)}
+        elif not all(map(str.isdecimal, names)):
+            places = {str(place): place for place in range(len(names))}
+    found, inverse = np.unique(split.labels, return_inverse=True)
     if unknown := [str(label) for label in found if str(label) not in places]:
         raise UserError(
             f"The class {unknown[0]!r} is not among the {len(names)} classes in training "

@@ -225,7 +225,7 @@ def _one_label_each(labels: np.ndarray, name: object) -> np.ndarray:
     if labels.shape[1] == 1:
         if kind in "SU":
             return np.char.decode(labels[:, 0], errors="replace") if kind == "S" else labels[:, 0]
-        if kind in "biuf" and np.isin(labels, np.arange(1_000_000)).all():
+        if kind in "biuf" and (labels == labels.astype(float).clip(0, 999_999).round()).all():
             return labels[:, 0].astype(np.int32)
     elif kind in "biuf" and np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all():
         return labels.argmax(1).astype(np.int32)

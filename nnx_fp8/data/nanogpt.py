@@ -52,24 +52,25 @@ def _is_another_format(head: bytes) -> bool:
     return bool(len(ids) >= 64 and ids[1::2].max() < 4 <= ids[::2].max())
 
 
-def choose_tokenizer(path: Path, largest: int, given: Tokenizer | None) -> Tokenizer:
-    """The tokenizer that made the ids in `path`, as far as that can be known."""
-    meta = path.with_name("meta.pkl")
-    own = CharTokenizer(alphabet) if (alphabet := _alphabet(meta)) else None
-    if own and given and own.fingerprint != given.fingerprint:
-        raise UserError(
-            f"{path} holds the characters listed in {meta}, not ids of the tokenizer that "
-            "--tokenizer or --init-from names. Pass the text itself as --data."
-        )
-    if (tokenizer := given or own) is None:
+def choose_tokenizer(paths: list[Path], largest: int, tokenizer: Tokenizer | None) -> Tokenizer:
+    """The tokenizer that made the ids in `paths`, as far as that can be known."""
+    for path in paths:
+        if alphabet := _alphabet(meta := path.with_name("meta.pkl")):
+            own = CharTokenizer(alphabet)
+            if (tokenizer := tokenizer or own).fingerprint != own.fingerprint:
+                raise UserError(
+                    f"{path} holds the characters listed in {meta}, but the model or --tokenizer "
+                    "uses other tokens. Pass the text itself instead."
+                )
+    if tokenizer is None:
         files.notify(
-            f"Nothing says which tokenizer made {path}, so samples will show ids. "
+            f"Nothing says which tokenizer made {paths[0]}, so samples will show ids. "
             "For nanoGPT's usual data, pass --tokenizer openai-community/gpt2."
         )
         return IdTokenizer(largest + 1)
     if largest >= tokenizer.vocab_size:
         raise UserError(
-            f"{path} or its held-out file has the id {largest}, but the tokenizer has only "
+            f"{paths[0]} or its held-out file has the id {largest}, but the tokenizer has only "
             f"{tokenizer.vocab_size} tokens. Name the one that made it with --tokenizer."
         )
     return tokenizer

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,8 @@ TINY_SHAKESPEARE = (
     "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt",
     "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed",
 )
+
+_HELD_OUT_NAME = re.compile(r"(val|valid|validation|test)[-_.]", re.IGNORECASE)
 
 # The ids of each source, a digest of each, and the tokenizer.
 _Loaded = tuple[list[np.ndarray], list[str], Tokenizer]
@@ -62,7 +65,7 @@ def load_text(
     if token_files := _token_files(paths):
         arrays, digests, used = _read_token_files(token_files, given)
     else:
-        arrays, digests, used = _tokenize([Corpus(p, encoding, text_field) for p in paths], given)
+        arrays, digests, used = _tokenize(_corpora(paths, encoding, text_field), given)
 
     if len(arrays) == 1:
         cut = int(len(arrays[0]) * (1 - val_fraction))
@@ -104,7 +107,20 @@ def _token_files(paths: list[Path]) -> list[Path]:
 
 def _read_token_files(paths: list[Path], given: Tokenizer | None) -> _Loaded:
     arrays, largest, digests = zip(*map(nanogpt.read, paths), strict=True)
-    return list(arrays), list(digests), nanogpt.choose_tokenizer(paths[0], max(largest), given)
+    return list(arrays), list(digests), nanogpt.choose_tokenizer(paths, max(largest), given)
+
+
+def _corpora(roots: list[Path], encoding: str | None, text_field: str) -> list[Corpus]:
+    """Lists the files, so that held-out ones inside the training folder are not trained on."""
+    train, *held_out = listed = [files.walk(root) for root in roots]
+    if held_out:
+        taken = {path.resolve() for path in held_out[0]}
+        listed[0] = [path for path in train if path.resolve() not in taken] or train
+    elif roots[0].is_dir() and (named := [p for p in train if _HELD_OUT_NAME.match(p.name)]):
+        files.notify(
+            f"{named[0]} is read as part of --data. To hold it out, pass it as --val-data."
+        )
+    return [Corpus(root, listed[i], encoding, text_field) for i, root in enumerate(roots)]
 
 
 def _tokenize(corpora: list[Corpus], given: Tokenizer | None) -> _Loaded:
@@ -121,7 +137,7 @@ def _tokenize(corpora: list[Corpus], given: Tokenizer | None) -> _Loaded:
         }
 
     key = [[c.root.resolve(), c.encoding, c.text_field] for c in corpora]
-    state = cache.digest([files.signature(files.walk(c.root.resolve())) for c in corpora])
+    state = cache.digest([files.signature(c.paths) for c in corpora])
     folder, info = cache.cached("text", [key, given and given.fingerprint], state, build)
     arrays = [np.memmap(folder / f"{i}.bin", info["dtype"], mode="r") for i in range(len(corpora))]
     return list(arrays), info["digests"], given or load_tokenizer(info["tokenizer"])

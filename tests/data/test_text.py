@@ -1,0 +1,150 @@
+"""Preparing text: the split, the cache's keys, and nanoGPT's files."""
+
+import os
+import pickle
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from nnx_fp8 import UserError
+from nnx_fp8.data import corpus, files, load_text, text
+
+
+@pytest.fixture
+def poem(tmp_path):
+    path = tmp_path / "poem.txt"
+    path.write_text("abcdefghij" * 10)
+    return path
+
+
+def test_the_default_is_the_language_reference():
+    data = load_text()
+    assert len(data.train) > 300_000
+    assert 'The "assert" statement' in data.tokenizer.decode(data.train[:100_000])
+
+
+def test_the_last_tenth_is_held_out(poem):
+    data = load_text(poem)
+    assert isinstance(data.train, np.memmap)
+    assert data.train.tolist() == list(range(10)) * 9
+    assert data.val.tolist() == list(range(10))
+
+
+def test_the_fingerprint_follows_the_content_and_not_the_path(poem):
+    before = load_text(poem).fingerprint
+    moved = poem.rename(poem.with_name("moved.txt"))
+    others = [load_text(moved, val_fraction=0.2), load_text(moved, tokenizer="byte")]
+    assert load_text(moved).fingerprint == before
+    moved.write_text("ABCDEFGHIJ" * 10)  # The same ids, for other characters.
+    assert before not in [data.fingerprint for data in [*others, load_text(moved)]]
+
+
+@pytest.mark.parametrize("small", [0, 1 << 20], ids=["by-times", "by-content"])
+def test_text_is_tokenized_once_until_it_changes(poem, monkeypatch, small):
+    monkeypatch.setattr(files, "_SMALL", small)
+    first = load_text(poem)
+    with monkeypatch.context() as patch:
+        patch.setattr(corpus.Corpus, "open", lambda *_: pytest.fail("read again"))
+        assert load_text(poem).fingerprint == first.fingerprint
+
+    before = poem.stat()
+    poem.write_text("jihgfedcba" * 10)
+    os.utime(poem, ns=(before.st_atime_ns, before.st_mtime_ns))
+    while poem.stat().st_ctime_ns == before.st_ctime_ns:
+        os.utime(poem, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert load_text(poem).val.tolist() == list(range(9, -1, -1))
+    assert first.val.tolist() == list(range(10))  # A run in progress keeps its data.
+
+
+@pytest.mark.parametrize(("size", "dtype"), [(256, "u1"), (257, "u2"), (65_537, "u4")])
+def test_the_dtype_widens_with_the_vocabulary(poem, size, dtype):
+    poem.write_text("".join(map(chr, range(0x10000, 0x10000 + size))), "utf-8")
+    ids = load_text(poem, val_fraction=0).train
+    assert ids.dtype == dtype
+    np.testing.assert_array_equal(ids, np.arange(size))
+
+
+@pytest.mark.parametrize("name", ["one-line.txt", "lines.jsonl"])
+def test_memory_does_not_grow_with_the_text(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(files, "_SMALL", 0)
+    record = '{"text": "' + "word " * 2000 + '"}' + "\n" * name.endswith(".jsonl")
+
+    def peak(records):
+        (tmp_path / name).write_text(record * records)
+        tracemalloc.start()
+        try:
+            load_text(tmp_path / name)
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    assert peak(1000) < peak(100) + 1e6  # 10 MB of text against 1 MB.
+
+
+def test_tinyshakespeare_is_downloaded_unless_a_file_has_that_name(poem, monkeypatch):
+    monkeypatch.chdir(poem.parent)
+    monkeypatch.setattr(text.cache, "download", lambda url, sha256: poem)
+    assert len(load_text("tinyshakespeare").train) == 90
+    Path("tinyshakespeare").write_text("0123456789")
+    assert len(load_text("tinyshakespeare").train) == 9
+
+
+@pytest.fixture
+def bins(tmp_path):
+    np.array([0, 1, 2, 3, 2, 1], np.uint16).tofile(tmp_path / "train.bin")
+    np.array([3, 4], np.uint16).tofile(tmp_path / "val.bin")
+    return tmp_path
+
+
+def write_meta(folder, characters, protocol=4, **more):
+    table = dict(enumerate(characters))
+    meta = {"vocab_size": len(table), "itos": table, "stoi": {c: i for i, c in table.items()}}
+    (folder / "meta.pkl").write_bytes(pickle.dumps(meta | more, protocol))
+
+
+@pytest.mark.parametrize("protocol", [2, 4, 5])
+def test_nanogpt_files_come_with_their_alphabet(bins, protocol):
+    write_meta(bins, "\n aéz" + "".join(map(chr, range(300, 1500))), protocol)
+    for path in (bins, bins / "train.bin"):
+        data = load_text(path)
+        assert data.tokenizer.decode(data.train) == "\n aéa "
+        assert data.tokenizer.decode(data.val) == "éz"
+
+
+def test_meta_pkl_is_never_unpickled(bins):
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, (str(bins / "sprung"),)
+
+    write_meta(bins, "abcde", trap=Trap())
+    assert load_text(bins).tokenizer.decode([4]) == "e"
+    assert not (bins / "sprung").exists()
+
+
+def test_ids_with_no_known_tokenizer_still_train(bins, capsys):
+    data = load_text(bins)
+    assert (data.tokenizer.vocab_size, data.tokenizer.decode(data.val)) == (5, " 3 4")
+    assert "--tokenizer" in capsys.readouterr().err
+
+
+def test_ids_must_fit_the_tokenizer(bins, poem):
+    with pytest.raises(UserError, match="both be text"):
+        load_text(bins, val_data=poem)
+    with pytest.raises(UserError, match=r"the id 4.*only 2 tokens.*--tokenizer"):
+        load_text(bins, tokenizer={"kind": "char", "alphabet": "ab"})
+    write_meta(bins, "abcde")
+    with pytest.raises(UserError, match="other tokens"):
+        load_text(bins, tokenizer="byte")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [b"abc", b"\x93NUMPY\1\0", np.arange(100, dtype="<u4").tobytes(), bytes.fromhex("88d83401")],
+    ids=["odd", "npy", "uint32", "llm.c"],
+)
+def test_other_binary_formats_are_not_taken_for_ids(bins, content):
+    (bins / "train.bin").write_bytes(content)
+    with pytest.raises(UserError, match="not in nanoGPT's format"):
+        load_text(bins)
