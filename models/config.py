@@ -9,6 +9,8 @@ from nnx_fp8.errors import UserError
 # The embedding's rows are padded to a multiple of this, for aligned matmuls and even shards.
 VOCAB_MULTIPLE = 64
 
+ExportFormat = Literal["float32", "bfloat16", "fp8"]
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TransformerConfig:

@@ -1,0 +1,105 @@
+"""Scores one model under several FP8 recipes, side by side."""
+
+import math
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Literal
+
+import tyro
+
+from nnx_fp8.errors import UserError
+from nnx_fp8.recipes import RECIPES, DelayedScaling, resolve
+from nnx_fp8.scripts import arguments
+
+
+def eval_model(
+    model: tyro.conf.Positional[str],
+    data: str | None = None,
+    recipes: tuple[str, ...] = ("none", *RECIPES),
+    calibrate: str | None = None,
+    calibration_batches: int = 4,
+    context: int | None = None,
+    batch_size: int = 8,
+    batches: int | None = None,
+    dtype: Literal["float32", "bfloat16"] | None = None,
+    encoding: str | None = None,
+    text_field: str | None = None,
+) -> None:
+    """Prints a GPT's perplexity, or a ViT's accuracy, under each recipe.
+
+    Args:
+        model: A run (FOLDER, FOLDER@best or FOLDER@1200), or a Hugging Face name or folder.
+        data: Text or images to score: all of them, or their test split if they come with one.
+            By default, the run's own held-out split.
+        recipes: The recipes to compare. Changes are relative to the first.
+        calibrate: Other data, to record delayed scales on. Adds a row with those scales frozen.
+        calibration_batches: How many batches of it to record.
+        context: Tokens in each window. By default the model's context, up to 1024.
+        batch_size: Windows or images in a batch, which a per-tensor scale is shared by.
+        batches: Score only the first so many batches.
+        dtype: The dtype of activations. By default the run's own, or else float32.
+        encoding: That of text files with no byte order mark. By default, UTF-8.
+        text_field: The field of JSON Lines that holds the text. By default, "text".
+    """
+    from nnx_fp8.models import evaluation, open_source
+
+    chosen = {name: resolve(name) for name in recipes}
+    if not chosen:
+        raise UserError("--recipes needs at least one recipe.")
+    source = open_source(model)
+    if source.recipe is not None and source.recipe.name in chosen:
+        chosen[source.recipe.name] = source.recipe  # With the run's own formats and margin.
+
+    def read(path: str | None, count: int | None) -> Sequence:
+        text = {"context": context, "encoding": encoding, "text_field": text_field}
+        return evaluation.held_out_batches(
+            source, path, batch_size=batch_size, max_batches=count, **text
+        )
+
+    scored = read(data, batches)
+    calibration = read(calibrate, calibration_batches) if calibrate else None
+    # Scanned layers compile sooner, and they compute the same.
+    changes = {"dtype": dtype, "dropout": 0.0, "attention_dropout": 0.0, "scan_layers": True}
+    rows = {}
+    for name, recipe in chosen.items():
+        print(f"Scoring {name}...", file=sys.stderr)
+        rows[name] = evaluation.evaluate(source.load(recipe, **changes), scored)
+    if calibration is not None:
+        print("Calibrating...", file=sys.stderr)
+        frozen = source.load(DelayedScaling(history_len=len(calibration)), **changes)
+        evaluation.calibrate(frozen, calibration)
+        rows["delayed, frozen"] = evaluation.evaluate(frozen, scored)
+    _print_table(f"{model} on {data or source.data_name}", rows)
+
+
+def _print_table(title: str, rows: Mapping[str, Mapping[str, float]]) -> None:
+    import rich.box
+    import rich.table
+
+    first = next(iter(rows.values()))
+    images = "accuracy" in first
+    table = rich.table.Table("Recipe", box=rich.box.SIMPLE_HEAD, show_edge=False)
+    for column in ("Loss", "Accuracy" if images else "Perplexity", "Change"):
+        table.add_column(column, justify="right")
+    for name, row in rows.items():
+        if images:
+            change = 100 * (row["accuracy"] - first["accuracy"])
+            cells = f"{row['accuracy']:.2%}", f"{change:+.2f} points"
+        else:
+            perplexity = _perplexity(row["loss"])
+            cells = f"{perplexity:.2f}", f"{perplexity / _perplexity(first['loss']) - 1:+.2%}"
+        table.add_row(name, f"{row['loss']:.4f}", *cells)
+    print(f"{title}: {first['count']:,.0f} {'images' if images else 'tokens'}")
+    rich.print(table)
+
+
+def _perplexity(loss: float) -> float:
+    return math.inf if loss > 700 else math.exp(loss)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    arguments.run(eval_model, argv)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,59 @@
+"""Writes a run's model as a Hugging Face folder."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import tyro
+
+from nnx_fp8.models.config import ExportFormat, GPTConfig
+from nnx_fp8.scripts import arguments
+
+
+def export_model(
+    model: tyro.conf.Positional[str],
+    out: Path,
+    format: ExportFormat = "float32",
+    data: str | None = None,
+    batches: int = 8,
+) -> None:
+    """Writes a GPT-2, Llama or ViT model as a folder that transformers loads.
+
+    Args:
+        model: A run (FOLDER, FOLDER@best or FOLDER@1200), or a Hugging Face name or folder.
+        out: The folder to write. It must not exist yet, or be empty.
+        format: The weights' dtype. fp8 is for Llama models, in the form that vLLM also reads.
+        data: For fp8, the text on which to report the change in loss. By default, the run's own
+            held-out split.
+        batches: For fp8, how many batches of 4 windows to measure that change on.
+    """
+    from nnx_fp8.models import evaluation, exporting, open_source, weights
+
+    source = open_source(model)
+    exporting.check_export(source.config, out.expanduser(), format)
+    tokenizer = source.tokenizer if isinstance(source.config, GPTConfig) else None
+    text = None
+    if format == "fp8":
+        text = evaluation.held_out_batches(source, data, batch_size=4, max_batches=batches)
+    loaded = source.load(None, dtype="float32", scan_layers=True)
+    loaded.eval()
+    exported = exporting.export(
+        loaded, out, format=format, tokenizer=tokenizer, images=source.images
+    )
+    print(exported)
+    if text is not None:
+        before = evaluation.evaluate(loaded, text)
+        weights.set_weights(loaded, exported.weights)
+        after = evaluation.evaluate(loaded, text)
+        print(
+            f"Loss on {before['count']:,.0f} tokens of {data or source.data_name}: "
+            f"{before['loss']:.4f} before, {after['loss']:.4f} with the exported weights "
+            f"({after['loss'] - before['loss']:+.4f}). Activations were not quantized for this."
+        )
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    arguments.run(export_model, argv)
+
+
+if __name__ == "__main__":
+    main()
