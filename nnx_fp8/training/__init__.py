@@ -1,0 +1,5 @@
+"""One loop and one checkpoint format for any NNX model. The names are in `__init__.pyi`."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import os
+from typing import Literal
 
 from nnx_fp8.errors import UserError
 
@@ -53,6 +54,44 @@ class TrainConfig:
             object.__setattr__(self, "out", os.fspath(self.out))
         elif self.tensorboard:
             raise UserError("TensorBoard needs a folder to write to: set `out`.")
+
+
+@dataclasses.dataclass(frozen=True)
+class OptimizerConfig:
+    """AdamW with warm-up, decay and clipping."""
+
+    learning_rate: float = 6e-4
+    """The peak learning rate."""
+    warmup_steps: int = 100
+    """Steps over which the rate rises to its peak."""
+    decay: Literal["cosine", "linear", "constant"] = "cosine"
+    """How the rate then falls until the last step."""
+    final_rate_fraction: float = 0.1
+    """The rate at the last step, as a fraction of the peak."""
+    beta1: float = 0.9
+    """Decay of Adam's mean."""
+    beta2: float = 0.95
+    """Decay of Adam's mean square."""
+    adam_epsilon: float = 1e-8
+    """Added to Adam's denominator."""
+    weight_decay: float = 0.1
+    """Weight decay, on kernels and embeddings only."""
+    grad_clip: float = 1.0
+    """The largest global norm of the gradient. 0: no clipping."""
+
+    def __post_init__(self) -> None:
+        for name, valid, wanted in (
+            ("learning_rate", 0 <= self.learning_rate < math.inf, "finite and at least 0"),
+            ("warmup_steps", self.warmup_steps >= 0, "at least 0"),
+            ("final_rate_fraction", 0 <= self.final_rate_fraction <= 1, "from 0 to 1"),
+            ("beta1", 0 <= self.beta1 < 1, "at least 0 and below 1"),
+            ("beta2", 0 <= self.beta2 < 1, "at least 0 and below 1"),
+            ("adam_epsilon", self.adam_epsilon > 0, "positive"),
+            ("weight_decay", self.weight_decay >= 0, "at least 0"),
+            ("grad_clip", self.grad_clip >= 0, "at least 0"),
+        ):
+            if not valid:
+                raise UserError(f"{name} must be {wanted}, not {getattr(self, name)}.")
 
 
 def parse_mesh(spec: str, devices: int, *, use_all: bool = False) -> dict[str, int]:

@@ -118,6 +118,18 @@ def abstract(factory: Callable[[], T], mesh: Mesh | None) -> T:
     return nnx.merge(graphdef, state if mesh is None else _map_arrays(describe, state, mesh))
 
 
+def place(node: Any, mesh: Mesh | None) -> None:
+    """Replaces a model's arrays by copies that are laid out on `mesh`."""
+
+    def copy(x: Any, sharding: Sharding) -> jax.Array:
+        return jax.device_put(x, sharding, may_alias=False)
+
+    # One Variable at a time, so that memory never holds two whole models.
+    for _, variable in nnx.to_flat_state(nnx.state(node, nnx.Variable, graph=True)):
+        variable.set_raw_value(_map_arrays(copy, variable, mesh).get_raw_value())
+    nnx.update(node, _map_arrays(copy, nnx.state(node, nnx.Not(nnx.Variable), graph=True), mesh))
+
+
 def _map_arrays(f: Callable[[Any, Sharding], Any], tree: T, mesh: Mesh | None) -> T:
     """Applies `f(array, sharding)` to the arrays of a State or a Variable."""
 

@@ -1,0 +1,146 @@
+"""From a Grain dataset to arrays on the mesh, and back to the same place after a restart."""
+
+import hashlib
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import grain
+import jax
+import numpy as np
+from flax import nnx
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from nnx_fp8.errors import UserError
+from nnx_fp8.training import processes
+from nnx_fp8.training.mesh import LOGICAL_AXES, mesh_of
+
+Dataset = grain.MapDataset | grain.IterDataset | grain.DataLoader
+
+
+def _batch_axes(mesh: Mesh) -> tuple[str, ...]:
+    return tuple(axis for axis in LOGICAL_AXES["batch"] if axis in mesh.shape)
+
+
+def batch_splits(mesh: Mesh | None) -> int:
+    """Into how many parts a mesh cuts a batch."""
+    return 1 if mesh is None else math.prod(mesh.shape[axis] for axis in _batch_axes(mesh))
+
+
+def data_shard(mesh: Mesh | None) -> tuple[int, int]:
+    """`(index, count)`: this process feeds the index-th of `count` equal runs of a batch's rows.
+
+    Processes that differ only along the tensor axis feed the same rows.
+    """
+    if mesh is None:
+        return 0, 1
+    splits = batch_splits(mesh)
+    layout = NamedSharding(mesh, PartitionSpec(_batch_axes(mesh))).devices_indices_map((splits,))
+    rows: dict[int, set[int]] = {}
+    for device, (part,) in layout.items():
+        rows.setdefault(device.process_index, set()).add(part.start or 0)
+    if sum(map(len, {frozenset(own) for own in rows.values()})) != splits:
+        raise UserError(
+            f"The mesh {dict(mesh.shape)} shares a batch unevenly among the processes. The tensor "
+            "axis must divide the devices of one process, or be a multiple of them."
+        )
+    own = rows[jax.process_index()]
+    return min(own) // len(own), splits // len(own)
+
+
+def to_mesh(batch: Any, mesh: Mesh | None) -> Any:
+    """The global batch, from this process's rows of it."""
+    if mesh is None:
+        return batch
+
+    def put(rows: Any) -> jax.Array:
+        if np.ndim(rows) == 0:
+            return jax.device_put(rows, NamedSharding(mesh, PartitionSpec()))
+        splits = batch_splits(mesh)
+        if len(rows) % splits and (size := len(rows) * data_shard(mesh)[1]) % splits:
+            raise UserError(
+                f"A batch of {size} cannot be split {splits} ways over the mesh "
+                f"{dict(mesh.shape)}. Use a multiple of {splits}, and drop any remainder."
+            )
+        sharding = NamedSharding(mesh, PartitionSpec(_batch_axes(mesh)))
+        return jax.make_array_from_process_local_data(sharding, np.asarray(rows))
+
+    return jax.tree.map(put, batch)
+
+
+class Batches:
+    """An iterator over global batches, whose position can be saved."""
+
+    def __init__(self, dataset: Dataset, mesh: Mesh | None, steps: int) -> None:
+        if isinstance(dataset, grain.MapDataset):
+            if len(dataset) < steps:
+                raise UserError(
+                    f"The dataset has {len(dataset)} batches, too few for {steps} steps. "
+                    "Add `.repeat()` to it, or lower `steps`."
+                )
+            # No threads: they slow down data in memory, and the device works meanwhile anyway.
+            dataset = dataset.to_iter_dataset(grain.ReadOptions(0, 0))
+        elif not isinstance(dataset, Dataset):
+            raise UserError(
+                f"Expected a Grain dataset of batches, not a {type(dataset).__name__}. "
+                "For a list, use `grain.MapDataset.source(batches)`."
+            )
+        self._iterator: Any = iter(dataset)
+        self._mesh = mesh
+
+    def next(self) -> Any | None:
+        """The next batch, or None if there are no more."""
+        return to_mesh(next(self._iterator, None), self._mesh)
+
+    def position(self) -> list[Any]:
+        """One state if all processes have the same, as those of a MapDataset do; else one each."""
+        state = self._iterator.get_state()
+        states = processes.gather({"utf8": state.decode()} if isinstance(state, bytes) else state)
+        return states[:1] if all(state == states[0] for state in states) else states
+
+    def seek(self, position: list[Any]) -> None:
+        if len(position) not in (1, jax.process_count()):
+            raise UserError(
+                f"This run's dataset has a position of its own in each of {len(position)} "
+                "processes. Resume it with that many."
+            )
+        state = position[jax.process_index() % len(position)]
+        self._iterator.set_state(state["utf8"].encode() if list(state) == ["utf8"] else state)
+
+    def close(self) -> None:
+        if hasattr(self._iterator, "close"):
+            self._iterator.close()
+
+
+def fingerprint(dataset: Dataset) -> str | None:
+    """A hash of the first batch, which changes with the data, its order and the batch size.
+
+    None where a second look is costly or differs, or where the batch depends on the process count.
+    """
+
+    def digest() -> str:
+        leaves = [np.asarray(leaf) for leaf in jax.tree.leaves(dataset[0])]
+        content = hashlib.sha256(b"".join(leaf.tobytes() for leaf in leaves)).hexdigest()
+        return f"{[leaf.shape for leaf in leaves]} {content[:12]}"
+
+    if not isinstance(dataset, grain.MapDataset) or jax.process_count() > 1:
+        return None
+    return first if (first := digest()) == digest() else None
+
+
+def summed(
+    score: Callable[[Any, Any], dict[str, jax.Array]], batches: Iterable[Any]
+) -> Callable[[nnx.Module], dict[str, float]]:
+    """A function of a model that adds up `score(model, batch)` over `batches`."""
+
+    @jax.jit(static_argnums=0)
+    def run(graphdef: nnx.GraphDef, state: nnx.State, batch: Any) -> dict[str, jax.Array]:
+        return score(nnx.merge(graphdef, state), batch)
+
+    def total(model: nnx.Module) -> dict[str, float]:
+        mesh = mesh_of(model)
+        graphdef, state = nnx.split(model, graph=True)
+        scores = jax.device_get([run(graphdef, state, to_mesh(batch, mesh)) for batch in batches])
+        return {name: math.fsum(float(s[name]) for s in scores) for name in scores[0]}
+
+    return total

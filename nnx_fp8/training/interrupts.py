@@ -1,0 +1,51 @@
+"""Ctrl-C and SIGTERM as requests to save and stop."""
+
+import contextlib
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+
+class Interrupts:
+    """Holds back the first signal until `deliver()`. A second Ctrl-C does not wait."""
+
+    def __init__(self) -> None:
+        self.received: int | None = None
+        self._shielded = False
+        self._handlers: dict[int, Any] = {}
+
+    def __enter__(self) -> "Interrupts":
+        # Python runs handlers in the main thread only, so no other is ever interrupted.
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                self._handlers[number] = signal.signal(number, self._receive)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._handlers.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def _receive(self, number: int, _: object) -> None:
+        if number == self.received == signal.SIGINT and not self._shielded:
+            raise KeyboardInterrupt
+        if self.received is None:  # Not `print`, which the signal may have interrupted.
+            os.write(2, b"\nStopping after this step. A second Ctrl-C stops without saving.\n")
+        self.received = number
+
+    @contextlib.contextmanager
+    def shield(self) -> Iterator[None]:
+        """For the moments when an exception would lose the model's arrays."""
+        self._shielded = True
+        try:
+            yield
+        finally:
+            self._shielded = False
+
+    def deliver(self) -> None:
+        """Raises what the signal stood for, so that a loop over runs ends too."""
+        if self.received == signal.SIGINT:
+            raise KeyboardInterrupt
+        if self.received is not None:
+            raise SystemExit(128 + self.received)

@@ -1,0 +1,61 @@
+"""`metrics.jsonl`, and its copy for TensorBoard."""
+
+import json
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+from nnx_fp8.errors import require
+from nnx_fp8.training import storage
+
+FILE = "metrics.jsonl"
+
+Record = dict[str, Any]
+
+
+class MetricsLog:
+    """Appends records after step `start`. Those beyond it, left by a crash, are removed first."""
+
+    def __init__(self, run: Path, start: int, tensorboard: bool) -> None:
+        self._path = run / FILE
+        self._board = None
+        with storage.writing(self._path):
+            if tensorboard:
+                writer = require("tensorboardX", "tensorboard").SummaryWriter
+                self._board = writer(str(run / "tensorboard"), purge_step=start + 1, flush_secs=10)
+            self._path.touch()
+            os.truncate(self._path, _bytes_through(self._path, start))
+
+    def write(self, record: Record) -> None:
+        # JSON has no NaN.
+        finite = {name: value if math.isfinite(value) else None for name, value in record.items()}
+        with storage.writing(self._path), self._path.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(finite) + "\n")
+        if self._board is not None:
+            for name, value in finite.items():
+                if name != "step" and value is not None:
+                    self._board.add_scalar(name, value, record["step"])
+
+    def sync(self) -> None:
+        """Puts the lines on disk, so that no checkpoint is ever ahead of them."""
+        with storage.writing(self._path), self._path.open("ab") as file:
+            os.fsync(file.fileno())
+
+    def close(self) -> None:
+        if self._board is not None:
+            self._board.close()
+
+
+def _bytes_through(path: Path, step: int) -> int:
+    """The length of the file up to the last whole record at or before `step`."""
+    position = end = 0
+    with path.open("rb") as file:
+        for line in file:
+            position += len(line)
+            try:
+                if line.endswith(b"\n") and json.loads(line)["step"] <= step:
+                    end = position
+            except (ValueError, KeyError, TypeError):
+                continue
+    return end

@@ -1,0 +1,61 @@
+"""Progress on the screen: a bar on a terminal, and plain lines anywhere else."""
+
+import datetime
+import time
+
+import rich.console
+import rich.progress
+
+from nnx_fp8.training import processes
+from nnx_fp8.training.metrics import Record
+
+
+class Progress:
+    def __init__(self, start: int, last: int, throughput: tuple[str, int] | None) -> None:
+        self._last = last
+        self._unit, self._units_per_step = throughput or ("steps", 1)
+        self._first: tuple[int, float] | None = None
+        console = rich.console.Console()
+        self._bar = rich.progress.Progress(
+            rich.progress.BarColumn(bar_width=20),
+            rich.progress.TextColumn("{task.description}", markup=False),
+            console=console,
+            refresh_per_second=2,
+            transient=True,
+            disable=not (console.is_interactive and processes.is_leader()) or console.is_jupyter,
+        )
+        self._task = self._bar.add_task("compiling", total=last, completed=start)
+
+    def __enter__(self) -> "Progress":
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def show(self, record: Record, *, logged: bool) -> None:
+        """Called after every step, with at least "step", "loss" and "step_seconds"."""
+        step = record["step"]
+        # The first step includes compiling, so the pace is measured from its end.
+        self._first = self._first or (step, time.monotonic())
+        if self._bar.disable and not logged:
+            return
+        status = f"step {step}/{self._last}  loss {record['loss']:.4f}"
+        scores = "".join(f"  {k} {v:.4f}" for k, v in record.items() if k.startswith("val_"))
+        if self._bar.disable:
+            processes.say(status + scores + self._pace(record))
+            return
+        self._bar.update(self._task, completed=step, description=status + self._pace(record))
+        if scores:
+            processes.say(status + scores)
+
+    def _pace(self, record: Record) -> str:
+        assert self._first is not None
+        step, (first_step, first_time) = record["step"], self._first
+        if step == first_step:
+            return ""
+        seconds_left = (time.monotonic() - first_time) / (step - first_step) * (self._last - step)
+        rate = self._units_per_step / record["step_seconds"]
+        left = datetime.timedelta(seconds=round(seconds_left))
+        return f"  {rate:,.{0 if rate >= 100 else 1}f} {self._unit}/s  {left} left"

@@ -1,0 +1,93 @@
+"""The training flags that go with each architecture in `models/config.py`."""
+
+from typing import Any
+
+Schedule = dict[str, Any]
+
+_TINY_GPT: Schedule = {
+    "steps": 2000,
+    "batch_size": 12,
+    "learning_rate": 3e-3,
+    "beta2": 0.99,
+    "warmup_steps": 100,
+    "weight_decay": 0.1,
+}
+
+
+def _large_gpt(learning_rate: float, batch_size: int) -> Schedule:
+    """A batch that one GPU holds. To pretrain, raise --batch-size and --microbatches together."""
+    return {
+        "steps": 100_000,
+        "batch_size": batch_size,
+        "learning_rate": learning_rate,
+        "warmup_steps": 2000,
+        "tokenizer": "gpt2",
+        "eval_every": 1000,
+        "eval_batches": 200,
+        "checkpoint_every": 1000,
+    }
+
+
+GPT_SCHEDULES: dict[str, Schedule] = {
+    "tiny": _TINY_GPT,
+    "llama-tiny": _TINY_GPT,
+    "moe-tiny": _TINY_GPT,
+    "shakespeare-char": {
+        "steps": 5000,
+        "batch_size": 64,
+        "learning_rate": 1e-3,
+        "beta2": 0.99,
+        "eval_every": 250,
+    },
+    "gpt2": _large_gpt(6e-4, 32),
+    "gpt2-medium": _large_gpt(3e-4, 16),
+    "gpt2-large": _large_gpt(2.5e-4, 8),
+    "gpt2-xl": _large_gpt(2e-4, 4),
+    # One sequence on each of 8 GPUs. Llama's own tokenizer is gated, so name yours.
+    "llama3-8b": _large_gpt(3e-4, 8) | {"mesh": "fsdp=-1"},
+}
+
+
+def _large_vit(learning_rate: float, batch_size: int) -> Schedule:
+    return {
+        "steps": 100_000,
+        "batch_size": batch_size,
+        "learning_rate": learning_rate,
+        "beta2": 0.999,
+        "warmup_steps": 5000,
+        "augment": "shift-flip",
+        "eval_every": 2500,
+        "checkpoint_every": 2500,
+    }
+
+
+VIT_SCHEDULES: dict[str, Schedule] = {
+    "tiny": {
+        "steps": 1900,  # Four epochs of Fashion-MNIST.
+        "batch_size": 128,
+        "learning_rate": 2e-3,
+        "final_rate_fraction": 0.01,
+        "beta2": 0.99,
+        "weight_decay": 0.05,
+    },
+    "s16": _large_vit(1e-3, 512),
+    "b16": _large_vit(5e-4, 256),
+    "l16": _large_vit(3e-4, 128),
+}
+
+# For --init-from without --preset: the rates above would wreck trained weights.
+GPT_FINE_TUNING: Schedule = {
+    "steps": 500,
+    "batch_size": 8,
+    "learning_rate": 1e-4,
+    "warmup_steps": 20,
+    "eval_every": 100,
+    "eval_batches": 50,
+}
+VIT_FINE_TUNING: Schedule = {
+    "steps": 500,
+    "batch_size": 32,
+    "learning_rate": 1e-4,
+    "warmup_steps": 20,
+    "eval_every": 100,
+}
