@@ -16,7 +16,7 @@ from nnx_fp8.errors import UserError
 Document = Iterable[str]
 """A text in pieces, none of them empty, to be read before the next document is asked for."""
 
-CHUNK = 1 << 18
+CHUNK = 1 << 15  # Characters. Few enough that their ids stay in the processor's cache.
 MAX_LINE = 1 << 26
 
 _JSON_SUFFIXES = {".jsonl", ".ndjson", ".json"}
