@@ -1,10 +1,8 @@
 """Scoring a model, and calibrating its delayed scales for serving."""
 
-import collections
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any
 
-import jax
 from flax import nnx
 
 import nnx_fp8 as fp8
@@ -14,6 +12,7 @@ from nnx_fp8.models.config import GPTConfig
 from nnx_fp8.models.loading import Source
 from nnx_fp8.models.losses import Batch
 from nnx_fp8.models.weights import Model
+from nnx_fp8.training.batches import summed
 
 # Attention over the whole context of a Llama would not fit in memory.
 _DEFAULT_CONTEXT = 1024
@@ -51,32 +50,24 @@ def held_out_batches(
     return data.image_eval_batches(images, batch_size=batch_size, mean=mean, std=std)[:max_batches]
 
 
-def evaluate(model: Model, batches: Sequence[Batch]) -> dict[str, float]:
+def evaluate(model: Model, batches: Iterable[Batch]) -> dict[str, float]:
     """The mean `"loss"`, for a ViT the `"accuracy"`, and the `"count"` that they are means of."""
-    sums: dict[str, float] = collections.defaultdict(float)
-    for k in range(len(batches)):
-        for name, value in _score(model, batches[k]).items():
-            sums[name] += float(value)
+    sums = summed(lambda model, batch: model.score(batch), batches)(model)
     means = {"loss": sums["loss"] / sums["count"], "count": sums["count"]}
     if "correct" in sums:
         means["accuracy"] = sums["correct"] / sums["count"]
     return means
 
 
-def calibrate(model: Model, batches: Sequence[Batch]) -> None:
+def calibrate(model: Model, batches: Iterable[Batch]) -> None:
     """Records the amaxes of the batches, and freezes the scales. No weight changes.
 
     The model must be in `train()` mode, with a history at least as long as the batches are many.
     """
     fp8.reset(model)
-    for k in range(len(batches)):
-        _observe(model, batches[k])
+    for batch in batches:
+        _observe(model, batch)
     fp8.freeze(model)
-
-
-@nnx.jit
-def _score(model: Model, batch: Batch) -> dict[str, jax.Array]:
-    return model.score(batch)
 
 
 @nnx.jit

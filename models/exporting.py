@@ -100,9 +100,7 @@ def check_export(config: TransformerConfig, folder: Path, format: ExportFormat) 
         raise UserError(f"The format must be one of {', '.join(formats)}, not {format!r}.")
     model_type = hf_config.to_hf(config)["model_type"]
     if format == "fp8" and model_type != "llama":
-        raise UserError(
-            f"Only Llama models have an FP8 form, not {model_type}. Use bfloat16."
-        )
+        raise UserError(f"Only Llama models have an FP8 form, not {model_type}. Use bfloat16.")
     if format == "fp8" and not _choose_layers(TensorTable(model_type, config))[0]:
         raise UserError(
             f"No layer can be FP8: its sides must be multiples of {BLOCK}, and the model's width "

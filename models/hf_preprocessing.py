@@ -25,24 +25,20 @@ def tokenizer_files(tokenizer: "Tokenizer | None") -> Files:
     if stored["kind"] == "huggingface":
         content, config = json.loads(stored["tokenizer_json"]), config | stored["tokenizer_config"]
     elif stored["kind"] == "char":
-        content = _alphabet_tokenizer(list(stored["alphabet"]), byte_fallback=False)
+        # The model has no row for this last id, so an unknown character is an error. Without it,
+        # the character would be skipped.
+        content = _alphabet_tokenizer([*stored["alphabet"], "<unk>"], "Fuse", unk_token="<unk>")
     else:
-        content = _alphabet_tokenizer([f"<0x{i:02X}>" for i in range(256)], byte_fallback=True)
+        tokens = [f"<0x{byte:02X}>" for byte in range(256)]
+        content = _alphabet_tokenizer(tokens, "ByteFallback", byte_fallback=True)
     return settings, {"tokenizer.json": content, "tokenizer_config.json": config}
 
 
-def _alphabet_tokenizer(tokens: list[str], *, byte_fallback: bool) -> dict[str, Any]:
+def _alphabet_tokenizer(tokens: list[str], decoder: str, **options: Any) -> dict[str, Any]:
     """Byte-pair encoding with no merges gives one token for each character or byte."""
-    model = {
-        "type": "BPE",
-        "vocab": {token: i for i, token in enumerate(tokens)},
-        "merges": [],
-        "byte_fallback": byte_fallback,
-        # This is not in the vocabulary, so an unknown character is an error, and is not skipped.
-        "unk_token": "<unk>",
-    }
-    decoder = {"type": "ByteFallback" if byte_fallback else "Fuse"}
-    return {"version": "1.0", "added_tokens": [], "decoder": decoder, "model": model}
+    vocab = {token: i for i, token in enumerate(tokens)}
+    model = {"type": "BPE", "vocab": vocab, "merges": [], **options}
+    return {"version": "1.0", "added_tokens": [], "decoder": {"type": decoder}, "model": model}
 
 
 def image_files(images: Any, config: Any) -> Files:

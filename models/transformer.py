@@ -1,5 +1,6 @@
 """The stack of pre-norm blocks that GPT and ViT share, unrolled or scanned."""
 
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -100,10 +101,11 @@ class Transformer(nnx.Module):
             return Block(config, causal=causal, recipe=recipe, rngs=nnx.Rngs(key))
 
         self.config = config
-        keys = jax.random.split(rngs.params(), config.layers)
-        self.blocks: Any = (
-            jax.vmap(make_block)(keys) if config.scan_layers else nnx.List(map(make_block, keys))
-        )
+        # Unrolled blocks are drawn stacked too, so that no initialization compiles once per layer.
+        self.blocks: Any = jax.vmap(make_block)(jax.random.split(rngs.params(), config.layers))
+        if not config.scan_layers:
+            layers = map(operator.itemgetter, range(config.layers))
+            self.blocks = nnx.List(jax.tree.map(pick, self.blocks) for pick in layers)
         self.norm = norm_layer(config, rngs)
         # This one layer holds the mode and the random stream for all of the model's dropout.
         drops = config.dropout or config.attention_dropout

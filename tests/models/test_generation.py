@@ -1,0 +1,123 @@
+import functools
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from zoo import GPT2, LLAMA, MOE, logits_of, random_model, replace, weights_of
+
+from nnx_fp8 import UserError
+from nnx_fp8.data import load_tokenizer
+from nnx_fp8.models import generate, generation, stream_text
+from nnx_fp8.models.weights import set_weights
+
+PROMPT = [3, 1, 4, 1, 5, 9, 2, 6]
+
+
+@functools.cache
+def gpt():
+    return random_model(replace(GPT2, tie_head=False))
+
+
+def next_logits(model, ids):
+    """Without a cache. Padding on the right keeps to one compiled shape."""
+    padded = np.pad(ids, (0, model.config.context - len(ids)))
+    return np.asarray(logits_of(model, padded[None]))[0, len(ids) - 1]
+
+
+def model_that_predicts(logits):
+    model = random_model(gpt().config)
+    weights = weights_of(model)
+    weights["transformer.norm.scale"] = np.zeros(32)
+    weights["transformer.norm.bias"] = np.eye(32)[0]
+    weights["head.embedding"] = np.outer(logits, np.eye(32)[0])
+    set_weights(model, weights.get)
+    return model
+
+
+@pytest.mark.parametrize(
+    "config",
+    [replace(GPT2, tie_head=False), replace(LLAMA, scan_layers=True), MOE],
+    ids=["gpt2", "llama", "moe"],
+)
+def test_the_cache_gives_the_uncached_tokens_also_past_the_context(config):
+    model, ids, start = random_model(config), list(PROMPT), 0
+    for _ in range(24):
+        if len(ids) - start > 16:
+            start = len(ids) - 8
+        ids.append(int(next_logits(model, ids[start:]).argmax()))
+    assert len(set(ids[8:])) > 3
+    assert generate(model, PROMPT, 24, temperature=0).tolist() == ids[8:]
+
+
+def test_of_a_long_prompt_the_model_sees_the_end():
+    prompt = list(range(40))
+    assert generate(gpt(), prompt, 1, temperature=0) == next_logits(gpt(), prompt[-16:]).argmax()
+
+
+def test_the_seed_decides_the_text_and_dropout_plays_no_part():
+    first, other = (generate(gpt(), PROMPT, 8, seed=seed).tolist() for seed in (1, 2))
+    dropping = random_model(replace(gpt().config, dropout=0.5))
+    assert generate(dropping, PROMPT, 8, seed=1).tolist() == first != other
+
+
+def test_draws_follow_the_tempered_distribution_and_never_hit_padding():
+    # The padding rows are zero, so they would be far likelier than any real token.
+    model = model_that_predicts(np.log([0.8, 0.2] + [1e-20] * 48) - 50)
+    counts = np.bincount(generate(model, PROMPT, 600, temperature=2.0))
+    np.testing.assert_allclose(counts / 600, [2 / 3, 1 / 3], atol=0.06)
+
+
+def test_ids_that_the_tokenizer_lacks_are_never_drawn_and_the_stop_id_ends_the_text():
+    model = model_that_predicts(np.arange(50) * 30.0)
+    assert generate(model, PROMPT, 3, vocab_size=20).tolist() == [19] * 3
+    assert generate(model, PROMPT, 3, vocab_size=20, stop_id=19).tolist() == []
+
+
+@pytest.mark.parametrize(
+    ("top_k", "top_p", "kept"),
+    [
+        (2, None, [1, 3]),
+        (99, None, [0, 1, 2, 3]),
+        (None, 0.01, [1]),
+        (None, 0.75, [1, 2, 3]),
+        (None, 1.0, [0, 1, 2, 3]),
+        (3, 0.75, [1, 3]),
+    ],
+)
+def test_top_k_and_top_p(top_k, top_p, kept):
+    logits = jnp.log(jnp.array([0.1, 0.4, 0.2, 0.3]))
+    filtered = np.asarray(generation.filter_logits(logits, top_k, top_p))
+    assert np.flatnonzero(filtered > -np.inf).tolist() == kept
+    np.testing.assert_array_equal(filtered[kept], np.asarray(logits)[kept])
+
+
+def test_streamed_text_never_splits_a_character(monkeypatch):
+    monkeypatch.setattr(generation, "stream_ids", lambda *_, **__: iter("aé😀b".encode()))
+    assert list(stream_text(gpt(), load_tokenizer("byte"), "ü", 9)) == ["a", "é", "😀", "b"]
+
+
+def test_an_empty_prompt_needs_no_line_break_in_the_alphabet():
+    tokenizer = load_tokenizer({"kind": "char", "alphabet": "abc"})
+    text = "".join(stream_text(gpt(), tokenizer, "", 5))
+    assert len(text) == 5 and set(text) <= set("abc")
+
+
+def test_a_diverged_model_is_reported():
+    with pytest.raises(UserError, match="not finite"):
+        generate(model_that_predicts(np.full(50, np.nan)), PROMPT, 1, temperature=0)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options", "message"),
+    [
+        ([], {}, "at least one id"),
+        ([[1, 2]], {}, "one sequence"),
+        ([1, 50], {}, "holds id 50"),
+        ([1], {"temperature": -1}, "temperature"),
+        ([1], {"top_k": 0}, "top_k"),
+        ([1], {"top_p": 0}, "top_p"),
+    ],
+)
+def test_bad_arguments_are_refused(prompt, options, message):
+    with pytest.raises(UserError, match=message):
+        generate(gpt(), prompt, 1, **options)
