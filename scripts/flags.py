@@ -42,7 +42,8 @@ class RunOptions:
     seed: int = 0
     """Decides the initial weights, the order of the data and dropout."""
     init_from: str | None = None
-    """Start from these weights: a Hugging Face name or folder, or RUN, RUN@best or RUN@STEP."""
+    """Start from this model: a Hugging Face name or folder, or RUN, RUN@best or RUN@STEP.
+    Without --preset, the schedule is a short one for fine-tuning."""
     init_optimizer: bool = False
     """Take Adam's moments from the --init-from run too. The schedule starts anew."""
 
@@ -103,7 +104,8 @@ class Flags:
 
     def recipe(self) -> Recipe | None:
         name = self.given.get("recipe", RunOptions.recipe)
-        for field in sorted(self.given.keys() & _RECIPE_FIELDS - set(_recipe_defaults(name))):
+        if foreign := self.given.keys() & _RECIPE_FIELDS - _recipe_defaults(name).keys():
+            field = min(foreign)
             owners = [other for other in RECIPES if field in _recipe_defaults(other)]
             raise UserError(
                 f"{flag(field)} does not apply to --recipe {name}, only to {', '.join(owners)}. "
@@ -146,9 +148,7 @@ def read_flags(
     parser = _Parser(groups, preset(DEFAULT_PRESET), list(models), description)
     given = parser.parse(argv)
     if path := given.get("config"):
-        file = parser.parse_file(Path(path).expanduser())
-        file = _shed(file, given, "preset", preset)
-        given = _shed(file, given, "recipe", _recipe_defaults) | given
+        given = _override(parser.parse_file(Path(path).expanduser()), given, preset)
     defaults = preset(given.get("preset", DEFAULT_PRESET))
     if given.get("init_from") and "preset" not in given:
         defaults = {"out": out, **fine_tuning}
@@ -159,21 +159,23 @@ def _recipe_defaults(name: str) -> dict[str, Any]:
     return vars(RECIPES[name]()) if name in RECIPES else {}
 
 
-def _shed(
-    file: dict[str, Any],
-    line: dict[str, Any],
-    choice: str,
-    defaults: Callable[[str], dict[str, Any]],
+def _override(
+    file: dict[str, Any], line: dict[str, Any], preset: Callable[[str], dict[str, Any]]
 ) -> dict[str, Any]:
-    """A written config spells out its preset and its recipe, which would mask another choice.
+    """Lays the command line over a file.
 
-    So that choice on the command line sheds the values that the file only repeats.
+    A written config spells out its preset and its recipe, which would mask the choice of another.
+    So that choice sheds the values that the file only repeats, and those that no longer apply.
     """
-    old = file.get(choice, getattr(RunOptions, choice))
-    if line.get(choice, old) == old:
-        return file
-    repeated = defaults(old).items()
-    return {name: value for name, value in file.items() if (name, value) not in repeated}
+    for choice, defaults in (("preset", preset), ("recipe", _recipe_defaults)):
+        old = file.get(choice, getattr(RunOptions, choice))
+        if (new := line.get(choice, old)) != old:
+            repeated = defaults(old).items()
+            inapplicable = _RECIPE_FIELDS & defaults(old).keys() - defaults(new).keys()
+            file = {
+                k: v for k, v in file.items() if (k, v) not in repeated and k not in inapplicable
+            }
+    return file | line
 
 
 class _Parser:
@@ -220,7 +222,7 @@ class _Parser:
 
     def parse(self, argv: Sequence[str]) -> dict[str, Any]:
         """The values of the flags that occur in `argv`."""
-        parsed = tyro.cli(
+        parsed: Any = tyro.cli(
             self._schema,
             args=argv,
             description=self._description,

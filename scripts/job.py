@@ -130,7 +130,6 @@ class Job:
         fixed = ("seed", "batch_size", "recipe", "init_from", "init_optimizer")
         return {
             **{name: getattr(self.options, name) for name in fixed},
-            "microbatches": self.config.microbatches,
             **vars(model_config),
             **(vars(self.recipe) if self.recipe else {}),
             **vars(self.optimizer_config),
@@ -157,7 +156,10 @@ class Job:
             optimizers.restart_schedule(optimizer)
         for note in self.source.load_into(model, class_names=images and images.class_names):
             say(note)
-        say(f"Starting from {self.options.init_from}.")
+        say(
+            f"Starting from {self.options.init_from}, for {self.config.steps} steps of "
+            f"{self.options.batch_size} at a peak rate of {self.optimizer_config.learning_rate:g}."
+        )
 
     def _explain_new_schedule(self, saved: Mapping[str, Any]) -> None:
         step, old, new = saved["step"], saved["training"]["steps"], self.config.steps

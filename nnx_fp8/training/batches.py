@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeAlias
 
 import grain
 import jax
@@ -15,7 +15,7 @@ from nnx_fp8.errors import UserError
 from nnx_fp8.training import processes
 from nnx_fp8.training.mesh import LOGICAL_AXES, mesh_of
 
-Dataset = grain.MapDataset | grain.IterDataset | grain.DataLoader
+Dataset: TypeAlias = grain.MapDataset | grain.IterDataset | grain.DataLoader
 
 
 def _batch_axes(mesh: Mesh) -> tuple[str, ...]:
@@ -35,7 +35,9 @@ def data_shard(mesh: Mesh | None) -> tuple[int, int]:
     if mesh is None:
         return 0, 1
     splits = batch_splits(mesh)
-    layout = NamedSharding(mesh, PartitionSpec(_batch_axes(mesh))).devices_indices_map((splits,))
+    layout: Any = NamedSharding(mesh, PartitionSpec(_batch_axes(mesh))).devices_indices_map(
+        (splits,)
+    )
     rows: dict[int, set[int]] = {}
     for device, (part,) in layout.items():
         rows.setdefault(device.process_index, set()).add(part.start or 0)

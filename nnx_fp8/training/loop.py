@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 import time
 from collections.abc import Callable, Mapping
@@ -76,13 +77,7 @@ def train(
         files: Texts to write to `config.out`, by file name, once the run is accepted.
     """
     mesh = (None if config.mesh else mesh_of(model)) or make_mesh(config.mesh)
-    place(model, mesh)
-    if not isinstance(optimizer, nnx.Optimizer):
-        chain = optimizer
-        optimizer = create(
-            lambda m: nnx.Optimizer(m, chain, wrt=nnx.Param, graph=True), model, mesh=mesh
-        )
-    place(optimizer, mesh)
+    optimizer = _placed_optimizer(model, optimizer, mesh)
 
     with contextlib.ExitStack() as stack:
         batches = stack.enter_context(contextlib.closing(Batches(dataset, mesh, config.steps)))
@@ -114,15 +109,32 @@ def train(
     return TrainResult(loop.step, loop.history)
 
 
+def _placed_optimizer(
+    model: nnx.Module, optimizer: nnx.Optimizer | optax.GradientTransformation, mesh: Mesh | None
+) -> nnx.Optimizer:
+    """Moves the model to the mesh, and its optimizer, which is made there if need be."""
+    if not isinstance(optimizer, nnx.Optimizer):
+        place(model, mesh)
+        build = functools.partial(nnx.Optimizer, tx=optimizer, wrt=nnx.Param, graph=True)
+        optimizer = create(build, model, mesh=mesh)
+    place((model, optimizer), mesh)
+    return optimizer
+
+
 def _with_own_settings(
     given: Mapping[str, Any], model: nnx.Module, dataset: Dataset, config: TrainConfig
 ) -> dict[str, Any]:
     """Adds what the loop can see for itself, unless the caller has described it."""
-    recipes = (getattr(module, "recipe", None) for _, module in nnx.iter_modules(model, graph=True))
+    found = (getattr(module, "recipe", None) for _, module in nnx.iter_modules(model, graph=True))
+    recipes = dict.fromkeys(recipe for recipe in found if isinstance(recipe, Recipe))
     own: dict[str, Any] = {
         "microbatches": config.microbatches,
-        "recipe": sorted({repr(recipe) for recipe in recipes if isinstance(recipe, Recipe)}),
+        "recipe": ", ".join(recipe.name for recipe in recipes) or "none",
     }
+    # Field by field, so that a release that adds one refuses no old run.
+    for index, recipe in enumerate(recipes, 1):
+        suffix = f" of recipe {index}" if index > 1 else ""
+        own |= {name + suffix: value for name, value in vars(recipe).items()}
     if "data" not in given and (first_batch := fingerprint(dataset)):
         own["first batch"] = first_batch
     return {**own, **given}

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
@@ -119,31 +120,42 @@ def abstract(factory: Callable[[], T], mesh: Mesh | None) -> T:
 
 
 def place(node: Any, mesh: Mesh | None) -> None:
-    """Replaces a model's arrays by copies that are laid out on `mesh`."""
-
-    def copy(x: Any, sharding: Sharding) -> jax.Array:
-        return jax.device_put(x, sharding, may_alias=False)
-
+    """Replaces a model's arrays by copies laid out on `mesh`, or else on the device it is on."""
+    state = nnx.state(node, graph=True)
+    layout = mesh or _device_of(state)
     # One Variable at a time, so that memory never holds two whole models.
-    for _, variable in nnx.to_flat_state(nnx.state(node, nnx.Variable, graph=True)):
-        variable.set_raw_value(_map_arrays(copy, variable, mesh).get_raw_value())
-    nnx.update(node, _map_arrays(copy, nnx.state(node, nnx.Not(nnx.Variable), graph=True), mesh))
+    for _, variable in nnx.to_flat_state(nnx.filter_state(state, nnx.Variable)):
+        variable.set_raw_value(_map_arrays(_copy, variable, layout).get_raw_value())
+    nnx.update(node, _map_arrays(_copy, nnx.filter_state(state, nnx.Not(nnx.Variable)), layout))
 
 
-def _map_arrays(f: Callable[[Any, Sharding], Any], tree: T, mesh: Mesh | None) -> T:
+def _device_of(state: nnx.State) -> Sharding:
+    arrays = [x for x in jax.tree.leaves(state) if isinstance(x, jax.Array)]
+    chosen = (x.sharding for x in arrays if x.committed and x.sharding.num_devices == 1)
+    device, *_ = next(chosen, jax.device_put(0).sharding).device_set
+    return jax.sharding.SingleDeviceSharding(device)
+
+
+def _copy(x: Any, sharding: Sharding) -> jax.Array:
+    if getattr(x, "is_fully_addressable", True):
+        return jax.device_put(x, sharding, may_alias=False)
+    return jax.jit(jnp.copy, out_shardings=sharding)(x)  # `device_put` refuses keys here.
+
+
+def _map_arrays(f: Callable[[Any, Sharding], Any], tree: T, layout: Mesh | Sharding) -> T:
     """Applies `f(array, sharding)` to the arrays of a State or a Variable."""
 
     def visit(leaf: Any) -> Any:
         names = leaf.get_metadata("logical_axes", ()) if isinstance(leaf, nnx.Variable) else ()
-        return jax.tree.map(lambda x: f(x, _sharding(x, names, mesh)), leaf)
+        return jax.tree.map(lambda x: f(x, _sharding(x, names, layout)), leaf)
 
     return jax.tree.map(visit, tree, is_leaf=lambda x: isinstance(x, nnx.Variable))
 
 
-def _sharding(x: Any, names: Sequence[str | None], mesh: Mesh | None) -> Sharding:
+def _sharding(x: Any, names: Sequence[str | None], layout: Mesh | Sharding) -> Sharding:
+    if isinstance(layout, Sharding):
+        return layout
     own = None if isinstance(x, jax.core.Tracer) else getattr(x, "sharding", None)
-    if mesh is None:
-        return jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
-    if not names and isinstance(own, NamedSharding) and own.mesh == mesh:
+    if not names and isinstance(own, NamedSharding) and own.mesh == layout:
         return own  # The user's own layout.
-    return NamedSharding(mesh, partition_spec(np.shape(x), names, mesh.shape))
+    return NamedSharding(layout, partition_spec(np.shape(x), names, layout.shape))

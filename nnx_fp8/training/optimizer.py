@@ -17,9 +17,9 @@ def schedule(config: OptimizerConfig, steps: int) -> optax.Schedule:
         step = jnp.asarray(updates + 1, jnp.float32)
         rising = jnp.minimum(step / max(config.warmup_steps, 1), 1)
         done = jnp.clip((step - config.warmup_steps) / max(steps - config.warmup_steps, 1), 0, 1)
-        left = {"cosine": (1 + jnp.cos(jnp.pi * done)) / 2, "linear": 1 - done, "constant": 1}
+        left = {"cosine": (1 + jnp.cos(jnp.pi * done)) / 2, "linear": 1 - done}.get(config.decay, 1)
         floor = config.final_rate_fraction
-        return config.learning_rate * rising * (floor + (1 - floor) * left[config.decay])
+        return config.learning_rate * rising * (floor + (1 - floor) * left)
 
     return rate
 

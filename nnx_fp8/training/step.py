@@ -44,14 +44,14 @@ def make_step(
     )
 
     def step(arrays: Arrays, batch: Any) -> tuple[Arrays, Metrics]:
-        model, optimizer = nnx.merge(graphdef, treedef.unflatten(arrays))
+        model, optimizer = nnx.merge(graphdef, jax.tree.unflatten(treedef, arrays))
         model.train()
         (loss, extras), grads = differentiate(model, batch)
         grad_norm = optax.tree.norm(optax.tree.cast(grads, jnp.float32))
         finite = jnp.isfinite(loss) & jnp.isfinite(grad_norm)
         optimizer.update(model, grads)
         metrics = {**extras, "loss": loss, "grad_norm": grad_norm, **_learning_rate(optimizer)}
-        kept = _commit_if(finite, treedef.unflatten(arrays), (model, optimizer))
+        kept = _commit_if(finite, jax.tree.unflatten(treedef, arrays), (model, optimizer))
         return kept, {**metrics, "finite": finite}
 
     return step
@@ -66,7 +66,7 @@ def _commit_if(finite: jax.Array, before: nnx.State, nodes: Any) -> Arrays:
         always = isinstance(old, meta.Fp8Meta | nnx.RngState)
         return [new if always or new is x else jnp.where(finite, new, x) for new, x in pairs]
 
-    # Going by the old state's paths leaves out whatever the model has sown along the way.
+    # Going by the old state's paths leaves out any intermediates that the model has stored.
     return jax.tree.leaves(nnx.map_state(choose, before))
 
 
@@ -143,7 +143,7 @@ class Stepper:
     def release(self) -> None:
         """Hands the arrays back. They may then be read, kept or replaced."""
         if self._arrays is not None:
-            nnx.update(self._nodes, self._treedef.unflatten(self._arrays))
+            nnx.update(self._nodes, jax.tree.unflatten(self._treedef, self._arrays))
             self._arrays = None
 
 

@@ -179,8 +179,9 @@ def set_aside(folder: Path) -> Path:
 
 
 def remove_unfinished(run: Path) -> None:
-    for folder in run.glob("checkpoints/step-*.partial"):
-        shutil.rmtree(folder)
+    for folder in run.glob("checkpoints/step-*"):
+        if re.fullmatch(r"step-\d{8,}\.partial", folder.name):
+            shutil.rmtree(folder)
 
 
 def write_atomically(path: Path, text: str) -> None:

@@ -1,0 +1,187 @@
+import json
+import shutil
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from toy_training import Line, Net, arrays_of, assert_same_bits, dataset, fit, records
+
+import nnx_fp8 as fp8
+from nnx_fp8.training import read_metadata, restore, save
+from nnx_fp8.training.mesh import make_mesh, place
+
+FORMAT_1 = Path(__file__).parent / "format_1"
+METAS = ("hidden/grad_meta", "hidden/input_meta", "hidden/kernel_meta")
+
+
+def adam_for(model):
+    return nnx.Optimizer(model, optax.adam(0.05), wrt=nnx.Param)
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    """A folder saved from a mesh after 5 steps, and the model's and the optimizer's arrays."""
+    model = Net()
+    optimizer = adam_for(model)
+    fit(model, chain=optimizer, steps=5, mesh="fsdp=2,tensor=4")
+    folder = tmp_path_factory.mktemp("trained")
+    save(folder, model, optimizer)
+    return folder, arrays_of(model), arrays_of(optimizer)
+
+
+@pytest.mark.parametrize(
+    ("mesh", "shard"), [(None, (4, 8)), ("data=2,fsdp=4", (1, 8)), ("tensor=2", (4, 4))]
+)
+def test_a_checkpoint_travels_to_another_mesh(trained, mesh, shard, capsys):
+    folder, *saved = trained
+    model = Net(scale=1.0)
+    optimizer = adam_for(model)
+    place((model, optimizer), make_mesh(mesh))
+    assert restore(folder, model, optimizer).step == 5
+    assert_same_bits(arrays_of(model), saved[0])
+    assert_same_bits(arrays_of(optimizer), saved[1])
+    for kernel in (model.tied, optimizer.opt_state[0].mu["hidden"]["kernel"]):
+        assert kernel[...].addressable_shards[0].data.shape == shard
+    assert not capsys.readouterr().err
+
+
+@pytest.mark.parametrize("recipe", [None, "mxfp8"])
+def test_metas_are_dropped_and_created(trained, recipe, tmp_path, capsys):
+    folder, saved, _ = trained
+    model = Net(recipe)
+    assert restore(folder, model, adam_for(model)).dropped == METAS
+    assert "dropped hidden/grad_meta" in capsys.readouterr().err
+    assert_same_bits(arrays_of(model), {k: v for k, v in saved.items() if k not in METAS})
+
+    save(tmp_path, model)
+    back = Net()
+    back.hidden.input_meta[...] = jnp.ones(16)
+    assert restore(tmp_path, back).created == METAS
+    assert_same_bits(arrays_of(back), saved | dict.fromkeys(METAS, np.zeros(16, np.float32)))
+
+
+@pytest.mark.parametrize("length", [3, 20])
+def test_another_history_length_keeps_the_newest_entries(trained, length):
+    folder, saved, _ = trained
+    model = Net(fp8.DelayedScaling(history_len=length))
+    assert restore(folder, model).resized == METAS
+    newest = saved["hidden/input_meta"][:5].tolist()
+    assert all(newest)
+    assert model.hidden.input_meta.amax_history.tolist() == (newest + [0] * 15)[:length]
+
+
+def test_an_abstract_model_is_filled(tmp_path):
+    def build(recipe):
+        model = Net(recipe)
+        del model.offset  # Flax has no abstract form for an array outside a Variable.
+        return model
+
+    save(tmp_path, build(None))
+    model = nnx.eval_shape(lambda: build("delayed"))
+    restore(tmp_path, model)
+    assert_same_bits(arrays_of(model), arrays_of(build("delayed")))
+
+
+@pytest.mark.parametrize(
+    ("edit", "named"),
+    [
+        (lambda m: setattr(m, "extra", Line()), "Missing from the checkpoint: extra/weight"),
+        (lambda m: delattr(m, "norm"), "Missing from the model: norm/bias"),
+        (
+            lambda m: m.tied.set_value(jnp.ones((4, 2))),
+            r"float32\[4, 8\] there and float32\[4, 2\]",
+        ),
+        (lambda m: m.tied.set_value(m.tied[...].astype("bfloat16")), "there and bfloat16"),
+    ],
+)
+def test_parameters_that_do_not_fit_are_an_error_that_changes_nothing(trained, edit, named):
+    model = Net()
+    edit(model)
+    before = arrays_of(model)
+    with pytest.raises(fp8.UserError, match=named):
+        restore(trained[0], model)
+    assert_same_bits(arrays_of(model), before)
+
+
+def test_an_optimizer_that_does_not_fit_is_an_error(trained, tmp_path):
+    model = Net()
+    with pytest.raises(fp8.UserError, match="does not fit this optimizer"):
+        restore(trained[0], model, nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param))
+    save(tmp_path, model)
+    with pytest.raises(fp8.UserError, match="without an optimizer"):
+        restore(tmp_path, model, adam_for(model))
+
+
+def test_unusual_state_round_trips(tmp_path):
+    class Odd(nnx.Module):
+        def __init__(self, n):
+            self.keys = nnx.Variable(jax.random.split(jax.random.key(n, impl="rbg"), 3))
+            self.nested = nnx.Variable({"a": jnp.full(2, n, jnp.bfloat16), "b": [jnp.array(n > 1)]})
+            self.layers = nnx.List([nnx.Param(jnp.full(2, n, jnp.float8_e4m3fn))])
+            self.empty = nnx.Param(jnp.zeros((0, 3)))
+            self.host = nnx.data(np.full(2, n, np.int32))
+            self.count = nnx.Variable(n)
+
+    save(tmp_path, Odd(2))
+    model = Odd(1)
+    restore(tmp_path, model)
+    expected = Odd(2)
+    expected.count.set_value(jnp.array(2))
+    assert_same_bits(arrays_of(model), arrays_of(expected))
+    assert model.keys.dtype == expected.keys.dtype
+
+
+def test_steps_are_chosen_by_argument_or_by_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    first = save("run", Line(), step=3, metadata={"note": "first"})
+    save("run", Line(), step=10)
+    assert read_metadata("run")["step"] == 10
+    for path, step in [("run@3", None), ("run", 3), (first, None)]:
+        assert read_metadata(path, step)["note"] == "first"
+    for path, step, named in [
+        ("run@4", None, r"one of \[3, 10\]"),
+        ("run", "best", "none is the best"),
+        ("run@3", 10, "Give only one"),
+        ("elsewhere", None, "no checkpoint in elsewhere"),
+    ]:
+        with pytest.raises(fp8.UserError, match=named):
+            restore(path, Line(), step=step)
+    with pytest.raises(fp8.UserError, match="exists already"):
+        save("run", Line(), step=3)
+
+
+def test_a_newer_format_is_refused_and_not_taken_for_damage(tmp_path):
+    fit(Line(), tmp_path, steps=2, checkpoint_every=1)
+    manifest = tmp_path / "checkpoints" / "step-00000002" / "manifest.json"
+    manifest.write_text(json.dumps({"version": 2}))
+    for read in (lambda: restore(tmp_path, Line()), lambda: fit(Line(), tmp_path)):
+        with pytest.raises(fp8.UserError, match=r"format version 2.*Upgrade"):
+            read()
+    assert manifest.exists()
+
+
+def format_1_run(out, **options):
+    """The run that wrote the fixture, with `stop_at=2`. Its values can be worked out by hand."""
+    ones = nnx.initializers.ones
+    model = fp8.Fp8Linear(
+        2, 2, recipe=fp8.DelayedScaling(history_len=3), kernel_init=ones, rngs=nnx.Rngs(0)
+    )
+    data = dataset(lambda index: np.full((1, 2), 2.0**-index, np.float32))
+    chain = optax.sgd(0.25, momentum=0.5)
+    fit(model, out, data=data, loss=lambda m, x: m(x).sum(), chain=chain, steps=3, **options)
+    return model
+
+
+def test_format_1_stays_readable_and_resumable(tmp_path):
+    run = shutil.copytree(FORMAT_1, tmp_path / "run")
+    model = format_1_run(run)
+    # The kernel's gradients are 1, 1/2 and 1/4, so its momenta are 1, 1 and 3/4.
+    np.testing.assert_allclose(model.kernel[...], 1 - 0.25 * 2.75, rtol=1e-6)
+    assert model.input_meta.amax_history.tolist() == [0.25, 0.5, 1]
+    assert [record["step"] for record in records(run)] == [1, 2, 3]
+    restore(FORMAT_1, model)
+    np.testing.assert_allclose(model.kernel[...], 0.5, rtol=1e-6)

@@ -1,0 +1,114 @@
+import dataclasses
+import subprocess
+import sys
+
+import pytest
+
+from nnx_fp8.models.config import GPT_PRESETS, VIT_PRESETS, GPTConfig
+from nnx_fp8.recipes import CurrentScaling, DelayedScaling, MXFP8Scaling, RowwiseScaling
+from nnx_fp8.scripts import presets, train_gpt, train_vit
+from nnx_fp8.scripts.flags import RunOptions
+from nnx_fp8.training.config import OptimizerConfig, TrainConfig
+
+GROUPS = (RunOptions, train_gpt.TextOptions, TrainConfig, OptimizerConfig, GPTConfig)
+
+
+@pytest.fixture
+def read(monkeypatch, tmp_path):
+    """Gives the flags that train_gpt.py would train with."""
+
+    def read(line, file=None):
+        seen = []
+        monkeypatch.setattr(train_gpt, "train_gpt", seen.append)
+        monkeypatch.chdir(tmp_path)
+        if file is not None:
+            (tmp_path / "file.yaml").write_text(file)
+        train_gpt.main(line.split() + ([] if file is None else ["--config", "file.yaml"]))
+        return seen[0]
+
+    return read
+
+
+def resolved(flags):
+    return [*(flags.build(group) for group in GROUPS), flags.recipe()]
+
+
+def test_the_command_line_is_over_the_file_and_the_file_over_the_preset(read):
+    file = "preset: gpt2\nlayers: 2\nheads: 6\nlearning-rate: 3e-4\nbias: false\ngated: true"
+    flags = read("--layers=3 --no-gated --kv_heads 2", file)
+    assert flags.build(GPTConfig) == dataclasses.replace(
+        GPT_PRESETS["gpt2"], layers=3, heads=6, kv_heads=2, bias=False
+    )
+    assert flags.build(OptimizerConfig).learning_rate == 3e-4
+    assert flags.build(TrainConfig).steps == presets.GPT_SCHEDULES["gpt2"]["steps"]
+
+
+def test_recipe_fields_are_flags_over_the_chosen_recipes_own_defaults(read):
+    assert read("--history-len 4").recipe() == DelayedScaling(history_len=4)
+    assert read("--recipe rowwise").recipe() == RowwiseScaling()
+    assert read("", '{"recipe": "mxfp8", "scale_rounding": "floor"}').recipe() == MXFP8Scaling(
+        scale_rounding="floor"
+    )
+    assert read("--recipe none").recipe() is None
+
+
+def test_the_written_config_reads_back_and_can_be_overridden(read):
+    flags = read("--layers 2 --no-fast-forward --mesh data=2 --adam-epsilon 1e-9 --out 123")
+    text = flags.to_yaml(resolved(flags), derived=[])
+    again = resolved(read("", text))
+    assert again[0] == dataclasses.replace(flags.build(RunOptions), config="file.yaml")
+    assert again[1:] == resolved(flags)[1:]
+    assert read("--recipe current", text).recipe() == CurrentScaling(fast_forward=False)
+    assert read("--recipe none", text).recipe() is None
+    assert read("--preset gpt2", text).build(GPTConfig) == dataclasses.replace(
+        GPT_PRESETS["gpt2"], layers=2
+    )
+
+
+def test_fine_tuning_has_a_schedule_of_its_own(read):
+    assert (
+        read("--init-from x").build(OptimizerConfig).learning_rate
+        == presets.GPT_FINE_TUNING["learning_rate"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("file", "named"),
+    [
+        ("learnig_rate: 1", "Did you mean 'learning_rate'"),
+        ("steps: many", "from file.yaml"),
+        ("steps: [1]", "steps must be one value"),
+        ("gated: 1", "true or false"),
+        ("version: 2", "Upgrade"),
+        ("just text", "must hold lines"),
+        ("steps: !!python/name:os.getcwd", "neither YAML nor JSON"),
+    ],
+)
+def test_a_bad_config_file_is_named(read, file, named, capsys):
+    with pytest.raises(SystemExit) as exit_info:
+        read("", file)
+    assert exit_info.value.code == 2
+    assert named in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("models", "schedules", "fine_tuning", "data"),
+    [
+        (GPT_PRESETS, presets.GPT_SCHEDULES, presets.GPT_FINE_TUNING, train_gpt.TextOptions),
+        (VIT_PRESETS, presets.VIT_SCHEDULES, presets.VIT_FINE_TUNING, train_vit.ImageOptions),
+    ],
+)
+def test_every_architecture_has_a_schedule_made_of_flags(models, schedules, fine_tuning, data):
+    assert models.keys() == schedules.keys()
+    groups = (RunOptions, TrainConfig, OptimizerConfig, data)
+    names = {field.name for group in groups for field in dataclasses.fields(group)}
+    assert all(schedule.keys() <= names for schedule in (*schedules.values(), fine_tuning))
+
+
+@pytest.mark.parametrize("script", ["train_gpt", "train_vit"])
+def test_help_loads_no_numerical_package(script):
+    command = [sys.executable, "-X", "importtime", "-m", f"nnx_fp8.scripts.{script}", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "tyro" in imported and not imported & {"jax", "numpy", "grain"}
+    assert "--history-len" in done.stdout

@@ -1,0 +1,341 @@
+import concurrent.futures
+import io
+import json
+import signal
+
+import grain
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+import rich.console
+from flax import nnx
+from toy_training import (
+    Line,
+    Net,
+    arrays_of,
+    assert_same_bits,
+    batch_at,
+    dataset,
+    fit,
+    loss_fn,
+    records,
+    saved_arrays,
+)
+
+import nnx_fp8 as fp8
+from nnx_fp8.training import TrainConfig, read_metadata, step, storage
+
+
+def test_it_computes_what_a_hand_written_loop_does():
+    model = Net()
+    optimizer = nnx.Optimizer(model, optax.sgd(0.1, momentum=0.9), wrt=nnx.Param)
+
+    @nnx.jit
+    def by_hand(model, optimizer, batch):
+        loss, grads = fp8.value_and_grad(loss_fn)(model, batch)
+        optimizer.update(model, grads)
+        return loss, jnp.sqrt(sum(jnp.sum(g**2) for g in jax.tree.leaves(grads)))
+
+    expected = [by_hand(model, optimizer, batch_at(index)) for index in range(6)]
+
+    trained = Net()
+    trained.eval()
+    result = fit(trained, chain=optax.sgd(0.1, momentum=0.9))
+    np.testing.assert_allclose(
+        [(r["loss"], r["grad_norm"]) for r in result.history], expected, rtol=1e-5
+    )
+    for name, array in arrays_of(model).items():
+        np.testing.assert_allclose(arrays_of(trained)[name], array, atol=1e-5, err_msg=name)
+    assert trained.tied is trained.hidden.kernel
+    assert trained.dropout.deterministic
+
+
+def test_a_resumed_run_equals_an_unbroken_one_whatever_the_intervals(tmp_path):
+    def loss(model, batch):
+        mask = model.dropout(jnp.ones(20)) > 0
+        return loss_fn(model, batch), {"mask": jnp.sum(mask * 2 ** jnp.arange(20))}
+
+    def evaluate(model):
+        model.dropout(jnp.ones(3), deterministic=False)  # Drawing here must not disturb the run.
+        return {"loss": loss_fn(model, batch_at(99))}
+
+    fit(Net(), tmp_path / "whole", loss=loss)
+    assert fit(Net(), tmp_path / "parts", loss=loss, stop_at=3).step == 3
+    fit(Net(), tmp_path / "parts", loss=loss, evaluate=evaluate, eval_every=2, checkpoint_every=1)
+
+    whole, parts = records(tmp_path / "whole"), records(tmp_path / "parts")
+    assert [record["step"] for record in parts if record.pop("val_loss", None)] == [4, 6]
+    assert whole == parts
+    assert len({record["mask"] for record in whole}) == 6
+    assert_same_bits(saved_arrays(tmp_path / "whole"), saved_arrays(tmp_path / "parts"))
+
+
+def iter_dataset():
+    rows = grain.MapDataset.range(100).shuffle(1).map(lambda index: batch_at(index, rows=1))
+    kept = rows.to_iter_dataset(grain.ReadOptions(2, 4)).filter(lambda row: row["x"][0, 0] > 0)
+    return kept.batch(3)
+
+
+def data_loader():
+    sampler = grain.samplers.IndexSampler(20, shuffle=True, num_epochs=1, seed=1)
+    return grain.DataLoader(data_source=[batch_at(index) for index in range(20)], sampler=sampler)
+
+
+@pytest.mark.parametrize("make", [iter_dataset, data_loader])
+def test_other_grain_datasets_resume_exactly(tmp_path, make):
+    whole = fit(Line(), data=make()).history
+    fit(Line(), tmp_path, data=make(), stop_at=2)
+    fit(Line(), tmp_path, data=make())
+    assert [r["loss"] for r in records(tmp_path)] == [r["loss"] for r in whole]
+
+
+def test_a_resume_at_step_one_million_replays_no_data(tmp_path):
+    fit(Line(), tmp_path, steps=1)
+    metadata = read_metadata(tmp_path)
+    assert metadata["training"]["data"] == [{"next_index": 1}]
+    metadata["step"] = metadata["training"]["data"][0]["next_index"] = 1_000_000
+    folder = storage.folder_of(tmp_path, 1_000_000)
+    storage.find(tmp_path).rename(storage.unfinished(folder)).joinpath("manifest.json").unlink()
+    storage.commit(folder, json.dumps(metadata))
+
+    read = []
+    result = fit(
+        Line(), tmp_path, steps=1_000_002, data=dataset(lambda i: read.append(i) or batch_at(i))
+    )
+    assert [record["step"] for record in result.history] == [1_000_001, 1_000_002]
+    assert set(read) == {0, 1_000_000, 1_000_001}  # The first batch is the data's fingerprint.
+
+
+def test_weighted_microbatches_give_the_whole_batchs_step():
+    def masked(model, batch):
+        errors = jnp.sum((model(batch["x"]) - batch["y"]) ** 2, axis=1)
+        return jnp.sum(errors * batch["mask"]) / batch["mask"].sum()
+
+    data = dataset(lambda i: batch_at(i) | {"mask": np.float32([1, 1, 1, 0, 1, 0, 0, 0])})
+    options = {"data": data, "loss": masked, "chain": optax.sgd(0.1)}
+    whole, split = Line(), Line()
+    fit(whole, **options)
+    fit(split, microbatches=2, microbatch_weight=lambda batch: batch["mask"].sum(), **options)
+    np.testing.assert_allclose(split.weight[...], whole.weight[...], rtol=1e-5)
+
+
+def test_only_the_optimizers_own_parameters_are_trained_and_its_rate_is_logged():
+    model = Net("current")
+    before = arrays_of(model)
+    chain = optax.inject_hyperparams(optax.sgd)(lambda count: 0.5 / (count + 1))
+    optimizer = nnx.Optimizer(model, chain, wrt=nnx.All(nnx.Param, nnx.PathContains("norm")))
+    result = fit(model, chain=optimizer, steps=2)
+    changed = {name for name, x in arrays_of(model).items() if not np.array_equal(x, before[name])}
+    assert {name.split("/")[0] for name in changed} == {"norm", "dropout"}
+    assert [record["learning_rate"] for record in result.history] == [0.5, 0.25]
+    assert optimizer.step[...] == 2
+
+
+def poisoned(indices):
+    def make(index):
+        batch = batch_at(index)
+        if index in indices:
+            batch["x"][0, 0], batch["y"][0, 0] = 1000, np.nan
+        return batch
+
+    return dataset(make)
+
+
+def test_a_step_that_is_not_finite_is_skipped_and_counted_while_the_scales_adapt(tmp_path):
+    model, states = Net(), []
+    optimizer = nnx.Optimizer(model, optax.adam(0.05), wrt=nnx.Param)
+    fit(
+        model,
+        tmp_path,
+        chain=optimizer,
+        data=poisoned({2}),
+        steps=4,
+        callback=lambda _: states.append(arrays_of(model) | arrays_of(optimizer)),
+    )
+    changed = {name for name, x in states[2].items() if not np.array_equal(x, states[1][name])}
+    assert changed == {"hidden/input_meta", "hidden/kernel_meta", "dropout/rngs/count"}
+    assert states[2]["hidden/input_meta"][0] == 1000
+    lines = records(tmp_path)
+    assert [line["skipped_steps"] for line in lines] == [0, 0, 1, 1]
+    assert [line["loss"] is None for line in lines] == [False, False, True, False]
+
+
+def test_a_run_that_stays_non_finite_stops_with_its_last_good_checkpoint(tmp_path):
+    model = Line()
+    options = {"steps": 50, "checkpoint_every": 1, "keep_checkpoints": 1, "max_skipped_steps": 4}
+    with pytest.raises(fp8.UserError, match="not been finite for 4 steps, up to step 7"):
+        fit(model, tmp_path, data=poisoned(range(3, 50)), **options)
+    assert storage.saved_steps(tmp_path) == [3]
+    np.testing.assert_array_equal(saved_arrays(tmp_path)["model/weight"], model.weight[...])
+
+
+def test_parameters_that_overflow_are_never_saved(tmp_path):
+    chain = optax.sgd(lambda count: jnp.where(count < 2, 0.1, jnp.inf))
+    with pytest.raises(fp8.UserError, match="not finite after step 3"):
+        fit(Line(), tmp_path, chain=chain, checkpoint_every=1)
+    assert storage.saved_steps(tmp_path) == [1, 2]
+
+
+def test_the_step_assumes_warm_metas_exactly_while_they_are(tmp_path, monkeypatch):
+    monkeypatch.setattr(step, "assuming_warm_pays", lambda: True)
+    make_step = step.make_step
+
+    def telling(*args, assume_warm, **options):
+        bare = make_step(*args, assume_warm=assume_warm, **options)
+
+        def told(arrays, batch):
+            arrays, metrics = bare(arrays, batch)
+            return arrays, metrics | {"warm": assume_warm}
+
+        return told
+
+    def run(**options):
+        model = Net()
+        reset = lambda record: fp8.reset(model) if record["step"] == 4 else None  # noqa: E731
+        # An input of zeros is not an observation, so the first step leaves one meta empty.
+        data = dataset(lambda i: batch_at(i) | ({} if i else {"x": np.zeros((8, 4), "float32")}))
+        fit(model, tmp_path, data=data, callback=reset, **options)
+
+    monkeypatch.setattr(step, "make_step", telling)
+    run(stop_at=3)
+    run()
+    assert [record["warm"] for record in records(tmp_path)] == [0, 0, 1, 1, 0, 1]
+    assert records(tmp_path)[-1]["skipped_steps"] == 0
+
+
+def signalling(number, at, times=1):
+    def make(index):
+        for _ in range(times * (index == at)):
+            signal.raise_signal(number)
+        return batch_at(index)
+
+    return dataset(make)
+
+
+@pytest.mark.parametrize(
+    ("number", "raised"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)]
+)
+def test_a_signal_saves_and_leaves_the_model_usable(tmp_path, number, raised):
+    model, handler = Line(), signal.getsignal(number)
+    with pytest.raises(raised):
+        fit(model, tmp_path, data=signalling(number, at=2))
+    assert signal.getsignal(number) is handler
+    np.testing.assert_array_equal(saved_arrays(tmp_path, 3)["model/weight"], model.weight[...])
+    fit(model, tmp_path)
+    assert [r["loss"] for r in records(tmp_path)] == [r["loss"] for r in fit(Line()).history]
+
+
+def test_a_second_ctrl_c_stops_at_once_and_leaves_the_model_usable(tmp_path):
+    model, reference = Line(), Line()
+    with pytest.raises(KeyboardInterrupt):
+        fit(model, tmp_path, data=signalling(signal.SIGINT, at=2, times=2))
+    fit(reference, steps=2)
+    assert_same_bits(arrays_of(model), arrays_of(reference))
+    assert not storage.saved_steps(tmp_path)
+
+
+def test_it_runs_outside_the_main_thread(tmp_path):
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        assert pool.submit(fit, Line(), tmp_path).result().step == 6
+
+
+def test_arrays_that_the_user_holds_survive_donation():
+    model = Line()
+    model.twin = nnx.Param(model.weight[...])
+    model.rngs = nnx.Rngs(0)
+    held, key = [model.weight[...]], model.rngs.default.key[...]
+    fit(model, steps=3, callback=lambda _: held.append(model.weight[...]))
+    assert len({np.asarray(array).tobytes() for array in held}) == 4
+    assert key == jax.random.key(0)
+
+
+def test_a_model_stays_on_the_device_that_the_user_chose():
+    model, device = Line(), jax.devices()[3]
+    model.weight.set_value(jax.device_put(model.weight[...], device))
+    fit(model, chain=nnx.Optimizer(model, optax.adam(0.05), wrt=nnx.Param))
+    assert model.weight[...].devices() == {device}
+
+
+def test_a_callback_may_change_the_model_and_stop_the_run(tmp_path):
+    def callback(record):
+        if record["step"] == 1:
+            model.weight[...] = jnp.full(4, 2.0)
+        return record["loss"] == 0
+
+    model = Line()
+    assert fit(model, tmp_path, chain=optax.sgd(0.1), callback=callback).step == 2
+    assert storage.saved_steps(tmp_path) == [2]
+
+
+def test_a_model_may_keep_intermediates():
+    def loss(model, batch):
+        model.seen = nnx.Intermediate(batch["x"])
+        return loss_fn(model, batch)
+
+    model = Line()
+    assert fit(model, loss=loss).step == 6
+    assert not hasattr(model, "seen")
+
+
+def test_the_next_step_is_queued_before_a_loss_is_read(monkeypatch):
+    events = []
+    call = step.Stepper.__call__
+
+    class Loss:
+        def __float__(self):
+            events.append("read")
+            return 1.0
+
+    def queue(stepper, batch):
+        events.append("queue")
+        return call(stepper, batch) | {"loss": Loss()}
+
+    monkeypatch.setattr(step.Stepper, "__call__", queue)
+    fit(Line(), steps=3)
+    assert events == ["queue", "queue", "read", "queue", "read", "read"]
+
+
+def test_data_that_runs_out_is_an_error_that_loses_nothing(tmp_path):
+    with pytest.raises(fp8.UserError, match=r"3 batches, too few for 6 steps.*repeat"):
+        fit(Line(), data=dataset()[:3])
+    with pytest.raises(fp8.UserError, match="ended after step 3 of 6"):
+        fit(Line(), tmp_path, data=dataset()[:3].to_iter_dataset())
+    assert storage.saved_steps(tmp_path) == [3]
+
+
+def test_mistakes_are_named():
+    with pytest.raises(fp8.UserError, match="Expected a Grain dataset"):
+        fit(Line(), data=[batch_at(0)])
+    with pytest.raises(fp8.UserError, match="must be JSON-able"):
+        fit(Line(), settings={"schedule": optax.constant_schedule(1)})
+    with pytest.raises(fp8.UserError, match="must return a dict"):
+        fit(Line(), evaluate=lambda model: 0.5)
+    with pytest.raises(fp8.UserError, match="log_every must be at least 1"):
+        TrainConfig(log_every=0)
+
+
+def test_progress_is_plain_lines_off_a_terminal(capsys):
+    fit(Line(), log_every=3, throughput=("rows", 8))
+    lines = capsys.readouterr().out.splitlines()
+    assert [line.split("  ")[0] for line in lines] == [
+        "step 3/6",
+        "step 6/6",
+        "Finished at step 6.",
+    ]
+    assert "loss" in lines[0] and "rows/s" in lines[0] and lines[0].endswith(" left")
+
+
+def test_progress_is_a_bar_on_a_terminal(monkeypatch):
+    screen = io.StringIO()
+    terminal = rich.console.Console(
+        file=screen,
+        force_terminal=True,
+        force_interactive=True,
+        width=100,
+        _environ={"TERM": "xterm"},
+    )
+    monkeypatch.setattr(rich.console, "Console", lambda: terminal)
+    fit(Line(), throughput=("rows", 8))
+    assert all(part in screen.getvalue() for part in ("━", "step 6/6", "rows/s", "left"))

@@ -1,0 +1,106 @@
+"""What only real processes can show."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+
+import kill_at_random
+import numpy as np
+import pytest
+from toy_training import SMALL_GPT, assert_same_bits, records, saved_arrays, train_gpt_command
+
+from nnx_fp8.scripts import train_gpt
+
+pytestmark = pytest.mark.slow
+
+TIMEOUT = 600
+
+
+@contextlib.contextmanager
+def launched(*flags, devices=1, **environment):
+    environment |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
+    with subprocess.Popen(
+        train_gpt_command(*flags),
+        env=os.environ | environment,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    ) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+@contextlib.contextmanager
+def launched_twice(*flags, devices):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    flags += ("--coordinator", address, "--processes=2")
+    options = {"devices": devices, "JAX_COORDINATOR_BIND_ADDRESS": address}
+    with (
+        launched(*flags, "--process-id=0", **options) as first,
+        launched(*flags, "--process-id=1", **options) as second,
+    ):
+        yield first, second
+
+
+def output_of(process, status=0):
+    output, _ = process.communicate(timeout=TIMEOUT)
+    assert process.returncode == status and "Traceback" not in output, output
+    return output
+
+
+def wait_for(process, start):
+    seen = []
+    for line in process.stdout:
+        if line.startswith(start):
+            return
+        seen.append(line)
+    pytest.fail("".join(seen))
+
+
+def test_a_new_process_resumes_bit_for_bit(tmp_path):
+    flags = ["--steps=20", "--dropout=0.1", "--log-every=1", "--out"]
+    for more in (["whole"], ["parts", "--stop-at=10"], ["parts"]):
+        with launched(*flags, tmp_path / more[0], *more[1:]) as process:
+            output = output_of(process)
+    assert "from step 10" in output
+    assert records(tmp_path / "parts") == records(tmp_path / "whole")
+    assert_same_bits(saved_arrays(tmp_path / "parts"), saved_arrays(tmp_path / "whole"))
+
+
+def test_two_processes_train_stop_together_and_resume_and_one_goes_on(tmp_path):
+    run, alone = tmp_path / "run", tmp_path / "alone"
+    flags = ["--dropout=0.1", "--log-every=1", "--decay=constant", "--warmup-steps=1000"]
+    with launched_twice(
+        *flags, "--out", run, "--steps=100000", "--mesh=data=2,fsdp=2", devices=2
+    ) as (first, second):
+        wait_for(first, "step 3/")
+        second.send_signal(signal.SIGTERM)
+        assert "Paused at step" in output_of(first, 128 + signal.SIGTERM)
+        assert "loss" not in output_of(second, 128 + signal.SIGTERM)
+    paused = records(run)[-1]["step"]
+
+    # With the tensor axis across them, both processes must feed the same rows.
+    with launched_twice(
+        *flags, "--out", run, "--steps", paused + 3, "--mesh=tensor=2", devices=1
+    ) as pair:
+        assert f"from step {paused}" in output_of(pair[0])
+        output_of(pair[1])
+
+    for out in (run, alone):
+        train_gpt.main([*SMALL_GPT, *flags, "--out", str(out), f"--steps={paused + 6}"])
+    assert [line["step"] for line in records(run)] == list(range(1, paused + 7))
+    np.testing.assert_allclose(
+        [line["loss"] for line in records(run)],
+        [line["loss"] for line in records(alone)],
+        rtol=1e-3,
+    )
+
+
+def test_a_run_survives_being_killed(tmp_path):
+    assert "in mid-save" in kill_at_random.check(tmp_path, kills=3, seed=0)
