@@ -15,11 +15,11 @@ leave as the cotangents of their histories, where `max_dtype` merges those of se
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
@@ -27,7 +27,7 @@ from nnx_fp8 import max_dtype, tiles
 from nnx_fp8.errors import warn_once
 from nnx_fp8.hardware import Hardware
 from nnx_fp8.products import Contraction, product
-from nnx_fp8.quantization import Quantized, along_axis, amax_of, by_amax
+from nnx_fp8.quantization import Quantized, Scheme, amax_of
 from nnx_fp8.recipes import WHOLE_AXIS, Operand, Recipe
 from nnx_fp8.transforms import first_order_only, observation, vary_alike
 
@@ -75,23 +75,21 @@ def _forward(
 ) -> tuple[jax.Array, Any]:
     plan = static[0]
     x, w = first_order_only((x, w))
-    cast_x, x_amax = _caster(plan, x, "input", histories.input, groups, w.shape)
-    cast_w, w_amax = _caster(plan, w, "kernel", histories.kernel, groups, w.shape)
+    qx = _cast(plan, x, "input", histories.input, groups)
+    qw = _cast(plan, w, "kernel", histories.kernel, groups)
 
-    y = _multiply(plan, "forward", cast_x(-1), cast_w(-2), plan.dtype, groups)
+    y = _multiply(plan, "forward", qx.along_rows, qw.along_columns, plan.dtype, groups)
 
-    kept_x, x_amax = jax.tree.map(lambda a: checkpoint_name(a, _SAVED), (cast_x(-2), x_amax))
-    return y, (kept_x, cast_w(-1), x_amax, w_amax, histories, groups)
+    return y, (qx.along_columns, qw.along_rows, qx.amax, qw.amax, histories, groups)
 
 
 def _backward(static: _Static, kept: Any, dy: jax.Array) -> tuple[Any, ...]:
     plan, x_dtype, w_dtype = static
     x, w, x_amax, w_amax, histories, groups = kept
-    dy = first_order_only(dy)
-    cast_dy, dy_amax = _caster(plan, dy, "grad", histories.grad, groups, w.data.shape)
+    qdy = _cast(plan, first_order_only(dy), "grad", histories.grad, groups)
 
-    dx = _multiply(plan, "input_grad", cast_dy(-1), w, x_dtype, groups)
-    dw = _multiply(plan, "kernel_grad", x, cast_dy(-2), w_dtype, groups, kernels=w.data)
+    dx = _multiply(plan, "input_grad", qdy.along_rows, w, x_dtype, groups)
+    dw = _multiply(plan, "kernel_grad", x, qdy.along_columns, w_dtype, groups, kernels=w.data)
 
     if plan.missed_history:
         warn_once(
@@ -101,7 +99,7 @@ def _backward(static: _Static, kept: Any, dy: jax.Array) -> tuple[Any, ...]:
         )
     observed = (
         observation(amax, history) if max_dtype.is_tracked(history) else None
-        for amax, history in zip((x_amax, w_amax, dy_amax), histories, strict=True)
+        for amax, history in zip((x_amax, w_amax, qdy.amax), histories, strict=True)
     )
     return dx, dw, Histories(*observed), None
 
@@ -109,46 +107,57 @@ def _backward(static: _Static, kept: Any, dy: jax.Array) -> tuple[Any, ...]:
 _matmul.defvjp(_forward, _backward)
 
 
-def _caster(
-    plan: Plan,
-    x: jax.Array,
-    operand: Operand,
-    history: jax.Array | None,
-    groups: jax.Array | None,
-    kernel_shape: tuple[int, ...],
-) -> tuple[Callable[[int], Quantized], jax.Array | None]:
-    """A function from the contracted axis to `x` in FP8, and the amax to record, if any."""
+class _Casts(NamedTuple):
+    """An operand in FP8, for the product that sums along its rows and the one along its columns."""
+
+    along_rows: Quantized
+    along_columns: Quantized
+    amax: jax.Array | None
+
+
+def _cast(
+    plan: Plan, x: jax.Array, operand: Operand, history: jax.Array | None, groups: jax.Array | None
+) -> _Casts:
     recipe, fmt = plan.recipe, plan.hardware.format(plan.recipe, operand)
-    cast = fmt.round if plan.hardware.platform == "cpu" else fmt.cast
+    on_cpu = plan.hardware.platform == "cpu"
+    scheme = Scheme(recipe, fmt, as_float32=on_cpu)
+    tiled = groups is not None and operand != "kernel"
+
+    def kept(arrays: Any) -> Any:
+        name = functools.partial(checkpoint_name, name=_SAVED)
+        return jax.tree.map(name, arrays) if operand == "input" else arrays
+
+    # Without the barrier, XLA fuses the cast into the backward pass, and keeps x itself till then.
+    def materialized(*casts: Quantized) -> list[Quantized]:
+        data = [q.data for q in casts]
+        data = data if on_cpu else lax.optimization_barrier(data)
+        return [dataclasses.replace(q, data=d) for q, d in zip(casts, data, strict=True)]
 
     if recipe.block is None:
-        per_group = groups is not None and operand == "kernel"
-        amax = amax_of(x, (1, 2) if per_group else None)
-        quantized = _per_tensor(x, amax, history, lambda amax: by_amax(x, amax, recipe, fmt, cast))
-        return lambda axis: quantized, amax
+        amax = amax_of(x, None if groups is None or tiled else (1, 2))
+        (q,), amax = kept((materialized(_per_tensor(scheme, x, amax, history)), amax))
+        return _Casts(q, q, amax)
 
-    def along(axis: int) -> Quantized:
-        if recipe.block == WHOLE_AXIS and groups is not None and operand != "kernel" and axis == -2:
-            amax = tiles.group_max(amax_of(x, [axis]), groups, kernel_shape[0])
-            return by_amax(x, amax, recipe, fmt, cast)
-        return along_axis(x, axis, operand, recipe, fmt, cast)
-
-    return along, None
+    if groups is not None and tiled and recipe.block == WHOLE_AXIS:
+        # A column runs through all the tiles of its group.
+        columns = scheme.by_amax(x, tiles.group_max(amax_of(x, [-2]), groups))
+    else:
+        columns = scheme.along_axis(x, -2, operand)
+    square = operand == "kernel" and recipe.square_kernel_blocks
+    rows, columns = materialized(columns if square else scheme.along_axis(x, -1, operand), columns)
+    return _Casts(rows, kept(columns), None)
 
 
 def _per_tensor(
-    x: jax.Array,
-    amax: jax.Array,
-    history: jax.Array | None,
-    quantize: Callable[[jax.Array], Quantized],
+    scheme: Scheme, x: jax.Array, amax: jax.Array, history: jax.Array | None
 ) -> Quantized:
     if history is None:
-        return quantize(amax)
+        return scheme.by_amax(x, amax)
     recorded = max_dtype.unwrap(history).max(-1).reshape(amax.shape)
     if not max_dtype.is_warm(history):
         # A first step at scale 1 would flush its gradients to zero.
         recorded = jnp.where(recorded > 0, recorded, amax)
-    q = quantize(recorded)
+    q = scheme.by_amax(x, recorded)
     # Only the scale waits for this amax, not the cast. A false `assume_warm` shows here too.
     usable = jnp.isfinite(amax) & ((recorded > 0) | (amax == 0))
     return Quantized(q.data, jnp.where(usable, q.scale, jnp.nan))

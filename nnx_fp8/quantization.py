@@ -1,7 +1,7 @@
 """From an array to FP8 values and their scales, at any granularity."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +16,6 @@ from nnx_fp8.recipes import WHOLE_AXIS, Operand, Recipe, RecipeLike, Rounding, r
 # XLA flushes subnormals to zero, so a scale and its reciprocal must both be normal.
 _MAX_EXPONENT = 126
 _E8M0_NAN = 0xFF
-
-Cast = Callable[[jax.Array], jax.Array]
 
 
 @jax.tree_util.register_dataclass
@@ -57,13 +55,11 @@ def quantize(
         raise UserError("quantize needs a recipe, such as 'current' or 'mxfp8', not None.")
     if operand not in ("input", "kernel", "grad"):
         raise UserError(f"operand must be 'input', 'kernel' or 'grad', not {operand!r}.")
-    if not -max(x.ndim, resolved.block is None) <= axis < max(x.ndim, resolved.block is None):
+    if resolved.block is not None and not -x.ndim <= axis < x.ndim:
         raise UserError(f"axis {axis} is out of range for an array of shape {x.shape}.")
     require_real(x)
-    fmt = hardware.current(x).format(resolved, operand)
-    if resolved.block is None:
-        return by_amax(x, amax_of(x), resolved, fmt, fmt.cast)
-    return along_axis(x, axis, operand, resolved, fmt, fmt.cast)
+    scheme = Scheme(resolved, hardware.current(x).format(resolved, operand))
+    return scheme.along_axis(x, axis, operand)
 
 
 def require_real(*arrays: jax.Array) -> None:
@@ -91,31 +87,37 @@ def scale_for(
     return power_of_two(exponent), power_of_two(-exponent)
 
 
-def by_amax(x: jax.Array, amax: jax.Array, recipe: Recipe, fmt: Format, cast: Cast) -> Quantized:
-    """Quantizes with one scale for each element of `amax`, which broadcasts against `x`."""
-    scale, reciprocal = scale_for(amax, fmt, recipe.rounding, getattr(recipe, "margin", 0))
-    # Clipping would turn an infinity into an ordinary value, and hide a divergence.
-    scale = jnp.where(jnp.isfinite(amax), scale, jnp.nan)
-    if recipe.e8m0_scales:
-        scale = _to_e8m0(jnp.where(amax == 0, 0, scale))
-    return Quantized(cast(x.astype(jnp.float32) * reciprocal), scale)
+@dataclasses.dataclass(frozen=True)
+class Scheme:
+    """A recipe's way of scaling, in one format."""
 
+    recipe: Recipe
+    format: Format
+    as_float32: bool = False  # hold the FP8 values in float32, which is what a CPU multiplies
 
-def along_axis(
-    x: jax.Array, axis: int, operand: Operand, recipe: Recipe, fmt: Format, cast: Cast
-) -> Quantized:
-    """Quantizes in the recipe's blocks, which run along the contracted `axis`."""
-    assert recipe.block is not None
-    axis %= x.ndim
-    if recipe.block == WHOLE_AXIS:
-        return by_amax(x, amax_of(x, [axis]), recipe, fmt, cast)
-    axes = {axis}
-    if operand == "kernel" and recipe.square_kernel_blocks:
-        axes.add(x.ndim - 2 if axis == x.ndim - 1 else x.ndim - 1)
-    block = tuple(recipe.block if i in axes else 1 for i in range(x.ndim))
-    blocks = _split(x, block)
-    q = by_amax(blocks, amax_of(blocks, range(1, blocks.ndim, 2)), recipe, fmt, cast)
-    return Quantized(_join(q.data, x.shape), q.scale.reshape(q.scale.shape[::2]), block)
+    def by_amax(self, x: jax.Array, amax: jax.Array) -> Quantized:
+        """Quantizes with one scale for each element of `amax`, which broadcasts against `x`."""
+        margin = getattr(self.recipe, "margin", 0)
+        scale, reciprocal = scale_for(amax, self.format, self.recipe.rounding, margin)
+        # Clipping would turn an infinity into an ordinary value, and hide a divergence.
+        scale = jnp.where(jnp.isfinite(amax), scale, jnp.nan)
+        if self.recipe.e8m0_scales:
+            scale = _to_e8m0(jnp.where(amax == 0, 0, scale))
+        cast = self.format.round if self.as_float32 else self.format.cast
+        return Quantized(cast(x.astype(jnp.float32) * reciprocal), scale)
+
+    def along_axis(self, x: jax.Array, axis: int, operand: Operand) -> Quantized:
+        """Quantizes `x` from its own values, for a product that contracts `axis`."""
+        size = self.recipe.block
+        if size is None or size == WHOLE_AXIS:
+            return self.by_amax(x, amax_of(x, None if size is None else [axis]))
+        axes = {axis % x.ndim}
+        if operand == "kernel" and self.recipe.square_kernel_blocks:
+            axes.add(x.ndim - 2 if x.ndim - 1 in axes else x.ndim - 1)
+        block = tuple(size if i in axes else 1 for i in range(x.ndim))
+        blocks = _split(x, block)
+        q = self.by_amax(blocks, amax_of(blocks, range(1, blocks.ndim, 2)))
+        return Quantized(_join(q.data, x.shape), q.scale.reshape(q.scale.shape[::2]), block)
 
 
 def pad_to_multiple(x: jax.Array, multiples: Sequence[int]) -> jax.Array:

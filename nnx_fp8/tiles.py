@@ -53,9 +53,10 @@ class Layout:
         return jnp.take(lax.collapse(tiles, 0, 2), self.slots, axis=0, fill_value=0)
 
 
-def group_max(values: jax.Array, groups: jax.Array, count: int) -> jax.Array:
+def group_max(values: jax.Array, groups: jax.Array) -> jax.Array:
     """Gives each tile the maximum over all tiles of its group."""
-    return jax.ops.segment_max(values, groups, count, indices_are_sorted=True)[groups]
+    first = jnp.searchsorted(groups, groups, method="compare_all")
+    return jax.ops.segment_max(values, first, len(groups), indices_are_sorted=True)[first]
 
 
 def times_kernels(

@@ -1,6 +1,7 @@
 """`Fp8NormMLP`, and the norms and activations that it can be built from."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Literal
 
@@ -17,9 +18,18 @@ from nnx_fp8.recipes import RecipeLike
 Norm = Literal["layernorm", "rmsnorm"]
 Activation = str | Callable[[jax.Array], jax.Array]
 
+
+def _gelu_tanh(x: jax.Array) -> jax.Array:
+    """GELU's tanh approximation, by the identity (1 + tanh(u)) / 2 = sigmoid(2u).
+
+    XLA fuses a sigmoid with the FP8 cast and the amax that follow, but writes a tanh to memory.
+    """
+    return x * jax.nn.sigmoid(math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x))
+
+
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "gelu": functools.partial(jax.nn.gelu, approximate=False),
-    "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
+    "gelu_tanh": _gelu_tanh,
     "silu": jax.nn.silu,
     "relu": jax.nn.relu,
 }
@@ -54,10 +64,12 @@ class Fp8NormMLP(nnx.Module):
         down_kernel_init: Initializer | None = None,
         rngs: nnx.Rngs,
     ):
-        if not callable(activation) and activation not in ACTIVATIONS:
+        if isinstance(activation, nnx.Module) or not callable(
+            ACTIVATIONS.get(activation) if isinstance(activation, str) else activation
+        ):
             raise UserError(
                 f"Unknown activation {activation!r}. Choose one of {', '.join(ACTIVATIONS)}, "
-                "or pass a function."
+                "or pass a function that has no state."
             )
         linear = functools.partial(
             Fp8Linear,
@@ -75,7 +87,9 @@ class Fp8NormMLP(nnx.Module):
         self.activation, self.gated = activation, gated
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return self.down(activate(self.up(self.norm(x)), self.activation, self.gated))
+        # Of the norm, the backward pass keeps only the input.
+        normed = jax.checkpoint(_call, prevent_cse=False)(self.norm, x)
+        return self.down(activate(self.up(normed), self.activation, self.gated))
 
 
 def make_norm(
@@ -93,9 +107,15 @@ def make_norm(
     return norm(features, epsilon=epsilon, dtype=dtype, param_dtype=param_dtype, rngs=rngs)
 
 
+@functools.partial(jax.checkpoint, static_argnums=(1, 2))
 def activate(h: jax.Array, activation: Activation, gated: bool) -> jax.Array:
+    """Keeps only `h` for the backward pass: to recompute the rest is cheaper than to store it."""
     function = activation if callable(activation) else ACTIVATIONS[activation]
     if not gated:
         return function(h)
     gate, value = jnp.split(h, 2, axis=-1)
     return function(gate) * value
+
+
+def _call(module: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+    return module(x)

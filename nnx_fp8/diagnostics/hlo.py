@@ -1,0 +1,155 @@
+"""Reading a compiled program: its matmuls, its collectives and its traffic around them."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Iterator
+
+import jax
+
+_INSTRUCTION = re.compile(r"%([\w.-]+) = (.*?) ([a-z][\w-]*)\((.*?)\)(.*)")
+_COMPUTATION = re.compile(r"^(ENTRY )?%([\w.-]+) [^\n]*\{\n(.*?)^\}", re.M | re.S)
+_NAME = re.compile(r"%([\w.-]+)")
+_KERNELS = {"fusion", "copy", "transpose", "custom-call"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Matmul:
+    dtypes: tuple[str, str]  # of the operands, such as "f8e4m3fn"
+    kind: str  # "cublas", "dot" or "scaled-dot"
+    full_accumulation: bool
+    scope: str  # the named scopes around it in the traced function
+    flops: float  # over all the times that it runs
+
+    @property
+    def fp8(self) -> bool:
+        return all(dtype.startswith("f8") for dtype in self.dtypes)
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """What the compiler made of a function. Sizes are per device."""
+
+    matmuls: list[Matmul]
+    all_gathers: list[tuple[str, tuple[int, ...]]]  # dtype and shape of each result
+    other_kernels: int
+    other_mib: float  # their operands and results, whole, even where only a slice is touched
+    temp_mib: float
+    total_mib: float  # with the arguments and the outputs that do not reuse them
+
+    @property
+    def fp8_matmuls(self) -> int:
+        return sum(matmul.fp8 for matmul in self.matmuls)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Instruction:
+    shape: str
+    op: str
+    operands: list[str]  # their shapes
+    rest: str
+    calls: list[str]
+
+    @property
+    def is_matmul(self) -> bool:
+        return self.op in ("dot", "scaled-dot") or 'target="__cublas' in self.rest
+
+
+def inspect(compiled: jax.stages.Compiled) -> Program:
+    bodies, entry = _parse(compiled.as_text() or "")
+
+    def walk(name: str, runs: int, scope: str) -> Iterator[tuple[_Instruction, int, str]]:
+        for i in bodies[name]:
+            found = re.search(r'op_name="([^"]*)"', i.rest)
+            inner = found[1] if found else scope
+            yield i, runs, inner
+            for callee in i.calls:
+                yield from walk(callee, runs * _trips(i), inner)
+
+    def kernels(name: str) -> list[float]:
+        """Bytes moved by each kernel run, with loops unrolled and the costliest branch taken."""
+        moved: list[float] = []
+        for i in bodies[name]:
+            if i.op == "while":
+                moved += [size for callee in i.calls for size in kernels(callee)] * _trips(i)
+            elif i.op in ("conditional", "call"):
+                moved += max(map(kernels, i.calls), key=sum)
+            elif i.op in _KERNELS and not any(j.is_matmul for j in _with_fused(i, bodies)):
+                moved.append(sum(map(_bytes, (i.shape, *i.operands))))
+        return moved
+
+    everything = list(walk(entry, 1, ""))
+    traffic, memory = kernels(entry), compiled.memory_analysis()
+    assert memory is not None
+    resident = memory.argument_size_in_bytes + memory.output_size_in_bytes
+    return Program(
+        matmuls=[_matmul(*item) for item in everything if item[0].is_matmul],
+        all_gathers=[
+            array
+            for i, _, _ in everything
+            if i.op in ("all-gather", "all-gather-start")
+            for array in _arrays(i.shape)[-len(i.operands) :]
+        ],
+        other_kernels=len(traffic),
+        other_mib=sum(traffic) / 2**20,
+        temp_mib=memory.temp_size_in_bytes / 2**20,
+        total_mib=(resident + memory.temp_size_in_bytes - memory.alias_size_in_bytes) / 2**20,
+    )
+
+
+def _parse(hlo: str) -> tuple[dict[str, list[_Instruction]], str]:
+    computations = _COMPUTATION.findall(hlo)
+    names = {name for _, name, _ in computations}
+    bodies = {}
+    for _, name, text in computations:
+        lines = _INSTRUCTION.findall(text)
+        shapes = {variable: shape for variable, shape, *_ in lines}
+        bodies[name] = [
+            _Instruction(
+                shape,
+                op,
+                [shapes.get(operand, "") for operand in _NAME.findall(args)],
+                rest,
+                [n for n in _NAME.findall(rest.split("metadata=")[0]) if n in names],
+            )
+            for _, shape, op, args, rest in lines
+        ]
+    return bodies, next(name for entry, name, _ in computations if entry)
+
+
+def _with_fused(i: _Instruction, bodies: dict[str, list[_Instruction]]) -> Iterator[_Instruction]:
+    yield i
+    for callee in i.calls:
+        for inner in bodies[callee]:
+            yield from _with_fused(inner, bodies)
+
+
+def _matmul(i: _Instruction, runs: int, scope: str) -> Matmul:
+    (lhs_dtype, lhs_shape), (rhs_dtype, _) = (_arrays(shape)[0] for shape in i.operands[:2])
+    axes = re.search(r"lhs_contracting_dim\w*\W+([\d,\" ]*)", i.rest)
+    contracted = [lhs_shape[int(a)] for a in re.findall(r"\d+", axes[1] if axes else "")]
+    return Matmul(
+        dtypes=(lhs_dtype, rhs_dtype),
+        kind="cublas" if i.op == "custom-call" else i.op,
+        full_accumulation=bool(re.search(r"operand_precision\W+highest", i.rest, re.I)),
+        scope=scope,
+        flops=2.0 * runs * math.prod(contracted) * math.prod(_arrays(i.shape)[0][1]),
+    )
+
+
+def _trips(i: _Instruction) -> int:
+    found = re.search(r'"known_trip_count":\{"n":"(\d+)"', i.rest) if i.op == "while" else None
+    return int(found[1]) if found else 1
+
+
+def _arrays(shapes: str) -> list[tuple[str, tuple[int, ...]]]:
+    found = re.findall(r"\b([a-z]\w*)\[([\d,]*)\]", shapes)
+    return [(dtype, tuple(int(n) for n in dims.split(",") if n)) for dtype, dims in found]
+
+
+def _bytes(shapes: str) -> float:
+    def width(dtype: str) -> float:
+        bits = re.search(r"\d+", dtype)
+        return int(bits[0]) / 8 if bits else 1
+
+    return sum(width(dtype) * math.prod(shape) for dtype, shape in _arrays(shapes))

@@ -1,0 +1,75 @@
+import jax
+import jax.numpy as jnp
+import pytest
+from flax import nnx
+from jax import P
+from jax.sharding import AxisType
+from oracle import RECIPES, assert_same, normal
+
+import nnx_fp8 as fp8
+
+X, DY = normal(0, 4, 24, 32), normal(1, 4, 24, 32)
+GPT2 = {"norm": "layernorm", "activation": "gelu_tanh", "gated": False, "use_bias": True}
+LLAMA = {"norm": "rmsnorm", "activation": "silu", "gated": True, "use_bias": False}
+both_forms = pytest.mark.parametrize("form", [GPT2, LLAMA], ids=["gpt2", "llama"])
+
+
+def make(recipe, form):
+    mlp = fp8.Fp8NormMLP(32, 96, recipe=recipe, rngs=nnx.Rngs(0), **form)
+    if form["use_bias"]:
+        mlp.up.bias[...], mlp.down.bias[...] = normal(2, 96), normal(3, 32)
+    return mlp
+
+
+def results(call, mlp, x):
+    def loss(mlp, x):
+        y = call(mlp, x)
+        return (y * DY).sum(), y
+
+    out = nnx.jit(fp8.grad(loss, argnums=(0, 1), has_aux=True))(mlp, x)
+    return (*jax.tree.leaves(out), *jax.tree.leaves(nnx.state(mlp, fp8.Fp8Meta)))
+
+
+def unfused(mlp, x):
+    h = mlp.up(mlp.norm(x))
+    return mlp.down(jax.nn.silu(h[..., :96]) * h[..., 96:] if mlp.gated else jax.nn.gelu(h))
+
+
+@both_forms
+@pytest.mark.parametrize("recipe", [*RECIPES, None])
+def test_equals_its_composition_on_one_device_and_on_a_mesh(recipe, form):
+    expected = results(unfused, make(recipe, form), X)
+    # The last bit of an activation can flip an FP8 rounding. Dropping FP8 would give 25 dB.
+    assert_same(results(fp8.Fp8NormMLP.__call__, make(recipe, form), X), expected, db=60)
+
+    names, devices = ("data", "tensor"), jax.devices("cpu")[:4]
+    with jax.set_mesh(jax.make_mesh((2, 2), names, (AxisType.Auto,) * 2, devices=devices)):
+        mlp = make(recipe, form)
+        mlp.up.kernel.set_value(jax.device_put(mlp.up.kernel[...], P(None, "tensor")))
+        mlp.down.kernel.set_value(jax.device_put(mlp.down.kernel[...], P("tensor")))
+        sharded = results(fp8.Fp8NormMLP.__call__, mlp, jax.device_put(X, P("data")))
+    assert_same(sharded, expected, db=40)
+
+
+@pytest.mark.filterwarnings("ignore:.*only emulated")
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_keeps_two_bfloat16_arrays_and_two_in_fp8(recipe):
+    rows, features, hidden = 8192, 256, 1024
+
+    def residuals(x):
+        mlp = fp8.Fp8NormMLP(features, hidden, recipe=recipe, dtype=x.dtype, rngs=nnx.Rngs(0))
+        return jax.vjp(lambda mlp, x: fp8.track(mlp)(x), mlp, x)[1]
+
+    with fp8.hardware.target("h100"):
+        kept = jax.eval_shape(residuals, jax.ShapeDtypeStruct((rows, features), jnp.bfloat16))
+    large = [
+        (a.shape, a.dtype.itemsize) for a in jax.tree.leaves(kept) if a.size >= rows * features
+    ]
+    assert sorted(large) == [((rows, n), size) for n in (features, hidden) for size in (1, 2)]
+
+
+def test_bad_options_are_named():
+    with pytest.raises(fp8.UserError, match="Unknown activation 'swish'"):
+        fp8.Fp8NormMLP(4, 4, activation="swish", rngs=nnx.Rngs(0))
+    with pytest.raises(fp8.UserError, match="norm must be"):
+        fp8.Fp8NormMLP(4, 4, norm="batchnorm", rngs=nnx.Rngs(0))

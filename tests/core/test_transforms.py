@@ -1,0 +1,231 @@
+"""One layer, shared over inputs of amax 1, 50, 2 and 3, under each of JAX's transforms."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import oracle
+import pytest
+from flax import nnx
+from fp8_helpers import eager_and_jitted, entries, histories, linear
+from jax import P, lax
+from jax.sharding import AxisType
+from oracle import E4M3, E5M2, assert_same, normal
+
+import nnx_fp8 as fp8
+
+XS = np.stack([normal(i, 8, 16, amax=amax) for i, amax in enumerate([1, 50, 2, 3])])
+DYS = np.stack([normal(i + 4, 8, 4, amax=amax) for i, amax in enumerate([2, 1, 9, 4])])
+W = normal(8, 16, 4)
+# The layer starts with these histories, so every way of batching uses the same scales.
+EXPECTED = oracle.round_trip(XS, E4M3, 64).reshape(32, 16).T @ oracle.round_trip(
+    DYS, E5M2, 16
+).reshape(32, 4)
+
+
+def warm_layer():
+    layer = linear(W)
+    for meta, amax in [(layer.input_meta, 64), (layer.grad_meta, 16), (layer.kernel_meta, 8)]:
+        meta[...] = meta[...].at[0].set(amax)
+    return layer
+
+
+def check(layer, kernel_grad, expected=EXPECTED):
+    assert entries(layer.input_meta) == [50, 64]
+    assert entries(layer.grad_meta) == [9, 16]
+    assert entries(layer.kernel_meta) == [np.abs(W).max(), 8]
+    assert_same(kernel_grad, expected)
+
+
+def mesh_of(kind, shape=(4,), names=("data",)):
+    return jax.make_mesh(shape, names, (kind,) * len(shape), devices=jax.devices("cpu")[:4])
+
+
+def one(layer, x, dy):
+    return (layer(x) * dy).sum()
+
+
+def each(f):
+    return lambda layer, xs, dys: sum(f(layer, x, dy) for x, dy in zip(xs, dys, strict=True))
+
+
+def lax_scan(layer, xs, dys):
+    return lax.scan(lambda total, pair: (total + one(layer, *pair), None), 0.0, (xs, dys))[0]
+
+
+def nnx_scan(layer, xs, dys):
+    return nnx.scan(one, in_axes=(None, 0, 0), out_axes=0)(layer, xs, dys).sum()
+
+
+def nnx_scan_carried(layer, xs, dys):
+    def body(layer, x, dy):
+        return layer, one(layer, x, dy)
+
+    return nnx.scan(body, in_axes=(nnx.Carry, 0, 0))(layer, xs, dys)[1].sum()
+
+
+def cond(layer, x, dy):
+    untaken = lambda layer, x, dy: one(layer, 1000 * x, dy)  # noqa: E731
+    return nnx.cond(jnp.abs(x).max() < 100, one, untaken, layer, x, dy)
+
+
+def vmap(layer, xs, dys):
+    return jax.vmap(lambda x, dy: one(layer, x, dy))(xs, dys).sum()
+
+
+def nested_vmap(layer, xs, dys):
+    halves = (a.reshape(2, 2, *a.shape[1:]) for a in (xs, dys))
+    return nnx.vmap(vmap, in_axes=(None, 0, 0))(layer, *halves).sum()
+
+
+def vmap_of_scan(layer, xs, dys):
+    halves = (a.reshape(2, 2, *a.shape[1:]) for a in (xs, dys))
+    return jax.vmap(lambda x, dy: lax_scan(layer, x, dy))(*halves).sum()
+
+
+def shard_map(layer, xs, dys, check_vma=True):
+    return jax.shard_map(
+        lambda *args: lax.psum(one(*args), "data"),
+        mesh=mesh_of(AxisType.Auto),
+        in_specs=(P(), P("data"), P("data")),
+        out_specs=P(),
+        check_vma=check_vma,
+    )(layer, xs, dys)
+
+
+LOSSES = {
+    "reuse": each(one),
+    "lax.scan": lax_scan,
+    "nnx.scan": nnx_scan,
+    "nnx.scan carried": nnx_scan_carried,
+    "remat": each(nnx.remat(one)),
+    "remat saving FP8": each(jax.checkpoint(one, policy=fp8.SAVE_FP8)),
+    "inner jit": each(nnx.jit(one)),
+    "cond": each(cond),
+    "vmap": vmap,
+    "nested vmap": nested_vmap,
+    "vmap of scan": vmap_of_scan,
+    "shard_map": shard_map,
+}
+
+
+@eager_and_jitted
+@pytest.mark.parametrize("name", LOSSES)
+def test_one_entry_and_right_gradients(jit, name):
+    layer = warm_layer()
+    check(layer, jit(fp8.grad(LOSSES[name]))(layer, XS, DYS)["kernel"][...])
+
+
+@eager_and_jitted
+def test_microbatches(jit):
+    layer = warm_layer()
+    grads = jit(fp8.grad(lambda *args: 4 * one(*args), microbatches=4))(layer, XS, DYS)
+    check(layer, grads["kernel"][...])
+
+
+@eager_and_jitted
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("microbatches", [1, 2])
+def test_meshes(jit, kind, microbatches):
+    with jax.set_mesh(mesh_of(kind, (2, 2), ("data", "model"))):
+        layer = warm_layer()
+        layer.kernel.set_value(jax.device_put(W, P(None, "model")))
+        xs, dys = jax.device_put(XS, P("data")), jax.device_put(DYS, P("data", None, "model"))
+        step = fp8.grad(lambda *args: microbatches * one(*args), microbatches=microbatches)
+        grad = jit(step)(layer, xs, dys)["kernel"][...]
+    check(layer, grad)
+    if kind == AxisType.Explicit:
+        assert grad.sharding.spec == P(None, "model")
+
+
+@eager_and_jitted
+def test_per_example_gradients(jit):
+    layer = warm_layer()
+    grads = jit(nnx.vmap(fp8.grad(one), in_axes=(None, 0, 0)))(layer, XS, DYS)
+    assert grads["kernel"].shape == (4, 16, 4)
+    check(layer, grads["kernel"][...].sum(0))
+
+
+@eager_and_jitted
+@pytest.mark.parametrize(("check_vma", "microbatches"), [(True, 1), (False, 1), (True, 2)])
+def test_grad_inside_shard_map(jit, check_vma, microbatches):
+    def step(layer, x, dy):
+        loss = lambda *args: microbatches * one(*args)  # noqa: E731
+        grad = fp8.grad(loss, microbatches=microbatches)(layer, x[0], dy[0])["kernel"][...]
+        return grad if check_vma else lax.psum(grad, "data"), layer.input_meta[...][None, 0]
+
+    layer = warm_layer()
+    grad, newest = jit(
+        nnx.shard_map(
+            step,
+            mesh=mesh_of(AxisType.Auto),
+            in_specs=(P(), P("data"), P("data")),
+            out_specs=(P(), P("data")),
+            check_vma=check_vma,
+        )
+    )(layer, XS, DYS)
+    check(layer, grad)
+    assert newest.tolist() == [50] * 4
+
+
+def stacked(count, inputs, outputs):
+    make = nnx.vmap(lambda key: fp8.Fp8Linear(inputs, outputs, rngs=nnx.Rngs(key)))
+    return make(jax.random.split(jax.random.key(0), count))
+
+
+@eager_and_jitted
+@pytest.mark.parametrize("grad_inside", [True, False])
+def test_an_ensemble_keeps_a_history_per_member(jit, grad_inside):
+    ensemble = stacked(4, 16, 4)
+    step = nnx.vmap(fp8.grad(one)) if grad_inside else fp8.grad(lambda *a: nnx.vmap(one)(*a).sum())
+    jit(step)(ensemble, XS, DYS)
+    assert ensemble.input_meta.amax_history[:, :2].tolist() == [[1, 0], [50, 0], [2, 0], [3, 0]]
+    assert ensemble.grad_meta.amax_history[:, 0].tolist() == [2, 1, 9, 4]
+
+
+@eager_and_jitted
+def test_scanned_layers_equal_unrolled_ones(jit):
+    stack = stacked(3, 16, 16)
+    unrolled = nnx.Sequential(*(jax.tree.map(lambda a, i=i: a[i], stack) for i in range(3)))
+    scan = nnx.scan(lambda x, layer: layer(x), in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)
+    step = jit(fp8.grad(lambda m, x: (scan(x, m) ** 2).sum()))
+    for x in XS[:2]:
+        actual = step(stack, x)
+        expected = fp8.grad(lambda m, x: (m(x) ** 2).sum())(unrolled, x)
+    for i, layer in enumerate(unrolled.layers):
+        assert_same(actual["kernel"][i], expected["layers"][i]["kernel"][...])
+        for path, history in histories(layer).items():
+            np.testing.assert_allclose(histories(stack)[path][i], history, rtol=1e-6)
+
+
+@eager_and_jitted
+def test_vmap_of_a_batched_cond_is_refused(jit):
+    def loss(layer, xs, dys):
+        branch = lambda x, dy: lax.cond(x.max() > 2, lambda: one(layer, x, dy), lambda: 0.0)  # noqa: E731
+        return jax.vmap(branch)(xs, dys).sum()
+
+    layer = warm_layer()
+    with pytest.raises(fp8.UserError, match="vmap of a cond"):
+        jit(fp8.grad(loss))(layer, XS, DYS)
+    assert entries(layer.input_meta) == [64]
+
+
+@eager_and_jitted
+def test_a_gradient_outside_unchecked_shard_map_is_refused(jit):
+    with pytest.raises(fp8.UserError, match=r"outside shard_map\(check_vma=False\)"):
+        jit(fp8.grad(lambda *a: shard_map(*a, check_vma=False)))(warm_layer(), XS, DYS)
+
+
+@pytest.mark.parametrize("jit", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_forward_mode_and_second_derivatives_are_refused(jit):
+    layer, x = linear(W, "current"), XS[0]
+    with pytest.raises(TypeError, match="forward-mode"):
+        jit(lambda x: jax.jvp(layer, (x,), (x,)))(x)
+    first = jax.grad(lambda x: (layer(x) ** 2).sum())
+    with pytest.raises(fp8.UserError, match="no second derivative"):
+        jit(jax.grad(lambda x: first(x).sum()))(x)
+
+
+def test_a_use_under_stop_gradient_is_not_observed():
+    layer = linear(W)
+    fp8.grad(lambda m: (m(XS[0]) * lax.stop_gradient(m(XS[1]))).sum())(layer)
+    assert entries(layer.input_meta) == [1]
