@@ -146,9 +146,8 @@ def _explaining_sums() -> Iterator[None]:
         raise UserError(
             "JAX tried to sum or to compute with FP8 amaxes, which merge only by max. Known "
             "causes: (1) vmap of a cond whose predicate is batched: run both branches and "
-            "choose with jnp.where; (2) a gradient taken outside shard_map(check_vma=False): "
-            "take it inside, or use check_vma=True; (3) arithmetic on all of a model's state "
-            "inside the loss: select nnx.Param first. Any recipe but 'delayed' avoids all three."
+            "choose with jnp.where; (2) arithmetic on all of a model's state inside the loss: "
+            "select nnx.Param first. Any recipe but 'delayed' avoids both."
         ) from error
 
 

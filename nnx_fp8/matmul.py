@@ -29,7 +29,7 @@ from nnx_fp8.hardware import Hardware
 from nnx_fp8.products import Contraction, product
 from nnx_fp8.quantization import Quantized, Scheme, amax_of
 from nnx_fp8.recipes import WHOLE_AXIS, Operand, Recipe
-from nnx_fp8.transforms import first_order_only, observation, vary_alike
+from nnx_fp8.transforms import first_order_only, observation, refuse_unchecked_shard_map, vary_alike
 
 _SAVED = "fp8_operand"
 SAVE_FP8 = jax.checkpoint_policies.save_only_these_names(_SAVED)
@@ -58,6 +58,7 @@ def matmul(
     plan: Plan, x: jax.Array, w: jax.Array, histories: Histories, groups: jax.Array | None = None
 ) -> jax.Array:
     """(..., rows, in) x (..., in, out). With `groups`, `x[i]` meets the kernel `w[groups[i]]`."""
+    refuse_unchecked_shard_map(histories.input)
     x, w = vary_alike((x, w), histories, groups)
     return _matmul((plan, x.dtype, w.dtype), x, w, histories, groups)
 

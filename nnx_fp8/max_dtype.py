@@ -28,7 +28,8 @@ class _Rules:
 
     @staticmethod
     def physical_element_aval(dtype: "MaxDtype") -> core.ShapedArray:
-        return core.ShapedArray((), np.dtype(np.float32))
+        # Not a scalar: JAX's sharding of extended dtypes assumes at least one hidden axis.
+        return core.ShapedArray((1,), np.dtype(np.float32))
 
     @staticmethod
     def tangent_dtype(dtype: "MaxDtype") -> "MaxDtype":
@@ -56,9 +57,10 @@ class _Rules:
 
 @dataclasses.dataclass(frozen=True)
 class MaxDtype(dtypes.ExtendedDType):
-    """`warm` promises that no history is empty. In the dtype, it survives every transform."""
+    """What a layer must know of the gradient around it. A dtype survives every transform."""
 
-    warm: bool = False
+    warm: bool = False  # promises that no history is empty
+    manual_axes: tuple[str, ...] = ()  # of the shard_map, if any, that the gradient is taken in
 
     name: ClassVar[str] = "fp8_amax"
     type: ClassVar = max_merging
@@ -69,11 +71,13 @@ class MaxDtype(dtypes.ExtendedDType):
 
 
 def wrap(x: Any, dtype: Any) -> jax.Array:
-    return lax.convert_element_type(x, dtype)
+    return lax.convert_element_type(x[..., None], dtype)
 
 
 def unwrap(x: jax.Array) -> jax.Array:
-    return lax.convert_element_type(x, jnp.float32)
+    """float32, from our dtype or any other."""
+    plain = lax.convert_element_type(x, jnp.float32)
+    return plain[..., 0] if is_tracked(x) else plain
 
 
 def is_tracked(x: Any) -> bool:

@@ -101,7 +101,8 @@ def record(state: Tree, observed: Any) -> Tree:
 
 
 def tracked(history: jax.Array, assume_warm: bool) -> jax.Array:
-    return max_dtype.wrap(history, max_dtype.MaxDtype(warm=assume_warm))
+    manual_axes = tuple(jax.sharding.get_abstract_mesh().manual_axes)
+    return max_dtype.wrap(history, max_dtype.MaxDtype(assume_warm, manual_axes))
 
 
 def push(history: jax.Array, observed: jax.Array) -> jax.Array:

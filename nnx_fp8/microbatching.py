@@ -57,8 +57,8 @@ def accumulate(
     after, first = jax.eval_shape(lambda s, i: run(s, *jax.tree.map(_first, i)), state, inputs)
     if jax.tree.structure(after) != jax.tree.structure(state):
         raise UserError(
-            "With microbatches, the loss function must not add variables to the model, as "
-            "`sow` does. Remove them with nnx.pop, and return their values as aux outputs."
+            "With microbatches, the loss function must not add variables to the model. "
+            "Return their values as aux outputs instead."
         )
     sums = jax.tree.map(_zeros, (first.grads, first.observed))
     (state, grads, observed), (losses, aux) = lax.scan(body, (state, *sums), inputs)

@@ -37,6 +37,20 @@ def _(size: int, batched: list[bool], amax: jax.Array, history: jax.Array) -> tu
     return _max_over_vmap(amax, history), amax_batched and history_batched
 
 
+def refuse_unchecked_shard_map(history: Any) -> None:
+    """Its transpose would psum the amaxes, and under jit fail only later, with no hint why."""
+    if not max_dtype.is_tracked(history):
+        return
+    manual_axes = jax.sharding.get_abstract_mesh().manual_axes
+    entered = [axis for axis in manual_axes if axis not in history.dtype.manual_axes]
+    if entered and not _varying(lax.axis_index(entered[0])):
+        raise UserError(
+            "Delayed scaling cannot record from a gradient taken outside "
+            "shard_map(check_vma=False), which would sum the amaxes. Take the gradient inside, "
+            "or use check_vma=True, or another recipe."
+        )
+
+
 def vary_alike(arrays: Any, *others: Any) -> Any:
     """Makes `arrays` vary over every shard_map axis that they or `others` vary over.
 

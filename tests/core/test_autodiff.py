@@ -68,14 +68,14 @@ def test_every_argument_records_however_it_is_passed():
     assert [entries(layer.input_meta) for layer in layers] == [[3], [6], [12]]
 
 
-def test_metas_stay_out_of_any_diff_state_and_sown_values_come_out():
+def test_metas_stay_out_of_any_diff_state_and_new_variables_come_out():
     def loss(layer):
-        layer.sow(nnx.Intermediate, "seen", 1.5)
+        layer.seen = nnx.Intermediate(1.5)
         return layer(X).sum()
 
     layer = linear(W)
     assert set(fp8.grad(loss, argnums=nnx.DiffState(0, True))(layer)) == {"kernel"}
-    assert layer.seen.get_value() == (1.5,)
+    assert layer.seen.get_value() == 1.5
 
 
 @eager_and_jitted
