@@ -10,7 +10,7 @@ from flax import nnx
 import nnx_fp8 as fp8
 from nnx_fp8 import hardware
 from nnx_fp8.models.config import GPTConfig, TransformerConfig
-from nnx_fp8.models.layers import annotate_linear, dropout, normal, residual_init
+from nnx_fp8.models.layers import annotate_linear, dropout, logits_einsum, normal, residual_init
 from nnx_fp8.recipes import Recipe
 from nnx_fp8.training.mesh import constrain
 
@@ -108,8 +108,7 @@ def _attend(
     batch, heads, tokens, size = q.shape
     # The queries that share a key head become more rows of one matmul.
     rows = q.reshape(batch, k.shape[1], heads // k.shape[1] * tokens, size)
-    scores = jnp.einsum("bhqd,bhkd->bhqk", rows, k, preferred_element_type=jnp.float32)
-    scores = scores * size**-0.5
+    scores = logits_einsum("bhqd,bhkd->bhqk", rows, k) * size**-0.5
     if causal_start is not None:
         last_seen = causal_start + jnp.arange(rows.shape[2]) % tokens
         scores = jnp.where(jnp.arange(k.shape[2]) <= last_seen[:, None], scores, -jnp.inf)

@@ -1,6 +1,6 @@
 """Scoring a model, and calibrating its delayed scales for serving."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from flax import nnx
@@ -31,23 +31,31 @@ def held_out_batches(
 
     Without either, it is the held-out part of the default text or images.
     """
-    config = source.config
-    options = {"data": path, "val_fraction": 1} if path else dict(source.data or {})
     if max_batches is not None and max_batches < 1:
         raise UserError(f"Evaluation needs at least one batch, not {max_batches}.")
+    config = source.config
     if isinstance(config, GPTConfig):
         context = min(config.context, _DEFAULT_CONTEXT) if context is None else context
         if context > config.context:
             raise UserError(f"--context {context} exceeds the model's own, {config.context}.")
-        options |= {name: value for name, value in text_options.items() if value is not None}
-        tokens = data.load_text(**options, tokenizer=source.tokenizer).val
+        given = {name: value for name, value in text_options.items() if value is not None}
+        tokens = _held_out(data.load_text, source, path, tokenizer=source.tokenizer, **given)
         return data.text_eval_batches(tokens, context=context, batch_size=batch_size)[:max_batches]
     if source.images is None:
         raise UserError(f"{source.name} does not say what its classes are, so it cannot be scored.")
     names, mean, std = source.images
     shape = {"image_size": config.image_size, "channels": config.channels}
-    images = data.load_images(**options, **shape, class_names=names).val
+    images = _held_out(data.load_images, source, path, class_names=names, **shape)
     return data.image_eval_batches(images, batch_size=batch_size, mean=mean, std=std)[:max_batches]
+
+
+def _held_out(load: Callable, source: Source, path: str | None, **options: Any) -> Any:
+    if path is not None:
+        return load(path, val_fraction=1, **options).val
+    try:
+        return load(**{**(source.data or {}), **options}).val
+    except UserError as error:
+        raise UserError(f"Give --data, since {source.data_name} cannot be used: {error}") from error
 
 
 def evaluate(model: Model, batches: Iterable[Batch]) -> dict[str, float]:

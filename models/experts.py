@@ -1,5 +1,7 @@
 """A top-k mixture of experts that drops no token."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -17,7 +19,7 @@ class MixtureOfExperts(nnx.Module):
     def __init__(self, config: TransformerConfig, *, recipe: Recipe | None, rngs: nnx.Rngs):
         self.config = config
         experts, width, hidden = config.experts, config.width, config.hidden_size
-        common = {
+        common: dict[str, Any] = {
             "use_bias": config.bias,
             "recipe": recipe,
             "dtype": jnp.dtype(config.dtype),

@@ -44,6 +44,8 @@ class Exported:
         text = f"Wrote {self.folder} ({self.size / 2**20:,.1f} MiB of weights)."
         if self.fp8_layers:
             text += f" {len(self.fp8_layers)} linear layers are FP8."
+        elif self.bf16_layers:
+            text += " No layer could be FP8, so this is a plain bf16 model."
         if self.bf16_layers:
             kinds = dict.fromkeys(layer.rpartition(".")[2] for layer in self.bf16_layers)
             text += (
@@ -101,11 +103,6 @@ def check_export(config: TransformerConfig, folder: Path, format: ExportFormat) 
     model_type = hf_config.to_hf(config)["model_type"]
     if format == "fp8" and model_type != "llama":
         raise UserError(f"Only Llama models have an FP8 form, not {model_type}. Use bfloat16.")
-    if format == "fp8" and not _choose_layers(TensorTable(model_type, config))[0]:
-        raise UserError(
-            f"No layer can be FP8: its sides must be multiples of {BLOCK}, and the model's width "
-            f"is {config.width}. Export it in bfloat16."
-        )
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} exists and is not an empty folder. Choose another.")
 

@@ -66,8 +66,8 @@ def stream_text(
     for the end-of-text token or, where the tokenizer has none, for a line break.
     """
     ids = tokenizer.encode(prompt).tolist() if prompt else _opening(tokenizer)
-    limits = {"vocab_size": tokenizer.vocab_size, "stop_id": tokenizer.eos_id}
-    return _pieces(tokenizer, ids, stream_ids(model, ids, max_new_tokens, **limits, **sampling))
+    sampling = {"vocab_size": tokenizer.vocab_size, "stop_id": tokenizer.eos_id} | sampling
+    return _pieces(tokenizer, ids, stream_ids(model, ids, max_new_tokens, **sampling))
 
 
 def stream_ids(
@@ -90,12 +90,13 @@ def stream_ids(
         total = len(ids) + max_new_tokens
         capacity = min(total + -total % _CAPACITY_MULTIPLE, model.config.context)
         caches = model.transformer.empty_caches(1, capacity)
+        arrays, structure = jax.tree.flatten(model)  # Once: it can take longer than a token.
         unread, start, key = ids[-capacity:], 0, jax.random.key(seed)
         for _ in range(max_new_tokens):
             if start + len(unread) > capacity:
                 # Sliding by one would cost a whole pass per token, since every position shifts.
                 unread, start = ids[-max(capacity // 2, 1) :], 0
-            logits, caches = _decode(model, np.array([unread], np.int32), caches, start)
+            logits, caches = _decode(structure, arrays, np.array([unread], np.int32), caches, start)
             token, key = _draw(logits, key, temperature, top_k, top_p, vocab_size)
             ids.append(int(token))
             if ids[-1] < 0:
@@ -119,9 +120,9 @@ def filter_logits(logits: jax.Array, top_k: int | None, top_p: float | None) -> 
     return jnp.full_like(logits, -jnp.inf).at[ids].set(best)
 
 
-@functools.partial(jax.jit, donate_argnames="caches")
-def _decode(model: GPT, ids: jax.Array, caches: Caches, start: int) -> tuple:
-    return model.decode(ids, caches, start)
+@functools.partial(jax.jit, static_argnames="structure", donate_argnames="caches")
+def _decode(structure: Any, arrays: list, ids: jax.Array, caches: Caches, start: int) -> tuple:
+    return jax.tree.unflatten(structure, arrays).decode(ids, caches, start)
 
 
 @functools.partial(jax.jit, static_argnames=("temperature", "top_k", "top_p", "vocab_size"))
@@ -146,7 +147,8 @@ def _draw(
 
 def _pieces(tokenizer: "Tokenizer", prompt: list[int], new_ids: Iterator[int]) -> Iterator[str]:
     """Decodes ids as they come. Each is decoded after its predecessors, which decide its spaces."""
-    shown, pending = prompt[-8:], []
+    shown = prompt[-8:]
+    pending: list[int] = []
 
     def piece() -> str:
         return tokenizer.decode(shown + pending)[len(tokenizer.decode(shown)) :]

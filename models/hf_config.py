@@ -138,7 +138,7 @@ def to_hf(config: TransformerConfig) -> dict[str, Any]:
         "kv_heads": config.num_kv_heads,
         "activation": next(k for k, v in _ACTIVATIONS.items() if v == config.activation),
     }
-    theirs = {"model_type": model_type, "architectures": [architecture.model_class]}
+    theirs: dict[str, Any] = {"model_type": model_type, "architectures": [architecture.model_class]}
     theirs |= {field: ours[our] for field, (our, _) in architecture.fields.items()}
     theirs |= {field: ours[our] for field, our in architecture.dropouts.items()}
     if model_type == "llama":

@@ -8,14 +8,22 @@ from nnx_fp8.errors import UserError
 if TYPE_CHECKING:
     from nnx_fp8.data import Tokenizer
 
+# The field of config.json that keeps a tokenizer of ours, so that it loads back as it was.
+OWN_TOKENIZER = "nnx_fp8_tokenizer"
+
 # Fields to add to config.json, and the content of other JSON files by name.
 Files = tuple[dict[str, Any], dict[str, Any]]
 
 
 def tokenizer_files(tokenizer: "Tokenizer | None") -> Files:
     # Left out, these would take the architecture's defaults, which are ids of another vocabulary.
-    settings = {"bos_token_id": None, "eos_token_id": tokenizer and tokenizer.eos_id}
+    settings: dict[str, Any] = {
+        "bos_token_id": None,
+        "eos_token_id": tokenizer and tokenizer.eos_id,
+    }
     stored = tokenizer.to_dict() if tokenizer else {}
+    if stored and stored["kind"] != "huggingface":
+        settings[OWN_TOKENIZER] = stored
     if tokenizer is None or stored["kind"] == "ids":
         return settings, {}
     # Without a class, transformers would pick the architecture's own, whatever the file says.

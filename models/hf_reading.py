@@ -14,6 +14,7 @@ from nnx_fp8.models.weights import Weights
 
 WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
+WEIGHT_FILES = (WEIGHTS, _INDEX, "model-*.safetensors")
 _HEAD = "lm_head.weight"  # Some files hold it although it is tied.
 _FLOATS = ("F64", "F32", "F16", "BF16")
 # Causal masks and rotary frequencies follow from the config, and a classifier has no pooler.
@@ -24,6 +25,8 @@ def fetch(name: str, *patterns: str) -> Path:
     """The folder `name`, or else a copy of those files from the hub's model of that name."""
     if (folder := Path(name).expanduser()).is_dir():
         return folder
+    if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):  # No model on the hub has such a name.
+        raise UserError(f"There is no folder '{name}'. Name a run's folder, or a model's.")
     hub = require("huggingface_hub", "hf")
     try:
         return Path(hub.snapshot_download(name, allow_patterns=list(patterns)))
@@ -56,9 +59,9 @@ def read_normalization(folder: Path, channels: int) -> tuple[list[float], list[f
     return (np.resize(mean, channels) / top).tolist(), (np.resize(std, channels) / top).tolist()
 
 
-def read_weights(name: str, table: TensorTable, skip: Collection[str] = ()) -> Weights:
+def read_weights(folder: Path, table: TensorTable, skip: Collection[str] = ()) -> Weights:
     """Checks every tensor's name and shape first. Our parameters in `skip` may be absent."""
-    files = _open_tensors(fetch(name, WEIGHTS, _INDEX, "model-*.safetensors"))
+    files = _open_tensors(folder)
     shapes = {their: shape for ours in table for their, shape in table.shapes(ours).items()}
     optional = {their for ours in skip for their in table.shapes(ours)}
     # A model that was saved without its head lacks the first part of every name.
@@ -69,14 +72,14 @@ def read_weights(name: str, table: TensorTable, skip: Collection[str] = ()) -> W
         return files[key].get_tensor(key)
 
     missing = [their for their in shapes if stored[their] not in files and their not in optional]
-    _refuse(name, "lacks", missing)
-    _refuse(name, "has misshapen", _misshapen(files, {stored[t]: shapes[t] for t in shapes}))
+    _refuse(folder, "lacks", missing)
+    _refuse(folder, "has misshapen", _misshapen(files, {stored[t]: shapes[t] for t in shapes}))
     weights = table.weights(tensor)
     extra = {key for key in files.keys() - stored.values() if not _UNUSED.fullmatch(key)}
     repeats_head = _HEAD in extra and "tokens.embedding" in table
     if repeats_head and np.array_equal(tensor(_HEAD), weights("tokens.embedding")):
         extra.remove(_HEAD)
-    _refuse(name, "has unexpected", sorted(extra))
+    _refuse(folder, "has unexpected", sorted(extra))
     return weights
 
 
@@ -92,7 +95,8 @@ def _open_tensors(folder: Path) -> dict[str, Any]:
             f"{folder} has no {WEIGHTS}. PyTorch's .bin files are pickles, and are never read: "
             "load the model in transformers, and write it again with save_pretrained."
         )
-    safetensors, files = require("safetensors", "hf"), {}
+    safetensors = require("safetensors", "hf")
+    files: dict[str, Any] = {}
     for path in paths:
         try:
             file = safetensors.safe_open(path, framework="numpy")
@@ -112,10 +116,10 @@ def _misshapen(files: dict[str, Any], shapes: dict[str, tuple[int, ...]]) -> Ite
             )
 
 
-def _refuse(name: str, problem: str, tensors: Iterable[str]) -> None:
+def _refuse(folder: Path, problem: str, tensors: Iterable[str]) -> None:
     if tensors := list(tensors):
         more = f" and {len(tensors) - 5} more" if len(tensors) > 5 else ""
         raise UserError(
-            f"The weights of {name} do not fit its config.json. It {problem} tensors: "
+            f"The folder {folder} does not fit its config.json. It {problem} tensors: "
             f"{', '.join(tensors[:5])}{more}."
         )

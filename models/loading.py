@@ -14,6 +14,7 @@ from nnx_fp8.errors import UserError
 from nnx_fp8.models import hf_config, hf_reading
 from nnx_fp8.models.config import GPTConfig, TransformerConfig, ViTConfig
 from nnx_fp8.models.gpt import GPT
+from nnx_fp8.models.hf_preprocessing import OWN_TOKENIZER
 from nnx_fp8.models.hf_tensors import TensorTable
 from nnx_fp8.models.vit import ViT
 from nnx_fp8.models.weights import Model, Weights, blank_model, get_weights, set_weights
@@ -158,16 +159,22 @@ class HuggingFaceSource(Source):
         except UserError as error:
             raise UserError(f"Cannot load {name}: {error}") from None
         self._model_type = theirs["model_type"]
+        self._own_tokenizer = theirs.get(OWN_TOKENIZER)
         if isinstance(self.config, ViTConfig):
             mean, std = hf_reading.read_normalization(folder, self.config.channels)
             self.images = ImageInfo(hf_config.class_names(theirs), mean, std)
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
-        return load_tokenizer(self.name)
+        return load_tokenizer(self._own_tokenizer or self.name)
 
     def _weights(self, model: Model, kept: Sequence[str]) -> Weights:
-        return hf_reading.read_weights(self.name, TensorTable(self._model_type, self.config), kept)
+        table = TensorTable(self._model_type, self.config)
+        return hf_reading.read_weights(self._weights_folder, table, kept)
+
+    @functools.cached_property
+    def _weights_folder(self) -> Path:
+        return hf_reading.fetch(self.name, *hf_reading.WEIGHT_FILES)
 
 
 def open_source(name: str | os.PathLike) -> Source:

@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 
 from nnx_fp8.errors import UserError
+from nnx_fp8.models.layers import logits_einsum
 from nnx_fp8.training.mesh import constrain
 
 Batch = Mapping[str, jax.typing.ArrayLike]
 
-# The most logits that one device holds at a time: 512 MiB of float32.
-MAX_LOGITS = 2**27
+# The most logits that one device holds at a time: 1 GiB of float32.
+MAX_LOGITS = 2**28
 
 
 def labels_and_mask(batch: Batch, name: str, shape: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
@@ -42,9 +43,7 @@ def cross_entropy(logits: jax.Array, labels: jax.Array, mask: jax.Array) -> jax.
 
 def token_logits(features: jax.Array, table: jax.Array, vocab_size: int) -> jax.Array:
     """Float32 logits for each row of `table`, and minus infinity for the rows that pad it."""
-    logits = jnp.einsum(
-        "btd,vd->btv", features, table.astype(features.dtype), preferred_element_type=jnp.float32
-    )
+    logits = logits_einsum("btd,vd->btv", features, table.astype(features.dtype))
     logits = jnp.where(jnp.arange(len(table)) < vocab_size, logits, -jnp.inf)
     return constrain(logits, "batch", None, "vocab")
 
@@ -59,6 +58,11 @@ def token_loss(
         return _loss(vocab_size, features, table, targets, mask)
     features, targets, mask = (_split_positions(a, chunks) for a in (features, targets, mask))
     return _chunked_loss(vocab_size, features, table, targets, mask)
+
+
+def _gathered(table: jax.Array, features: jax.Array) -> jax.Array:
+    """The table as the matmul needs it. Under FSDP this is a transfer, so loops do it ahead."""
+    return constrain(table.astype(features.dtype), "vocab", None)
 
 
 def _loss(
@@ -77,8 +81,10 @@ def _split_positions(x: jax.Array, chunks: int) -> jax.Array:
 def _chunked_loss(
     vocab_size: int, features: jax.Array, table: jax.Array, targets: jax.Array, mask: jax.Array
 ) -> jax.Array:
+    gathered = _gathered(table, features)
+
     def step(chunk: tuple) -> jax.Array:
-        return _loss(vocab_size, chunk[0], table, *chunk[1:])
+        return _loss(vocab_size, chunk[0], gathered, *chunk[1:])
 
     return jax.lax.map(step, (features, targets, mask)).sum()
 
@@ -91,14 +97,15 @@ def _chunked_forward(
     The loss is a scalar, so the backward pass has only to scale these.
     """
     loss_and_grads = jax.value_and_grad(_loss, argnums=(1, 2, 4))
+    gathered = _gathered(table, features)
 
-    def step(table_grad: jax.Array, chunk: tuple) -> tuple:
-        loss, grads = loss_and_grads(vocab_size, chunk[0], table, *chunk[1:])
-        return table_grad + grads[1], (loss, grads[0], grads[2])
+    def step(table_grad: jax.Array, chunk: tuple) -> tuple[jax.Array, tuple]:
+        loss, grads = loss_and_grads(vocab_size, chunk[0], gathered, *chunk[1:])
+        table_grad += constrain(grads[1], "vocab", "embed").astype(table.dtype)
+        return table_grad, (loss, grads[0], grads[2])
 
-    table_grad, (losses, features_grad, mask_grad) = jax.lax.scan(
-        step, jnp.zeros_like(table), (features, targets, mask)
-    )
+    table_grad, outputs = jax.lax.scan(step, jnp.zeros_like(table), (features, targets, mask))
+    losses, features_grad, mask_grad = outputs
     return losses.sum(), (features_grad, table_grad, None, mask_grad)
 
 

@@ -41,7 +41,7 @@ class Block(nnx.Module):
         self.config = config
         self.norm = norm_layer(config, rngs)
         self.attention = Attention(config, causal=causal, recipe=recipe, rngs=rngs)
-        self.mlp = (MixtureOfExperts if config.experts else _dense_mlp)(
+        self.mlp: Any = (MixtureOfExperts if config.experts else _dense_mlp)(
             config, recipe=recipe, rngs=rngs
         )
 
@@ -62,7 +62,9 @@ class Block(nnx.Module):
         return constrain(x + dropout(branch, self.config.dropout, key), "batch", None, None)
 
 
-def _dense_mlp(config: TransformerConfig, *, recipe: Recipe | None, rngs: nnx.Rngs) -> Any:
+def _dense_mlp(
+    config: TransformerConfig, *, recipe: Recipe | None, rngs: nnx.Rngs
+) -> fp8.Fp8NormMLP:
     mlp = fp8.Fp8NormMLP(
         config.width,
         config.hidden_size,
@@ -140,7 +142,7 @@ class Transformer(nnx.Module):
     def _scan(
         self, x: jax.Array, positions: Positions, caches: Any, key: jax.Array | None
     ) -> tuple[jax.Array, Any, jax.Array]:
-        def step(x: jax.Array, layer: tuple) -> tuple:
+        def step(x: jax.Array, layer: tuple) -> tuple[jax.Array, tuple]:
             block, cache, key = layer
             return self._block_call()(block, x, positions, cache, key)
 

@@ -3,7 +3,7 @@
 import math
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Literal
+from typing import Annotated, Any, Literal
 
 import tyro
 
@@ -13,7 +13,7 @@ from nnx_fp8.scripts import arguments
 
 
 def eval_model(
-    model: tyro.conf.Positional[str],
+    model: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="MODEL")],
     data: str | None = None,
     recipes: tuple[str, ...] = ("none", *RECIPES),
     calibrate: str | None = None,
@@ -50,10 +50,15 @@ def eval_model(
     if source.recipe is not None and source.recipe.name in chosen:
         chosen[source.recipe.name] = source.recipe  # With the run's own formats and margin.
 
-    def read(path: str | None, count: int | None) -> Sequence:
-        text = {"context": context, "encoding": encoding, "text_field": text_field}
+    def read(path: str | None, count: int | None) -> Sequence[Any]:
         return evaluation.held_out_batches(
-            source, path, batch_size=batch_size, max_batches=count, **text
+            source,
+            path,
+            batch_size=batch_size,
+            max_batches=count,
+            context=context,
+            encoding=encoding,
+            text_field=text_field,
         )
 
     scored = read(data, batches)

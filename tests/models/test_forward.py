@@ -2,12 +2,13 @@
 
 import math
 
+import jax
 import numpy as np
 import pytest
 from flax import nnx
 from zoo import GPT2, LLAMA, MOE, VIT, logits_of, random_batch, random_model, replace, weights_of
 
-from nnx_fp8 import UserError
+from nnx_fp8 import UserError, hardware
 
 ACTIVATIONS = {
     "gelu": lambda x: x / 2 * (1 + np.vectorize(math.erf)(x / 2**0.5)),
@@ -147,6 +148,22 @@ def test_bfloat16_stays_near_float32():
     logits, expected = logits_of(model, ids), np.array([Oracle(model).gpt(row) for row in ids])
     assert logits.dtype == np.float32
     assert 1e-4 < np.linalg.norm(logits - expected) / np.linalg.norm(expected) < 0.03
+
+
+def test_cudnn_is_asked_for_the_same_attention(monkeypatch):
+    """XLA's implementation of the same JAX function stands in for it."""
+    model = random_model(replace(LLAMA, dtype="bfloat16", layers=1))
+    ids, stock, asked = random_batch(LLAMA)["inputs"], jax.nn.dot_product_attention, []
+
+    def attention(*qkv, implementation, **options):
+        asked.append(implementation)
+        return stock(*(x.astype(np.float32) for x in qkv), **options).astype(qkv[0].dtype)
+
+    monkeypatch.setattr(hardware.Hardware, "cudnn_attention", True)
+    monkeypatch.setattr(jax.nn, "dot_product_attention", attention)
+    logits, expected = jax.jit(lambda: model(ids))(), np.array([Oracle(model).gpt(x) for x in ids])
+    assert asked == ["cudnn"]
+    assert np.linalg.norm(logits - expected) / np.linalg.norm(expected) < 0.03
 
 
 @pytest.mark.parametrize("bad", [-1, GPT2.vocab_size])

@@ -139,6 +139,8 @@ def test_the_wrong_class_and_an_unknown_name_are_explained(folder, monkeypatch):
     monkeypatch.setattr(huggingface_hub, "snapshot_download", not_found)
     with pytest.raises(UserError, match=r"no folder 'runs/typo'.*404 Not Found$"):
         open_source("runs/typo")
+    with pytest.raises(UserError, match=r"no folder './typo'\. Name"):
+        open_source("./typo")
 
 
 def test_a_vit_without_a_classifier_serves_only_under_a_new_head(tmp_path):
@@ -158,7 +160,8 @@ def test_a_vit_without_a_classifier_serves_only_under_a_new_head(tmp_path):
 def test_our_tokenizers_are_exported_too(tmp_path, spec):
     tokenizer, text = load_tokenizer(spec), "a bé\n\n😀 a"
     export(random_model(GPT2), tmp_path, tokenizer=tokenizer)
-    theirs = open_source(tmp_path).tokenizer
+    assert open_source(tmp_path).tokenizer.to_dict() == tokenizer.to_dict()
+    theirs = load_tokenizer(tmp_path)
     assert theirs.encode(text).tolist() == tokenizer.encode(text).tolist()
     assert theirs.decode(theirs.encode(text)) == text
 
@@ -176,6 +179,11 @@ def test_layers_that_vllm_fuses_share_a_precision(tmp_path):
     assert 0.02 < error.std() / weights_of(model)[name].std() < 0.03  # Three mantissa bits.
 
 
+def test_with_no_layer_for_fp8_an_export_says_that_it_is_plain_bf16(tmp_path):
+    assert "plain bf16" in str(export(random_model(LLAMA), tmp_path, format="fp8"))
+    assert "quantization_config" not in json.loads((tmp_path / "config.json").read_text())
+
+
 @pytest.mark.parametrize(
     ("config", "format", "message"),
     [
@@ -183,7 +191,6 @@ def test_layers_that_vllm_fuses_share_a_precision(tmp_path):
         (replace(GPT2, kv_heads=2), "float32", "no equivalent.*kv_heads=2"),
         (replace(GPT2, positions="rotary"), "float32", "no equivalent.*norm=layernorm"),
         (GPT2, "fp8", "Only Llama"),
-        (LLAMA, "fp8", "No layer can be FP8"),
         (GPT2, "int8", "float32, bfloat16, fp8"),
     ],
 )

@@ -28,7 +28,7 @@ def test_the_chunked_loss_and_its_gradients_equal_the_whole(monkeypatch):
 
 
 def test_a_large_vocabulary_takes_less_memory_than_its_logits():
-    tokens, vocab = 16384, 128256
+    tokens, vocab = 65536, 128256
     shapes = [
         ((1, tokens, 64), "f4"),
         ((vocab, 64), "f4"),
@@ -43,3 +43,12 @@ def test_a_large_vocabulary_takes_less_memory_than_its_logits():
 def test_a_batch_that_is_all_masked_has_no_loss():
     total = losses.cross_entropy(jnp.zeros((2, 3)), jnp.array([0, -100]), jnp.zeros(2))
     assert losses.mean_loss(total, jnp.float32(0)) == 0
+
+
+def test_bfloat16_logits_are_float32_but_no_matmul_takes_float32():
+    features, table = jnp.full((1, 2, 8), 12.5, jnp.bfloat16), jnp.full((4, 8), 1 + 2**-7)
+    assert losses.token_logits(features, table, 4)[0, 0, 0] == 100 * (1 + 2**-7)
+    grad = jax.grad(lambda *args: losses.token_logits(*args, 4).var(), (0, 1))
+    lines = jax.jit(grad).lower(features, table).as_text().splitlines()
+    operands = [line.split(" : ")[-1].split("->")[0] for line in lines if "dot_general" in line]
+    assert len(operands) == 3 and not any("f32" in types for types in operands)
