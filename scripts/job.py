@@ -21,7 +21,7 @@ from nnx_fp8.training.batches import Dataset, batch_splits, data_shard, summed
 from nnx_fp8.training.config import OptimizerConfig, TrainConfig
 from nnx_fp8.training.mesh import create, make_mesh
 from nnx_fp8.training.processes import say
-from nnx_fp8.training.run_folder import check_settings
+from nnx_fp8.training.settings import check_settings
 
 
 class Job:

@@ -1,6 +1,5 @@
 """From a Grain dataset to arrays on the mesh, and back to the same place after a restart."""
 
-import hashlib
 import math
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
@@ -112,22 +111,6 @@ class Batches:
     def close(self) -> None:
         if hasattr(self._iterator, "close"):
             self._iterator.close()
-
-
-def fingerprint(dataset: Dataset) -> str | None:
-    """A hash of the first batch, which changes with the data, its order and the batch size.
-
-    None where a second look is costly or differs, or where the batch depends on the process count.
-    """
-
-    def digest() -> str:
-        leaves = [np.asarray(leaf) for leaf in jax.tree.leaves(dataset[0])]
-        content = hashlib.sha256(b"".join(leaf.tobytes() for leaf in leaves)).hexdigest()
-        return f"{[leaf.shape for leaf in leaves]} {content[:12]}"
-
-    if not isinstance(dataset, grain.MapDataset) or jax.process_count() > 1:
-        return None
-    return first if (first := digest()) == digest() else None
 
 
 def summed(

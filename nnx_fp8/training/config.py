@@ -52,6 +52,8 @@ class TrainConfig:
                 raise UserError(f"{name} must be at least 1, not {value}.")
         if self.out is not None:
             object.__setattr__(self, "out", os.fspath(self.out))
+            if not self.out or "://" in self.out:
+                raise UserError(f"out must be a folder on a file system, not {self.out!r}.")
         elif self.tensorboard:
             raise UserError("TensorBoard needs a folder to write to: set `out`.")
 

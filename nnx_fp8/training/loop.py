@@ -15,9 +15,8 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from nnx_fp8.errors import UserError
-from nnx_fp8.recipes import Recipe
 from nnx_fp8.training import checkpoints, processes
-from nnx_fp8.training.batches import Batches, Dataset, fingerprint
+from nnx_fp8.training.batches import Batches, Dataset
 from nnx_fp8.training.config import TrainConfig
 from nnx_fp8.training.interrupts import Interrupts
 from nnx_fp8.training.mesh import create, make_mesh, mesh_of, place, using
@@ -25,6 +24,7 @@ from nnx_fp8.training.metrics import Record
 from nnx_fp8.training.processes import say
 from nnx_fp8.training.progress import Progress
 from nnx_fp8.training.run_folder import RunFolder
+from nnx_fp8.training.settings import with_own_settings
 from nnx_fp8.training.step import LossFn, Metrics, Stepper
 
 # Several processes must stop at the same step, and asking each other makes them wait.
@@ -81,7 +81,8 @@ def train(
 
     with contextlib.ExitStack() as stack:
         batches = stack.enter_context(contextlib.closing(Batches(dataset, mesh, config.steps)))
-        settings = _with_own_settings(settings or {}, model, dataset, config)
+        settings = with_own_settings(settings or {}, model, dataset, config)
+        # So that what cannot be stored fails now, and not at the first checkpoint.
         checkpoints.encode_metadata(metadata or {}, step=0, optional={}, training=settings)
         loop = _Loop(
             model=model,
@@ -119,25 +120,6 @@ def _placed_optimizer(
         optimizer = create(build, model, mesh=mesh)
     place((model, optimizer), mesh)
     return optimizer
-
-
-def _with_own_settings(
-    given: Mapping[str, Any], model: nnx.Module, dataset: Dataset, config: TrainConfig
-) -> dict[str, Any]:
-    """Adds what the loop can see for itself, unless the caller has described it."""
-    found = (getattr(module, "recipe", None) for _, module in nnx.iter_modules(model, graph=True))
-    recipes = dict.fromkeys(recipe for recipe in found if isinstance(recipe, Recipe))
-    own: dict[str, Any] = {
-        "microbatches": config.microbatches,
-        "recipe": ", ".join(recipe.name for recipe in recipes) or "none",
-    }
-    # Field by field, so that a release that adds one refuses no old run.
-    for index, recipe in enumerate(recipes, 1):
-        suffix = f" of recipe {index}" if index > 1 else ""
-        own |= {name + suffix: value for name, value in vars(recipe).items()}
-    if "data" not in given and (first_batch := fingerprint(dataset)):
-        own["first batch"] = first_batch
-    return {**own, **given}
 
 
 def _validate(evaluate: Callable[[Any], Mapping[str, Any]], model: nnx.Module) -> Record:

@@ -1,8 +1,7 @@
-"""A run's folder: who may write to it, what may change on a resume, and saving in background."""
+"""A run's folder: claiming it, resuming from it, and saving to it in the background."""
 
 import concurrent.futures
 import contextlib
-import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,31 +12,10 @@ from flax import nnx
 from nnx_fp8.errors import UserError
 from nnx_fp8.training import checkpoints, metrics, processes, storage
 from nnx_fp8.training.config import TrainConfig
+from nnx_fp8.training.settings import check_settings
 
 # Present once a run has claimed the folder, and with it the names of the files that it writes.
 _CLAIM = "checkpoints/.nnx-fp8"
-
-
-def check_settings(run: Path, metadata: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
-    """Refuses to continue a run under settings other than those in its checkpoint's metadata."""
-    if "training" not in metadata:
-        raise UserError(
-            f"The checkpoints in {run} come from `save`, not from a training run. `restore` the "
-            "model from there, and train into a new folder."
-        )
-    saved = metadata["training"]["settings"]
-    differences = [
-        f"\n  {name}: was {saved[name]!r}, is now {value!r}"
-        for name, value in json.loads(json.dumps(settings)).items()
-        if saved.get(name, value) != value
-    ]
-    if differences:
-        raise UserError(
-            f"{run} holds a run with other settings, and cannot be resumed:{''.join(differences)}\n"
-            "Change them back, or choose a new --out. To carry the weights over to it, add "
-            f"--init-from {run}, and --init-optimizer for the optimizer's state. "
-            "(In Python: `restore`, then `train` with a new `out`.)"
-        )
 
 
 class RunFolder:

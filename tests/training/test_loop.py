@@ -314,6 +314,8 @@ def test_mistakes_are_named():
         fit(Line(), evaluate=lambda model: 0.5)
     with pytest.raises(fp8.UserError, match="log_every must be at least 1"):
         TrainConfig(log_every=0)
+    with pytest.raises(fp8.UserError, match="on a file system"):
+        TrainConfig(out="store://bucket/run")
 
 
 def test_progress_is_plain_lines_off_a_terminal(capsys):

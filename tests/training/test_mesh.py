@@ -155,10 +155,9 @@ CASES = [
     ("kind", "recipe", "mesh"),
     [CASES[0], *(pytest.param(*case, marks=pytest.mark.slow) for case in CASES[1:])],
 )
-def test_a_mesh_gives_the_one_device_loss_and_gradients(kind, recipe, mesh, record_property):
+def test_a_mesh_gives_the_one_device_loss_and_gradients(kind, recipe, mesh):
     loss, grads = first_step(kind, recipe, mesh)
     expected_loss, expected = first_step(kind, recipe, None)
     assert loss == pytest.approx(expected_loss, rel=1e-4)
     errors = {k: np.linalg.norm(grads[k] - v) / np.linalg.norm(v) for k, v in expected.items()}
-    record_property("largest_relative_error", float(max(errors.values())))
     assert all(error < 10 ** (-30 / 20) for error in errors.values()), errors  # 30 dB each.

@@ -41,6 +41,7 @@ def launched_twice(*flags, devices):
         address = f"127.0.0.1:{free.getsockname()[1]}"
     flags += ("--coordinator", address, "--processes=2")
     options = {"devices": devices, "JAX_COORDINATOR_BIND_ADDRESS": address}
+    options["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
     with (
         launched(*flags, "--process-id=0", **options) as first,
         launched(*flags, "--process-id=1", **options) as second,
