@@ -2,6 +2,9 @@ from . import hardware as hardware
 from .autodiff import grad as grad
 from .autodiff import value_and_grad as value_and_grad
 from .conversion import convert as convert
+from .diagnostics import plots as plots
+from .diagnostics.health import diagnose as diagnose
+from .diagnostics.verification import verify as verify
 from .dots import fast_dot_general as fast_dot_general
 from .errors import Fp8Warning as Fp8Warning
 from .errors import UserError as UserError

@@ -82,11 +82,9 @@ def convert(
     report = ConversionReport(resolved, [], {})
     for path, layer in layers.items():
         if path not in included or path in excluded:
-            reason = "excluded" if path in excluded else "not included"
-        else:
-            reason = _obstacle(layer, min_size)
-        if reason:
-            report.skipped[path] = reason
+            report.skipped[path] = "excluded" if path in excluded else "not included"
+        elif obstacle := _obstacle(layer, min_size):
+            report.skipped[path] = obstacle
         else:
             _convert_layer(layer, resolved)
             report.converted.append(path)
@@ -103,28 +101,28 @@ def matmul_layers(model: Any) -> Iterator[tuple[str, nnx.Module]]:
 
 def fp8_part(layer: nnx.Module) -> Fp8Layer | None:
     """The module that holds a layer's recipe: the layer itself, or its hook."""
-    part = layer if isinstance(layer, Fp8Layer) else getattr(layer, _hook_name(layer), None)
+    part = layer if isinstance(layer, Fp8Layer) else getattr(layer, hook_name(layer), None)
     return part if isinstance(part, Fp8Layer) else None
 
 
 def _convert_layer(layer: Any, recipe: Recipe | None) -> None:
-    part, hook = fp8_part(layer), _hook_name(layer)
-    if type(layer) is not type(part) and recipe is None and part is not None:
-        setattr(layer, hook, nnx.static(_stock_hook(layer)))
+    part, hook = fp8_part(layer), hook_name(layer)
+    if recipe is None and part is not None and part is not layer:
+        setattr(layer, hook, nnx.static(stock_hook(layer)))
     elif part is None and recipe is not None:
         part = Fp8EinsumOp(None) if isinstance(layer, nnx.Einsum) else Fp8DotGeneral(None)
         setattr(layer, hook, nnx.data(part))
     # The same recipe again keeps its histories.
     if part is not None and part.recipe != recipe:
-        part._set_recipe(recipe, _stack_shape(layer))
+        part._set_recipe(recipe, stack_shape(layer))
 
 
 def _obstacle(layer: Any, min_size: int) -> str | None:
     if isinstance(layer, _NO_FP8_FORM):
         return f"{type(layer).__name__} has no FP8 form"
     if fp8_part(layer) is None:
-        if getattr(layer, _hook_name(layer)) not in (None, lax.dot_general, jnp.einsum):
-            return f"has a {_hook_name(layer)} of its own"
+        if getattr(layer, hook_name(layer)) not in (None, lax.dot_general, jnp.einsum):
+            return f"has a {hook_name(layer)} of its own"
         if getattr(layer, "dot_general_cls", None) is not None:
             return "has a dot_general_cls of its own"
         if not _reaches_hook(layer):
@@ -147,7 +145,7 @@ def _reaches_hook(layer: nnx.Module) -> bool:
         return True
     methods = [m for cls in own for m in vars(cls).values() if hasattr(m, "__code__")]
     methods += [m.__wrapped__ for m in methods if hasattr(getattr(m, "__wrapped__", 0), "__code__")]
-    return any({"__call__", _hook_name(layer)} & set(m.__code__.co_names) for m in methods)
+    return any({"__call__", hook_name(layer)} & set(m.__code__.co_names) for m in methods)
 
 
 def _matching(
@@ -187,11 +185,11 @@ def _aliases(model: nnx.Module) -> dict[int, list[str]]:
     return paths
 
 
-def _hook_name(layer: nnx.Module) -> str:
+def hook_name(layer: nnx.Module) -> str:
     return "einsum_op" if isinstance(layer, nnx.Einsum) else "dot_general"
 
 
-def _stock_hook(layer: nnx.Module) -> Callable | None:
+def stock_hook(layer: nnx.Module) -> Callable | None:
     if isinstance(layer, nnx.Einsum):
         return jnp.einsum
     return None if isinstance(layer, nnx.LinearGeneral) else lax.dot_general
@@ -207,7 +205,7 @@ def _kernel_shape(layer: Any) -> tuple[int, ...]:
     return (*groups, layer.in_features, layer.out_features)
 
 
-def _stack_shape(layer: Any) -> tuple[int, ...]:
+def stack_shape(layer: Any) -> tuple[int, ...]:
     """The leading axes that `nnx.vmap` added, over which each layer needs its own history."""
     if hasattr(layer, "kernel"):
         return layer.kernel.shape[: layer.kernel.ndim - len(_kernel_shape(layer))]

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from nnx_fp8 import tiles
-from nnx_fp8.matmul import Histories, Plan, matmul
+from nnx_fp8.matmul import Histories, Plan
 from nnx_fp8.transforms import sharded_like
 
 Axes = tuple[int, ...]
@@ -35,8 +35,7 @@ def dot_general(
 
     def fp8(x: jax.Array, w: jax.Array, histories: Histories) -> jax.Array:
         x_free, w_free = _rest(x, x_batch + x_contracted), _rest(w, w_batch + w_contracted)
-        y = matmul(
-            plan,
+        y = plan.matmul(
             _as_matrices(x, x_batch, x_free, x_contracted),
             _as_matrices(w, w_batch, w_contracted, w_free),
             histories,
@@ -66,10 +65,8 @@ def grouped_dot(
         layout = tiles.Layout.of(sizes, len(x), tile)
         padded = layout.to_tiles(x)
         if plan is not None:
-            return layout.to_rows(matmul(plan, padded, w, histories, layout.groups))
-        # Checkpointed, or the backward pass would keep a copy of the kernel for every tile.
-        multiply = jax.checkpoint(lambda pair: pair[0] @ w[pair[1]].astype(x.dtype))
-        return layout.to_rows(lax.map(multiply, (padded, layout.groups)))
+            return layout.to_rows(plan.matmul(padded, w, histories, layout.groups))
+        return layout.to_rows(tiles.plain_matmul(padded, w, layout.groups))
 
     if len(x) == 0:
         return jnp.zeros((0, w.shape[-1]), plan.dtype if plan else x.dtype)

@@ -83,12 +83,16 @@ _target = jax.make_user_context(None)
 @contextlib.contextmanager
 def target(name: str) -> Iterator[None]:
     """Traces for a device that need not be here, such as "h100" or "gfx942"."""
-    row = _lookup(name)
+    with _target(lookup(name)):
+        yield
+
+
+def lookup(name: str) -> Hardware:
+    row = _find(name)
     if row is None:
         names = [n for row in HARDWARE.values() for n in (row.name, *row.products)]
         raise UserError(f"Unknown target {name!r}. Choose one of: {', '.join(names)}.")
-    with _target(row):
-        yield
+    return row
 
 
 def current(operand: jax.Array | None = None) -> Hardware:
@@ -102,7 +106,7 @@ def current(operand: jax.Array | None = None) -> Hardware:
     if mesh.empty and operand is not None:
         mesh = jax.typeof(operand).sharding.mesh
     kind = getattr(mesh.abstract_device, "device_kind", device.device_kind)
-    return (kind != device.device_kind and _lookup(kind)) or _identify(device)
+    return (kind != device.device_kind and _find(kind)) or _identify(device)
 
 
 def describe(recipe: RecipeLike) -> str:
@@ -111,7 +115,7 @@ def describe(recipe: RecipeLike) -> str:
     return current().describe(resolved) if resolved else f"No FP8, on {current().name}."
 
 
-def _lookup(name: str) -> Hardware | None:
+def _find(name: str) -> Hardware | None:
     words = set(name.lower().replace("-", " ").split())
     return next((row for row in HARDWARE.values() if words & {row.name, *row.products}), None)
 

@@ -53,14 +53,13 @@ class Plan:
     dtype: DTypeLike
     missed_history: bool = False  # training with delayed scaling, but outside fp8.grad
 
-
-def matmul(
-    plan: Plan, x: jax.Array, w: jax.Array, histories: Histories, groups: jax.Array | None = None
-) -> jax.Array:
-    """(..., rows, in) x (..., in, out). With `groups`, `x[i]` meets the kernel `w[groups[i]]`."""
-    refuse_unchecked_shard_map(histories.input)
-    x, w = vary_alike((x, w), histories, groups)
-    return _matmul((plan, x.dtype, w.dtype), x, w, histories, groups)
+    def matmul(
+        self, x: jax.Array, w: jax.Array, histories: Histories, groups: jax.Array | None = None
+    ) -> jax.Array:
+        """(..., rows, in) x (..., in, out). With `groups`, `x[i]` meets `w[groups[i]]`."""
+        refuse_unchecked_shard_map(histories.input)
+        x, w = vary_alike((x, w), histories, groups)
+        return _matmul((self, x.dtype, w.dtype), x, w, histories, groups)
 
 
 _Static = tuple[Plan, DTypeLike, DTypeLike]
@@ -76,8 +75,8 @@ def _forward(
 ) -> tuple[jax.Array, Any]:
     plan = static[0]
     x, w = first_order_only((x, w))
-    qx = _cast(plan, x, "input", histories.input, groups)
-    qw = _cast(plan, w, "kernel", histories.kernel, groups)
+    qx = cast_operand(plan, x, "input", histories.input, groups)
+    qw = cast_operand(plan, w, "kernel", histories.kernel, groups)
 
     y = _multiply(plan, "forward", qx.along_rows, qw.along_columns, plan.dtype, groups)
 
@@ -87,7 +86,7 @@ def _forward(
 def _backward(static: _Static, kept: Any, dy: jax.Array) -> tuple[Any, ...]:
     plan, x_dtype, w_dtype = static
     x, w, x_amax, w_amax, histories, groups = kept
-    qdy = _cast(plan, first_order_only(dy), "grad", histories.grad, groups)
+    qdy = cast_operand(plan, first_order_only(dy), "grad", histories.grad, groups)
 
     dx = _multiply(plan, "input_grad", qdy.along_rows, w, x_dtype, groups)
     dw = _multiply(plan, "kernel_grad", x, qdy.along_columns, w_dtype, groups, kernels=w.data)
@@ -99,7 +98,7 @@ def _backward(static: _Static, kept: Any, dy: jax.Array) -> tuple[Any, ...]:
             "fp8.value_and_grad, with the model as an argument, or recipe='current'."
         )
     observed = (
-        observation(amax, history) if max_dtype.is_tracked(history) else None
+        observation(amax, history) if amax is not None and max_dtype.is_tracked(history) else None
         for amax, history in zip((x_amax, w_amax, qdy.amax), histories, strict=True)
     )
     return dx, dw, Histories(*observed), None
@@ -108,7 +107,7 @@ def _backward(static: _Static, kept: Any, dy: jax.Array) -> tuple[Any, ...]:
 _matmul.defvjp(_forward, _backward)
 
 
-class _Casts(NamedTuple):
+class Casts(NamedTuple):
     """An operand in FP8, for the product that sums along its rows and the one along its columns."""
 
     along_rows: Quantized
@@ -116,9 +115,9 @@ class _Casts(NamedTuple):
     amax: jax.Array | None
 
 
-def _cast(
+def cast_operand(
     plan: Plan, x: jax.Array, operand: Operand, history: jax.Array | None, groups: jax.Array | None
-) -> _Casts:
+) -> Casts:
     recipe, fmt = plan.recipe, plan.hardware.format(plan.recipe, operand)
     on_cpu = plan.hardware.platform == "cpu"
     scheme = Scheme(recipe, fmt, as_float32=on_cpu)
@@ -137,7 +136,7 @@ def _cast(
     if recipe.block is None:
         amax = amax_of(x, None if groups is None or tiled else (1, 2))
         (q,), amax = kept((materialized(_per_tensor(scheme, x, amax, history)), amax))
-        return _Casts(q, q, amax)
+        return Casts(q, q, amax)
 
     if groups is not None and tiled and recipe.block == WHOLE_AXIS:
         # A column runs through all the tiles of its group.
@@ -146,7 +145,7 @@ def _cast(
         columns = scheme.along_axis(x, -2, operand)
     square = operand == "kernel" and recipe.square_kernel_blocks
     rows, columns = materialized(columns if square else scheme.along_axis(x, -1, operand), columns)
-    return _Casts(rows, kept(columns), None)
+    return Casts(rows, kept(columns), None)
 
 
 def _per_tensor(

@@ -7,7 +7,7 @@ This is the only file that imports JAX's internals.
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -62,9 +62,9 @@ class MaxDtype(dtypes.ExtendedDType):
     warm: bool = False  # promises that no history is empty
     manual_axes: tuple[str, ...] = ()  # of the shard_map, if any, that the gradient is taken in
 
-    name: ClassVar[str] = "fp8_amax"
-    type: ClassVar = max_merging
-    _rules: ClassVar = _Rules
+    name = "fp8_amax"
+    type = max_merging
+    _rules = _Rules
 
     def __repr__(self) -> str:
         return self.name

@@ -16,7 +16,7 @@ class Result(NamedTuple):
     loss: jax.Array
     aux: Any
     grads: Any
-    observed: list[jax.Array]
+    observed: Any  # an array for each meta
 
 
 # Takes the share of the batch that the loss is multiplied by, then the user's arguments.
@@ -55,12 +55,12 @@ def accumulate(
 
     inputs = shares, arguments.stacks
     after, first = jax.eval_shape(lambda s, i: run(s, *jax.tree.map(_first, i)), state, inputs)
-    if jax.tree.structure(after) != jax.tree.structure(state):
+    if len(jax.tree.leaves(after)) != len(jax.tree.leaves(state)):
         raise UserError(
             "With microbatches, the loss function must not add variables to the model. "
             "Return their values as aux outputs instead."
         )
-    sums = jax.tree.map(_zeros, (first.grads, first.observed))
+    sums: Any = jax.tree.map(_zeros, (first.grads, first.observed))
     (state, grads, observed), (losses, aux) = lax.scan(body, (state, *sums), inputs)
     nnx.update(arguments.nodes, state)
     return Result(
@@ -96,7 +96,8 @@ class _Arguments:
 
     def rebuild(self, nodes: Sequence, slices: Sequence) -> tuple[tuple, dict]:
         new = dict(zip(self.node_at + self.stack_at, [*nodes, *slices], strict=True))
-        return self.treedef.unflatten(new.get(i, leaf) for i, leaf in enumerate(self.leaves))
+        leaves = [new.get(i, leaf) for i, leaf in enumerate(self.leaves)]
+        return jax.tree.unflatten(self.treedef, leaves)
 
     def data(self, slices: Sequence) -> tuple[list, dict]:
         args, kwargs = self.rebuild(self.nodes, slices)

@@ -59,6 +59,13 @@ def group_max(values: jax.Array, groups: jax.Array) -> jax.Array:
     return jax.ops.segment_max(values, first, len(groups), indices_are_sorted=True)[first]
 
 
+def plain_matmul(tiles: jax.Array, kernels: jax.Array, groups: jax.Array) -> jax.Array:
+    """Multiplies each tile by its group's kernel, without FP8."""
+    # Checkpointed, or the backward pass would keep a copy of the kernel for every tile.
+    multiply = jax.checkpoint(lambda pair: pair[0] @ kernels[pair[1]].astype(tiles.dtype))
+    return lax.map(multiply, (tiles, groups))
+
+
 def times_kernels(
     product: Product, tiles: Quantized, kernels: Quantized, groups: jax.Array
 ) -> jax.Array:

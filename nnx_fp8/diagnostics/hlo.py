@@ -19,6 +19,7 @@ class Matmul:
     kind: str  # "cublas", "dot" or "scaled-dot"
     full_accumulation: bool
     scope: str  # the named scopes around it in the traced function
+    kernel: str  # the name of the GPU kernel that it is part of
     flops: float  # over all the times that it runs
 
     @property
@@ -44,6 +45,7 @@ class Program:
 
 @dataclasses.dataclass(frozen=True)
 class _Instruction:
+    name: str
     shape: str
     op: str
     operands: list[str]  # their shapes
@@ -58,14 +60,6 @@ class _Instruction:
 def inspect(compiled: jax.stages.Compiled) -> Program:
     bodies, entry = _parse(compiled.as_text() or "")
 
-    def walk(name: str, runs: int, scope: str) -> Iterator[tuple[_Instruction, int, str]]:
-        for i in bodies[name]:
-            found = re.search(r'op_name="([^"]*)"', i.rest)
-            inner = found[1] if found else scope
-            yield i, runs, inner
-            for callee in i.calls:
-                yield from walk(callee, runs * _trips(i), inner)
-
     def kernels(name: str) -> list[float]:
         """Bytes moved by each kernel run, with loops unrolled and the costliest branch taken."""
         moved: list[float] = []
@@ -74,11 +68,11 @@ def inspect(compiled: jax.stages.Compiled) -> Program:
                 moved += [size for callee in i.calls for size in kernels(callee)] * _trips(i)
             elif i.op in ("conditional", "call"):
                 moved += max(map(kernels, i.calls), key=sum)
-            elif i.op in _KERNELS and not any(j.is_matmul for j in _with_fused(i, bodies)):
+            elif i.op in _KERNELS and not any(j.is_matmul for j, *_ in _walk([i], bodies)):
                 moved.append(sum(map(_bytes, (i.shape, *i.operands))))
         return moved
 
-    everything = list(walk(entry, 1, ""))
+    everything = list(_walk(bodies[entry], bodies))
     traffic, memory = kernels(entry), compiled.memory_analysis()
     assert memory is not None
     resident = memory.argument_size_in_bytes + memory.output_size_in_bytes
@@ -86,7 +80,7 @@ def inspect(compiled: jax.stages.Compiled) -> Program:
         matmuls=[_matmul(*item) for item in everything if item[0].is_matmul],
         all_gathers=[
             array
-            for i, _, _ in everything
+            for i, *_ in everything
             if i.op in ("all-gather", "all-gather-start")
             for array in _arrays(i.shape)[-len(i.operands) :]
         ],
@@ -95,6 +89,12 @@ def inspect(compiled: jax.stages.Compiled) -> Program:
         temp_mib=memory.temp_size_in_bytes / 2**20,
         total_mib=(resident + memory.temp_size_in_bytes - memory.alias_size_in_bytes) / 2**20,
     )
+
+
+def requested_matmuls(lowered: jax.stages.Lowered) -> list[Matmul]:
+    """The matmuls of a program before the compiler has touched it."""
+    bodies, entry = _parse(lowered.compiler_ir("hlo").as_hlo_module().to_string())  # type: ignore[union-attr]
+    return [_matmul(*item) for item in _walk(bodies[entry], bodies) if item[0].is_matmul]
 
 
 def _parse(hlo: str) -> tuple[dict[str, list[_Instruction]], str]:
@@ -106,25 +106,37 @@ def _parse(hlo: str) -> tuple[dict[str, list[_Instruction]], str]:
         shapes = {variable: shape for variable, shape, *_ in lines}
         bodies[name] = [
             _Instruction(
+                variable,
                 shape,
                 op,
                 [shapes.get(operand, "") for operand in _NAME.findall(args)],
                 rest,
                 [n for n in _NAME.findall(rest.split("metadata=")[0]) if n in names],
             )
-            for _, shape, op, args, rest in lines
+            for variable, shape, op, args, rest in lines
         ]
     return bodies, next(name for entry, name, _ in computations if entry)
 
 
-def _with_fused(i: _Instruction, bodies: dict[str, list[_Instruction]]) -> Iterator[_Instruction]:
-    yield i
-    for callee in i.calls:
-        for inner in bodies[callee]:
-            yield from _with_fused(inner, bodies)
+def _walk(
+    instructions: list[_Instruction],
+    bodies: dict[str, list[_Instruction]],
+    runs: int = 1,
+    scope: str = "",
+    kernel: str = "",
+) -> Iterator[tuple[_Instruction, int, str, str]]:
+    """Each instruction and all that it calls, with its run count, its scope and its kernel."""
+    for i in instructions:
+        own = "".join(re.findall(r'op_name="([^"]*)"', i.rest))
+        # Only a call is transparent. A fusion is named after just one of its members.
+        path = f"{scope}/{own}" if not (kernel and own) else own
+        inside = kernel or (re.sub(r"\W", "_", i.name) if i.op in _KERNELS else "")
+        yield i, runs, path, inside
+        for callee in i.calls:
+            yield from _walk(bodies[callee], bodies, runs * _trips(i), path, inside)
 
 
-def _matmul(i: _Instruction, runs: int, scope: str) -> Matmul:
+def _matmul(i: _Instruction, runs: int, scope: str, kernel: str) -> Matmul:
     (lhs_dtype, lhs_shape), (rhs_dtype, _) = (_arrays(shape)[0] for shape in i.operands[:2])
     axes = re.search(r"lhs_contracting_dim\w*\W+([\d,\" ]*)", i.rest)
     contracted = [lhs_shape[int(a)] for a in re.findall(r"\d+", axes[1] if axes else "")]
@@ -133,6 +145,7 @@ def _matmul(i: _Instruction, runs: int, scope: str) -> Matmul:
         kind="cublas" if i.op == "custom-call" else i.op,
         full_accumulation=bool(re.search(r"operand_precision\W+highest", i.rest, re.I)),
         scope=scope,
+        kernel=kernel,
         flops=2.0 * runs * math.prod(contracted) * math.prod(_arrays(i.shape)[0][1]),
     )
 

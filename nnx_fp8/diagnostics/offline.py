@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import importlib.metadata
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -48,6 +49,8 @@ def gpu_devices(name: str, count: int = 1) -> list[jax.Device]:
     if name.lower() not in GPUS:
         raise UserError(f"Cannot compile for {name!r}. Choose one of: {', '.join(GPUS)}.")
     _require_plugin()
+    # The compiler would run llvm-symbolizer, where installed, for minutes on unseen diagnostics.
+    os.environ.setdefault("LLVM_DISABLE_SYMBOLIZATION", "1")
     gpu = GPUS[name.lower()]
     major, minor = gpu.capability
     features = "feature_extension: ACCELERATED_FEATURES" if major >= 9 else ""

@@ -1,5 +1,6 @@
 """What every FP8 layer shares: a recipe, its metas, and the choice of scales for a call."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -26,6 +27,7 @@ class Fp8Layer(nnx.Module):
     input_meta: Fp8Meta
     kernel_meta: Fp8Meta
     grad_meta: Fp8Meta
+    _label = ""  # set by `verify`, to find this layer again in a compiled program
 
     def _init_scaling(self, recipe: RecipeLike) -> None:
         self.deterministic = False  # the attribute that Module.eval() and .train() set
@@ -69,9 +71,12 @@ class Fp8Layer(nnx.Module):
     ) -> jax.Array:
         plan, histories = self._plan(x, w, dtype)
         contracted, batch = (tuple(tuple(map(int, a)) for a in pair) for pair in dimension_numbers)
-        return dots.dot_general(
-            x, w, histories, plan=plan, dimensions=(contracted, batch), out_sharding=out_sharding
-        )
+        options = {"dimensions": (contracted, batch), "out_sharding": out_sharding}
+        with self._scope():
+            return dots.dot_general(x, w, histories, plan=plan, **options)
+
+    def _scope(self) -> contextlib.AbstractContextManager:
+        return jax.named_scope(self._label + ("fp8_matmul" if self.recipe else "matmul"))
 
     def _plan(self, x: jax.Array, w: jax.Array, dtype: DTypeLike) -> tuple[Plan, Histories]:
         assert self.recipe is not None

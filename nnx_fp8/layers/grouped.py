@@ -81,7 +81,8 @@ class Fp8GroupedLinear(Fp8Layer):
 
     def _grouped_dot(self, x: jax.Array, w: jax.Array, sizes: jax.Array) -> jax.Array:
         plan, histories = self._plan(x, w, x.dtype) if self.recipe else (None, Histories())
-        return dots.grouped_dot(x, w, sizes, histories, plan=plan, tile=self.tile)
+        with self._scope():
+            return dots.grouped_dot(x, w, sizes, histories, plan=plan, tile=self.tile)
 
     def _check(self, inputs: jax.Array, group_sizes: Any) -> None:
         if inputs.shape[1:] != (self.in_features,) or np.shape(group_sizes) != (self.num_groups,):

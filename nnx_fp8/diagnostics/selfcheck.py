@@ -1,0 +1,48 @@
+"""Comparing a device's own FP8 arithmetic with the emulation that the test suite verifies."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.typing import DTypeLike
+
+from nnx_fp8 import autodiff
+from nnx_fp8.layers.linear import Fp8Linear
+from nnx_fp8.recipes import RecipeLike
+
+# FP8 rounding is 25 to 29 dB below the signal, so a path that skips or misplaces a cast scores
+# under 30. Fast accumulation and bfloat16 results leave more than 40.
+MIN_AGREEMENT_DB = 36.0
+
+
+def agreement(
+    recipe: RecipeLike, shape: tuple[int, int, int], dtype: DTypeLike, device: jax.Device
+) -> float:
+    """The lowest signal-to-noise ratio, in dB, of a layer's three products against a CPU's."""
+    rows, inputs, outputs = shape
+    rng = np.random.default_rng(0)
+    x, kernel, dy = (
+        (scale * rng.standard_normal(size)).astype(np.float32)
+        for scale, size in [(30, (rows, inputs)), (0.02, shape[1:]), (1e-4, (rows, outputs))]
+    )
+
+    def loss(layer: Fp8Linear, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        y = layer(x)
+        return jnp.sum(y.astype(jnp.float32) * dy), y
+
+    def products(device: jax.Device) -> list[np.ndarray]:
+        with jax.default_device(device):
+            layer = Fp8Linear(inputs, outputs, recipe=recipe, dtype=dtype, rngs=nnx.Rngs(0))
+            layer.kernel[...] = kernel
+            step = nnx.jit(autodiff.grad(loss, argnums=(0, 1), has_aux=True))
+            step(layer, 1.5 * x)  # so that delayed scaling has a history to scale by
+            (grads, dx), y = step(layer, x)
+        return [np.asarray(a).astype(np.float64) for a in (y, dx, grads["kernel"][...])]
+
+    pairs = zip(products(device), products(jax.devices("cpu")[0]), strict=True)
+    return float(np.min([decibels(actual, expected) for actual, expected in pairs]))
+
+
+def decibels(actual: np.ndarray, expected: np.ndarray) -> float:
+    with np.errstate(divide="ignore"):
+        return float(10 * np.log10(np.sum(expected**2) / np.sum((actual - expected) ** 2)))

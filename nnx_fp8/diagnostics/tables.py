@@ -1,0 +1,56 @@
+"""Reports that show as a table in a terminal and as HTML in a notebook."""
+
+import html
+import re
+from collections.abc import Sequence
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+
+class Tabular:
+    """A report: a header row and body rows, then a few sentences."""
+
+    def _rows(self) -> Sequence[Sequence[str]]:
+        raise NotImplementedError
+
+    def _sentences(self) -> Sequence[str]:
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return "\n".join([as_text(self._rows()), "", *self._sentences()])
+
+    def _repr_html_(self) -> str:
+        def line(tag: str, cells: Sequence[str]) -> str:
+            styled = (
+                f'<{tag} style="text-align:{side}">{html.escape(cell)}</{tag}>'
+                for cell, side in zip(cells, _sides(rows), strict=True)
+            )
+            return f"<tr>{''.join(styled)}</tr>"
+
+        rows = self._rows()
+        body = "".join(line("td", row) for row in rows[1:])
+        notes = "".join(f"<p>{html.escape(sentence)}</p>" for sentence in self._sentences())
+        return f"<table><thead>{line('th', rows[0])}</thead><tbody>{body}</tbody></table>{notes}"
+
+
+def as_text(rows: Sequence[Sequence[str]]) -> str:
+    """The first row is the header. The result is also a Markdown table."""
+    table = Table(box=box.MARKDOWN)
+    for title, side in zip(rows[0], _sides(rows), strict=True):
+        table.add_column(Text(title), justify="right" if side == "right" else "left")
+    for row in rows[1:]:
+        table.add_row(*map(Text, row))  # as Text, since "blocks[0]" would pass for markup
+    console = Console(width=10_000, color_system=None, force_jupyter=False)
+    with console.capture() as captured:
+        console.print(table)
+    return captured.get().strip()
+
+
+def _sides(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Columns of numbers are aligned to the right."""
+    numeric = re.compile(r"[-+\d].*|inf|nan|")
+    columns = zip(*rows, strict=True)
+    return ["right" if all(map(numeric.fullmatch, cells[1:])) else "left" for cells in columns]

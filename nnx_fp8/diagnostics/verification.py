@@ -1,0 +1,177 @@
+"""`verify`: whether the matmuls that asked for FP8 got it from the compiler."""
+
+import collections
+import dataclasses
+import re
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal
+
+import jax
+from flax import nnx
+
+from nnx_fp8 import conversion, hardware
+from nnx_fp8.diagnostics import hlo, offline
+from nnx_fp8.diagnostics.tables import Tabular
+
+Status = Literal["fp8", "fallback", "unconfirmed", "not meant"]
+
+_LABEL = re.compile(r"layer(\d+)_label")
+_TENSOR_CORE = re.compile(r"\b(?:wgmma\.mma_async|mma\.sync|tcgen05\.mma)[\w.:]*")
+_FP8_INSTRUCTION = re.compile(r"e4m3|e5m2|f8f6f4")
+
+
+@dataclasses.dataclass(frozen=True)
+class LayerCheck:
+    name: str
+    """A layer's path, or else the named scopes around a matmul."""
+    status: Status
+    """A fallback asked for FP8 and did not get it. An unconfirmed layer asked for more FP8
+    matmuls than can be traced back to it, as when the compiler merges or rewrites some."""
+    matmuls: int
+    evidence: str
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Verification(Tabular):
+    target: str
+    layers: list[LayerCheck]
+    note: str
+
+    @property
+    def fallbacks(self) -> list[str]:
+        return [layer.name for layer in self.layers if layer.status == "fallback"]
+
+    @property
+    def ok(self) -> bool:
+        """Whether something asked for FP8, and all of that is proven to have got it."""
+        return {layer.status for layer in self.layers} - {"not meant"} == {"fp8"}
+
+    def _rows(self) -> list[list[str]]:
+        body = [[x.name, x.status, str(x.matmuls), x.evidence] for x in self.layers]
+        return [["Layer", "Status", "Matmuls", "Evidence"], *body]
+
+    def _sentences(self) -> list[str]:
+        counts = collections.Counter(layer.status for layer in self.layers)
+        summary = ", ".join(f"{count} {status}" for status, count in counts.items())
+        return [f"Compiled for {self.target}, not run: {summary or 'no matmul'}.", self.note]
+
+
+def verify(fn: Callable[..., Any], *args: Any, target: str | None = None) -> Verification:
+    """Compiles `fn(*args)` and says, layer by layer, which matmuls are FP8. Runs nothing.
+
+    Args:
+        fn: A model, or any function of one, such as a training step or `fp8.grad(loss_fn)`.
+        *args: Its arguments. Layers are known by path only in models that are passed here.
+        target: "h100", "h200", "b200", "l40s" or "a100", which need not be present. By default,
+            this machine's device.
+    """
+    lowered, names = _lower(fn, args, target)
+    requested = _by_layer(hlo.requested_matmuls(lowered), names)
+    paths = offline.PATHS.values() if target else [{}]
+    compiles = [_compile(lowered, options, names) for options in paths]
+    device = target or hardware.current().name
+    checks = [_check(name, asked, compiles) for name, asked in requested.items()]
+    note = (
+        "A GPU times cuBLAS against Triton kernels of many tile sizes, and keeps the fastest. "
+        "Here Triton's tile is untuned, so a layer counts as FP8 if either has FP8 instructions."
+        if target
+        else "A CPU only emulates FP8. Pass target='h100' to check what a GPU would get."
+        if device == "cpu"
+        else "This is the program that the device's autotuner chose."
+    )
+    return Verification(device, sorted(checks, key=lambda x: x.status == "not meant"), note)
+
+
+def _lower(fn: Callable, args: tuple, target: str | None) -> tuple[jax.stages.Lowered, list[str]]:
+    if isinstance(owner := getattr(fn, "__self__", None), nnx.Module):
+        fn, args = fn.__func__, (owner, *args)  # type: ignore[attr-defined]
+    elif isinstance(fn, nnx.Module):
+        fn, args = type(fn).__call__, (fn, *args)
+    graphdef, state = nnx.split(args, graph=True)
+    names: list[str] = []
+
+    def labelled(state: nnx.State) -> Any:
+        args = nnx.merge(graphdef, state)
+        models = [arg for arg in args if any(conversion.matmul_layers(arg))]
+        for path, layer in conversion.matmul_layers(models if len(models) != 1 else models[0]):
+            _label(layer, f"layer{len(names)}_label")
+            names.append(path or "(the model)")
+        # With the new state, or a step that returns only its loss would lose its backward pass.
+        return fn(*args), nnx.state(args, graph=True)
+
+    if target is None:
+        return jax.jit(labelled).lower(state), names
+    return offline.lower_for(target, labelled, state), names
+
+
+def _label(layer: Any, label: str) -> None:
+    """Puts a layer's matmul in a named scope, which the compiler carries along."""
+    part = conversion.fp8_part(layer)
+    if part is not None:
+        part._label = label
+    hook = conversion.hook_name(layer)
+    if part in (None, layer) and hasattr(layer, hook):
+        plain = getattr(layer, hook) or jax.lax.dot_general
+        setattr(layer, hook, nnx.static(jax.named_call(plain, name=label)))
+
+
+def _by_layer(matmuls: list[hlo.Matmul], names: list[str]) -> dict[str, list[hlo.Matmul]]:
+    found = collections.defaultdict(list)
+    for matmul in matmuls:
+        labels = _LABEL.findall(matmul.scope)
+        found[names[int(labels[-1])] if labels else _scope_name(matmul)].append(matmul)
+    return found
+
+
+def _scope_name(matmul: hlo.Matmul) -> str:
+    """The user's named scopes, without the words that JAX adds for its transforms."""
+    if "fp8_matmul" in matmul.scope:
+        return "(layers not among the arguments)"
+    words = re.sub(r"\w*jit\([^()]*\)|\w+\(|\)", "", matmul.scope).split("/")[:-1]
+    noise = re.compile(r"while|body|cond|checkpoint|remat\w*|closed_call|branch_\w+|.*->.*|")
+    return "/".join(dict.fromkeys(w for w in words if not noise.fullmatch(w))) or "(unnamed)"
+
+
+@dataclasses.dataclass(frozen=True)
+class _Compile:
+    layers: dict[str, list[hlo.Matmul]]
+    instructions: dict[str, set[str]]  # of the tensor cores, by kernel
+
+    def judge(self, matmul: hlo.Matmul) -> tuple[bool, str]:
+        """Whether the matmul has FP8 instructions, and how that is known."""
+        operands = "FP8" if matmul.fp8 else " x ".join(dict.fromkeys(matmul.dtypes))
+        if matmul.kind == "cublas":
+            return matmul.fp8, f"cuBLAS call on {operands}"
+        instructions = self.instructions.get(matmul.kernel)
+        if not (matmul.fp8 and instructions):
+            return False, f"{operands} operands in the HLO"
+        if not any(map(_FP8_INSTRUCTION.search, instructions)):
+            return False, "Triton on FP8, with 16-bit instructions in the PTX"
+        scaled = "block-scaled " * any("block_scale" in i for i in instructions)
+        return True, f"Triton, with {scaled}FP8 instructions in the PTX"
+
+
+def _compile(lowered: jax.stages.Lowered, options: dict[str, Any], names: list[str]) -> _Compile:
+    with tempfile.TemporaryDirectory() as folder:
+        compiled = lowered.compile({**options, "xla_dump_to": folder, "xla_dump_emitter_re": "ptx"})
+        ptx = "".join(file.read_text() for file in Path(folder).glob("*.ptx"))
+    kernels = ptx.split(".entry ")[1:]
+    instructions = {code.split("(")[0]: set(_TENSOR_CORE.findall(code)) for code in kernels}
+    return _Compile(_by_layer(hlo.inspect(compiled).matmuls, names), instructions)
+
+
+def _check(name: str, asked: list[hlo.Matmul], compiles: list[_Compile]) -> LayerCheck:
+    verdicts = [[c.judge(matmul) for matmul in c.layers.get(name, [])] for c in compiles]
+    evidence = "; ".join(dict.fromkeys(text for path in verdicts for _, text in path))
+    # How many matmuls there are on each path that has nothing but FP8 for this layer.
+    proven = [len(path) for path in verdicts if path and all(fp8 for fp8, _ in path)]
+    status: Status
+    if not any("fp8_matmul" in matmul.scope for matmul in asked):
+        status = "not meant"
+    elif max(proven, default=0) >= len(asked):
+        status = "fp8"
+    else:
+        status = "fallback" if any(verdicts) and not proven else "unconfirmed"
+    return LayerCheck(name, status, len(asked), evidence or "merged or rewritten by the compiler")

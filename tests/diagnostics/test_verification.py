@@ -1,0 +1,109 @@
+import importlib.metadata
+import re
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import pytest
+from flax import nnx
+
+import nnx_fp8 as fp8
+from nnx_fp8.diagnostics import offline
+from nnx_fp8.models import GPT, GPTConfig
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*only emulated")
+X = jnp.ones((256, 256), jnp.bfloat16)
+STEP = fp8.value_and_grad(lambda m, x: (m(x) ** 2).sum(), argnums=(0, 1))
+
+
+def layer(recipe):
+    return fp8.Fp8Linear(256, 256, recipe=recipe, dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
+
+
+def test_a_cpu_is_a_fallback_and_a_plain_layer_was_never_meant():
+    model = nnx.Sequential(layer("delayed"), layer(None), nnx.Linear(256, 8, rngs=nnx.Rngs(0)))
+    report = fp8.verify(STEP, model, X)
+    assert [(x.name, x.status, x.matmuls) for x in report.layers] == [
+        ("layers.0", "fallback", 3),
+        ("layers.1", "not meant", 3),
+        ("layers.2", "not meant", 3),
+    ]
+    assert not report.ok and "only emulates" in str(report)
+    assert fp8.verify(model, X).fallbacks == ["layers.0"]
+    assert fp8.verify(lambda x: model(x), X).fallbacks == ["(layers not among the arguments)"]
+
+
+def test_a_missing_extra_gives_the_install_line(monkeypatch):
+    def missing(name):
+        raise importlib.metadata.PackageNotFoundError(name)
+
+    monkeypatch.setattr(importlib.metadata, "version", missing)
+    offline.gpu_devices.cache_clear()
+    with pytest.raises(fp8.UserError, match=r'pip install "\.\[compile\]"'):
+        fp8.verify(layer("current"), X, target="h100")
+
+
+@pytest.mark.compiled
+def test_the_gpt_has_no_fallback_on_an_h100():
+    config = GPTConfig(layers=2, width=256, context=128, dtype="bfloat16", scan_layers=True)
+    model = nnx.eval_shape(lambda: GPT(config, rngs=nnx.Rngs(0)))
+    ids = jnp.zeros((4, 128), jnp.int32)
+    report = fp8.verify(
+        fp8.grad(GPT.loss, microbatches=2), model, {"inputs": ids, "targets": ids}, target="h100"
+    )
+    assert report.ok, report
+    assert [x.matmuls for x in report.layers if x.status == "fp8"] == [3] * 4
+    others = " ".join(x.name for x in report.layers if x.status == "not meant")
+    assert "head" in others and "attention" in others
+
+
+@pytest.mark.compiled
+def test_a_fallback_that_the_hlo_hides_is_found(monkeypatch):
+    # An H100 takes `scaled_dot` with FP8 operands, and then multiplies in BF16.
+    monkeypatch.setattr(fp8.hardware.Hardware, "runs_natively", lambda self, recipe: True)
+    report = fp8.verify(STEP, layer(fp8.MXFP8Scaling(fast_forward=False)), X, target="h100")
+    assert report.fallbacks == ["(the model)"], report
+    assert "16-bit instructions" in report.layers[0].evidence
+
+
+def documented():
+    """The cells of the table of recipe by hardware, for the GPUs that can be compiled for."""
+    page = (Path(__file__).parents[2] / "docs/recipes.md").read_text("utf-8")
+    header, _, *rows = re.search(r"^\| Hardware .*?\n\n", page, re.M | re.S)[0].strip().split("\n")
+    cells = [[cell.strip() for cell in row.split("|")[1:-1]] for row in (header, *rows)]
+    return {row[0]: dict(zip(cells[0][1:6], row[1:6], strict=True)) for row in cells[1:]}
+
+
+def test_the_documented_table_is_the_librarys():
+    for name, row in documented().items():
+        device = fp8.hardware.HARDWARE[name.split()[0].lower()]
+        for recipe, cell in row.items():
+            assert device.runs_natively(fp8.recipes.resolve(recipe)) == cell.startswith("native")
+
+
+@pytest.mark.compiled
+@pytest.mark.parametrize("gpu", ["A100", "L40S", "H100", "B200"])
+def test_the_documented_table_is_what_the_compiler_emits(gpu):
+    (row,) = (row for name, row in documented().items() if gpu in name)
+    model = nnx.Sequential(*map(layer, row))
+    report = fp8.verify(STEP, model, X, target=gpu)
+    expected = ["fp8" if cell.startswith("native") else "fallback" for cell in row.values()]
+    assert [(x.status, x.matmuls) for x in report.layers] == [(s, 3) for s in expected], report
+    assert ("block-scaled FP8 instructions" in report.layers[-1].evidence) == (gpu == "B200")
+
+
+@pytest.mark.compiled
+def test_odd_shapes_and_experts_stay_fp8():
+    class Model(nnx.Module):
+        def __init__(self, recipe):
+            options = {"recipe": recipe, "dtype": jnp.bfloat16, "rngs": nnx.Rngs(0)}
+            self.odd = fp8.Fp8Linear(50, 712, **options)
+            self.experts = fp8.Fp8GroupedLinear(2, 712, 48, use_bias=False, **options)
+
+        def __call__(self, x):
+            return self.experts(self.odd(x), jnp.array([90, 107]))
+
+    x = jax.ShapeDtypeStruct((197, 50), jnp.bfloat16)
+    for recipe, gpu in [("delayed", "h100"), ("mxfp8", "b200")]:
+        report = fp8.verify(STEP, Model(recipe), x, target=gpu)
+        assert report.ok, report
