@@ -1,0 +1,122 @@
+"""Times FP8 beside its baseline and its peers, or models it for a GPU that is not here."""
+
+import importlib.metadata
+import importlib.util
+import json
+import time
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+from nnx_fp8.errors import Fp8Warning, UserError
+from nnx_fp8.recipes import RECIPES, resolve
+from nnx_fp8.scripts import arguments
+
+Suite = Literal["linear", "mlp", "gpt", "vit", "eager", "loop", "depth", "kept", "accuracy"]
+
+
+def benchmark(
+    suites: tuple[Suite, ...] = ("linear", "mlp", "gpt", "vit"),
+    recipes: tuple[str, ...] = (),
+    target: Literal["a100", "l40s", "h100", "h200", "b200"] | None = None,
+    shapes: tuple[str, ...] = (),
+    seconds: float = 5.0,
+    minutes: float = 6.0,
+    out: Path = Path("runs/benchmark"),
+) -> None:
+    """Prints tables, and writes them to --out as JSON and as a plot.
+
+    Args:
+        suites: linear, mlp, gpt and vit race a training step against the baseline, Flax and Qwix.
+            eager, loop and depth time overheads. kept gives the bytes saved for the backward
+            pass, and accuracy each recipe's error.
+        recipes: By default those that the GPU runs natively, or else all.
+        target: Compile for this GPU instead of running. Times are then modelled.
+        shapes: For the linear suite, as ROWSxINxOUT, from small to large.
+        seconds: How long to time each workload.
+        minutes: Start no further workload after this long.
+        out: A folder for results.json and ratios.png.
+    """
+    import jax
+
+    from nnx_fp8 import hardware
+    from nnx_fp8.scripts.benchmarking import report
+    from nnx_fp8.scripts.benchmarking import suites as runner
+
+    deadline = time.monotonic() + 60 * minutes
+    sweep = [_parse_shape(shape) for shape in shapes]
+    device = hardware.lookup(target) if target else hardware.current()
+    native = [name for name, recipe in RECIPES.items() if device.runs_natively(recipe())]
+    chosen = [recipe.name for recipe in map(resolve, recipes or native or RECIPES) if recipe]
+    title = (
+        f"Modelled for {target}, not run" if target else f"Run on {jax.devices()[0].device_kind}"
+    )
+    print(title, *(device.describe(RECIPES[name]()) for name in chosen), sep="\n")
+    if not target and device.platform != "cpu":
+        _check_numerics(chosen)
+
+    rows: list[dict[str, Any]] = []
+    for suite in suites:
+        start = len(rows)
+        with warnings.catch_warnings(action="ignore", category=Fp8Warning):  # said above
+            for table in runner.run(suite, chosen, target=target, shapes=sweep, seconds=seconds):
+                print("", report.table(table), sep="\n", flush=True)
+                rows += [{"suite": suite, **row} for row in table]
+                _write(out, title, rows)
+                if time.monotonic() > deadline:
+                    break
+        if suite == "linear" and (target or device.platform != "cpu"):
+            print("", *report.break_even(rows[start:]), sep="\n")
+        elif suite == "linear":
+            print("\nFP8 pays at no size on a CPU: a ratio below 1 is noise.")
+        if time.monotonic() > deadline:
+            print(f"\nStopped in {suite!r}, after --minutes {minutes:g}. Raise that for the rest.")
+            break
+
+    races = [row for row in rows if row["suite"] in runner.RACES]
+    if races and importlib.util.find_spec("matplotlib"):
+        report.plot(races, title, out / "ratios.png")
+    elif races:
+        print('For a plot too, run: pip install ".[plot]"')
+    print(f"\nWrote {out}.")
+
+
+def _check_numerics(recipes: Sequence[str]) -> None:
+    import jax
+
+    from nnx_fp8.diagnostics.selfcheck import MIN_AGREEMENT_DB, agreement
+
+    for recipe in recipes:
+        db = agreement(recipe, (256, 512, 384), "bfloat16", jax.devices()[0])
+        print(f"{recipe}: agrees with the CPU's emulation to {db:.1f} dB.")
+        if not db >= MIN_AGREEMENT_DB:
+            raise UserError(
+                f"That is below {MIN_AGREEMENT_DB:g} dB, so {recipe} is wrong on this device. "
+                "Please report it, and leave it out with --recipes."
+            )
+
+
+def _parse_shape(text: str) -> tuple[int, int, int]:
+    sizes = [int(size) if size.isdecimal() else 0 for size in text.split("x")]
+    if len(sizes) != 3 or not all(sizes):
+        raise UserError(f"Cannot read the shape {text!r}. Write it as in 8192x1024x4096.")
+    return sizes[0], sizes[1], sizes[2]
+
+
+def _write(out: Path, title: str, rows: list[dict[str, Any]]) -> None:
+    versions = {name: importlib.metadata.version(name) for name in ("jax", "flax")}
+    results = {"format_version": 1, "title": title, "versions": versions, "rows": rows}
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        (out / "results.json").write_text(json.dumps(results, indent=1))
+    except OSError as error:
+        raise UserError(f"Cannot write to {out}: {error.strerror}. Choose another --out.") from None
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    arguments.run(benchmark, argv)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,132 @@
+"""Timing a workload on this device, or reading its compiled program for another."""
+
+import functools
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from nnx_fp8.diagnostics import hlo, offline
+from nnx_fp8.scripts.benchmarking.workloads import Workload
+
+Row = dict[str, Any]
+
+
+def interleaved(
+    contenders: Mapping[str, Callable[[], Any]], seconds: float, min_rounds: int = 7
+) -> dict[str, Row]:
+    """Times the contenders in turn, so that a noisy machine slows them all alike.
+
+    The ratio is the median, over rounds, of the time over that of the first contender.
+    """
+
+    def once(run: Callable[[], Any], calls: int = 1) -> float:
+        start = time.perf_counter()
+        for _ in range(calls):
+            result = run()
+        jax.block_until_ready(result)
+        return (time.perf_counter() - start) / calls
+
+    runs = list(contenders.values())
+    # Several calls a sample, so that a device works through a queue as it does in training.
+    calls = max(1, round(0.02 / min([once(run) for run in runs + runs])))
+    rounds: list[np.ndarray] = []
+    order, end = np.random.default_rng(0), time.perf_counter() + seconds
+    while len(rounds) < min_rounds or time.perf_counter() < end:
+        rounds.append(np.empty(len(runs)))
+        for i in order.permutation(len(runs)):
+            rounds[-1][i] = once(runs[i], calls)
+    times = np.array(rounds)
+    low, median, high = np.percentile(times, [25, 50, 75], axis=0)
+    ratios = np.median(times / times[:, :1], axis=0)
+    return {
+        name: {"ms": 1e3 * median[i], "spread": (high - low)[i] / median[i], "ratio": ratios[i]}
+        for i, name in enumerate(contenders)
+    }
+
+
+def timed(
+    workload: Workload,
+    contenders: Sequence[str],
+    seconds: float,
+    extra: Mapping[str, Callable[[], Any]],
+) -> list[Row]:
+    batch = workload.make_batch()
+    runs, memory, flops = {}, {}, 0.0
+    for name in contenders:
+        step, shapes = workload.step(name, assume_warm=True)
+        lowered = jax.jit(step, donate_argnums=0).lower(shapes, batch)
+        compiled = lowered.compile()
+        runs[name] = _repeatable(compiled, workload.state(name), batch)
+        memory[name] = hlo.inspect(compiled).total_mib
+        flops = flops or sum(matmul.flops for matmul in hlo.requested_matmuls(lowered))
+    return [
+        {
+            "workload": workload.name,
+            "contender": name,
+            **times,
+            "tokens_per_s": 1e3 * workload.tokens / times["ms"],
+            "utilization": 1e3 * flops / times["ms"] / _matmul_rate(),
+            "peak_mib": memory.get(name),
+        }
+        for name, times in interleaved({**runs, **extra}, seconds).items()
+    ]
+
+
+def _repeatable(step: Callable, state: Any, batch: Any) -> Callable[[], Any]:
+    def run() -> Any:
+        nonlocal state
+        state, results = step(state, batch)
+        return results
+
+    return run
+
+
+@functools.cache
+def _matmul_rate() -> float:
+    """FLOP/s of one large matmul in the baseline's dtype: what utilization is a share of."""
+    size, dtype = (1536, "float32") if jax.default_backend() == "cpu" else (8192, "bfloat16")
+    a = jax.random.normal(jax.random.key(0), (size, size), dtype)
+    return 2e3 * size**3 / interleaved({"": lambda: jnp.matmul(a, a)}, 0.5)[""]["ms"]
+
+
+def compile_for(
+    target: str, workload: Workload, contender: str, paths: Sequence[str] = tuple(offline.PATHS)
+) -> dict[str, hlo.Program]:
+    step, shapes = workload.step(contender, assume_warm=True)
+    batch = jax.eval_shape(workload.make_batch)
+    lowered = offline.lower_for(target, step, shapes, batch, donate_argnums=0)
+    return {path: hlo.inspect(lowered.compile(offline.PATHS[path])) for path in paths}
+
+
+def modelled(target: str, workload: Workload, contenders: Sequence[str]) -> list[Row]:
+    """The compiled figures, and a roofline: matmuls at peak rate, the rest at peak bandwidth."""
+    gpu = offline.GPUS[target]
+    programs = {name: compile_for(target, workload, name) for name in contenders}
+
+    def roofline_ms(program: hlo.Program) -> float:
+        rates = {True: gpu.fp8_tflops or gpu.bf16_tflops, False: gpu.bf16_tflops}
+        matmuls = sum(matmul.flops / rates[matmul.fp8] / 1e9 for matmul in program.matmuls)
+        return matmuls + program.other_mib * 2**20 / gpu.bandwidth_gbs / 1e6
+
+    return [
+        {
+            "workload": workload.name,
+            "contender": name,
+            "path": path,
+            "fp8_matmuls": program.fp8_matmuls,
+            "matmuls": len(program.matmuls),
+            "other_kernels": program.other_kernels,
+            "other_mib": program.other_mib,
+            "temp_mib": program.temp_mib,
+            "peak_mib": program.total_mib,
+            "modelled_ms": roofline_ms(program),
+            "ratio": roofline_ms(program) / roofline_ms(programs[contenders[0]][path]),
+        }
+        for path in offline.PATHS
+        for name in contenders
+        for program in [programs[name][path]]
+    ]

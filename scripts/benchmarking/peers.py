@@ -1,0 +1,89 @@
+"""Other libraries' FP8 matmuls, each in its own standard per-tensor form."""
+
+import importlib.util
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from flax.linen import fp8_ops
+
+from nnx_fp8.recipes import DelayedScaling
+
+PEERS = ("flax", "qwix")
+
+
+class Overwritten(nnx.Variable):
+    """Flax's scaling state, whose next value arrives as its gradient."""
+
+
+class FlaxDot(nnx.Module):
+    """Delayed scaling by `fp8_scaled_dot_general`, with a history as long as ours."""
+
+    def __init__(self, stack: tuple[int, ...]):
+        self.state: Any = nnx.Dict()
+        for operand in ("lhs", "rhs", "grad"):
+            history = jnp.zeros((*stack, DelayedScaling.history_len))
+            self.state[f"{operand}_scale"] = Overwritten(jnp.ones((*stack, 1)))
+            self.state[f"{operand}_amax_history"] = Overwritten(history)
+
+    def __call__(self, x: jax.Array, w: jax.Array, dimensions: Any, **_: Any) -> jax.Array:
+        state = {name: variable[...] for name, variable in self.state.items()}
+        return fp8_ops.fp8_scaled_dot_general(
+            x, w, dimensions, None, x.dtype, quantize_compute_type=x.dtype, **state
+        )
+
+
+def _qwix_dot(x: jax.Array, w: jax.Array, dimensions: Any, **_: Any) -> jax.Array:
+    # The public API rewrites a whole model, attention included, which would be another workload.
+    qt = importlib.import_module("qwix._src.core.dot_general_qt")
+    config = qt.DotGeneralQtConfig(
+        lhs_qtype=jnp.float8_e4m3fn,
+        rhs_qtype=jnp.float8_e4m3fn,
+        dlhs_grad_qtype=jnp.float8_e5m2,
+        drhs_grad_qtype=jnp.float8_e5m2,
+        **{f"{a}_disable_channelwise_axes": True for a in ("lhs", "rhs", "dlhs_grad", "drhs_grad")},
+    )
+    return qt.dot_general_qt(x, w, dimensions, config)
+
+
+def installed() -> list[str]:
+    return [name for name in PEERS if importlib.util.find_spec(name)]
+
+
+def install(model: nnx.Module, peer: str) -> None:
+    """Sends every linear layer of a plain model through the peer's matmul."""
+    for _, layer in list(nnx.iter_modules(model)):
+        if isinstance(layer, nnx.Linear):
+            flax = peer == "flax"
+            layer.dot_general = nnx.data(FlaxDot(layer.kernel.shape[:-2])) if flax else _qwix_dot
+
+
+def torch_matmuls(shape: tuple[int, ...], device: str = "cuda") -> Callable[[], None] | None:
+    """A layer's three `torch._scaled_mm` calls, if PyTorch has that device.
+
+    The operands are cast and laid out beforehand, so this is a floor, not a layer.
+    """
+    if not importlib.util.find_spec("torch"):
+        return None
+    torch = importlib.import_module("torch")
+    backend = getattr(torch, device)
+    if not backend.is_available():
+        return None
+    rows, inputs, outputs = shape
+    one = torch.ones((), device=device)
+
+    def operands(m: int, k: int, n: int) -> tuple[Any, Any]:
+        a, b = (torch.randn(size, k, device=device).to(torch.float8_e4m3fn) for size in (m, n))
+        return a, b.t()
+
+    sizes = (rows, inputs, outputs), (rows, outputs, inputs), (inputs, rows, outputs)
+    pairs = [operands(*size) for size in sizes]
+
+    def run() -> None:
+        for i, (a, b) in enumerate(pairs):
+            torch._scaled_mm(a, b, one, one, out_dtype=torch.bfloat16, use_fast_accum=i == 0)
+        backend.synchronize()
+
+    return run

@@ -1,0 +1,142 @@
+"""Measurements that are no race between libraries: overheads, memory kept, and accuracy."""
+
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+import nnx_fp8 as fp8
+from nnx_fp8.diagnostics import offline
+from nnx_fp8.diagnostics.selfcheck import decibels
+from nnx_fp8.models import GPT
+from nnx_fp8.scripts.benchmarking import workloads
+from nnx_fp8.scripts.benchmarking.measuring import Row, interleaved
+from nnx_fp8.training.step import make_step, state_arrays
+
+
+def eager(recipes: Sequence[str], seconds: float) -> Iterator[Row]:
+    """A layer's call and gradient without jit, beside `nnx.Linear`'s."""
+    x = jax.random.normal(jax.random.key(0), (64, 256))
+    layers = {"nnx.Linear": nnx.Linear(256, 256, rngs=nnx.Rngs(0))}
+    layers |= {r: fp8.Fp8Linear(256, 256, recipe=r, rngs=nnx.Rngs(0)) for r in recipes}
+
+    def call(layer: Any) -> Any:
+        return lambda: layer(x)
+
+    def gradient(layer: Any) -> Any:
+        grad = fp8.grad if isinstance(layer, fp8.Fp8Linear) else nnx.grad
+        return lambda: grad(lambda layer: layer(x).sum())(layer)
+
+    for make in (call, gradient):
+        for name, times in interleaved({n: make(m) for n, m in layers.items()}, seconds).items():
+            yield {"workload": f"eager {make.__name__} 64x256x256", "contender": name, **times}
+
+
+def loop(steps: int = 25) -> Iterator[Row]:
+    """Steps of `train` on the tiny GPT, in turn with as many bare steps. This needs Grain."""
+    from nnx_fp8 import data, training
+
+    text = data.load_text()
+    workload = workloads.gpt("tiny", 12, vocab_size=text.tokenizer.vocab_size)
+    dataset = data.text_batches(text.train, context=64, batch_size=12, seed=0)
+    model, optimizer = workload.nodes("delayed")
+    assert optimizer is not None
+    bare = jax.jit(make_step(model, optimizer, GPT.loss), donate_argnums=0)
+    state, batch = jax.tree.map(jnp.copy, state_arrays(model, optimizer)), dataset[0]
+    marks = []
+
+    def run_bare(_: Any) -> None:
+        nonlocal state
+        start = time.perf_counter()
+        for _ in range(steps):
+            state, _ = bare(state, batch)
+        jax.block_until_ready(state)
+        marks.append((start, time.perf_counter()))
+
+    config = training.TrainConfig(steps=12 * steps, log_every=steps)
+    training.train(model, optimizer, GPT.loss, dataset, config, callback=run_bare)
+    starts, ends = np.array(marks).T
+    times = {"bare step": (ends - starts)[1:], "train": starts[1:] - ends[:-1]}
+    for name, seconds in times.items():
+        yield {
+            "workload": "gpt tiny",
+            "contender": name,
+            "ms": 1e3 * np.median(seconds) / steps,
+            "ratio": np.median(seconds / times["bare step"]),
+        }
+
+
+def depth() -> Iterator[Row]:
+    """Tracing and compiling a step with scanned layers."""
+
+    def compile_step(layers: int) -> Any:
+        workload = workloads.gpt("tiny", 12, layers=layers, scan_layers=True)
+
+        def run() -> None:
+            jax.clear_caches()
+            step, shapes = workload.step("delayed", assume_warm=False)
+            jax.jit(step).lower(shapes, jax.eval_shape(workload.make_batch)).compile()
+
+        return run
+
+    runs = {f"{layers} layers": compile_step(layers) for layers in (4, 48)}
+    for name, times in interleaved(runs, 0, min_rounds=3).items():
+        yield {"workload": "compile gpt tiny, scanned", "contender": name, **times}
+
+
+def kept(target: str, recipes: Sequence[str], tokens: int = 8192) -> Iterator[Row]:
+    """The bytes of a 4096-wide input that a compiled forward pass hands to the backward pass."""
+
+    def size(recipe: str) -> float:
+        layer = nnx.eval_shape(
+            lambda: fp8.Fp8Linear(4096, 4096, recipe=recipe, dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
+        )
+
+        def residuals(layer: Any, x: jax.Array) -> Any:
+            return jax.tree.leaves(jax.vjp(lambda m, x: fp8.track(m)(2 * x), layer, x)[1])
+
+        def output_bytes(rows: int) -> int:
+            x = jax.ShapeDtypeStruct((rows, 4096), jnp.bfloat16)
+            memory: Any = offline.lower_for(target, residuals, layer, x).compile().memory_analysis()
+            return memory.output_size_in_bytes
+
+        return 2 * (output_bytes(tokens) - output_bytes(tokens // 2)) / 2**20  # less the kernel's
+
+    sizes = {recipe: size(recipe) for recipe in ("none", *recipes)}
+    for recipe, mib in sizes.items():
+        row = {"workload": f"input {tokens}x4096", "contender": recipe}
+        yield {**row, "kept_mib": mib, "ratio": mib / sizes["none"]}
+
+
+def accuracy(recipes: Sequence[str]) -> Iterator[Row]:
+    """A layer's three products against float64, as signal-to-noise ratios."""
+    rng = np.random.default_rng(0)
+    x, w, dy = (rng.standard_normal(s) for s in [(512, 1024), (1024, 256), (512, 256)])
+    row, column = np.ones((512, 1)), np.ones(1024)
+    row[7], column[7] = 1e5, 1e5
+    # An outlier's partner is as small as it is large, as after a norm, so the rest still counts.
+    cases = {
+        "Gaussian": (x, w, dy),
+        "heavy tails": (x * np.exp(2 * rng.standard_normal(x.shape)), w, dy),
+        "one token 1e5 times larger": (x * row, w, dy / row),
+        "one channel 1e5 times larger": (x * column, w / column[:, None], dy),
+    }
+    for case, (x, w, dy) in cases.items():
+        for recipe in recipes:
+            layer = fp8.Fp8Linear(1024, 256, recipe=recipe, use_bias=False, rngs=nnx.Rngs(0))
+            layer.kernel[...] = w.astype(np.float32)
+            y, pull_back = jax.vjp(lambda m, x: fp8.track(m)(x), layer, x.astype(np.float32))
+            grads, dx = pull_back(dy.astype(np.float32))
+            pairs = {"output": (y, x @ w), "input_grad": (dx, dy @ w.T)}
+            pairs["kernel_grad"] = (grads.kernel[...], x.T @ dy)
+            scores = {f"{name}_db": _median_row_db(*pair) for name, pair in pairs.items()}
+            yield {"workload": case, "contender": recipe, **scores}
+
+
+def _median_row_db(actual: jax.Array, expected: np.ndarray) -> float:
+    """Over a whole matrix, one huge row would hide the loss of all others."""
+    return float(np.median(list(map(decibels, np.asarray(actual), expected))))

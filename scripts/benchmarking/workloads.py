@@ -1,0 +1,150 @@
+"""What is measured: a layer, an MLP block and whole models, each as one training step."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+import nnx_fp8 as fp8
+from nnx_fp8.meta import metas_in
+from nnx_fp8.models import GPT, GPT_PRESETS, VIT_PRESETS, GPTConfig, ViT
+from nnx_fp8.scripts.benchmarking import peers
+from nnx_fp8.training.config import OptimizerConfig
+from nnx_fp8.training.optimizer import adamw
+
+BASELINE = "baseline"
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    """A contender is the baseline, a peer, a recipe, or "none": our layers without FP8."""
+
+    name: str
+    tokens: int
+    make_model: Callable[[str], nnx.Module]
+    make_batch: Callable[[], Any]
+    loss: Callable[..., Any]
+    optimized: bool = False  # with AdamW; otherwise the step returns the gradients
+    argnums: tuple[int, ...] = ()  # of the batch too, for a layer's input gradient
+
+    def nodes(self, contender: str) -> tuple[nnx.Module, nnx.Optimizer | None]:
+        model = self.make_model(contender)
+        if contender in peers.PEERS:
+            peers.install(model, contender)
+        chain = adamw(OptimizerConfig(), 1000)
+        return model, nnx.Optimizer(model, chain, wrt=nnx.Param) if self.optimized else None
+
+    def step(self, contender: str, *, assume_warm: bool) -> tuple[Callable, Any]:
+        """`step(state, batch) -> (state, results)`, and the shapes of its state."""
+        graphdef, shapes = jax.eval_shape(lambda: nnx.split(self.nodes(contender)))
+        leaves, treedef = jax.tree.flatten(shapes)
+        wrt = nnx.DiffState(0, (nnx.Param, peers.Overwritten))
+
+        def step(state: list[jax.Array], batch: Any) -> tuple[list[jax.Array], Any]:
+            model, optimizer = nnx.merge(graphdef, jax.tree.unflatten(treedef, state))
+            value, (grads, *others) = fp8.value_and_grad(
+                self.loss, argnums=(wrt, *self.argnums), has_aux=True, assume_warm=assume_warm
+            )(model, *batch)
+            grads, overwritten = nnx.split_state(grads, nnx.Param, ...)
+            nnx.update(model, overwritten)
+            if optimizer is not None:
+                optimizer.update(model, grads)
+            results = value if optimizer is not None else (value, grads, others)
+            return jax.tree.leaves(nnx.state((model, optimizer))), results
+
+        return step, leaves
+
+    def state(self, contender: str) -> list[jax.Array]:
+        """Initial state, with one amax in each history so that `assume_warm` holds."""
+
+        def build() -> list[jax.Array]:
+            nodes = self.nodes(contender)
+            for meta in metas_in(nodes):
+                meta[...] = meta[...].at[..., -1].set(1)
+            return jax.tree.leaves(nnx.state(nodes))
+
+        return jax.jit(build)()
+
+
+def _recipe(contender: str) -> str | None:
+    return None if contender in (BASELINE, *peers.PEERS) else contender
+
+
+def _normal(dtype: str, *shapes: tuple[int, ...]) -> list[jax.Array]:
+    return [jax.random.normal(jax.random.key(i), s, dtype) for i, s in enumerate(shapes)]
+
+
+def _weighted_sum(model: Any, x: jax.Array, dy: jax.Array) -> tuple[jax.Array, None]:
+    return jnp.sum((model(x) * dy).astype(jnp.float32)), None
+
+
+def linear(rows: int, inputs: int, outputs: int, dtype: str) -> Workload:
+    """All three products of one layer."""
+
+    def make(contender: str) -> nnx.Module:
+        recipe = _recipe(contender)
+        return fp8.Fp8Linear(inputs, outputs, recipe=recipe, dtype=dtype, rngs=nnx.Rngs(0))
+
+    return Workload(
+        f"linear {rows}x{inputs}x{outputs}",
+        rows,
+        make,
+        lambda: _normal(dtype, (rows, inputs), (rows, outputs)),
+        _weighted_sum,
+        argnums=(1,),
+    )
+
+
+def mlp(rows: int, width: int, dtype: str) -> Workload:
+    """LayerNorm, linear, GELU, linear. The baseline and the peers use NNX's stock layers."""
+
+    def make(contender: str) -> nnx.Module:
+        options: dict[str, Any] = {"dtype": dtype, "rngs": nnx.Rngs(0)}
+        if _recipe(contender):
+            return fp8.Fp8NormMLP(width, 4 * width, recipe=contender, **options)
+        return nnx.Sequential(
+            nnx.LayerNorm(width, **options),
+            nnx.Linear(width, 4 * width, **options),
+            jax.nn.gelu,
+            nnx.Linear(4 * width, width, **options),
+        )
+
+    shape = (rows, width)
+    name = f"mlp {rows}x{width}x{4 * width}"
+    return Workload(name, rows, make, lambda: _normal(dtype, shape, shape), _weighted_sum)
+
+
+def gpt(preset: str, batch_size: int, **changes: Any) -> Workload:
+    config: GPTConfig = dataclasses.replace(GPT_PRESETS[preset], **changes)
+
+    def batch() -> Any:
+        shape = (batch_size, config.context + 1)
+        ids = jax.random.randint(jax.random.key(0), shape, 0, config.vocab_size)
+        return [{"inputs": ids[:, :-1], "targets": ids[:, 1:]}]
+
+    return _whole(f"gpt {preset}", batch_size * config.context, GPT, config, batch)
+
+
+def vit(preset: str, batch_size: int, **changes: Any) -> Workload:
+    config = dataclasses.replace(VIT_PRESETS[preset], **changes)
+
+    def batch() -> Any:
+        shape = (batch_size, config.image_size, config.image_size, config.channels)
+        labels = jnp.arange(batch_size) % config.classes
+        return [{"images": _normal("float32", shape)[0], "labels": labels}]
+
+    return _whole(f"vit {preset}", batch_size * (config.patches + 1), ViT, config, batch)
+
+
+def _whole(name: str, tokens: int, cls: Any, config: Any, batch: Callable) -> Workload:
+    return Workload(
+        name,
+        tokens,
+        lambda contender: cls(config, _recipe(contender), rngs=nnx.Rngs(0)),
+        batch,
+        lambda model, batch: (model.loss(batch), None),
+        optimized=True,
+    )

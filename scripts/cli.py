@@ -1,0 +1,38 @@
+"""The `nnx-fp8` command: each script as a subcommand."""
+
+import argparse
+import importlib
+import importlib.metadata
+import sys
+from collections.abc import Sequence
+
+COMMANDS = {
+    "train-gpt": "train a GPT on text, or resume that run",
+    "train-vit": "train a vision transformer on images, or resume that run",
+    "sample": "generate text from a run or a Hugging Face model",
+    "eval-model": "score one model under several recipes",
+    "export": "write a run as a Hugging Face folder",
+    "benchmark": "time FP8 beside its baseline and its peers",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(
+        prog="nnx-fp8",
+        description="FP8 training for Flax NNX.",
+        epilog="For a command's flags: nnx-fp8 COMMAND --help",
+    )
+    parser.add_argument(
+        "--version", action="version", version=importlib.metadata.version("nnx-fp8")
+    )
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    command = parser.parse_args(arguments[:1] or ["--help"]).command.replace("-", "_")
+    sys.argv[0] = f"nnx-fp8 {arguments[0]}"  # the name in the script's usage line
+    importlib.import_module(f"nnx_fp8.scripts.{command}").main(arguments[1:])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,126 @@
+"""What XLA makes of our programs for an H100. Deterministic, so the targets are guarded here."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+from flax import nnx
+from oracle import RECIPES
+
+import nnx_fp8 as fp8
+from nnx_fp8.diagnostics import hlo, offline
+from nnx_fp8.models import GPT, GPT_PRESETS, GPTConfig
+from nnx_fp8.scripts.benchmarking import measuring, studies, workloads
+from nnx_fp8.training import mesh as meshes
+from nnx_fp8.training.step import make_step, state_arrays
+
+pytestmark = [pytest.mark.compiled, pytest.mark.filterwarnings("ignore:.*only emulated")]
+SMALL = GPTConfig(layers=1, width=256, context=128, dtype="bfloat16")
+
+
+def lowered_step(config, recipe, devices=1, **options):
+    """The trainer's own step, with one sequence for each H100."""
+    mesh = meshes.make_mesh(f"fsdp={devices}", offline.gpu_devices("h100", devices))
+
+    def build():
+        model = GPT(config, recipe, rngs=nnx.Rngs(0))
+        return model, nnx.Optimizer(model, optax.adamw(1e-3), wrt=nnx.Param)
+
+    model, optimizer = meshes.abstract(build, mesh)
+    sharding = jax.NamedSharding(mesh, jax.P("fsdp"))
+    ids = jax.ShapeDtypeStruct((devices, config.context), jnp.int32, sharding=sharding)
+    step = jax.jit(make_step(model, optimizer, GPT.loss, **options), donate_argnums=0)
+    with meshes.using(mesh):
+        return step.lower(state_arrays(model, optimizer), {"inputs": ids, "targets": ids})
+
+
+@pytest.mark.parametrize(
+    ("recipe", "full_accumulations"),
+    [
+        ("delayed", 8),
+        ("rowwise", 8),
+        (fp8.CurrentScaling(fast_forward=False, fast_input_grad=True, fast_kernel_grad=True), 4),
+    ],
+)
+def test_every_linear_matmul_of_the_gpt_step_is_fp8(recipe, full_accumulations):
+    lowered, recipe = lowered_step(SMALL, recipe), fp8.recipes.resolve(recipe)
+    for options in offline.PATHS.values():
+        program = hlo.inspect(lowered.compile(options))
+        ours = [matmul for matmul in program.matmuls if matmul.fp8]
+        assert len(ours) == 4 * 3
+        assert sum(matmul.full_accumulation for matmul in ours) == full_accumulations
+        for matmul in ours:
+            fast = recipe.fast_input_grad if "transpose(" in matmul.scope else recipe.fast_forward
+            assert matmul.full_accumulation != fast
+
+
+def test_dequantizing_first_would_fail_that_check(monkeypatch):
+    def dequantize_first(a, b, contract, *, dtype, **_):
+        axes = [(2 + axis,) for axis in contract]
+        operands = a.dequantize(jnp.bfloat16), b.dequantize(jnp.bfloat16)
+        return jax.lax.dot_general(*operands, (axes, ((), ()))).astype(dtype)
+
+    monkeypatch.setattr("nnx_fp8.matmul.product", dequantize_first)
+    jax.clear_caches()
+    program = hlo.inspect(lowered_step(SMALL, "delayed").compile())
+    jax.clear_caches()
+    assert program.fp8_matmuls < 4 * 3 <= len(program.matmuls)
+
+
+def test_the_mlp_moves_less_than_flaxs_and_needs_no_more_memory_than_bf16():
+    workload = workloads.mlp(16384, 4096, "bfloat16")
+    ours, flax, bf16 = (
+        measuring.compile_for("h100", workload, name) for name in ("delayed", "flax", "baseline")
+    )
+    assert ours["cublas"].other_mib <= 0.85 * flax["cublas"].other_mib
+    assert ours["triton"].other_mib <= flax["triton"].other_mib
+    for path in offline.PATHS:
+        assert ours[path].fp8_matmuls == 6
+        assert ours[path].temp_mib <= bf16[path].temp_mib
+
+
+def test_about_half_of_bf16s_bytes_are_handed_to_the_backward_pass():
+    baseline, *rows = studies.kept("h100", RECIPES)
+    assert baseline["kept_mib"] == 64
+    assert [0.5 <= row["ratio"] <= 0.55 for row in rows] == [True] * len(RECIPES)
+
+
+@pytest.mark.parametrize("recipe", ["delayed", "mxfp8"])
+def test_and_the_compiler_does_not_keep_the_bf16_input_instead(recipe):
+    def bytes_per_layer(recipe):
+        def layer():
+            return fp8.Fp8Linear(512, 512, recipe=recipe, dtype="bfloat16", rngs=nnx.Rngs(0))
+
+        def temporary(depth):
+            model = nnx.eval_shape(lambda: nnx.Sequential(*(layer() for _ in range(depth))))
+            x = jax.ShapeDtypeStruct((8192 * 8, 512), jnp.bfloat16)
+            lowered = offline.lower_for("h100", fp8.grad(lambda m, x: (m(x) ** 2).sum()), model, x)
+            return hlo.inspect(lowered.compile()).temp_mib
+
+        return (temporary(8) - temporary(4)) / 4
+
+    assert bytes_per_layer(recipe) <= 0.55 * bytes_per_layer(None)
+
+
+def test_gpt2_xl_takes_less_memory_than_its_bf16_twin():
+    workload = workloads.gpt("gpt2-xl", 4)
+    ours, bf16 = (
+        measuring.compile_for("h100", workload, name, ["triton"])["triton"]
+        for name in ("delayed", "baseline")
+    )
+    assert ours.total_mib < bf16.total_mib
+
+
+def test_llama3_8b_on_8_gpus_gathers_fp8_kernels_and_fits():
+    config = GPT_PRESETS["llama3-8b"]
+    program = hlo.inspect(lowered_step(config, "delayed", 8, assume_warm=True).compile())
+    # Four layers, each with three products, and all but the last run again for remat.
+    assert program.fp8_matmuls == 4 * 3 + 3
+    kernels = {4096 * n for n in (6144, 4096, 2 * 14336, 14336)}
+    gathered = [(dtype, math.prod(shape)) for dtype, shape in program.all_gathers]
+    assert {(d, size) for d, size in gathered if size in kernels} == {
+        ("f8e4m3fn", n) for n in kernels
+    }
+    assert program.total_mib * 2**20 < 80e9
