@@ -165,10 +165,11 @@ class Job:
         step, old, new = saved["step"], saved["training"]["steps"], self.config.steps
         if old != new and step < new:
             before, after = (optimizers.schedule(self.optimizer_config, n) for n in (old, new))
+            rate, was = f"{after(step):.3g}", f"{before(step):.3g}"
+            change = f"stays {rate}" if rate == was else f"is {rate} in place of {was}"
             say(
-                f"--steps was {old} and is now {new}, so the schedule ends there: the learning "
-                f"rate of step {step + 1} is {after(step):.3g} in place of {before(step):.3g}, "
-                f"and the last will be {after(new - 1):.3g}."
+                f"--steps was {old} and is now {new}, so the schedule ends there. The learning "
+                f"rate of step {step + 1} {change}, and the last will be {after(new - 1):.3g}."
             )
 
 
