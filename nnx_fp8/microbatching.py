@@ -36,6 +36,7 @@ def accumulate(
     arguments = _Arguments(args, kwargs, differentiated, count)
     shares = _shares(arguments, weight)
     graphdef, state = nnx.split(arguments.nodes, graph=True)
+    untouched: set[tuple] = set()  # plain arrays, which may lie in a tuple that cannot be updated
 
     def run(state: Any, share: jax.Array, slices: list) -> tuple[Any, Result]:
         nodes = nnx.merge(graphdef, state, copy=True)
@@ -44,7 +45,9 @@ def accumulate(
             unweighted = result._replace(aux=None)
             unweighted = jax.tree.map(lambda x: jnp.where(share > 0, x, 0), unweighted)
             result = unweighted._replace(aux=result.aux)
-        return nnx.state(nodes, graph=True), result
+        after, before = nnx.state(nodes, graph=True), dict(nnx.to_flat_state(state))
+        untouched.update(path for path, x in nnx.to_flat_state(after) if x is before.get(path))
+        return after, result
 
     def body(carry: Any, inputs: Any) -> tuple[Any, Any]:
         state, grads, observed = carry
@@ -62,7 +65,7 @@ def accumulate(
         )
     sums: Any = jax.tree.map(_zeros, (first.grads, first.observed))
     (state, grads, observed), (losses, aux) = lax.scan(body, (state, *sums), inputs)
-    nnx.update(arguments.nodes, state)
+    nnx.update(arguments.nodes, nnx.filter_state(state, lambda path, _: path not in untouched))
     return Result(
         loss=losses.sum(),
         aux=jax.tree.map(lambda x: _merge(x, shares, arguments.rows // count), aux),
@@ -75,15 +78,15 @@ class _Arguments:
     """A call's leaves, sorted into NNX objects, arrays to slice, and values to pass whole."""
 
     def __init__(self, args: tuple, kwargs: dict, differentiated: Collection[int], count: int):
-        leaves, self.treedef = jax.tree.flatten_with_path((args, kwargs), is_leaf=_is_node)
+        leaves, self.treedef = jax.tree.flatten_with_path((args, kwargs), is_leaf=is_node)
         self.leaves = [leaf for _, leaf in leaves]
-        self.node_at = [i for i, leaf in enumerate(self.leaves) if _is_node(leaf)]
+        self.node_at = [i for i, leaf in enumerate(self.leaves) if is_node(leaf)]
         self.nodes = [self.leaves[i] for i in self.node_at]
         self.count = count
         self.not_data = {
             i
             for i, arg in enumerate(args)
-            if i in differentiated or any(map(_is_node, jax.tree.leaves(arg, is_leaf=_is_node)))
+            if i in differentiated or any(map(is_node, jax.tree.leaves(arg, is_leaf=is_node)))
         }
         sliced = {
             i: (("args", "kwargs")[path[0].idx] + jax.tree_util.keystr(path[1:]), leaf)
@@ -102,7 +105,7 @@ class _Arguments:
     def data(self, slices: Sequence) -> tuple[list, dict]:
         args, kwargs = self.rebuild(self.nodes, slices)
         data = [arg for i, arg in enumerate(args) if i not in self.not_data]
-        return data, {name: arg for name, arg in kwargs.items() if not _is_node(arg)}
+        return data, {name: arg for name, arg in kwargs.items() if not is_node(arg)}
 
 
 def _shares(arguments: _Arguments, weight: Callable[..., Any] | None) -> jax.Array:
@@ -167,7 +170,7 @@ def _zeros(like: jax.ShapeDtypeStruct) -> jax.Array:
     return lax.full_like(like, 0, jnp.promote_types(like.dtype, jnp.float32))
 
 
-def _is_node(x: Any) -> bool:
+def is_node(x: Any) -> bool:
     return isinstance(x, nnx.Pytree | nnx.Variable)
 
 

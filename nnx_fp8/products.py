@@ -50,12 +50,20 @@ def product(
 def _block_scaled_dot(
     a: Quantized, b: Quantized, dims: lax.DotDimensionNumbers, dtype: DTypeLike
 ) -> jax.Array:
-    assert a.block is not None and b.block is not None
+    def padded(q: Quantized) -> tuple[jax.Array, jax.Array]:
+        # XLA finds no kernel for some shapes unless the scales come in whole fours.
+        assert q.block is not None
+        fours = [1 if size == 1 else 4 for size in q.block]
+        codes = pad_to_multiple(q.scale.view(jnp.uint8), fours)
+        data = pad_to_multiple(q.data, [n * size for n, size in zip(fours, q.block, strict=True)])
+        return data, codes.view(q.scale.dtype)
+
+    (lhs, lhs_scale), (rhs, rhs_scale) = padded(a), padded(b)
     return lax.scaled_dot(
-        pad_to_multiple(a.data, a.block),
-        pad_to_multiple(b.data, b.block),
-        lhs_scale=a.scale,
-        rhs_scale=b.scale,
+        lhs,
+        rhs,
+        lhs_scale=lhs_scale,
+        rhs_scale=rhs_scale,
         dimension_numbers=dims,
         preferred_element_type=dtype,
     )

@@ -23,6 +23,9 @@ from nnx_fp8.training.mesh import create, make_mesh
 from nnx_fp8.training.processes import say
 from nnx_fp8.training.settings import check_settings
 
+# Stored with a run, so that the other scripts find its held-out data again.
+_ORIGIN = ("data", "val_data", "val_fraction", "encoding", "text_field")
+
 
 class Job:
     """One launch of a training script. Creating it checks the flags and finds the devices."""
@@ -109,7 +112,9 @@ class Job:
         elif self.source:
             self._initialize(model, optimizer, images)
 
-        groups = (self.options, _with_absolute_paths(data_options), self.config)
+        data_options = _with_absolute_paths(data_options)
+        origin = {name: value for name, value in vars(data_options).items() if name in _ORIGIN}
+        groups = (self.options, data_options, self.config)
         groups += (self.optimizer_config, model_config, self.recipe)  # type: ignore[assignment]
         total = summed(lambda model, batch: model.score(batch), eval_batches)
         result = train(
@@ -121,7 +126,7 @@ class Job:
             evaluate=lambda model: _averages(total(model)),
             throughput=throughput,
             settings=settings,
-            metadata=describe(model, tokenizer=tokenizer, images=images),
+            metadata=describe(model, tokenizer=tokenizer, images=images, data=origin),
             files={"config.yaml": self.flags.to_yaml(groups, derived)},
         )
         return model if result.history and result.step == self.config.steps else None

@@ -45,6 +45,8 @@ def train_gpt(flags: Flags) -> None:
 
     job = Job(flags)
     options, config = flags.build(TextOptions), job.model_config(GPTConfig)
+    if job.source and "context" not in flags.given:  # A pretrained one may be far too long.
+        config = dataclasses.replace(config, context=min(config.context, 1024))
     inherited = job.source and job.source.tokenizer
     text = data.load_text(
         options.data,

@@ -16,3 +16,10 @@ jax.config.update("jax_num_cpu_devices", 8)
 def _private_cache(tmp_path_factory):
     """Keeps downloads, prepared data and compiled programs out of the user's cache."""
     os.environ["NNX_FP8_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def _compile_quickly(request):
+    """Most tests run each program once, so optimizing its machine code would double their time."""
+    wanted = any(map(request.node.get_closest_marker, ("optimized", "compiled", "download", "gpu")))
+    jax.config.update("jax_disable_most_optimizations", not wanted)

@@ -17,7 +17,7 @@ from jax.typing import DTypeLike
 
 from nnx_fp8 import autodiff, conversion, hardware, tiles
 from nnx_fp8.errors import UserError
-from nnx_fp8.layers.base import OPERANDS, Fp8Layer
+from nnx_fp8.layers.base import OPERANDS, Fp8Layer, layers_in
 from nnx_fp8.matmul import Histories, Plan, cast_operand
 from nnx_fp8.meta import Fp8Meta
 from nnx_fp8.recipes import DelayedScaling, Operand, Recipe
@@ -70,8 +70,6 @@ def tapped_copy(model: nnx.Module, candidates: Sequence[Recipe] = ()) -> tuple[A
         if part is not None and part.recipe is not None:
             taps[path] = Tap(part, candidates, conversion.stack_shape(layer))
             part._plan = nnx.data(taps[path])  # type: ignore[method-assign]
-    if not taps:
-        raise UserError("The model has no FP8 layer to measure. Choose a recipe.")
     return copy, taps
 
 
@@ -86,21 +84,32 @@ def run(loss_fn: Callable, model: Any, *batch: Any, wrt: Any = Sums, **options: 
     return step(model, *batch)
 
 
-def saturation(
-    loss_fn: Callable, model: nnx.Module, batch: Any, **options: Any
-) -> dict[str, jax.Array]:
-    """For each kind of operand, the largest share that any layer clips, and flushes to zero."""
-    copy, taps = tapped_copy(model)
-    copy.train()
-    nnx.update(copy, run(loss_fn, copy, batch, **options)[1])
+def saturation_meter(
+    loss_fn: Callable, model: nnx.Module, **options: Any
+) -> Callable[[Any], dict[str, jax.Array]]:
+    """A function of a batch: the largest shares that any layer would now clip and flush."""
 
-    def worst(operand: Operand, what: str) -> jax.Array:
-        sums = [(t.sums[f"{operand}_{what}"], t.sums[f"{operand}_count"]) for t in taps.values()]
-        return jnp.array(
-            [(part[...] / jnp.maximum(all_[...], 1)).max() for part, all_ in sums]
-        ).max()
+    @jax.jit(static_argnums=0)
+    def measure(graphdef: nnx.GraphDef, state: nnx.State, batch: Any) -> dict[str, jax.Array]:
+        copy, taps = tapped_copy(nnx.merge(graphdef, state))
+        copy.train()
+        nnx.update(copy, run(loss_fn, copy, batch, **options)[1])
 
-    return {f"{o}_{what}": worst(o, what) for o in OPERANDS for what in ("clipped", "flushed")}
+        def share(tap: Tap, operand: Operand, what: str) -> jax.Array:
+            count = jnp.maximum(tap.sums[f"{operand}_count"][...], 1)
+            return jnp.max(tap.sums[f"{operand}_{what}"][...] / count)
+
+        return {
+            f"{operand}_{what}": jnp.array([share(t, operand, what) for t in taps.values()]).max()
+            for operand in OPERANDS
+            for what in ("clipped", "flushed")
+        }
+
+    if not any(layers_in(model)):
+        raise UserError(
+            "There is no FP8 layer to watch. Choose a recipe, or drop saturation_every."
+        )
+    return lambda batch: measure(*nnx.split(model, graph=True), batch)
 
 
 @dataclasses.dataclass(frozen=True)

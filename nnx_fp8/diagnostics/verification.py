@@ -14,6 +14,7 @@ from flax import nnx
 from nnx_fp8 import conversion, hardware
 from nnx_fp8.diagnostics import hlo, offline
 from nnx_fp8.diagnostics.tables import Tabular
+from nnx_fp8.microbatching import is_node
 
 Status = Literal["fp8", "fallback", "unconfirmed", "not meant"]
 
@@ -63,7 +64,7 @@ def verify(fn: Callable[..., Any], *args: Any, target: str | None = None) -> Ver
 
     Args:
         fn: A model, or any function of one, such as a training step or `fp8.grad(loss_fn)`.
-        *args: Its arguments. Layers are known by path only in models that are passed here.
+        *args: Its arguments, or their shapes. Layers are known by path only in these models.
         target: "h100", "h200", "b200", "l40s" or "a100", which need not be present. By default,
             this machine's device.
     """
@@ -89,11 +90,16 @@ def _lower(fn: Callable, args: tuple, target: str | None) -> tuple[jax.stages.Lo
         fn, args = fn.__func__, (owner, *args)  # type: ignore[attr-defined]
     elif isinstance(fn, nnx.Module):
         fn, args = type(fn).__call__, (fn, *args)
+    # NNX would take a bare shape for a constant, so each travels in a Variable.
+    args = jax.tree.map(
+        lambda x: _Shape(x) if isinstance(x, jax.ShapeDtypeStruct) else x, args, is_leaf=is_node
+    )
     graphdef, state = nnx.split(args, graph=True)
     names: list[str] = []
 
     def labelled(state: nnx.State) -> Any:
         args = nnx.merge(graphdef, state)
+        args = jax.tree.map(lambda x: x[...] if type(x) is _Shape else x, args, is_leaf=is_node)
         models = [arg for arg in args if any(conversion.matmul_layers(arg))]
         for path, layer in conversion.matmul_layers(models if len(models) != 1 else models[0]):
             _label(layer, f"layer{len(names)}_label")
@@ -104,6 +110,10 @@ def _lower(fn: Callable, args: tuple, target: str | None) -> tuple[jax.stages.Lo
     if target is None:
         return jax.jit(labelled).lower(state), names
     return offline.lower_for(target, labelled, state), names
+
+
+class _Shape(nnx.Variable):
+    """Holds an argument that is only a shape."""
 
 
 def _label(layer: Any, label: str) -> None:

@@ -28,6 +28,8 @@ class TrainConfig:
     """Steps between the lines of metrics.jsonl."""
     eval_every: int = 500
     """Steps between evaluations. The last step is always evaluated."""
+    saturation_every: int | None = None
+    """Steps between logs of the shares that FP8 clips and flushes to zero. None: never."""
     checkpoint_every: int = 500
     """Steps between checkpoints. The last step and the best so far are always saved."""
     keep_checkpoints: int = 3
@@ -44,6 +46,7 @@ class TrainConfig:
             "microbatches",
             "log_every",
             "eval_every",
+            "saturation_every",
             "checkpoint_every",
             "keep_checkpoints",
             "max_skipped_steps",

@@ -14,6 +14,7 @@ import optax
 from flax import nnx
 from jax.sharding import Mesh
 
+from nnx_fp8.diagnostics.taps import saturation_meter
 from nnx_fp8.errors import UserError
 from nnx_fp8.training import checkpoints, processes
 from nnx_fp8.training.batches import Batches, Dataset
@@ -78,6 +79,7 @@ def train(
     """
     mesh = (None if config.mesh else mesh_of(model)) or make_mesh(config.mesh)
     optimizer = _placed_optimizer(model, optimizer, mesh)
+    accumulation = {"microbatches": config.microbatches, "microbatch_weight": microbatch_weight}
 
     with contextlib.ExitStack() as stack:
         batches = stack.enter_context(contextlib.closing(Batches(dataset, mesh, config.steps)))
@@ -90,21 +92,16 @@ def train(
             config=config,
             mesh=mesh,
             batches=batches,
-            stepper=Stepper(
-                model,
-                optimizer,
-                loss_fn,
-                mesh,
-                microbatches=config.microbatches,
-                microbatch_weight=microbatch_weight,
-            ),
+            stepper=Stepper(model, optimizer, loss_fn, mesh, **accumulation),
             folder=stack.enter_context(RunFolder(config, files or {})) if config.out else None,
+            evaluate=evaluate,
+            saturation=saturation_meter(loss_fn, model, **accumulation)
+            if config.saturation_every
+            else None,
             callback=callback,
             settings=settings,
             metadata=metadata or {},
         )
-        if evaluate is not None:
-            loop.probes.append(_Probe(config.eval_every, lambda _: _validate(evaluate, model)))
         if loop.start():
             loop.run(throughput)
     return TrainResult(loop.step, loop.history)
@@ -132,15 +129,6 @@ def _validate(evaluate: Callable[[Any], Mapping[str, Any]], model: nnx.Module) -
     return {f"val_{name.removeprefix('val_')}": float(value) for name, value in scores.items()}
 
 
-@dataclasses.dataclass(frozen=True)
-class _Probe:
-    """Extra metrics of the model, taken every so many steps and after the last."""
-
-    every: int
-    measure: Callable[[Any], Record]
-    """Takes the step's batch."""
-
-
 @dataclasses.dataclass(kw_only=True)
 class _Loop:
     model: nnx.Module
@@ -150,10 +138,11 @@ class _Loop:
     batches: Batches
     stepper: Stepper
     folder: RunFolder | None
+    evaluate: Callable[[Any], Mapping[str, Any]] | None
+    saturation: Callable[[Any], Metrics] | None
     callback: Callable[[Record], object] | None
     settings: Mapping[str, Any]
     metadata: Mapping[str, Any]
-    probes: list[_Probe] = dataclasses.field(default_factory=list)
     interrupts: Interrupts = dataclasses.field(default_factory=Interrupts)
     history: list[Record] = dataclasses.field(default_factory=list)
     step_seconds: list[float] = dataclasses.field(default_factory=list)
@@ -228,15 +217,19 @@ class _Loop:
         for step in range(self.first, self.last + 1):
             if self._must_stop(step) or (batch := self.batches.next()) is None:
                 break
+            measured: Metrics = {}
+            if self.saturation and self._due(step, self.config.saturation_every):
+                self._release()  # Before the step, whose amaxes would hide what it clipped.
+                measured = self.saturation(batch)
             with self.interrupts.shield():
-                previous, running = running, self.stepper(batch)
+                previous, running = running, self.stepper(batch) | measured
             if previous is not None:
-                self._finish_step(previous, None, progress)
+                self._finish_step(previous, progress)
             if self._needs_model(step):
-                self._finish_step(running, batch, progress)
+                self._finish_step(running, progress)
                 running = None
         if running is not None:
-            self._finish_step(running, None, progress)
+            self._finish_step(running, progress)
         return batch is None
 
     def _must_stop(self, step: int) -> bool:
@@ -248,24 +241,25 @@ class _Loop:
             self.interrupts.received = signals[0]
         return any(wish or number for wish, number in votes)
 
-    def _due(self, step: int, every: int) -> bool:
-        return step % every == 0 or step == self.config.steps
+    def _due(self, step: int, every: int | None) -> bool:
+        return every is not None and (step % every == 0 or step == self.config.steps)
 
     def _needs_model(self, step: int) -> bool:
         return (
-            any(self._due(step, probe.every) for probe in self.probes)
+            (self.evaluate is not None and self._due(step, self.config.eval_every))
             or (self.folder is not None and self._due(step, self.config.checkpoint_every))
             or (self.callback is not None and self._due(step, self.config.log_every))
         )
 
-    def _finish_step(self, metrics: Metrics, batch: Any, progress: Progress) -> None:
+    def _finish_step(self, metrics: Metrics, progress: Progress) -> None:
         record = self._read(metrics)
         if needs_model := self._needs_model(self.step):
             self._release()
-        probes = [probe for probe in self.probes if self._due(self.step, probe.every)]
-        for probe in probes:
-            record |= probe.measure(batch)
-        logged = bool(probes) or self._due(self.step, self.config.log_every)
+        intervals = self.config.log_every, self.config.saturation_every
+        logged = any(self._due(self.step, every) for every in intervals)
+        if self.evaluate is not None and self._due(self.step, self.config.eval_every):
+            record |= _validate(self.evaluate, self.model)
+            logged = True
         progress.show(record, logged=logged)
         if logged:
             self._log(record)

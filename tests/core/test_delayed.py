@@ -134,6 +134,7 @@ def test_a_spike_is_clipped_recorded_and_then_right():
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 @pytest.mark.parametrize("assume_warm", [False, True])
 @pytest.mark.parametrize("rows", [24, 24 * 64])  # XLA reduces large arrays another way
+@pytest.mark.optimized
 def test_a_non_finite_input_shows_and_is_not_recorded(bad, assume_warm, rows):
     layer, x = warmed(), np.resize(X, (rows, 32))
     step = nnx.jit(fp8.value_and_grad(total, assume_warm=assume_warm))

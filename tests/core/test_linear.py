@@ -18,6 +18,7 @@ every_recipe = pytest.mark.parametrize("recipe", RECIPES)
 
 
 @pytest.mark.parametrize("recipe", ["current", "rowwise", "mxfp8"])
+@pytest.mark.optimized
 def test_products_equal_torchao(recipe):
     ref = np.load(oracle.REFERENCE / "torchao.npz")
     actual = products(linear(ref["kernel"], recipe), ref["x"], ref["dy"])
@@ -83,6 +84,7 @@ def test_zeros_and_a_zero_kernel_that_still_learns(recipe):
 
 
 @every_recipe
+@pytest.mark.optimized
 def test_an_amax_of_1e_minus_37(recipe):
     x, w = np.sign(X) * np.float32(1e-37), W * 100
     layer = linear(w, recipe)
@@ -140,6 +142,7 @@ def test_strict_promotion_is_respected():
 
 
 @pytest.mark.parametrize("recipe", ["rowwise", "block", "mxfp8"])
+@pytest.mark.optimized
 def test_one_nan_reaches_exactly_the_outputs_that_depend_on_it(recipe):
     x = X.copy()
     x[3, 5] = np.nan

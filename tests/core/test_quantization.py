@@ -9,6 +9,7 @@ from oracle import assert_same, normal
 import nnx_fp8 as fp8
 from nnx_fp8.formats import FORMATS
 
+pytestmark = pytest.mark.optimized
 TORCHAO = dict(np.load(oracle.REFERENCE / "torchao.npz"))
 
 

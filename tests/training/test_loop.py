@@ -25,7 +25,7 @@ from toy_training import (
 )
 
 import nnx_fp8 as fp8
-from nnx_fp8.training import TrainConfig, read_metadata, step, storage
+from nnx_fp8.training import TrainConfig, read_metadata, step, storage, train
 
 
 def test_it_computes_what_a_hand_written_loop_does():
@@ -341,3 +341,23 @@ def test_progress_is_a_bar_on_a_terminal(monkeypatch):
     monkeypatch.setattr(rich.console, "Console", lambda: terminal)
     fit(Line(), throughput=("rows", 8))
     assert all(part in screen.getvalue() for part in ("━", "step 6/6", "rows/s", "left"))
+
+
+def test_saturation_is_that_of_the_step_itself_and_changes_nothing():
+    x = np.random.default_rng(0).normal(size=(8, 4)).astype(np.float32)
+    data = grain.MapDataset.source([x, 3 * x, 3 * x])
+
+    def run(recipe="delayed", **options):
+        layer = fp8.Fp8Linear(4, 4, recipe=recipe, rngs=nnx.Rngs(0))
+        config = TrainConfig(steps=3, microbatches=2, **options)
+        return layer, train(layer, optax.sgd(0.01), lambda m, x: (m(x) ** 2).mean(), data, config)
+
+    watched, result = run(saturation_every=2)
+    clipped = {record["step"]: record["input_clipped"] for record in result.history}
+    assert clipped == {2: np.mean(np.abs(3 * x) > np.abs(x).max()), 3: 0}
+    assert clipped[2] > 0
+    unwatched, result = run()
+    assert "input_clipped" not in result.history[-1]
+    assert_same_bits(arrays_of(watched), arrays_of(unwatched))
+    with pytest.raises(fp8.UserError, match="no FP8 layer to watch"):
+        run(None, saturation_every=1)
