@@ -3,7 +3,7 @@
 import dataclasses
 import fnmatch
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -69,7 +69,7 @@ def convert(
       layers.0
     """
     resolved = resolve(recipe)
-    layers = dict(matmul_layers(model))
+    layers = matmul_layers(model)
     if not layers:
         raise UserError(
             "This model has no nnx.Linear, nnx.LinearGeneral, nnx.Einsum or FP8 layer to "
@@ -91,12 +91,12 @@ def convert(
     return report
 
 
-def matmul_layers(model: Any) -> Iterator[tuple[str, nnx.Module]]:
-    """Each layer that multiplies by a kernel, once, with its path. A hook counts as its layer."""
-    for path, node in nnx.iter_graph(model, graph=True):
-        is_hook = path_name(path) != ".".join(map(str, path))
-        if isinstance(node, (Fp8Layer, *_STOCK_LAYERS, *_NO_FP8_FORM)) and not is_hook:
-            yield path_name(path), node
+def matmul_layers(model: Any) -> dict[str, nnx.Module]:
+    """Each layer that multiplies by a kernel, once, by its path. A hook counts as its layer."""
+    kinds = (Fp8Layer, *_STOCK_LAYERS, *_NO_FP8_FORM)
+    found = [(p, node) for p, node in nnx.iter_graph(model, graph=True) if isinstance(node, kinds)]
+    hooks = {id(getattr(node, hook_name(node), None)) for _, node in found}
+    return {path_name(path): node for path, node in found if id(node) not in hooks}
 
 
 def fp8_part(layer: nnx.Module) -> Fp8Layer | None:

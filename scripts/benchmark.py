@@ -13,7 +13,9 @@ from nnx_fp8.errors import Fp8Warning, UserError
 from nnx_fp8.recipes import RECIPES, resolve
 from nnx_fp8.scripts import arguments
 
-Suite = Literal["linear", "mlp", "gpt", "vit", "eager", "loop", "depth", "kept", "accuracy"]
+Suite = Literal[
+    "linear", "mlp", "gpt", "vit", "eager", "loop", "depth", "kept", "llama", "accuracy"
+]
 
 
 def benchmark(
@@ -21,6 +23,7 @@ def benchmark(
     recipes: tuple[str, ...] = (),
     target: Literal["a100", "l40s", "h100", "h200", "b200"] | None = None,
     shapes: tuple[str, ...] = (),
+    peers: bool = True,
     seconds: float = 5.0,
     minutes: float = 6.0,
     out: Path = Path("runs/benchmark"),
@@ -29,11 +32,12 @@ def benchmark(
 
     Args:
         suites: linear, mlp, gpt and vit race a training step against the baseline, Flax and Qwix.
-            eager, loop and depth time overheads. kept gives the bytes saved for the backward
-            pass, and accuracy each recipe's error.
+            eager, loop and depth time overheads. With --target, kept gives the bytes saved for
+            the backward pass, and llama the memory of 8 GPUs. accuracy gives each recipe's error.
         recipes: By default those that the GPU runs natively, or else all.
         target: Compile for this GPU instead of running. Times are then modelled.
         shapes: For the linear suite, as ROWSxINxOUT, from small to large.
+        peers: Include Flax, and Qwix and PyTorch where they are installed.
         seconds: How long to time each workload.
         minutes: Start no further workload after this long.
         out: A folder for results.json and ratios.png.
@@ -60,7 +64,9 @@ def benchmark(
     for suite in suites:
         start = len(rows)
         with warnings.catch_warnings(action="ignore", category=Fp8Warning):  # said above
-            for table in runner.run(suite, chosen, target=target, shapes=sweep, seconds=seconds):
+            for table in runner.run(
+                suite, chosen, target=target, shapes=sweep, seconds=seconds, with_peers=peers
+            ):
                 print("", report.table(table), sep="\n", flush=True)
                 rows += [{"suite": suite, **row} for row in table]
                 _write(out, title, rows)

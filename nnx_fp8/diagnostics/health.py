@@ -149,7 +149,7 @@ def diagnose(
     # The copies are ours, so each can hold its gradient in place of its values.
     nnx.update(tapped, exact)
     nnx.update(subject, rounded)
-    copies = [dict(conversion.matmul_layers(copy)) for copy in (tapped, subject)]
+    copies = [conversion.matmul_layers(copy) for copy in (tapped, subject)]
     layers = [
         layer
         for path, tap in found.items()

@@ -65,7 +65,7 @@ class Tap(nnx.Module):
 def tapped_copy(model: nnx.Module, candidates: Sequence[Recipe] = ()) -> tuple[Any, dict[str, Tap]]:
     """A copy of `model` with a tap on each FP8 layer, and those taps by the layers' paths."""
     copy, taps = nnx.clone(model, graph=True), {}
-    for path, layer in list(conversion.matmul_layers(copy)):
+    for path, layer in conversion.matmul_layers(copy).items():
         part = conversion.fp8_part(layer)
         if part is not None and part.recipe is not None:
             taps[path] = Tap(part, candidates, conversion.stack_shape(layer))

@@ -100,8 +100,9 @@ def _lower(fn: Callable, args: tuple, target: str | None) -> tuple[jax.stages.Lo
     def labelled(state: nnx.State) -> Any:
         args = nnx.merge(graphdef, state)
         args = jax.tree.map(lambda x: x[...] if type(x) is _Shape else x, args, is_leaf=is_node)
-        models = [arg for arg in args if any(conversion.matmul_layers(arg))]
-        for path, layer in conversion.matmul_layers(models if len(models) != 1 else models[0]):
+        models = [arg for arg in args if conversion.matmul_layers(arg)]
+        layers = conversion.matmul_layers(models[0] if len(models) == 1 else models)
+        for path, layer in layers.items():
             _label(layer, f"layer{len(names)}_label")
             names.append(path or "(the model)")
         # With the new state, or a step that returns only its loss would lose its backward pass.

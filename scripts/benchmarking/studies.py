@@ -10,11 +10,15 @@ import numpy as np
 from flax import nnx
 
 import nnx_fp8 as fp8
-from nnx_fp8.diagnostics import offline
+from nnx_fp8.diagnostics import hlo, offline
 from nnx_fp8.diagnostics.selfcheck import decibels
-from nnx_fp8.models import GPT
+from nnx_fp8.models import GPT, GPT_PRESETS, GPTConfig
+from nnx_fp8.recipes import RecipeLike
 from nnx_fp8.scripts.benchmarking import workloads
 from nnx_fp8.scripts.benchmarking.measuring import Row, interleaved
+from nnx_fp8.training import mesh as meshes
+from nnx_fp8.training.config import OptimizerConfig
+from nnx_fp8.training.optimizer import adamw
 from nnx_fp8.training.step import make_step, state_arrays
 
 
@@ -110,6 +114,39 @@ def kept(target: str, recipes: Sequence[str], tokens: int = 8192) -> Iterator[Ro
     for recipe, mib in sizes.items():
         row = {"workload": f"input {tokens}x4096", "contender": recipe}
         yield {**row, "kept_mib": mib, "ratio": mib / sizes["none"]}
+
+
+def llama(target: str, recipes: Sequence[str]) -> Iterator[Row]:
+    """The memory of each of 8 GPUs in a Llama-3-8B step under FSDP."""
+    for recipe in ("none", *recipes):
+        program = hlo.inspect(lowered_step(target, GPT_PRESETS["llama3-8b"], recipe, 8).compile())
+        yield {
+            "workload": "gpt llama3-8b, fsdp=8",
+            "contender": recipe,
+            "fp8_matmuls": program.fp8_matmuls,
+            "fp8_all_gathers": sum(dtype.startswith("f8") for dtype, _ in program.all_gathers),
+            "temp_mib": program.temp_mib,
+            "peak_mib": program.total_mib,
+        }
+
+
+def lowered_step(
+    target: str, config: GPTConfig, recipe: RecipeLike, devices: int = 1
+) -> jax.stages.Lowered:
+    """The trainer's own step once it is warm, with one sequence for each GPU."""
+    mesh = meshes.make_mesh(f"fsdp={devices}", offline.gpu_devices(target, devices))
+    assert mesh is not None
+
+    def build() -> tuple[GPT, nnx.Optimizer]:
+        model = GPT(config, recipe, rngs=nnx.Rngs(0))
+        return model, nnx.Optimizer(model, adamw(OptimizerConfig(), 1000), wrt=nnx.Param)
+
+    model, optimizer = meshes.abstract(build, mesh)
+    sharding = jax.NamedSharding(mesh, jax.P("fsdp"))
+    ids = jax.ShapeDtypeStruct((devices, config.context), jnp.int32, sharding=sharding)
+    step = jax.jit(make_step(model, optimizer, GPT.loss, assume_warm=True), donate_argnums=0)
+    with meshes.using(mesh):
+        return step.lower(state_arrays(model, optimizer), {"inputs": ids, "targets": ids})
 
 
 def accuracy(recipes: Sequence[str]) -> Iterator[Row]:

@@ -18,6 +18,7 @@ def run(
     target: str | None,
     shapes: Sequence[tuple[int, int, int]],
     seconds: float,
+    with_peers: bool,
 ) -> Iterator[list[Row]]:
     """Yields a table at a time, so that the caller can stop when its time is up."""
     if suite not in RACES:
@@ -28,7 +29,8 @@ def run(
     small = target is None and device.platform == "cpu"
     dtype = "float32" if small else "bfloat16"
     # Our MLP saves traffic even without FP8, and that gain must not pass for FP8's.
-    contenders = [BASELINE, *["none"] * (suite == "mlp"), *recipes, *peers.installed()]
+    contenders = [BASELINE, *["none"] * (suite == "mlp"), *recipes]
+    contenders += peers.installed() if with_peers else []
 
     sweep = [(768, 128, 512), (2048, 768, 3072)] if small else _GPU_SWEEP
     for shape in (shapes or sweep) if suite == "linear" else [None]:
@@ -36,7 +38,7 @@ def run(
         if target:
             rows = measuring.modelled(target, workload, contenders)
         else:
-            torch = shape and device.fp8 and peers.torch_matmuls(shape)
+            torch = with_peers and shape and device.fp8 and peers.torch_matmuls(shape)
             extra = {"torch, matmuls only": torch} if torch else {}
             rows = measuring.timed(workload, contenders, seconds, extra)
         yield [{**row, "basis": "modelled" if target else "run"} for row in rows]
@@ -63,10 +65,10 @@ def _whole(suite: str, small: bool, offline: bool) -> workloads.Workload:
 
 
 def _study(suite: str, recipes: Sequence[str], target: str | None, seconds: float) -> Iterator[Row]:
-    if (suite == "kept") != bool(target):
+    if (suite in ("kept", "llama")) != bool(target):
         raise UserError(f"The suite {suite!r} {'runs without' if target else 'needs'} --target.")
     if target:
-        return studies.kept(target, recipes)
+        return (studies.kept if suite == "kept" else studies.llama)(target, recipes)
     if suite == "eager":
         return studies.eager(recipes, seconds)
     if suite == "accuracy":

@@ -152,3 +152,9 @@ def test_a_sharded_model_keeps_its_shardings():
         == jax.P(None, "model")
     )
     assert entries(layer.dot_general.input_meta) == [5]
+
+
+def test_a_hook_of_ones_own_module_is_converted_too():
+    model = nnx.Dict(mixer=nnx.Dict(dot_general=fp8.Fp8DotGeneral("delayed")))
+    assert fp8.convert(model, "rowwise").converted == ["mixer"]
+    assert model.mixer.dot_general.recipe == fp8.RowwiseScaling()

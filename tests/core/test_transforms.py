@@ -229,3 +229,20 @@ def test_a_use_under_stop_gradient_is_not_observed():
     layer = linear(W)
     fp8.grad(lambda m: (m(XS[0]) * lax.stop_gradient(m(XS[1]))).sum())(layer)
     assert entries(layer.input_meta) == [1]
+
+
+@pytest.mark.parametrize("recipe", ["delayed", "mxfp8"])
+def test_an_explicitly_sharded_contraction_takes_out_sharding(recipe):
+    def step(layer, x, **options):
+        return fp8.value_and_grad(lambda m, x: (m(x, **options) ** 2).sum(), argnums=(0, 1))(
+            layer, x
+        )
+
+    expected = step(linear(W, recipe), XS)
+    with jax.set_mesh(mesh_of(AxisType.Explicit, (2, 2), ("data", "model"))):
+        layer = linear(W, recipe)
+        layer.kernel.set_value(jax.device_put(W, P("model")))
+        x = jax.device_put(XS, P(None, "data", "model"))
+        actual = nnx.jit(lambda m, x: step(m, x, out_sharding=P(None, "data")))(layer, x)
+    assert_same(tuple(jax.tree.leaves(actual)), tuple(jax.tree.leaves(expected)))
+    assert actual[1][1].sharding == x.sharding

@@ -61,7 +61,9 @@ def test_bad_flags_get_a_short_error(flags, capsys):
 
 @pytest.mark.compiled
 def test_a_target_gives_modelled_rows(tmp_path):
-    flags = "--target b200 --suites linear --shapes 8192x4096x4096 --recipes delayed --out"
+    flags = (
+        "--target b200 --suites linear --shapes 8192x4096x4096 --recipes delayed --no-peers --out"
+    )
     benchmark.main([*flags.split(), str(tmp_path)])
     rows = {row["contender"]: row for row in rows_in(tmp_path) if row["path"] == "cublas"}
     assert (rows["baseline"]["fp8_matmuls"], rows["delayed"]["fp8_matmuls"]) == (0, 3)

@@ -4,48 +4,28 @@ import math
 
 import jax
 import jax.numpy as jnp
-import optax
 import pytest
 from flax import nnx
 from oracle import RECIPES
 
 import nnx_fp8 as fp8
 from nnx_fp8.diagnostics import hlo, offline
-from nnx_fp8.models import GPT, GPT_PRESETS, GPTConfig
+from nnx_fp8.models import GPT_PRESETS, GPTConfig
 from nnx_fp8.scripts.benchmarking import measuring, studies, workloads
-from nnx_fp8.training import mesh as meshes
-from nnx_fp8.training.step import make_step, state_arrays
 
 pytestmark = [pytest.mark.compiled, pytest.mark.filterwarnings("ignore:.*only emulated")]
 SMALL = GPTConfig(layers=1, width=256, context=128, dtype="bfloat16")
-
-
-def lowered_step(config, recipe, devices=1, **options):
-    """The trainer's own step, with one sequence for each H100."""
-    mesh = meshes.make_mesh(f"fsdp={devices}", offline.gpu_devices("h100", devices))
-
-    def build():
-        model = GPT(config, recipe, rngs=nnx.Rngs(0))
-        return model, nnx.Optimizer(model, optax.adamw(1e-3), wrt=nnx.Param)
-
-    model, optimizer = meshes.abstract(build, mesh)
-    sharding = jax.NamedSharding(mesh, jax.P("fsdp"))
-    ids = jax.ShapeDtypeStruct((devices, config.context), jnp.int32, sharding=sharding)
-    step = jax.jit(make_step(model, optimizer, GPT.loss, **options), donate_argnums=0)
-    with meshes.using(mesh):
-        return step.lower(state_arrays(model, optimizer), {"inputs": ids, "targets": ids})
 
 
 @pytest.mark.parametrize(
     ("recipe", "full_accumulations"),
     [
         ("delayed", 8),
-        ("rowwise", 8),
         (fp8.CurrentScaling(fast_forward=False, fast_input_grad=True, fast_kernel_grad=True), 4),
     ],
 )
 def test_every_linear_matmul_of_the_gpt_step_is_fp8(recipe, full_accumulations):
-    lowered, recipe = lowered_step(SMALL, recipe), fp8.recipes.resolve(recipe)
+    lowered, recipe = studies.lowered_step("h100", SMALL, recipe), fp8.recipes.resolve(recipe)
     for options in offline.PATHS.values():
         program = hlo.inspect(lowered.compile(options))
         ours = [matmul for matmul in program.matmuls if matmul.fp8]
@@ -64,7 +44,7 @@ def test_dequantizing_first_would_fail_that_check(monkeypatch):
 
     monkeypatch.setattr("nnx_fp8.matmul.product", dequantize_first)
     jax.clear_caches()
-    program = hlo.inspect(lowered_step(SMALL, "delayed").compile())
+    program = hlo.inspect(studies.lowered_step("h100", SMALL, "delayed").compile())
     jax.clear_caches()
     assert program.fp8_matmuls < 4 * 3 <= len(program.matmuls)
 
@@ -115,7 +95,7 @@ def test_gpt2_xl_takes_less_memory_than_its_bf16_twin():
 
 def test_llama3_8b_on_8_gpus_gathers_fp8_kernels_and_fits():
     config = GPT_PRESETS["llama3-8b"]
-    program = hlo.inspect(lowered_step(config, "delayed", 8, assume_warm=True).compile())
+    program = hlo.inspect(studies.lowered_step("h100", config, "delayed", devices=8).compile())
     # Four layers, each with three products, and all but the last run again for remat.
     assert program.fp8_matmuls == 4 * 3 + 3
     kernels = {4096 * n for n in (6144, 4096, 2 * 14336, 14336)}

@@ -5,6 +5,8 @@ import os
 import signal
 import socket
 import subprocess
+import sys
+from pathlib import Path
 
 import kill_at_random
 import numpy as np
@@ -62,6 +64,16 @@ def wait_for(process, start):
             return
         seen.append(line)
     pytest.fail("".join(seen))
+
+
+def test_a_new_process_resumes_a_model_of_ones_own_bit_for_bit(tmp_path):
+    for name, stop_at in [("whole", None), ("parts", 10), ("parts", None)]:
+        call = f"fit(Net(), {str(tmp_path / name)!r}, steps=20, stop_at={stop_at})"
+        command = [sys.executable, "-c", f"from toy_training import Net, fit; {call}"]
+        subprocess.run(command, cwd=Path(__file__).parents[1], check=True, timeout=TIMEOUT)
+    assert len(records(tmp_path / "whole")) == 20
+    assert records(tmp_path / "parts") == records(tmp_path / "whole")
+    assert_same_bits(saved_arrays(tmp_path / "parts"), saved_arrays(tmp_path / "whole"))
 
 
 def test_a_new_process_resumes_bit_for_bit(tmp_path):
