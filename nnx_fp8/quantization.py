@@ -35,8 +35,8 @@ class Quantized:
         values, scale = self.data.astype(jnp.float32), _to_float32(self.scale)
         if self.block is None:
             return (values * scale).astype(dtype)
-        blocks = _split(values, self.block) * _spread(scale)
-        return _join(blocks, values.shape).astype(dtype)
+        blocks = _split(values, self.block) * jnp.expand_dims(scale, _inner_axes(self.block))
+        return _join(blocks, values.shape, self.block).astype(dtype)
 
 
 def quantize(
@@ -116,8 +116,9 @@ class Scheme:
             axes.add(x.ndim - 2 if x.ndim - 1 in axes else x.ndim - 1)
         block = tuple(size if i in axes else 1 for i in range(x.ndim))
         blocks = _split(x, block)
-        q = self.by_amax(blocks, amax_of(blocks, range(1, blocks.ndim, 2)))
-        return Quantized(_join(q.data, x.shape), q.scale.reshape(q.scale.shape[::2]), block)
+        q = self.by_amax(blocks, amax_of(blocks, _inner_axes(block)))
+        scale = q.scale.squeeze(_inner_axes(block))
+        return Quantized(_join(q.data, x.shape, block), scale, block)
 
 
 def pad_to_multiple(x: jax.Array, multiples: Sequence[int]) -> jax.Array:
@@ -127,18 +128,24 @@ def pad_to_multiple(x: jax.Array, multiples: Sequence[int]) -> jax.Array:
 
 
 def _split(x: jax.Array, block: Sequence[int]) -> jax.Array:
-    """Turns each axis into two: which block, and where in the block."""
+    """Turns each blocked axis into two: which block, and where in the block.
+
+    The others get no axis of size 1, over which a CPU reduces many times more slowly.
+    """
     x = pad_to_multiple(x, block)
-    return x.reshape([n for size, b in zip(x.shape, block, strict=True) for n in (size // b, b)])
+    parts = [(size // b, b) if b > 1 else (size,) for size, b in zip(x.shape, block, strict=True)]
+    return x.reshape(sum(parts, ()))
 
 
-def _join(blocks: jax.Array, shape: Sequence[int]) -> jax.Array:
-    padded = [n * b for n, b in zip(blocks.shape[::2], blocks.shape[1::2], strict=True)]
+def _inner_axes(block: Sequence[int]) -> list[int]:
+    """The axes that `_split` adds."""
+    blocked = [axis for axis, size in enumerate(block) if size > 1]
+    return [axis + added for added, axis in enumerate(blocked, 1)]
+
+
+def _join(blocks: jax.Array, shape: Sequence[int], block: Sequence[int]) -> jax.Array:
+    padded = [size + -size % b for size, b in zip(shape, block, strict=True)]
     return blocks.reshape(padded)[tuple(slice(size) for size in shape)]
-
-
-def _spread(scale: jax.Array) -> jax.Array:
-    return jnp.expand_dims(scale, range(1, 2 * scale.ndim, 2))
 
 
 def _to_e8m0(scale: jax.Array) -> jax.Array:

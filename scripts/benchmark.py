@@ -45,9 +45,11 @@ def benchmark(
     import jax
 
     from nnx_fp8 import hardware
+    from nnx_fp8.scripts.allocator import reuse_freed_memory
     from nnx_fp8.scripts.benchmarking import report
     from nnx_fp8.scripts.benchmarking import suites as runner
 
+    reuse_freed_memory()  # as the training scripts do, and for all contenders alike
     deadline = time.monotonic() + 60 * minutes
     sweep = [_parse_shape(shape) for shape in shapes]
     device = hardware.lookup(target) if target else hardware.current()

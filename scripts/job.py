@@ -14,6 +14,7 @@ from nnx_fp8 import hardware
 from nnx_fp8.data.cache import cache_dir
 from nnx_fp8.errors import UserError, require
 from nnx_fp8.models.loading import RunSource, Source, describe, open_source
+from nnx_fp8.scripts.allocator import reuse_freed_memory
 from nnx_fp8.scripts.flags import Cluster, Flags, RunOptions
 from nnx_fp8.training import optimizer as optimizers
 from nnx_fp8.training import read_metadata, restore, storage, train
@@ -39,6 +40,7 @@ class Job:
         if self.config.tensorboard:
             require("tensorboardX", "tensorboard")
         _join(flags.build(Cluster))
+        reuse_freed_memory()
 
         self.mesh = make_mesh(self.config.mesh)
         self.shard = data_shard(self.mesh)

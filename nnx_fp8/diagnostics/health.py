@@ -19,7 +19,7 @@ from nnx_fp8.recipes import Recipe, RecipeLike, resolve
 # Rounding alone gives a product a relative error of 0.04 to 0.06.
 _DAMAGED = 0.15
 # A sound layer is named too if it adds this many times the mean layer's noise to the loss.
-_SENSITIVE = 3
+_SENSITIVE = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -157,12 +157,15 @@ def diagnose(
     ]
     if not layers:
         raise UserError("The loss depends on no FP8 layer of the model that loss_fn is given.")
+    return _judge(layers, float(loss), float(fp8_loss))
 
+
+def _judge(layers: list[LayerHealth], loss: float, fp8_loss: float) -> Diagnosis:
     layers.sort(key=lambda x: (x.error if x.error > _DAMAGED else 0, x.loss_noise), reverse=True)
     tolerated = _SENSITIVE * np.mean([layer.loss_noise for layer in layers])
     worst = [x for x in layers if x.error > _DAMAGED or x.loss_noise > tolerated]
     proposal = {x.path: _cure([y for y in worst if y.path == x.path], tolerated) for x in worst}
-    return Diagnosis(layers, [x.name for x in worst], proposal, float(loss), float(fp8_loss))
+    return Diagnosis(layers, [x.name for x in worst], proposal, loss, fp8_loss)
 
 
 def _candidates(given: Sequence[RecipeLike] | None) -> list[Recipe]:
@@ -219,10 +222,15 @@ def _cosine(kernels: list[Any], index: tuple) -> float | None:
 
 
 def _cure(stack: list[LayerHealth], tolerated: float) -> Recipe | None:
-    """The first candidate under which none of these layers would be named."""
-    for results in zip(*(layer.candidates for layer in stack), strict=True):
-        if all(x.error <= _DAMAGED and x.loss_noise <= tolerated for x in results):
-            return results[0].recipe
+    """The first candidate that mends each of these layers, or at least halves its noise."""
+
+    def mends(layer: LayerHealth, result: Measurement) -> bool:
+        allowed = layer.loss_noise / 2 if layer.loss_noise > tolerated else tolerated
+        return result.error <= _DAMAGED and result.loss_noise <= allowed
+
+    for i, candidate in enumerate(stack[0].candidates):
+        if all(mends(layer, layer.candidates[i]) for layer in stack):
+            return candidate.recipe
     return None
 
 

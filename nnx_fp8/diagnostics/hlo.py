@@ -34,7 +34,7 @@ class Program:
     matmuls: list[Matmul]
     all_gathers: list[tuple[str, tuple[int, ...]]]  # dtype and shape of each result
     other_kernels: int
-    other_mib: float  # their operands and results, whole, even where only a slice is touched
+    other_mib: float  # their operands and results
     temp_mib: float
     total_mib: float  # with the arguments and the outputs that do not reuse them
 
@@ -69,7 +69,7 @@ def inspect(compiled: jax.stages.Compiled) -> Program:
             elif i.op in ("conditional", "call"):
                 moved += max(map(kernels, i.calls), key=sum)
             elif i.op in _KERNELS and not any(j.is_matmul for j, *_ in _walk([i], bodies)):
-                moved.append(sum(map(_bytes, (i.shape, *i.operands))))
+                moved.append(_moved(i, [j for j, *_ in _walk([i], bodies)]))
         return moved
 
     everything = list(_walk(bodies[entry], bodies))
@@ -146,7 +146,7 @@ def _matmul(i: _Instruction, runs: int, scope: str, kernel: str) -> Matmul:
         full_accumulation=bool(re.search(r"operand_precision\W+highest", i.rest, re.I)),
         scope=scope,
         kernel=kernel,
-        flops=2.0 * runs * math.prod(contracted) * math.prod(_arrays(i.shape)[0][1]),
+        flops=2.0 * runs * math.prod(contracted) * _size(i.shape),
     )
 
 
@@ -160,9 +160,23 @@ def _arrays(shapes: str) -> list[tuple[str, tuple[int, ...]]]:
     return [(dtype, tuple(int(n) for n in dims.split(",") if n)) for dtype, dims in found]
 
 
-def _bytes(shapes: str) -> float:
+def _moved(kernel: _Instruction, members: list[_Instruction]) -> float:
+    """The bytes read and written. Of a stack that a loop indexes, only the slice counts."""
+    touched: dict[int, float] = {}
+    for i in members:
+        if i.op == "dynamic-slice":
+            touched[_size(i.operands[0])] = _size(i.shape)
+        elif i.op == "dynamic-update-slice":  # in place: half as operand, half as result
+            touched[_size(i.shape)] = _size(i.operands[1]) / 2
+
     def width(dtype: str) -> float:
         bits = re.search(r"\d+", dtype)
         return int(bits[0]) / 8 if bits else 1
 
-    return sum(width(dtype) * math.prod(shape) for dtype, shape in _arrays(shapes))
+    arrays = _arrays(" ".join([kernel.shape, *kernel.operands]))
+    sizes = ((dtype, math.prod(shape)) for dtype, shape in arrays)
+    return sum(width(dtype) * touched.get(size, size) for dtype, size in sizes)
+
+
+def _size(shape: str) -> int:
+    return math.prod(_arrays(shape)[0][1])

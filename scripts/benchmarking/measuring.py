@@ -2,6 +2,7 @@
 
 import functools
 import time
+import timeit
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -87,10 +88,11 @@ def _repeatable(step: Callable, state: Any, batch: Any) -> Callable[[], Any]:
 
 @functools.cache
 def _matmul_rate() -> float:
-    """FLOP/s of one large matmul in the baseline's dtype: what utilization is a share of."""
-    size, dtype = (1536, "float32") if jax.default_backend() == "cpu" else (8192, "bfloat16")
-    a = jax.random.normal(jax.random.key(0), (size, size), dtype)
-    return 2e3 * size**3 / interleaved({"": lambda: jnp.matmul(a, a)}, 0.5)[""]["ms"]
+    """The best FLOP/s of a large matmul in the baseline's dtype: what utilization is a share of."""
+    size, dtype = (2048, "float32") if jax.default_backend() == "cpu" else (8192, "bfloat16")
+    a, b = jax.random.normal(jax.random.key(0), (2, size, size), dtype)
+    seconds = timeit.repeat(lambda: jnp.matmul(a, b).block_until_ready(), number=1, repeat=10)
+    return 2 * size**3 / min(seconds)
 
 
 def compile_for(

@@ -58,7 +58,7 @@ def _whole(suite: str, small: bool, offline: bool) -> workloads.Workload:
         return workloads.gpt("tiny", 12, vocab_size=65)
     # Timed contenders are all in memory at once.
     return (
-        workloads.gpt("gpt2-xl", 4)
+        workloads.gpt("gpt2-xl", 2)
         if offline
         else workloads.gpt("gpt2-medium", 8, scan_layers=True)
     )

@@ -85,7 +85,7 @@ def test_and_the_compiler_does_not_keep_the_bf16_input_instead(recipe):
 
 
 def test_gpt2_xl_takes_less_memory_than_its_bf16_twin():
-    workload = workloads.gpt("gpt2-xl", 4)
+    workload = workloads.gpt("gpt2-xl", 2)
     ours, bf16 = (
         measuring.compile_for("h100", workload, name, ["triton"])["triton"]
         for name in ("delayed", "baseline")
@@ -104,3 +104,9 @@ def test_llama3_8b_on_8_gpus_gathers_fp8_kernels_and_fits():
         ("f8e4m3fn", n) for n in kernels
     }
     assert program.total_mib * 2**20 < 80e9
+
+
+def test_a_loop_is_charged_for_its_slices_not_for_their_stack():
+    stack = jax.ShapeDtypeStruct((16, 512, 512), jnp.float32)  # 16 MiB
+    lowered = offline.lower_for("h100", lambda xs: jax.lax.map(jnp.sin, xs), stack)
+    assert 2 * 16 <= hlo.inspect(lowered.compile()).other_mib <= 3.1 * 16
