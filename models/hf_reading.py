@@ -27,6 +27,9 @@ def fetch(name: str, *patterns: str) -> Path:
         return folder
     if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):  # No model on the hub has such a name.
         raise UserError(f"There is no folder '{name}'. Name a run's folder, or a model's.")
+    if len(folder.parts) > 1 and (runs := sorted(folder.parent.glob("*/checkpoints"))):
+        names = ", ".join(str(run.parent) for run in runs)
+        raise UserError(f"There is no folder '{name}'. The runs beside it are: {names}.")
     hub = require("huggingface_hub", "hf")
     try:
         return Path(hub.snapshot_download(name, allow_patterns=list(patterns)))

@@ -15,7 +15,7 @@ from nnx_fp8.scripts import arguments
 def eval_model(
     model: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="MODEL")],
     data: str | None = None,
-    recipes: tuple[str, ...] = ("none", *RECIPES),
+    recipes: Annotated[tuple[str, ...], tyro.conf.arg(aliases=["--recipe"])] = ("none", *RECIPES),
     calibrate: str | None = None,
     calibration_batches: int = 4,
     context: int | None = None,
@@ -93,7 +93,7 @@ def _print_table(title: str, rows: Mapping[str, Mapping[str, float]]) -> None:
         else:
             perplexity = _perplexity(row["loss"])
             cells = f"{perplexity:.2f}", f"{perplexity / _perplexity(first['loss']) - 1:+.2%}"
-        table.add_row(name, f"{row['loss']:.4f}", *cells)
+        table.add_row(name, f"{row['loss']:.4f}", cells[0], "" if row is first else cells[1])
     print(f"{title}: {first['count']:,.0f} {'images' if images else 'tokens'}")
     rich.print(table)
 

@@ -73,8 +73,9 @@ class CharTokenizer(Tokenizer):
             unknown = sorted(set(text) - set(self.alphabet))
             named = ", ".join(map(repr, unknown[:20])) + (", ..." if len(unknown) > 20 else "")
             raise UserError(
-                f"The model's character tokenizer does not know {named}. Leave them out of the "
-                "text. A model trained with --tokenizer byte takes any character."
+                f"The model's character tokenizer does not know {named}: it has only those of the "
+                f"text it was trained on, {self.alphabet[:200]!r}. Keep to these, or train with "
+                "--tokenizer byte, which takes any character."
             )
         return ids
 

@@ -175,7 +175,8 @@ def _compile(lowered: jax.stages.Lowered, options: dict[str, Any], names: list[s
 
 def _check(name: str, asked: list[hlo.Matmul], compiles: list[_Compile]) -> LayerCheck:
     verdicts = [[c.judge(matmul) for matmul in c.layers.get(name, [])] for c in compiles]
-    evidence = "; ".join(dict.fromkeys(text for path in verdicts for _, text in path))
+    decisive_first = sorted((verdict for path in verdicts for verdict in path), reverse=True)
+    evidence = "; ".join(dict.fromkeys(text for _, text in decisive_first))
     # How many matmuls there are on each path that has nothing but FP8 for this layer.
     proven = [len(path) for path in verdicts if path and all(fp8 for fp8, _ in path)]
     status: Status

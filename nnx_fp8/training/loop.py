@@ -184,6 +184,7 @@ class _Loop:
         return True
 
     def run(self, throughput: tuple[str, int] | None) -> None:
+        say("Compiling the first step...")
         with self.interrupts:
             try:
                 with using(self.mesh), Progress(self.step, self.last, throughput) as progress:

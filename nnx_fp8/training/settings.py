@@ -31,11 +31,13 @@ def check_settings(run: Path, metadata: Mapping[str, Any], settings: Mapping[str
         if saved.get(name, value) != value
     ]
     if differences:
+        config = run / "config.yaml"
+        shortcut = f" (--config {config} has the run's own)" if config.exists() else ""
         raise UserError(
             f"{run} holds a run with other settings, and cannot be resumed:{''.join(differences)}\n"
-            "Change them back, or choose a new --out. To carry the weights over to it, add "
-            f"--init-from {run}, and --init-optimizer for the optimizer's state. "
-            "(In Python: `restore`, then `train` with a new `out`.)"
+            f"Change them back{shortcut}, or choose a new --out. To carry the weights over to a "
+            f"model of the same shape, add --init-from {run}, and --init-optimizer for the "
+            "optimizer's state. (In Python: `restore`, then `train` with a new `out`.)"
         )
 
 

@@ -129,7 +129,8 @@ def test_an_unsupported_config_field_is_named(tmp_path, config, field, value):
         open_source(tmp_path)
 
 
-def test_the_wrong_class_and_an_unknown_name_are_explained(folder, monkeypatch):
+def test_the_wrong_class_and_an_unknown_name_are_explained(folder, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
     with pytest.raises(UserError, match=r"Use GPT\.from_pretrained"):
         ViT.from_pretrained(folder)
 
@@ -141,6 +142,9 @@ def test_the_wrong_class_and_an_unknown_name_are_explained(folder, monkeypatch):
         open_source("runs/typo")
     with pytest.raises(UserError, match=r"no folder './typo'\. Name"):
         open_source("./typo")
+    (tmp_path / "runs/book/checkpoints").mkdir(parents=True)
+    with pytest.raises(UserError, match="runs beside it are: runs/book"):
+        open_source("runs/bok")
 
 
 def test_a_vit_without_a_classifier_serves_only_under_a_new_head(tmp_path):

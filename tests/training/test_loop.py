@@ -320,7 +320,8 @@ def test_mistakes_are_named():
 
 def test_progress_is_plain_lines_off_a_terminal(capsys):
     fit(Line(), log_every=3, throughput=("rows", 8))
-    lines = capsys.readouterr().out.splitlines()
+    first, *lines = capsys.readouterr().out.splitlines()
+    assert first.startswith("Compiling")
     assert [line.split("  ")[0] for line in lines] == [
         "step 3/6",
         "step 6/6",
