@@ -72,7 +72,9 @@ def histogram(
     plot.axvspan(low, flushed_below, color="C3", alpha=0.15, label="flushed to zero")
     plot.axvspan(flushed_below, normal_from, color="C1", alpha=0.15, label="subnormal: fewer bits")
     plot.axvspan(fmt.max, high, color="C7", alpha=0.25, label="clipped")
-    plot.hist(scaled, np.geomspace(low, high, 100), log=True)
+    # An edge just above the maximum keeps the amax itself out of the clipped range.
+    thirds = np.arange(*np.floor(3 * np.log2(np.array([low, high]) / fmt.max)))
+    plot.hist(scaled, 1.0001 * fmt.max * 2 ** (thirds / 3), log=True)
     plot.set(xscale="log", xlim=(low, high), xlabel="|value| / scale", ylabel="values")
     flushed = np.sum(scaled <= flushed_below) / values.size
     plot.set_title(f"{resolved.name} scaling, {fmt.name.upper()}: {flushed:.1%} flushed to zero")
