@@ -24,7 +24,7 @@ class Quantized:
     """FP8 values and their scales: real value = `data` x `scale`.
 
     `block` is the shape of the values that share a scale. If it is None, `scale` broadcasts
-    against `data`. A scale is NaN where its values held a NaN or an infinity.
+    against `data`. A NaN or an infinity among the values dequantizes to NaN.
     """
 
     data: jax.Array

@@ -1,6 +1,5 @@
 """Timing a workload on this device, or reading its compiled program for another."""
 
-import functools
 import time
 import timeit
 from collections.abc import Callable, Mapping, Sequence
@@ -64,16 +63,20 @@ def timed(
         runs[name] = _repeatable(compiled, workload.state(name), batch)
         memory[name] = hlo.inspect(compiled).total_mib
         flops = flops or sum(matmul.flops for matmul in hlo.requested_matmuls(lowered))
+    # Before and after, since a machine that is slow for a moment would flatter the utilization.
+    rate = _matmul_rate()
+    results = interleaved({**runs, **extra}, seconds)
+    rate = max(rate, _matmul_rate())
     return [
         {
             "workload": workload.name,
             "contender": name,
             **times,
             "tokens_per_s": 1e3 * workload.tokens / times["ms"],
-            "utilization": 1e3 * flops / times["ms"] / _matmul_rate(),
+            "utilization": 1e3 * flops / times["ms"] / rate,
             "peak_mib": memory.get(name),
         }
-        for name, times in interleaved({**runs, **extra}, seconds).items()
+        for name, times in results.items()
     ]
 
 
@@ -86,7 +89,6 @@ def _repeatable(step: Callable, state: Any, batch: Any) -> Callable[[], Any]:
     return run
 
 
-@functools.cache
 def _matmul_rate() -> float:
     """The best FLOP/s of a large matmul in the baseline's dtype: what utilization is a share of."""
     size, dtype = (2048, "float32") if jax.default_backend() == "cpu" else (8192, "bfloat16")

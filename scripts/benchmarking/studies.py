@@ -40,8 +40,11 @@ def eager(recipes: Sequence[str], seconds: float) -> Iterator[Row]:
             yield {"workload": f"eager {make.__name__} 64x256x256", "contender": name, **times}
 
 
-def loop(steps: int = 25) -> Iterator[Row]:
-    """Steps of `train` on the tiny GPT, in turn with as many bare steps. This needs Grain."""
+def loop(steps: int = 100) -> Iterator[Row]:
+    """Steps of `train` on the tiny GPT, in turn with as many bare steps. This needs Grain.
+
+    The turns change in a callback, so each of `train`'s includes handing the model over once.
+    """
     from nnx_fp8 import data, training
 
     text = data.load_text()

@@ -152,6 +152,18 @@ def test_one_nan_reaches_exactly_the_outputs_that_depend_on_it(recipe):
     assert np.isfinite(dx).all()
 
 
+@every_recipe
+@pytest.mark.optimized
+def test_a_nan_or_infinity_shows_in_a_large_input(recipe):
+    # On jax 0.10, a CPU's max over an array this large skips NaNs, so the amax cannot be relied on.
+    layer = linear(normal(1, 256, 16), recipe)
+    for bad in (np.nan, np.inf):
+        x = normal(0, 256, 256)
+        x[3, 5] = bad
+        assert np.isnan(layer(x)[3]).all()
+        assert np.isnan(fp8.quantize(x, recipe).dequantize()[3, 5])
+
+
 def test_prints_copies_and_round_trips_through_orbax(tmp_path):
     import orbax.checkpoint as ocp
 
