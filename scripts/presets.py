@@ -63,7 +63,7 @@ def _large_vit(learning_rate: float, batch_size: int) -> Schedule:
 
 VIT_SCHEDULES: dict[str, Schedule] = {
     "tiny": {
-        "steps": 1900,  # Four epochs of Fashion-MNIST.
+        "steps": 2800,  # Six epochs of Fashion-MNIST.
         "batch_size": 128,
         "learning_rate": 2e-3,
         "final_rate_fraction": 0.01,

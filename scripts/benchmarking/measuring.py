@@ -11,6 +11,7 @@ import numpy as np
 
 from nnx_fp8.diagnostics import hlo, offline
 from nnx_fp8.scripts.benchmarking.workloads import Workload
+from nnx_fp8.training.step import assuming_warm_pays
 
 Row = dict[str, Any]
 
@@ -57,7 +58,7 @@ def timed(
     batch = workload.make_batch()
     runs, memory, flops = {}, {}, 0.0
     for name in contenders:
-        step, shapes = workload.step(name, assume_warm=True)
+        step, shapes = workload.step(name, assume_warm=assuming_warm_pays())
         lowered = jax.jit(step, donate_argnums=0).lower(shapes, batch)
         compiled = lowered.compile()
         runs[name] = _repeatable(compiled, workload.state(name), batch)
