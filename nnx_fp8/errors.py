@@ -2,8 +2,12 @@
 
 import functools
 import importlib
+import inspect
+import traceback
 import warnings
 from types import ModuleType
+
+_LIBRARIES = ("nnx_fp8", "jax", "flax", "contextlib")
 
 
 class UserError(ValueError):
@@ -30,5 +34,8 @@ class Fp8Warning(UserWarning):
 
 @functools.cache
 def warn_once(message: str) -> None:
-    # Raised while JAX traces, where no frame is the user's and every layer would repeat it.
-    warnings.warn(message, Fp8Warning, stacklevel=2)
+    """Once, since every layer would repeat it, and at the user's line, far above JAX's frames."""
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    packages = (frame.f_globals.get("__name__", "").partition(".")[0] for frame in frames)
+    level = next((i for i, package in enumerate(packages, 1) if package not in _LIBRARIES), 1)
+    warnings.warn(message, Fp8Warning, stacklevel=level)

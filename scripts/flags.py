@@ -266,7 +266,7 @@ def _read_config(path: Path) -> dict[Any, Any]:
         raise UserError(f"--config {path} is neither YAML nor JSON: {error}") from error
     if not isinstance(values, dict):
         raise UserError(f"--config {path} must hold lines such as `learning_rate: 3e-4`.")
-    if (version := values.pop("version", CONFIG_VERSION)) != CONFIG_VERSION:
+    if str(version := values.pop("version", CONFIG_VERSION)) != str(CONFIG_VERSION):
         raise UserError(
             f"{path} has version {version!r}, and this nnx-fp8 reads version {CONFIG_VERSION}. "
             "Upgrade nnx-fp8."

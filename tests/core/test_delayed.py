@@ -167,6 +167,7 @@ def test_stock_grad_is_accurate_and_warns_once(jit):
         jit(step)(model, X[:5])
     (warning,) = caught
     assert "fp8.grad" in str(warning.message)
+    assert warning.filename == __file__
     hidden = oracle.linear(50 * X, W, DY, "current")[0]
     assert_same(
         grads["layers"][1]["kernel"][...], oracle.linear(hidden, W.T, 0 * X + 1, "current")[2]
