@@ -88,9 +88,10 @@ class Attention(nnx.Module):
 
 
 def _cudnn_fits(q: jax.Array) -> bool:
-    head_size = q.shape[-1]
-    supported = q.dtype == jnp.bfloat16 and head_size % 8 == 0 and head_size <= 128
-    return supported and hardware.current().cudnn_attention
+    _, tokens, _, head_size = q.shape
+    # JAX refuses to differentiate it for an odd number of tokens.
+    fits = tokens % 2 == 0 and head_size % 8 == 0 and head_size <= 128
+    return fits and q.dtype == jnp.bfloat16 and hardware.current().cudnn_attention
 
 
 def _attend(

@@ -166,6 +166,25 @@ def test_cudnn_is_asked_for_the_same_attention(monkeypatch):
     assert np.linalg.norm(logits - expected) / np.linalg.norm(expected) < 0.03
 
 
+@pytest.mark.parametrize(
+    ("config", "fused"),
+    [
+        (replace(LLAMA, scan_layers=True, remat="full"), True),
+        (replace(GPT2, context=15), False),
+        (replace(VIT, image_size=12), True),  # 9 patches and the class token
+        (VIT, False),  # An odd count, like ViT-B/16's 197.
+    ],
+)
+def test_jax_accepts_the_gradient_that_cudnn_is_asked_for(config, fused, monkeypatch):
+    """JAX checks cuDNN's limits as it traces, which needs only the library's version."""
+    version = "jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version"
+    monkeypatch.setattr(version, lambda: 91500)
+    monkeypatch.setattr(hardware.Hardware, "cudnn_attention", True)
+    model = random_model(replace(config, dtype="bfloat16", layers=1))
+    program = jax.make_jaxpr(jax.grad(lambda m: m.loss(random_batch(config))))(model)
+    assert ("dot_product_attention_bwd" in str(program)) == fused
+
+
 @pytest.mark.parametrize("bad", [-1, GPT2.vocab_size])
 def test_an_id_outside_the_vocabulary_is_not_silent(bad):
     model = random_model(GPT2)
