@@ -12,7 +12,7 @@ from nnx_fp8 import hardware
 from nnx_fp8.models.config import GPTConfig, TransformerConfig
 from nnx_fp8.models.layers import annotate_linear, dropout, logits_einsum, normal, residual_init
 from nnx_fp8.recipes import Recipe
-from nnx_fp8.training.mesh import constrain
+from nnx_fp8.training.mesh import constrain, splits
 
 
 class Positions(NamedTuple):
@@ -68,7 +68,7 @@ class Attention(nnx.Module):
         if positions.angles is not None:
             q, k = rotate(q, positions.angles), rotate(k, positions.angles)
         rate = 0.0 if key is None else self.config.attention_dropout
-        if cache is None and not rate and _cudnn_fits(q):
+        if cache is None and not rate and _cudnn_fits(k):
             y = jax.nn.dot_product_attention(q, k, v, is_causal=self.causal, implementation="cudnn")
         else:
             q, k, v = (a.swapaxes(1, 2) for a in (q, k, v))
@@ -87,11 +87,16 @@ class Attention(nnx.Module):
         return tuple(jax.lax.collapse(part, 2, 4) for part in parts)
 
 
-def _cudnn_fits(q: jax.Array) -> bool:
-    _, tokens, _, head_size = q.shape
-    # JAX refuses to differentiate it for an odd number of tokens.
-    fits = tokens % 2 == 0 and head_size % 8 == 0 and head_size <= 128
-    return fits and q.dtype == jnp.bfloat16 and hardware.current().cudnn_attention
+def _cudnn_fits(keys: jax.Array) -> bool:
+    _, tokens, heads, head_size = keys.shape
+    return (
+        hardware.current().cudnn_attention
+        and keys.dtype == jnp.bfloat16
+        and head_size % 8 == 0
+        and head_size <= 128
+        and tokens % 2 == 0  # or JAX refuses the gradient
+        and heads % splits("heads") == 0  # or JAX cannot partition it
+    )
 
 
 def _attend(

@@ -42,6 +42,12 @@ def constrain(x: jax.Array, *names: str | None) -> jax.Array:
     return jax.lax.with_sharding_constraint(x, spec) if sizes else x
 
 
+def splits(name: str) -> int:
+    """Into how many parts the current mesh cuts an axis of this name, where its length allows."""
+    sizes = jax.sharding.get_abstract_mesh().shape
+    return math.prod(sizes.get(axis, 1) for axis in LOGICAL_AXES[name])
+
+
 def _checked(names: tuple[str | None, ...]) -> tuple[str | None, ...]:
     if unknown := [name for name in names if name is not None and name not in LOGICAL_AXES]:
         raise ValueError(f"Unknown logical axes {unknown}. Choose from {list(LOGICAL_AXES)}.")

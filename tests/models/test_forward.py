@@ -9,6 +9,7 @@ from flax import nnx
 from zoo import GPT2, LLAMA, MOE, VIT, logits_of, random_batch, random_model, replace, weights_of
 
 from nnx_fp8 import UserError, hardware
+from nnx_fp8.training.mesh import make_mesh, using
 
 ACTIVATIONS = {
     "gelu": lambda x: x / 2 * (1 + np.vectorize(math.erf)(x / 2**0.5)),
@@ -167,21 +168,24 @@ def test_cudnn_is_asked_for_the_same_attention(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("config", "fused"),
+    ("config", "mesh", "fused"),
     [
-        (replace(LLAMA, scan_layers=True, remat="full"), True),
-        (replace(GPT2, context=15), False),
-        (replace(VIT, image_size=12), True),  # 9 patches and the class token
-        (VIT, False),  # An odd count, like ViT-B/16's 197.
+        (replace(LLAMA, scan_layers=True, remat="full"), "tensor=2", True),
+        (LLAMA, "tensor=4", False),  # more devices than key heads
+        (replace(GPT2, context=15), None, False),
+        (replace(VIT, image_size=12), None, True),  # 9 patches and the class token
+        (VIT, None, False),  # an odd count, like ViT-B/16's 197
     ],
 )
-def test_jax_accepts_the_gradient_that_cudnn_is_asked_for(config, fused, monkeypatch):
+def test_jax_accepts_the_gradient_that_cudnn_is_asked_for(config, mesh, fused, monkeypatch):
     """JAX checks cuDNN's limits as it traces, which needs only the library's version."""
     version = "jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version"
     monkeypatch.setattr(version, lambda: 91500)
     monkeypatch.setattr(hardware.Hardware, "cudnn_attention", True)
-    model = random_model(replace(config, dtype="bfloat16", layers=1))
-    program = jax.make_jaxpr(jax.grad(lambda m: m.loss(random_batch(config))))(model)
+    mesh = make_mesh(mesh, jax.devices("cpu"))
+    model = random_model(replace(config, dtype="bfloat16", layers=1), mesh=mesh)
+    with using(mesh):
+        program = jax.make_jaxpr(jax.grad(lambda m: m.loss(random_batch(config))))(model)
     assert ("dot_product_attention_bwd" in str(program)) == fused
 
 
