@@ -24,7 +24,8 @@ _MAX_LABELS = 10
 def amax_history(model: Any) -> Any:
     """Each delayed layer's recorded amaxes, and the scales that the running maximum gave.
 
-    It reaches back `history_len` steps, so raise that to see more.
+    It reaches back `history_len` steps, so raise that to see more. The last scale is exact. Earlier
+    ones are lower bounds, since the older amaxes that they also covered are gone.
     """
     layers = {path or "layer": x._metas() for path, x in layers_in(model) if x._metas()}
     if not any(meta.amax_history.any() for metas in layers.values() for meta in metas.values()):
@@ -44,7 +45,7 @@ def amax_history(model: Any) -> Any:
         top.set_title(operand)
         bottom.set_xlabel("steps before now")
     axes[0, 0].set_ylabel("amax")
-    axes[1, 0].set_ylabel("scale")
+    axes[1, 0].set_ylabel("scale, from the amaxes above")
     if len(layers) <= _MAX_LABELS:
         figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside right upper")
     return figure
