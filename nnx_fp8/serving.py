@@ -14,7 +14,7 @@ def freeze(model: Any, frozen: bool = True) -> None:
     """Makes plain calls use the recorded scales, so that no row depends on the rest of its batch.
 
     Inputs larger than any recorded are then clipped. `freeze(model, False)` undoes this.
-    Call it outside jit, and again after restoring a checkpoint.
+    Call it outside jit, and again after more training or restoring a checkpoint.
     """
     layers = {path or "the layer": layer for path, layer in layers_in(model)}
     if frozen:
@@ -34,7 +34,7 @@ def freeze(model: Any, frozen: bool = True) -> None:
         if unrecorded:
             warnings.warn(problem, Fp8Warning, stacklevel=2)
     for layer in layers.values():
-        layer.frozen = frozen
+        layer._set_frozen(frozen)
 
 
 def reset(model: Any) -> None:

@@ -31,18 +31,21 @@ class Fp8Layer(nnx.Module):
 
     def _init_scaling(self, recipe: RecipeLike) -> None:
         self.deterministic = False  # the attribute that Module.eval() and .train() set
-        self.frozen = False
         self._set_recipe(recipe)
 
     def _set_recipe(self, recipe: RecipeLike, stack: tuple[int, ...] = ()) -> None:
         """`stack` is the leading shape of a layer that `nnx.vmap` has stacked."""
         for operand in self._metas():
             delattr(self, f"{operand}_meta")
-        self.recipe, self.frozen = resolve(recipe), False
+        self.recipe = resolve(recipe)
+        self._set_frozen(False)
         if isinstance(self.recipe, DelayedScaling):
             for operand in OPERANDS:
                 meta = Fp8Meta.empty(self.recipe, operand, stack + self._scale_shape(operand))
                 setattr(self, f"{operand}_meta", nnx.data(meta))
+
+    def _set_frozen(self, frozen: bool) -> None:
+        self.frozen = frozen
 
     def _scale_shape(self, operand: Operand) -> tuple[int, ...]:
         return ()

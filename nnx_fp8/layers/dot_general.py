@@ -1,14 +1,18 @@
 """`Fp8DotGeneral`."""
 
+import weakref
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from nnx_fp8.layers.base import Fp8Layer
 from nnx_fp8.recipes import RecipeLike
+
+# jnp.einsum caches a trace by its module's identity, with the recipe and frozen scales baked in.
+# A module that has been hashed may be such a key, so changing it has to drop the traces.
+_cache_keys: "weakref.WeakValueDictionary[int, Fp8DotGeneral]" = weakref.WeakValueDictionary()
 
 
 class Fp8DotGeneral(Fp8Layer):
@@ -48,8 +52,10 @@ class Fp8DotGeneral(Fp8Layer):
         return self._dot(lhs, rhs, dimension_numbers, dtype, out_sharding)
 
     def __hash__(self) -> int:
-        # jnp.einsum caches its trace by this hash, with frozen scales baked in. By identity
-        # alone, it would go on using old scales after freeze, reset or convert.
-        values = [meta.get_value() for meta in self._metas().values() if self.frozen]
-        scales = [np.asarray(v).tobytes() for v in values if not isinstance(v, jax.core.Tracer)]
-        return hash((id(self), self.recipe, self.deterministic, *scales))
+        _cache_keys[id(self)] = self
+        return id(self)
+
+    def _set_frozen(self, frozen: bool) -> None:
+        super()._set_frozen(frozen)
+        if _cache_keys.pop(id(self), None) is not None:
+            jax.clear_caches()

@@ -99,6 +99,10 @@ def test_dot_general_in_jnp_einsum_never_uses_a_stale_trace(jit):
         fp8.freeze(dot)
         qx, qw = (oracle.round_trip(a, E4M3, 3 * factor) for a in (x, w))
         assert_same(call(dot, x, w), qx @ qw)
+    fp8.reset(dot)
+    assert_same(call(dot, x, w), oracle.round_trip(x, E4M3) @ oracle.round_trip(w, E4M3))
+    fp8.convert(dot, None)
+    assert_same(call(dot, x, w), x @ w)
 
 
 def test_mismatched_axes_are_refused_although_their_product_fits():

@@ -155,7 +155,7 @@ def test_one_nan_reaches_exactly_the_outputs_that_depend_on_it(recipe):
 @every_recipe
 @pytest.mark.optimized
 def test_a_nan_or_infinity_shows_in_a_large_input(recipe):
-    # On jax 0.10, a CPU's max over an array this large skips NaNs, so the amax cannot be relied on.
+    # Before jax 0.12, a CPU's max over an array this large skips NaNs, so no scale shows them.
     layer = linear(normal(1, 256, 16), recipe)
     for bad in (np.nan, np.inf):
         x = normal(0, 256, 256)
