@@ -16,7 +16,10 @@ from nnx_fp8.errors import UserError, missing_extra
 # A real GPU autotunes each matmul between these two paths, so a claim has to hold on both.
 PATHS: dict[str, dict[str, Any]] = {
     "triton": {},
-    "cublas": {"xla_gpu_enable_triton_gemm": False},
+    "cublas": {
+        "xla_gpu_enable_triton_gemm": False,
+        "xla_gpu_experimental_scaled_dot_with_triton": False,  # or jax 0.11 fails on MXFP8
+    },
 }
 
 

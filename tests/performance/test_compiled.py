@@ -69,6 +69,9 @@ def test_about_half_of_bf16s_bytes_are_handed_to_the_backward_pass():
 
 @pytest.mark.parametrize("recipe", ["delayed", "mxfp8"])
 def test_and_the_compiler_does_not_keep_the_bf16_input_instead(recipe):
+    if recipe == "mxfp8" and jax.__version_info__ < (0, 12):
+        pytest.skip("this compiler saves no memory for an emulated recipe")
+
     def bytes_per_layer(recipe):
         def layer():
             return fp8.Fp8Linear(512, 512, recipe=recipe, dtype="bfloat16", rngs=nnx.Rngs(0))
