@@ -12,7 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from nnx_fp8.errors import UserError
 from nnx_fp8.training import processes
-from nnx_fp8.training.mesh import LOGICAL_AXES, mesh_of
+from nnx_fp8.training.mesh import LOGICAL_AXES, mesh_of, splits
 
 Dataset: TypeAlias = grain.MapDataset | grain.IterDataset | grain.DataLoader
 
@@ -23,7 +23,7 @@ def _batch_axes(mesh: Mesh) -> tuple[str, ...]:
 
 def batch_splits(mesh: Mesh | None) -> int:
     """Into how many parts a mesh cuts a batch."""
-    return 1 if mesh is None else math.prod(mesh.shape[axis] for axis in _batch_axes(mesh))
+    return 1 if mesh is None else splits("batch", mesh)
 
 
 def data_shard(mesh: Mesh | None) -> tuple[int, int]:
@@ -33,20 +33,20 @@ def data_shard(mesh: Mesh | None) -> tuple[int, int]:
     """
     if mesh is None:
         return 0, 1
-    splits = batch_splits(mesh)
+    parts = batch_splits(mesh)
     layout: Any = NamedSharding(mesh, PartitionSpec(_batch_axes(mesh))).devices_indices_map(
-        (splits,)
+        (parts,)
     )
     rows: dict[int, set[int]] = {}
     for device, (part,) in layout.items():
         rows.setdefault(device.process_index, set()).add(part.start or 0)
-    if sum(map(len, {frozenset(own) for own in rows.values()})) != splits:
+    if sum(map(len, {frozenset(own) for own in rows.values()})) != parts:
         raise UserError(
             f"The mesh {dict(mesh.shape)} shares a batch unevenly among the processes. The tensor "
             "axis must divide the devices of one process, or be a multiple of them."
         )
     own = rows[jax.process_index()]
-    return min(own) // len(own), splits // len(own)
+    return min(own) // len(own), parts // len(own)
 
 
 def to_mesh(batch: Any, mesh: Mesh | None) -> Any:
@@ -57,11 +57,11 @@ def to_mesh(batch: Any, mesh: Mesh | None) -> Any:
     def put(rows: Any) -> jax.Array:
         if np.ndim(rows) == 0:
             return jax.device_put(rows, NamedSharding(mesh, PartitionSpec()))
-        splits = batch_splits(mesh)
-        if len(rows) % splits and (size := len(rows) * data_shard(mesh)[1]) % splits:
+        parts = batch_splits(mesh)
+        if len(rows) % parts and (size := len(rows) * data_shard(mesh)[1]) % parts:
             raise UserError(
-                f"A batch of {size} cannot be split {splits} ways over the mesh "
-                f"{dict(mesh.shape)}. Use a multiple of {splits}, and drop any remainder."
+                f"A batch of {size} cannot be split {parts} ways over the mesh "
+                f"{dict(mesh.shape)}. Use a multiple of {parts}, and drop any remainder."
             )
         sharding = NamedSharding(mesh, PartitionSpec(_batch_axes(mesh)))
         return jax.make_array_from_process_local_data(sharding, np.asarray(rows))

@@ -42,9 +42,9 @@ def constrain(x: jax.Array, *names: str | None) -> jax.Array:
     return jax.lax.with_sharding_constraint(x, spec) if sizes else x
 
 
-def splits(name: str) -> int:
-    """Into how many parts the current mesh cuts an axis of this name, where its length allows."""
-    sizes = jax.sharding.get_abstract_mesh().shape
+def splits(name: str, mesh: Mesh | None = None) -> int:
+    """Into how many parts a mesh, by default the current one, cuts an axis of this name."""
+    sizes = (jax.sharding.get_abstract_mesh() if mesh is None else mesh).shape
     return math.prod(sizes.get(axis, 1) for axis in LOGICAL_AXES[name])
 
 
