@@ -12,6 +12,11 @@ VOCAB_MULTIPLE = 64
 ExportFormat = Literal["float32", "bfloat16", "fp8"]
 
 
+def dtype_name(dtype: object) -> str:
+    """The name "bfloat16", from that name, from `jnp.bfloat16` or from an array's `.dtype`."""
+    return str(getattr(dtype, "__name__", dtype))
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TransformerConfig:
     """What GPT and ViT have in common. The defaults are GPT-2's block."""
@@ -56,6 +61,7 @@ class TransformerConfig:
     """Recompute each block in the backward pass: never, wholly, or all but its FP8 operands."""
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "dtype", dtype_name(self.dtype))
         self._check_choices()
         self._check_positive("layers", "heads", "kv_heads", "width", "hidden", "experts_per_token")
         self._check_positive("norm_epsilon", "init_std")

@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any, get_args
 
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 import nnx_fp8 as fp8
 from nnx_fp8.errors import UserError, require
 from nnx_fp8.models import hf_config, hf_preprocessing
-from nnx_fp8.models.config import ExportFormat, TransformerConfig
+from nnx_fp8.models.config import ExportFormat, TransformerConfig, dtype_name
 from nnx_fp8.models.hf_reading import WEIGHTS
 from nnx_fp8.models.hf_tensors import TensorTable
 from nnx_fp8.models.weights import Model, Weights, get_weights
@@ -60,7 +61,7 @@ def export(
     model: Model,
     folder: str | os.PathLike,
     *,
-    format: ExportFormat = "float32",
+    format: ExportFormat | DTypeLike = "float32",
     tokenizer: "Tokenizer | None" = None,
     images: Any = None,
 ) -> Exported:
@@ -74,7 +75,7 @@ def export(
         tokenizer: A GPT's tokenizer, to write that too.
         images: A ViT's `class_names`, `mean` and `std`, as its source or data has them.
     """
-    folder = Path(folder).expanduser()
+    folder, format = Path(folder).expanduser(), dtype_name(format)
     check_export(model.config, folder, format)
     config = hf_config.to_hf(model.config)
     table = TensorTable(config["model_type"], model.config)
@@ -96,7 +97,7 @@ def export(
     return Exported(folder, size, fp8_layers, bf16_layers, weights)
 
 
-def check_export(config: TransformerConfig, folder: Path, format: ExportFormat) -> None:
+def check_export(config: TransformerConfig, folder: Path, format: str) -> None:
     """Refuses what `export` would refuse, without the wait for a model's weights."""
     if format not in (formats := get_args(ExportFormat)):
         raise UserError(f"The format must be one of {', '.join(formats)}, not {format!r}.")

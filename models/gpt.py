@@ -5,6 +5,7 @@ import os
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.typing import DTypeLike
 
 from nnx_fp8.errors import UserError
 from nnx_fp8.models import losses
@@ -40,7 +41,11 @@ class GPT(nnx.Module):
 
     @classmethod
     def from_pretrained(
-        cls, name: str | os.PathLike, *, recipe: RecipeLike = "delayed", dtype: str | None = None
+        cls,
+        name: str | os.PathLike,
+        *,
+        recipe: RecipeLike = "delayed",
+        dtype: DTypeLike | None = None,
     ) -> "GPT":
         """Loads a GPT-2 or a Llama from a Hugging Face name or folder."""
         from nnx_fp8.models.loading import from_pretrained  # That module imports this one.

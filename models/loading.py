@@ -8,6 +8,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+from jax.typing import DTypeLike
+
 from nnx_fp8 import training
 from nnx_fp8.data import Tokenizer, load_tokenizer
 from nnx_fp8.errors import UserError
@@ -191,7 +193,7 @@ def load_run(
     *,
     step: Step | None = None,
     recipe: RecipeLike = "saved",
-    dtype: str | None = None,
+    dtype: DTypeLike | None = None,
 ) -> Any:
     """A run's GPT or ViT from its folder alone, in `eval()` mode and with its recorded scales.
 
@@ -207,7 +209,7 @@ def load_run(
 
 
 def from_pretrained(
-    cls: type[M], name: str | os.PathLike, *, recipe: RecipeLike, dtype: str | None
+    cls: type[M], name: str | os.PathLike, *, recipe: RecipeLike, dtype: DTypeLike | None
 ) -> M:
     source = open_source(name)
     kind = GPT if isinstance(source.config, GPTConfig) else ViT

@@ -5,6 +5,7 @@ import os
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.typing import DTypeLike
 
 from nnx_fp8.errors import UserError
 from nnx_fp8.models import losses
@@ -41,7 +42,11 @@ class ViT(nnx.Module):
 
     @classmethod
     def from_pretrained(
-        cls, name: str | os.PathLike, *, recipe: RecipeLike = "delayed", dtype: str | None = None
+        cls,
+        name: str | os.PathLike,
+        *,
+        recipe: RecipeLike = "delayed",
+        dtype: DTypeLike | None = None,
     ) -> "ViT":
         """Loads a ViT classifier from a Hugging Face name or folder."""
         from nnx_fp8.models.loading import from_pretrained  # That module imports this one.
