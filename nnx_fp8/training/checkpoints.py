@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 import shutil
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -13,7 +14,7 @@ import orbax.checkpoint.experimental.v1 as ocp
 from flax import nnx
 
 from nnx_fp8.errors import UserError
-from nnx_fp8.meta import Fp8Meta
+from nnx_fp8.scaling.meta import Fp8Meta
 from nnx_fp8.training import processes, storage
 from nnx_fp8.training.storage import PathLike, Step
 
@@ -153,6 +154,8 @@ def load(folder: Path, model: nnx.Module, optimizer: nnx.Optimizer | None) -> Re
     stored = ocp.checkpointables_metadata(path).metadata
     if optimizer is not None and "optimizer" not in stored:
         raise UserError(f"{folder} was saved without an optimizer. Restore the model alone.")
+    renamed = _stored_meta_names(entries["model"], metadata["optional"]["meta"])
+    entries["model"] = {renamed.get(name, name): x for name, x in entries["model"].items()}
     droppable = {name for names in metadata["optional"].values() for name in names}
     for item, named in entries.items():
         _check_fit(folder, item, named, stored[item], droppable)
@@ -169,6 +172,8 @@ def load(folder: Path, model: nnx.Module, optimizer: nnx.Optimizer | None) -> Re
     context.pytree.loading.partial_load = True
     with context, jax.set_mesh(None):
         arrays = ocp.load_checkpointables(path, {item: t for item, t in targets.items() if t})
+        for own_name, stored_name in renamed.items():
+            arrays["model"][own_name] = arrays["model"].pop(stored_name)
         for item, node in (("model", model), ("optimizer", optimizer)):
             if node is not None:
                 _fill(node, arrays.get(item, {}))
@@ -235,6 +240,25 @@ def _entries(model: nnx.Module, optimizer: nnx.Optimizer | None) -> dict[str, di
         if node is not None:
             _map_entries(entries.setdefault(item, {}).setdefault, node)
     return entries
+
+
+def _stored_meta_names(ours: dict[str, _Entry], stored: Sequence[str]) -> dict[str, str]:
+    """The stored names of the metas that a built layer and a converted one keep in other places.
+
+    The first has `layer/input_meta`, and the second `layer/dot_general/input_meta`.
+    """
+
+    def without_hook(name: str) -> str:
+        return re.sub(r"(^|/)dot_general/(?=\w+$)", r"\1", name)
+
+    unclaimed = {without_hook(name): name for name in stored if name not in ours}
+    return {
+        name: unclaimed[without_hook(name)]
+        for name, entry in ours.items()
+        if isinstance(entry.owner, Fp8Meta)
+        and name not in stored
+        and without_hook(name) in unclaimed
+    }
 
 
 def _check_fit(
