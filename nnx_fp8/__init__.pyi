@@ -14,10 +14,6 @@ from .layers.grouped import Fp8GroupedLinear as Fp8GroupedLinear
 from .layers.linear import Fp8Linear as Fp8Linear
 from .layers.norm_mlp import Fp8NormMLP as Fp8NormMLP
 from .matmul import SAVE_FP8 as SAVE_FP8
-from .meta import Fp8Meta as Fp8Meta
-from .meta import is_warm as is_warm
-from .meta import record as record
-from .meta import track as track
 from .quantization import Quantized as Quantized
 from .quantization import quantize as quantize
 from .recipes import BlockScaling as BlockScaling
@@ -26,5 +22,9 @@ from .recipes import DelayedScaling as DelayedScaling
 from .recipes import MXFP8Scaling as MXFP8Scaling
 from .recipes import Recipe as Recipe
 from .recipes import RowwiseScaling as RowwiseScaling
+from .scaling.meta import Fp8Meta as Fp8Meta
+from .scaling.meta import is_warm as is_warm
+from .scaling.meta import record as record
+from .scaling.meta import track as track
 from .serving import freeze as freeze
 from .serving import reset as reset

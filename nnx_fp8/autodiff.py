@@ -10,9 +10,9 @@ import jax
 from flax import nnx
 
 from nnx_fp8.errors import UserError
-from nnx_fp8.max_dtype import MaxDtype
-from nnx_fp8.meta import Fp8Meta, metas_in, push, tracked
 from nnx_fp8.microbatching import Result, accumulate
+from nnx_fp8.scaling.max_dtype import MaxDtype
+from nnx_fp8.scaling.meta import Fp8Meta, metas_in, push, tracked
 
 Argnums = int | nnx.DiffState | Sequence[int | nnx.DiffState]
 

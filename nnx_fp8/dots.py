@@ -10,7 +10,7 @@ from jax import lax
 
 from nnx_fp8 import tiles
 from nnx_fp8.matmul import Histories, Plan
-from nnx_fp8.transforms import sharded_like
+from nnx_fp8.scaling.transforms import sharded_like
 
 Axes = tuple[int, ...]
 Dimensions = tuple[tuple[Axes, Axes], tuple[Axes, Axes]]

@@ -23,13 +23,19 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
-from nnx_fp8 import max_dtype, tiles
+from nnx_fp8 import tiles
 from nnx_fp8.errors import warn_once
 from nnx_fp8.hardware import Hardware
 from nnx_fp8.products import Contraction, product
 from nnx_fp8.quantization import Quantized, Scheme, amax_of
 from nnx_fp8.recipes import WHOLE_AXIS, Operand, Recipe
-from nnx_fp8.transforms import first_order_only, observation, refuse_unchecked_shard_map, vary_alike
+from nnx_fp8.scaling import max_dtype
+from nnx_fp8.scaling.transforms import (
+    first_order_only,
+    observation,
+    refuse_unchecked_shard_map,
+    vary_alike,
+)
 
 _SAVED = "fp8_operand"
 SAVE_FP8 = jax.checkpoint_policies.save_only_these_names(_SAVED)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from nnx_fp8.errors import Fp8Warning, UserError
 from nnx_fp8.layers.base import layers_in
-from nnx_fp8.meta import metas_in
+from nnx_fp8.scaling.meta import metas_in
 
 
 def freeze(model: Any, frozen: bool = True) -> None:

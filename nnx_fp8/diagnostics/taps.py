@@ -19,9 +19,9 @@ from nnx_fp8 import autodiff, conversion, hardware, tiles
 from nnx_fp8.errors import UserError
 from nnx_fp8.layers.base import OPERANDS, Fp8Layer, layers_in
 from nnx_fp8.matmul import Histories, Plan, cast_operand
-from nnx_fp8.meta import Fp8Meta
 from nnx_fp8.recipes import DelayedScaling, Operand, Recipe
-from nnx_fp8.transforms import observation, vary_alike
+from nnx_fp8.scaling.meta import Fp8Meta
+from nnx_fp8.scaling.transforms import observation, vary_alike
 
 PRODUCTS = ("output", "input_grad", "kernel_grad")
 # The sums that a tap keeps for each recipe. Energies are sums of squares.

@@ -10,12 +10,13 @@ from flax import nnx
 from jax import lax
 from jax.typing import DTypeLike
 
-from nnx_fp8 import dots, hardware, max_dtype
+from nnx_fp8 import dots, hardware
 from nnx_fp8.errors import UserError, warn_once
 from nnx_fp8.matmul import Histories, Plan
-from nnx_fp8.meta import Fp8Meta
 from nnx_fp8.quantization import require_real
 from nnx_fp8.recipes import DelayedScaling, Operand, Recipe, RecipeLike, resolve
+from nnx_fp8.scaling import max_dtype
+from nnx_fp8.scaling.meta import Fp8Meta
 
 OPERANDS: tuple[Operand, ...] = ("input", "kernel", "grad")
 

@@ -1,6 +1,5 @@
 """One training step: as a pure function, and bound to a model for cheap repeated calls."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +9,8 @@ import optax
 from flax import nnx
 from jax.sharding import Mesh
 
-from nnx_fp8 import autodiff, meta
+from nnx_fp8 import autodiff
+from nnx_fp8.scaling import meta
 from nnx_fp8.training.mesh import place
 
 Arrays = list[jax.Array]
@@ -46,13 +46,17 @@ def make_step(
     def step(arrays: Arrays, batch: Any) -> tuple[Arrays, Metrics]:
         model, optimizer = nnx.merge(graphdef, jax.tree.unflatten(treedef, arrays))
         model.train()
+        metas = meta.metas_in(model)
+        histories = [x.amax_history for x in metas]
         (loss, extras), grads = differentiate(model, batch)
         grad_norm = optax.tree.norm(optax.tree.cast(grads, jnp.float32))
         finite = jnp.isfinite(loss) & jnp.isfinite(grad_norm)
         optimizer.update(model, grads)
         metrics = {**extras, "loss": loss, "grad_norm": grad_norm, **_learning_rate(optimizer)}
-        kept = _commit_if(finite, jax.tree.unflatten(treedef, arrays), (model, optimizer))
-        return kept, {**metrics, "finite": finite}
+        if metas:
+            metrics["missed_records"] = meta.count_misses(metas, histories)
+        committed = _commit_if(finite, jax.tree.unflatten(treedef, arrays), (model, optimizer))
+        return committed, {**metrics, "finite": finite}
 
     return step
 
@@ -79,11 +83,6 @@ def _learning_rate(optimizer: nnx.Optimizer) -> Metrics:
     return {"learning_rate": rates[0]} if len(rates) == 1 else {}
 
 
-def assuming_warm_pays() -> bool:
-    """On a CPU no cast waits for an amax, so a second compile would buy nothing."""
-    return jax.default_backend() != "cpu"
-
-
 class Stepper:
     """Runs steps on a model's arrays in place.
 
@@ -101,37 +100,19 @@ class Stepper:
     ) -> None:
         self._nodes = (model, optimizer)
         self._mesh = mesh
-        self._make_step = functools.partial(make_step, model, optimizer, loss_fn, **grad_options)
-        self._steps: dict[bool, Callable[..., Any]] = {}
+        self._bare_step = make_step(model, optimizer, loss_fn, **grad_options)
+        self._step: Callable[..., Any] | None = None
         self._treedef = jax.tree.structure(nnx.state(self._nodes, graph=True))
-        self._is_meta = [
-            isinstance(owner, meta.Fp8Meta)
-            for owner in jax.tree.leaves(
-                nnx.state(self._nodes, graph=True), is_leaf=lambda x: isinstance(x, nnx.Variable)
-            )
-            for _ in jax.tree.leaves(owner)
-        ]
-        self._may_warm = any(self._is_meta) and assuming_warm_pays()
-        self._warm = False
         self._arrays: Arrays | None = None
 
     def __call__(self, batch: Any) -> Metrics:
         """Starts a step, and returns its metrics without waiting for them."""
         if self._arrays is None:
-            self._arrays, self._warm = self._claim(), False
-        if self._may_warm and not self._warm:
-            # Asked of the state before every cold step, so a resumed run switches when an unbroken
-            # one does. This waits for the device, as a rule just twice.
-            pairs = zip(self._arrays, self._is_meta, strict=True)
-            self._warm = bool(_all_observed([array for array, is_meta in pairs if is_meta]))
-        if self._warm not in self._steps:
+            self._arrays = self._claim()
+        if self._step is None:
             shardings = [array.sharding for array in self._arrays]
-            self._steps[self._warm] = jax.jit(
-                self._make_step(assume_warm=self._warm),
-                donate_argnums=0,
-                out_shardings=(shardings, None),
-            )
-        self._arrays, metrics = self._steps[self._warm](self._arrays, batch)
+            self._step = jax.jit(self._bare_step, donate_argnums=0, out_shardings=(shardings, None))
+        self._arrays, metrics = self._step(self._arrays, batch)
         return metrics
 
     def _claim(self) -> Arrays:
@@ -145,8 +126,3 @@ class Stepper:
         if self._arrays is not None:
             nnx.update(self._nodes, jax.tree.unflatten(self._treedef, self._arrays))
             self._arrays = None
-
-
-@jax.jit
-def _all_observed(histories: Arrays) -> jax.Array:
-    return meta.is_warm([meta.Fp8Meta(history) for history in histories])

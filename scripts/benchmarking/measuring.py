@@ -11,7 +11,6 @@ import numpy as np
 
 from nnx_fp8.diagnostics import hlo, offline
 from nnx_fp8.scripts.benchmarking.workloads import Workload
-from nnx_fp8.training.step import assuming_warm_pays
 
 Row = dict[str, Any]
 
@@ -58,7 +57,7 @@ def timed(
     batch = workload.make_batch()
     runs, memory, flops = {}, {}, 0.0
     for name in contenders:
-        step, shapes = workload.step(name, assume_warm=assuming_warm_pays())
+        step, shapes = workload.step(name, assume_warm=False)
         lowered = jax.jit(step, donate_argnums=0).lower(shapes, batch)
         compiled = lowered.compile()
         runs[name] = _repeatable(compiled, workload.state(name), batch)

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from flax import nnx
 
 import nnx_fp8 as fp8
-from nnx_fp8.meta import metas_in
 from nnx_fp8.models import GPT, GPT_PRESETS, VIT_PRESETS, GPTConfig, ViT
+from nnx_fp8.scaling.meta import metas_in
 from nnx_fp8.scripts.benchmarking import peers
 from nnx_fp8.training.config import OptimizerConfig
 from nnx_fp8.training.optimizer import adamw

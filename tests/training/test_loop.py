@@ -178,33 +178,6 @@ def test_parameters_that_overflow_are_never_saved(tmp_path):
     assert storage.saved_steps(tmp_path) == [1, 2]
 
 
-def test_the_step_assumes_warm_metas_exactly_while_they_are(tmp_path, monkeypatch):
-    monkeypatch.setattr(step, "assuming_warm_pays", lambda: True)
-    make_step = step.make_step
-
-    def telling(*args, assume_warm, **options):
-        bare = make_step(*args, assume_warm=assume_warm, **options)
-
-        def told(arrays, batch):
-            arrays, metrics = bare(arrays, batch)
-            return arrays, metrics | {"warm": assume_warm}
-
-        return told
-
-    def run(**options):
-        model = Net()
-        reset = lambda record: fp8.reset(model) if record["step"] == 4 else None  # noqa: E731
-        # An input of zeros is not an observation, so the first step leaves one meta empty.
-        data = dataset(lambda i: batch_at(i) | ({} if i else {"x": np.zeros((8, 4), "float32")}))
-        fit(model, tmp_path, data=data, callback=reset, **options)
-
-    monkeypatch.setattr(step, "make_step", telling)
-    run(stop_at=3)
-    run()
-    assert [record["warm"] for record in records(tmp_path)] == [0, 0, 1, 1, 0, 1]
-    assert records(tmp_path)[-1]["skipped_steps"] == 0
-
-
 def signalling(number, at, times=1):
     def make(index):
         for _ in range(times * (index == at)):

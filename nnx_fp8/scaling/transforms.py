@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_batching import custom_vmap
 
-from nnx_fp8 import max_dtype
 from nnx_fp8.errors import UserError
+from nnx_fp8.scaling import max_dtype
 
 
 def observation(amax: jax.Array, history: jax.Array) -> jax.Array:

@@ -1,15 +1,17 @@
 """`Fp8Meta`, the amax history of delayed scaling, and the functions that keep it up."""
 
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from nnx_fp8 import hardware, max_dtype
+from nnx_fp8 import hardware
 from nnx_fp8.errors import UserError
 from nnx_fp8.quantization import scale_for
 from nnx_fp8.recipes import DelayedScaling, Operand
+from nnx_fp8.scaling import max_dtype, records
 
 Tree = TypeVar("Tree")
 
@@ -110,6 +112,27 @@ def push(history: jax.Array, observed: jax.Array) -> jax.Array:
     amax = observed[..., :1]
     shifted = jnp.concatenate([amax, history[..., :-1]], axis=-1)
     return jnp.where((amax > 0) & jnp.isfinite(amax), shifted, history)
+
+
+def count_misses(metas: Sequence[Fp8Meta], earlier: Sequence[jax.Array]) -> jax.Array:
+    """How many tensors did not fit their record in the step that followed the `earlier` histories.
+
+    A tensor that was not observed, or that had no record yet, is no miss.
+    """
+    count = jnp.zeros((), jnp.int32)
+    # The histories of one recipe are joined, so that a step gains a few small kernels in all.
+    for recipe in dict.fromkeys(meta.recipe for meta in metas):
+        chosen = [i for i, meta in enumerate(metas) if meta.recipe == recipe]
+        before = jnp.concatenate([_as_rows(earlier[i]) for i in chosen])
+        after = jnp.concatenate([_as_rows(metas[i].amax_history) for i in chosen])
+        record, observed = before.max(-1), (after != before).any(-1)
+        missed = observed & (record > 0) & ~records.fits(after[:, 0], record, recipe.margin)
+        count += missed.sum(dtype=jnp.int32)
+    return count
+
+
+def _as_rows(histories: jax.Array) -> jax.Array:
+    return histories.reshape(-1, histories.shape[-1])
 
 
 def _is_meta(x: Any) -> bool:
