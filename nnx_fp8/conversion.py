@@ -2,19 +2,21 @@
 
 import dataclasses
 import fnmatch
+import inspect
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
 from nnx_fp8.errors import UserError
-from nnx_fp8.layers.base import Fp8Layer, path_name
-from nnx_fp8.layers.dot_general import Fp8DotGeneral
-from nnx_fp8.layers.einsum import Fp8EinsumOp
+from nnx_fp8.layers import hooks
 from nnx_fp8.layers.grouped import Fp8GroupedLinear
+from nnx_fp8.layers.hooks import hook_name
+from nnx_fp8.layers.site import Site, path_name
 from nnx_fp8.recipes import Recipe, RecipeLike, resolve
 
 Filter = str | Sequence[str] | Callable[[str, nnx.Module], bool] | None
@@ -30,11 +32,18 @@ class ConversionReport:
     recipe: Recipe | None
     converted: list[str]
     skipped: dict[str, str]
+    unchecked: list[str] = dataclasses.field(default_factory=list)
+    """Converted subclasses whose own `__call__` could not be tried, and may bypass FP8."""
 
     def __repr__(self) -> str:
         goal = f"FP8 ({self.recipe.name})" if self.recipe else "full precision"
         lines = [f"Converted to {goal}: {len(self.converted)}"]
         lines += [f"  {path or '(the model itself)'}" for path in self.converted]
+        if self.unchecked:
+            lines.append(
+                f"Check with fp8.verify that these reach FP8, since their own __call__ could not "
+                f"be tried: {', '.join(self.unchecked)}"
+            )
         if self.skipped:
             width = max(map(len, self.skipped))
             lines.append(f"Skipped: {len(self.skipped)}")
@@ -86,35 +95,43 @@ def convert(
         elif obstacle := _obstacle(layer, min_size):
             report.skipped[path] = obstacle
         else:
-            _convert_layer(layer, resolved)
-            report.converted.append(path)
+            _convert_if_possible(path, layer, report)
     return report
 
 
 def matmul_layers(model: Any) -> dict[str, nnx.Module]:
     """Each layer that multiplies by a kernel, once, by its path. A hook counts as its layer."""
-    kinds = (Fp8Layer, *_STOCK_LAYERS, *_NO_FP8_FORM)
+    kinds = (Site, *_STOCK_LAYERS, *_NO_FP8_FORM)
     found = [(p, node) for p, node in nnx.iter_graph(model, graph=True) if isinstance(node, kinds)]
-    hooks = {id(getattr(node, hook_name(node), None)) for _, node in found}
-    return {path_name(path): node for path, node in found if id(node) not in hooks}
+    hooked = {id(getattr(node, hook_name(node), None)) for _, node in found}
+    return {path_name(path): node for path, node in found if id(node) not in hooked}
 
 
-def fp8_part(layer: nnx.Module) -> Fp8Layer | None:
+def fp8_part(layer: nnx.Module) -> Site | None:
     """The module that holds a layer's recipe: the layer itself, or its hook."""
-    part = layer if isinstance(layer, Fp8Layer) else getattr(layer, hook_name(layer), None)
-    return part if isinstance(part, Fp8Layer) else None
+    part = layer if isinstance(layer, Site) else getattr(layer, hook_name(layer), None)
+    return part if isinstance(part, Site) else None
+
+
+def _convert_if_possible(path: str, layer: nnx.Module, report: ConversionReport) -> None:
+    reaches = fp8_part(layer) is not None or _calls_hook(layer)
+    if reaches is False:
+        name = type(layer).__name__
+        report.skipped[path] = f"{name}.__call__ does its own matmul: use Fp8DotGeneral there"
+        return
+    _convert_layer(layer, report.recipe)
+    report.converted.append(path)
+    if reaches is None and report.recipe is not None:
+        report.unchecked.append(path)
 
 
 def _convert_layer(layer: Any, recipe: Recipe | None) -> None:
-    part, hook = fp8_part(layer), hook_name(layer)
-    if recipe is None and part is not None and part is not layer:
-        setattr(layer, hook, nnx.static(stock_hook(layer)))
-    elif part is None and recipe is not None:
-        part = Fp8EinsumOp(None) if isinstance(layer, nnx.Einsum) else Fp8DotGeneral(None)
-        setattr(layer, hook, nnx.data(part))
-    # The same recipe again keeps its histories.
-    if part is not None and part.recipe != recipe:
-        part._set_recipe(recipe, stack_shape(layer))
+    site = fp8_part(layer)
+    if recipe is None and site is not layer:
+        if site is not None:
+            hooks.remove(layer)
+        return
+    (site or hooks.install(layer)).set_recipe(recipe, stack_shape(layer))
 
 
 def _obstacle(layer: Any, min_size: int) -> str | None:
@@ -125,8 +142,6 @@ def _obstacle(layer: Any, min_size: int) -> str | None:
             return f"has a {hook_name(layer)} of its own"
         if getattr(layer, "dot_general_cls", None) is not None:
             return "has a dot_general_cls of its own"
-        if not _reaches_hook(layer):
-            return f"{type(layer).__name__}.__call__ does its own matmul: use Fp8DotGeneral there"
     if hasattr(layer, "kernel"):
         shape = _kernel_shape(layer)
         if layer.kernel.shape[layer.kernel.ndim - len(shape) :] != shape:
@@ -138,14 +153,50 @@ def _obstacle(layer: Any, min_size: int) -> str | None:
     return None
 
 
-def _reaches_hook(layer: nnx.Module) -> bool:
-    """False for a subclass whose methods mention neither the hook nor the inherited call."""
-    own = [cls for cls in type(layer).__mro__ if not cls.__module__.startswith("flax.")]
-    if not any("__call__" in vars(cls) for cls in own):
+class _Reached(Exception):
+    """Ends a trial call at the hook."""
+
+
+def _calls_hook(layer: Any) -> bool | None:
+    """Whether a subclass's own `__call__` gets to the hook. None if a trial call cannot tell.
+
+    The trial is traced on a copy, so it computes and changes nothing.
+    """
+    if type(layer).__call__ in [stock.__call__ for stock in _STOCK_LAYERS]:
         return True
-    methods = [m for cls in own for m in vars(cls).values() if hasattr(m, "__code__")]
-    methods += [m.__wrapped__ for m in methods if hasattr(getattr(m, "__wrapped__", 0), "__code__")]
-    return any({"__call__", hook_name(layer)} & set(m.__code__.co_names) for m in methods)
+    stack = stack_shape(layer)
+    graphdef, state = nnx.split(layer, graph=True)
+
+    def hook(*args: object, **kwargs: object) -> NoReturn:
+        raise _Reached
+
+    def unstacked(x: jax.Array) -> jax.Array:
+        return x[(0,) * len(stack)] if x.shape[: len(stack)] == stack else x
+
+    def trial(state: nnx.State) -> None:
+        copy = nnx.merge(graphdef, jax.tree.map(unstacked, state))
+        setattr(copy, hook_name(layer), nnx.static(hook))
+        parameters = inspect.signature(copy).parameters.values()
+        required = [p for p in parameters if p.default is p.empty and p.kind < p.VAR_POSITIONAL]
+        copy(*[jnp.zeros(_input_shape(layer))] * max(len(required), 1))
+
+    try:
+        jax.eval_shape(trial, state)
+    except _Reached:
+        return True
+    except Exception:  # The user's code may fail in any way on arguments that we made up.
+        return None
+    return False
+
+
+def _input_shape(layer: Any) -> tuple[int, ...]:
+    """The shape of an input that a stock layer of these sizes usually takes."""
+    if isinstance(layer, nnx.LinearGeneral):
+        return (*(layer.batch_axis.values() or (1,)), *layer.in_features)
+    if isinstance(layer, nnx.Einsum):
+        sizes = _einsum_sizes(layer)
+        return tuple(sizes.get(name, 1) for name in layer.einsum_str.split(",")[0].strip("."))
+    return (1, layer.in_features)
 
 
 def _matching(
@@ -185,16 +236,6 @@ def _aliases(model: nnx.Module) -> dict[int, list[str]]:
     return paths
 
 
-def hook_name(layer: nnx.Module) -> str:
-    return "einsum_op" if isinstance(layer, nnx.Einsum) else "dot_general"
-
-
-def stock_hook(layer: nnx.Module) -> Callable | None:
-    if isinstance(layer, nnx.Einsum):
-        return jnp.einsum
-    return None if isinstance(layer, nnx.LinearGeneral) else lax.dot_general
-
-
 def _kernel_shape(layer: Any) -> tuple[int, ...]:
     """The shape that the layer gave its kernel, before any stacking."""
     if isinstance(layer, nnx.Einsum):
@@ -209,7 +250,7 @@ def stack_shape(layer: Any) -> tuple[int, ...]:
     """The leading axes that `nnx.vmap` added, over which each layer needs its own history."""
     if hasattr(layer, "kernel"):
         return layer.kernel.shape[: layer.kernel.ndim - len(_kernel_shape(layer))]
-    return layer.input_meta.shape[:-1] if layer._metas() else ()
+    return layer.stack_shape() or ()
 
 
 def _sides(layer: Any) -> tuple[int, int]:
@@ -218,9 +259,14 @@ def _sides(layer: Any) -> tuple[int, int]:
         return math.prod(layer.in_features), math.prod(layer.out_features)
     if not isinstance(layer, nnx.Einsum):
         return layer.in_features, layer.out_features
-    x, w, out = layer.einsum_str.replace("->", ",").split(",")
-    before, _, after = w.partition("...")
-    sizes = dict(zip(before, layer.kernel_shape, strict=False))
-    sizes |= dict(zip(after[::-1], layer.kernel_shape[::-1], strict=False))
+    x, _, out = layer.einsum_str.replace("->", ",").split(",")
+    sizes = _einsum_sizes(layer)
     contracted = math.prod(size for name, size in sizes.items() if name not in out)
     return contracted, math.prod(size for name, size in sizes.items() if name not in x)
+
+
+def _einsum_sizes(layer: nnx.Einsum) -> dict[str, int]:
+    """The size of each axis that the equation names in the kernel."""
+    before, _, after = layer.einsum_str.replace("->", ",").split(",")[1].partition("...")
+    sizes = dict(zip(before, layer.kernel_shape, strict=False))
+    return sizes | dict(zip(after[::-1], layer.kernel_shape[::-1], strict=False))

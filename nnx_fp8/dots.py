@@ -5,11 +5,9 @@ import math
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 
-from nnx_fp8 import tiles
-from nnx_fp8.matmul import Histories, Plan
+from nnx_fp8.matmul import Matmul
 from nnx_fp8.scaling.transforms import sharded_like
 
 Axes = tuple[int, ...]
@@ -17,60 +15,31 @@ Dimensions = tuple[tuple[Axes, Axes], tuple[Axes, Axes]]
 
 
 # Jitted, so that an eager call is one cached program instead of dozens of small ones.
-@functools.partial(jax.jit, static_argnames=("plan", "dimensions", "out_sharding"))
+@functools.partial(jax.jit, static_argnames=("dimensions", "out_sharding"))
 def dot_general(
     x: jax.Array,
     w: jax.Array,
-    histories: Histories,
+    matmul: Matmul,
     *,
-    plan: Plan,
     dimensions: Dimensions,
     out_sharding: Any = None,
 ) -> jax.Array:
     """`lax.dot_general(x, w, dimensions)` in FP8."""
     (x_contracted, w_contracted), (x_batch, w_batch) = dimensions
 
-    def plain(x: jax.Array, w: jax.Array, _: Histories) -> jax.Array:
+    def plain(x: jax.Array, w: jax.Array, _: Matmul) -> jax.Array:
         return lax.dot_general(x, w.astype(x.dtype), dimensions, out_sharding=out_sharding)
 
-    def fp8(x: jax.Array, w: jax.Array, histories: Histories) -> jax.Array:
+    def fp8(x: jax.Array, w: jax.Array, matmul: Matmul) -> jax.Array:
         x_free, w_free = _rest(x, x_batch + x_contracted), _rest(w, w_batch + w_contracted)
-        y = plan.matmul(
+        y = matmul(
             _as_matrices(x, x_batch, x_free, x_contracted),
             _as_matrices(w, w_batch, w_contracted, w_free),
-            histories,
         )
         return y.reshape(_sizes(x, x_batch + x_free) + _sizes(w, w_free))
 
-    jax.eval_shape(plain, x, w, histories)  # for its errors: a reshape could hide a mismatch
-    return sharded_like(plain, fp8, x, w, histories)
-
-
-@functools.partial(jax.jit, static_argnames=("plan", "tile"))
-def grouped_dot(
-    x: jax.Array,
-    w: jax.Array,
-    group_sizes: jax.Array,
-    histories: Histories,
-    *,
-    plan: Plan | None,
-    tile: int,
-) -> jax.Array:
-    """`lax.ragged_dot(x, w, group_sizes)`: in FP8, or without a plan in x's dtype."""
-
-    def one_group(x: jax.Array, w: jax.Array, *_: Any) -> jax.Array:
-        return jnp.zeros_like(x[:, :1], shape=(len(x), w.shape[-1]))
-
-    def tiled(x: jax.Array, w: jax.Array, sizes: jax.Array, histories: Histories) -> jax.Array:
-        layout = tiles.Layout.of(sizes, len(x), tile)
-        padded = layout.to_tiles(x)
-        if plan is not None:
-            return layout.to_rows(plan.matmul(padded, w, histories, layout.groups))
-        return layout.to_rows(tiles.plain_matmul(padded, w, layout.groups))
-
-    if len(x) == 0:
-        return jnp.zeros((0, w.shape[-1]), plan.dtype if plan else x.dtype)
-    return sharded_like(one_group, tiled, x, w, group_sizes, histories)
+    jax.eval_shape(plain, x, w, matmul)  # for its errors: a reshape could hide a mismatch
+    return sharded_like(plain, fp8, x, w, matmul)
 
 
 def fast_dot_general(

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
+from nnx_fp8.recipes import FormatName
+
 _MANTISSA_BITS = 23
 _MANTISSA_MASK = (1 << _MANTISSA_BITS) - 1
 _EXPONENT_MASK = 0xFF << _MANTISSA_BITS
@@ -52,7 +54,7 @@ class Format:
         return result
 
 
-FORMATS = {
+FORMATS: dict[FormatName, Format] = {
     "e4m3": Format("e4m3", jnp.float8_e4m3fn),
     "e5m2": Format("e5m2", jnp.float8_e5m2),
     "e4m3fnuz": Format("e4m3fnuz", jnp.float8_e4m3fnuz),
@@ -63,6 +65,15 @@ FORMATS = {
 def power_of_two(exponent: jax.Array) -> jax.Array:
     """2^exponent for int32 exponents from -126 to 127. `jnp.exp2` is not exact."""
     return _from_bits((exponent + EXPONENT_BIAS) << _MANTISSA_BITS)
+
+
+def nan_unless(valid: jax.Array, x: jax.Array) -> jax.Array:
+    """`x`, or NaN where it is not valid: the only way for a traced value to report an error.
+
+    The NaN is computed where it is needed. `jax.debug_nans` would stop at a constant one.
+    """
+    one = valid.astype(x.dtype)
+    return x * (one / one)
 
 
 def _bits(x: jax.Array) -> jax.Array:

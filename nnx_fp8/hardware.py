@@ -9,7 +9,19 @@ import jax
 
 from nnx_fp8.errors import UserError
 from nnx_fp8.formats import FORMATS, Format
-from nnx_fp8.recipes import RECIPES, Operand, Recipe, RecipeLike, resolve
+from nnx_fp8.recipes import (
+    RECIPES,
+    Cast,
+    FormatName,
+    Product,
+    Recipe,
+    RecipeLike,
+    Role,
+    Table,
+    resolve,
+)
+
+_FNUZ: dict[FormatName, FormatName] = {"e4m3": "e4m3fnuz", "e5m2": "e5m2fnuz"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,23 +38,35 @@ class Hardware:
     def cudnn_attention(self) -> bool:
         return self.platform == "cuda" and self.name != "sm_70" and self.attached
 
-    def format(self, recipe: Recipe, operand: Operand) -> Format:
-        """The recipe's format for this operand, in the variant that this device multiplies."""
-        name: str = recipe.format_of(operand)
-        if self.fnuz and not recipe.e8m0_scales:
-            name = name.removesuffix("fnuz") + "fnuz"
-        return FORMATS[name]
+    def adapt(self, cast: Cast) -> Cast:
+        """The cast, in the variant of its format that this device multiplies."""
+        if self.fnuz and cast.scale_format != "e8m0":
+            return cast._replace(format=_FNUZ.get(cast.format, cast.format))
+        return cast
+
+    def format(self, recipe: Recipe, role: Role) -> Format:
+        return FORMATS[self.adapt(recipe.cast(role)).format]
+
+    def table(self, recipe: Recipe) -> Table:
+        """The recipe's table, in this device's formats."""
+        return _table(self, recipe)
+
+    def multiplies(self, lhs: Cast, rhs: Cast) -> bool:
+        """Whether the device has instructions for a product of operands that were cast so."""
+        if any(cast.format.endswith("fnuz") != self.fnuz for cast in (lhs, rhs)):
+            return False
+        if lhs.blocked or rhs.blocked:
+            microscaled = (c.scale_format == "e8m0" and c.block == (1, 32) for c in (lhs, rhs))
+            return self.mx and all(microscaled)
+        # The vendors' matmul libraries have no E5M2 x E5M2 product.
+        return self.fp8 and not all(cast.format.startswith("e5m2") for cast in (lhs, rhs))
 
     def runs_natively(self, recipe: Recipe) -> bool:
-        formats = self.format(recipe, "input"), self.format(recipe, "grad")
-        if any(fmt.name.endswith("fnuz") != self.fnuz for fmt in formats):
-            return False
-        if recipe.constant_along_contraction:
-            # The vendors' matmul libraries have no E5M2 x E5M2 product.
-            return self.fp8 and not recipe.forward_format.startswith("e5m2")
-        return self.mx and recipe.e8m0_scales
+        return all(self.multiplies(lhs, rhs) for lhs, rhs, _ in self.table(recipe) if lhs and rhs)
 
     def describe(self, recipe: Recipe) -> str:
+        if not any(product.lhs for product in recipe.table()):
+            return f"No FP8: this {recipe.name} recipe quantizes none of its three products."
         if self.runs_natively(recipe):
             return f"FP8 ({recipe.name}): native FP8 matmuls on {self.name}."
         if self.platform == "cpu":
@@ -113,6 +137,15 @@ def describe(recipe: RecipeLike) -> str:
     """One line on how this recipe runs on the current device."""
     resolved = resolve(recipe)
     return current().describe(resolved) if resolved else f"No FP8, on {current().name}."
+
+
+@functools.cache  # Every eager call asks for it.
+def _table(device: Hardware, recipe: Recipe) -> Table:
+    products = (
+        Product(lhs and device.adapt(lhs), rhs and device.adapt(rhs), fast)
+        for lhs, rhs, fast in recipe.table()
+    )
+    return Table(*products)
 
 
 def _find(name: str) -> Hardware | None:

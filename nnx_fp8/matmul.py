@@ -1,6 +1,6 @@
 """The FP8 matmul, which every layer and every recipe goes through.
 
-A linear map y = x w takes three products, and each gets FP8 operands:
+A linear map y = x w takes three products, and a recipe's table says how each casts its operands:
 
     y  = x   w      contracts the input features
     dx = dy  w^T    contracts the output features
@@ -15,189 +15,189 @@ leave as the cotangents of their histories, where `max_dtype` merges those of se
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
 
 import jax
-import jax.numpy as jnp
-from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
-from nnx_fp8 import tiles
-from nnx_fp8.errors import warn_once
-from nnx_fp8.hardware import Hardware
-from nnx_fp8.products import Contraction, product
-from nnx_fp8.quantization import Quantized, Scheme, amax_of
-from nnx_fp8.recipes import WHOLE_AXIS, Operand, Recipe
-from nnx_fp8.scaling import max_dtype
-from nnx_fp8.scaling.transforms import (
-    first_order_only,
-    observation,
-    refuse_unchecked_shard_map,
-    vary_alike,
-)
+from nnx_fp8.backends.emulated import KERNEL_GRAD, Contraction
+from nnx_fp8.errors import UserError
+from nnx_fp8.formats import FORMATS
+from nnx_fp8.quantization import Matrix, Operand, Quantized
+from nnx_fp8.recipes import Cast, Role, Table
+from nnx_fp8.scaling import max_dtype, transforms
+from nnx_fp8.scaling.records import Record
 
 _SAVED = "fp8_operand"
 SAVE_FP8 = jax.checkpoint_policies.save_only_these_names(_SAVED)
 """A `jax.checkpoint` policy that keeps each matmul's FP8 input and recomputes the rest."""
 
-
-class Histories(NamedTuple):
-    """Amax histories to scale by. An operand that has none scales from its own values."""
-
-    input: jax.Array | None = None
-    kernel: jax.Array | None = None
-    grad: jax.Array | None = None
+_CONTRACTIONS = {"forward": (-1, -2), "input_grad": (-1, -1), "kernel_grad": KERNEL_GRAD}
+_STATIC = {"static": True}
 
 
+class Backend(Protocol):
+    """What carries out the casts and the products. See `backends/`."""
+
+    def cast(
+        self,
+        x: jax.Array,
+        role: Role,
+        casts: tuple[Cast | None, Cast | None],
+        record: Record | None,
+    ) -> Operand: ...
+
+    def product(
+        self, a: Matrix, b: Matrix, contract: Contraction, fast: bool, dtype: DTypeLike
+    ) -> jax.Array: ...
+
+
+class Records(NamedTuple):
+    """What each operand may be scaled by. One that has no record scales from its own values."""
+
+    input: Record | None = None
+    kernel: Record | None = None
+    grad: Record | None = None
+
+
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Plan:
-    """Everything about a matmul that is fixed when it is traced."""
+class Matmul:
+    """One call's settings and records. Calling it gives `x @ w`, with the gradients above.
 
-    recipe: Recipe
-    hardware: Hardware
-    dtype: DTypeLike
-    missed_history: bool = False  # training with delayed scaling, but outside fp8.grad
+    Either operand may be an array, an `Operand` from `cast`, or a `Quantized`, which is used as it
+    is and gets no gradient.
+    """
 
-    def matmul(
-        self, x: jax.Array, w: jax.Array, histories: Histories, groups: jax.Array | None = None
-    ) -> jax.Array:
-        """(..., rows, in) x (..., in, out). With `groups`, `x[i]` meets `w[groups[i]]`."""
-        refuse_unchecked_shard_map(histories.input)
-        x, w = vary_alike((x, w), histories, groups)
-        return _matmul((self, x.dtype, w.dtype), x, w, histories, groups)
+    table: Table = dataclasses.field(metadata=_STATIC)
+    backend: Backend
+    dtype: DTypeLike = dataclasses.field(metadata=_STATIC)
+    """The dtype of the result."""
+    compute_dtype: DTypeLike = dataclasses.field(metadata=_STATIC)
+    """The dtype of a product that stays out of FP8."""
+    records: Records = dataclasses.field(default_factory=Records)
+    warnings: tuple[str | None, str | None] = dataclasses.field(
+        default=(None, None), metadata=_STATIC
+    )
+    """What to say if the input is differentiated, and if the kernel is."""
+
+    def __call__(self, x: Matrix | Operand, w: Matrix | Operand) -> jax.Array:
+        """(..., rows, in) x (..., in, out) gives (..., rows, out)."""
+        histories = [record.history if record else None for record in self.records]
+        transforms.refuse_unchecked_shard_map(histories)
+        x, w = transforms.vary_alike((x, w), self)
+        x = x if isinstance(x, Operand) else self.cast(x, "input")
+        w = w if isinstance(w, Operand) else self.cast(w, "kernel")
+
+        tracked = [history if max_dtype.is_tracked(history) else None for history in histories]
+        records = Records(*(record and record.detached() for record in self.records))
+        constants = _Constants(
+            dataclasses.replace(self, records=records),
+            dataclasses.replace(x, handle=None),
+            dataclasses.replace(w, handle=None),
+        )
+        handles = x.handle, w.handle
+        dtypes = tuple(None if handle is None else handle.dtype for handle in handles)
+        return _three_products(dtypes, handles, tracked, constants)
+
+    def cast(self, x: Matrix, role: Role) -> Operand:
+        """Casts a matrix once, for any number of calls with the same table."""
+        if isinstance(x, Quantized):
+            return self._adopt(x, role)
+        record = getattr(self.records, role)
+        warning = {"input": self.warnings[0], "kernel": self.warnings[1]}.get(role)
+        values = transforms.detach(x, warning)
+        operand = self.backend.cast(
+            values, role, self.table.casts(role), record and record.detached()
+        )
+        return dataclasses.replace(_saveable(operand) if role == "input" else operand, handle=x)
+
+    def _adopt(self, q: Quantized, role: Role) -> Operand:
+        """Uses stored values wherever their scales allow, and casts them again for the rest."""
+        formats = [fmt.dtype for fmt in FORMATS.values()]
+        if q.data.dtype not in formats or not q.can_contract(-1 if role == "input" else -2):
+            raise UserError(
+                f"The {role} must hold FP8 values, scaled for the axis that the product sums over. "
+                f"Use quantize(x, recipe, axis={-1 if role == 'input' else -2}, operand={role!r})."
+            )
+        q = jax.tree.map(transforms.detach, q)
+        if q.scale.ndim:
+            q = dataclasses.replace(q, scale=jax.lax.broadcast_to_rank(q.scale, q.data.ndim))
+        rows, columns = self.table.casts(role)
+        rows_fit, columns_fit = rows and q.can_contract(-1), columns and q.can_contract(-2)
+        missing = (None if rows_fit else rows, None if columns_fit else columns)
+        again = self.backend.cast(q.dequantize(), role, missing, None)
+        return Operand(
+            q if rows_fit else again.along_rows, q if columns_fit else again.along_columns
+        )
+
+    def product(self, name: str, a: Matrix, b: Matrix, dtype: DTypeLike) -> jax.Array:
+        """One of the table's three products, by its name there."""
+        contract, fast = _CONTRACTIONS[name], getattr(self.table, name).fast
+        if isinstance(a, Quantized) and isinstance(b, Quantized):
+            with jax.named_scope(f"fp8_{name}"):
+                return self.backend.product(a, b, contract, fast, dtype)
+        a, b = (_plain(matrix, self.compute_dtype) for matrix in (a, b))
+        # A plain layer rounds its gradients to the compute dtype, and so does this.
+        rounded_to = dtype if name == "forward" else self.compute_dtype
+        return self.backend.product(a, b, contract, fast, rounded_to).astype(dtype)
 
 
-_Static = tuple[Plan, DTypeLike, DTypeLike]
+class _Constants(NamedTuple):
+    """What the products read. Gradients go to the handles and the histories instead."""
+
+    matmul: Matmul
+    x: Operand
+    w: Operand
+
+
+_PerOperand = Sequence[jax.Array | None]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _matmul(static: _Static, *args: Any) -> jax.Array:
-    return _forward(static, *args)[0]
+def _three_products(
+    dtypes: tuple, handles: _PerOperand, histories: _PerOperand, constants: _Constants
+) -> jax.Array:
+    return _forward(dtypes, handles, histories, constants)[0]
 
 
 def _forward(
-    static: _Static, x: jax.Array, w: jax.Array, histories: Histories, groups: jax.Array | None
-) -> tuple[jax.Array, Any]:
-    plan = static[0]
-    x, w = first_order_only((x, w))
-    qx = cast_operand(plan, x, "input", histories.input, groups)
-    qw = cast_operand(plan, w, "kernel", histories.kernel, groups)
+    dtypes: tuple, handles: _PerOperand, histories: _PerOperand, constants: _Constants
+) -> tuple[jax.Array, tuple]:
+    matmul, x, w = constants
 
-    y = _multiply(plan, "forward", qx.along_rows, qw.along_columns, plan.dtype, groups)
+    y = matmul.product("forward", x.along_rows, w.along_columns, matmul.dtype)
 
-    return y, (qx.along_columns, qw.along_rows, qx.amax, qw.amax, histories, groups)
+    return y, (matmul, x.along_columns, w.along_rows, x.amax, w.amax, histories)
 
 
-def _backward(static: _Static, kept: Any, dy: jax.Array) -> tuple[Any, ...]:
-    plan, x_dtype, w_dtype = static
-    x, w, x_amax, w_amax, histories, groups = kept
-    qdy = cast_operand(plan, first_order_only(dy), "grad", histories.grad, groups)
+def _backward(dtypes: tuple, saved: tuple, cotangent: jax.Array) -> tuple:
+    matmul, x, w, x_amax, w_amax, histories = saved
+    x_dtype, w_dtype = dtypes
+    dy = matmul.cast(cotangent, "grad")
 
-    dx = _multiply(plan, "input_grad", qdy.along_rows, w, x_dtype, groups)
-    dw = _multiply(plan, "kernel_grad", x, qdy.along_columns, w_dtype, groups, kernels=w.data)
+    dx = None if x_dtype is None else matmul.product("input_grad", dy.along_rows, w, x_dtype)
+    dw = None if w_dtype is None else matmul.product("kernel_grad", x, dy.along_columns, w_dtype)
 
-    if plan.missed_history:
-        warn_once(
-            "This gradient is accurate, but delayed scaling recorded no history, so it scaled "
-            "each tensor from its own values, which is slower. Use fp8.grad or "
-            "fp8.value_and_grad, with the model as an argument, or recipe='current'."
-        )
-    observed = (
-        observation(amax, history) if amax is not None and max_dtype.is_tracked(history) else None
-        for amax, history in zip((x_amax, w_amax, qdy.amax), histories, strict=True)
-    )
-    return dx, dw, Histories(*observed), None
+    observed = [
+        None if amax is None or history is None else transforms.observation(amax, history)
+        for amax, history in zip((x_amax, w_amax, dy.amax), histories, strict=True)
+    ]
+    return (dx, dw), observed, None
 
 
-_matmul.defvjp(_forward, _backward)
+_three_products.defvjp(_forward, _backward)
 
 
-class Casts(NamedTuple):
-    """An operand in FP8, for the product that sums along its rows and the one along its columns."""
-
-    along_rows: Quantized
-    along_columns: Quantized
-    amax: jax.Array | None
-
-
-def cast_operand(
-    plan: Plan, x: jax.Array, operand: Operand, history: jax.Array | None, groups: jax.Array | None
-) -> Casts:
-    recipe, fmt = plan.recipe, plan.hardware.format(plan.recipe, operand)
-    on_cpu = plan.hardware.platform == "cpu"
-    scheme = Scheme(recipe, fmt, as_float32=on_cpu)
-    tiled = groups is not None and operand != "kernel"
-
-    def kept(arrays: Any) -> Any:
-        name = functools.partial(checkpoint_name, name=_SAVED)
-        return jax.tree.map(name, arrays) if operand == "input" else arrays
-
-    # Without the barrier, XLA fuses the cast into the backward pass, and keeps x itself till then.
-    def materialized(*casts: Quantized) -> list[Quantized]:
-        data = [q.data for q in casts]
-        data = data if on_cpu else lax.optimization_barrier(data)
-        return [dataclasses.replace(q, data=d) for q, d in zip(casts, data, strict=True)]
-
-    if recipe.block is None:
-        # A CPU finds a tensor's amax up to three times faster by way of its rows'.
-        peaks = amax_of(x, [-1]) if on_cpu else x
-        amax = amax_of(peaks, None if groups is None or tiled else (1, 2))
-        (q,), amax = kept((materialized(_per_tensor(scheme, x, amax, history)), amax))
-        return Casts(q, q, amax)
-
-    if groups is not None and tiled and recipe.block == WHOLE_AXIS:
-        # A column runs through all the tiles of its group.
-        columns = scheme.by_amax(x, tiles.group_max(amax_of(x, [-2]), groups))
-    else:
-        columns = scheme.along_axis(x, -2, operand)
-    square = operand == "kernel" and recipe.square_kernel_blocks
-    rows, columns = materialized(columns if square else scheme.along_axis(x, -1, operand), columns)
-    return Casts(rows, kept(columns), None)
+def _saveable(x: Operand) -> Operand:
+    """Marks what the backward pass needs of an FP8 input, for `SAVE_FP8`."""
+    if not isinstance(x.along_columns, Quantized):
+        return x
+    columns, amax = jax.tree.map(lambda a: checkpoint_name(a, _SAVED), (x.along_columns, x.amax))
+    return Operand(columns if x.along_rows is x.along_columns else x.along_rows, columns, amax)
 
 
-def _per_tensor(
-    scheme: Scheme, x: jax.Array, amax: jax.Array, history: jax.Array | None
-) -> Quantized:
-    if history is None:
-        return scheme.by_amax(x, amax)
-    recorded = max_dtype.unwrap(history).max(-1).reshape(amax.shape)
-    if not max_dtype.is_warm(history):
-        # A first step at scale 1 would flush its gradients to zero.
-        recorded = jnp.where(recorded > 0, recorded, amax)
-    q = scheme.by_amax(x, recorded)
-    # Only the scale waits for this amax, not the cast. A false `assume_warm` shows here too.
-    usable = jnp.isfinite(amax) & ((recorded > 0) | (amax == 0))
-    return Quantized(q.data, jnp.where(usable, q.scale, jnp.nan))
-
-
-_CONTRACTIONS: dict[str, Contraction] = {
-    "forward": (-1, -2),
-    "input_grad": (-1, -1),
-    "kernel_grad": (-2, -2),
-}
-
-
-def _multiply(
-    plan: Plan,
-    name: str,
-    a: Quantized,
-    b: Quantized,
-    dtype: DTypeLike,
-    groups: jax.Array | None,
-    kernels: jax.Array | None = None,
-) -> jax.Array:
-    multiply = functools.partial(
-        product,
-        contract=_CONTRACTIONS[name],
-        dtype=dtype,
-        fast=getattr(plan.recipe, f"fast_{name}"),
-        native=plan.hardware.runs_natively(plan.recipe),
-    )
-    with jax.named_scope(f"fp8_{name}"):
-        if groups is None:
-            return multiply(a, b)
-        if kernels is None:
-            return tiles.times_kernels(multiply, a, b, groups)
-        multiply = functools.partial(multiply, dtype=jnp.float32)
-        return tiles.sum_by_group(multiply, a, b, groups, kernels).astype(dtype)
+def _plain(x: Matrix, dtype: DTypeLike) -> jax.Array:
+    return x.dequantize(dtype) if isinstance(x, Quantized) else x.astype(dtype)

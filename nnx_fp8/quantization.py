@@ -10,8 +10,8 @@ from jax.typing import ArrayLike, DTypeLike
 
 from nnx_fp8 import hardware
 from nnx_fp8.errors import UserError
-from nnx_fp8.formats import EXPONENT_BIAS, Format, power_of_two
-from nnx_fp8.recipes import WHOLE_AXIS, Operand, Recipe, RecipeLike, Rounding, resolve
+from nnx_fp8.formats import EXPONENT_BIAS, FORMATS, Format, nan_unless, power_of_two
+from nnx_fp8.recipes import ROLES, WHOLE_AXIS, Cast, RecipeLike, Role, Rounding, resolve
 
 # XLA flushes subnormals to zero, so a scale and its reciprocal must both be normal.
 _MAX_EXPONENT = 126
@@ -38,9 +38,35 @@ class Quantized:
         blocks = _split(values, self.block) * jnp.expand_dims(scale, _inner_axes(self.block))
         return _join(blocks, values.shape, self.block).astype(dtype)
 
+    def can_contract(self, axis: int) -> bool:
+        """Whether the scales were chosen for a product that sums along `axis`."""
+        if self.block is not None:
+            return self.block[axis] > 1
+        return jnp.broadcast_shapes(self.scale.shape, (1,) * self.data.ndim)[axis] == 1
+
+
+Matrix = Quantized | jax.Array
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Operand:
+    """A matrix that has been cast, ready for any number of matmuls.
+
+    Each matrix takes part in two products: one sums along its rows, and one along its columns.
+    For a product that stays out of FP8, the matrix is held as it was.
+    """
+
+    along_rows: Matrix
+    along_columns: Matrix
+    amax: jax.Array | None = None
+    """The largest magnitude before the cast, where a history is to record it."""
+    handle: jax.Array | None = None
+    """The array that receives the gradient. A matmul neither reads nor keeps its values."""
+
 
 def quantize(
-    x: ArrayLike, recipe: RecipeLike, axis: int = -1, operand: Operand = "input"
+    x: ArrayLike, recipe: RecipeLike, axis: int = -1, operand: Role = "input"
 ) -> Quantized:
     """Quantizes `x` as a layer would for a matmul that contracts `axis`.
 
@@ -53,13 +79,13 @@ def quantize(
     resolved, x = resolve(recipe), jnp.asarray(x)
     if resolved is None:
         raise UserError("quantize needs a recipe, such as 'current' or 'mxfp8', not None.")
-    if operand not in ("input", "kernel", "grad"):
+    if operand not in ROLES:
         raise UserError(f"operand must be 'input', 'kernel' or 'grad', not {operand!r}.")
-    if resolved.block is not None and not -x.ndim <= axis < x.ndim:
+    cast = hardware.current(x).adapt(resolved.cast(operand))
+    if not cast.per_tensor and not -x.ndim <= axis < x.ndim:
         raise UserError(f"axis {axis} is out of range for an array of shape {x.shape}.")
     require_real(x)
-    scheme = Scheme(resolved, hardware.current(x).format(resolved, operand))
-    return scheme.along_axis(x, axis, operand)
+    return quantize_along(x, cast, axis)
 
 
 def require_real(*arrays: jax.Array) -> None:
@@ -79,46 +105,40 @@ def scale_for(
     """The scale that fits `amax` into the format, and its reciprocal."""
     if rounding == "exact":
         limit = 2.0**_MAX_EXPONENT
-        reciprocal = jnp.clip(fmt.max / 2**margin / amax, 1 / limit, limit)
-        reciprocal = jnp.where(amax == 0, 1, reciprocal)
+        top = fmt.max / 2**margin
+        reciprocal = jnp.clip(top / jnp.where(amax == 0, top, amax), 1 / limit, limit)
         return 1 / reciprocal, reciprocal
     exponent = fmt.scale_exponent(amax, round_up=rounding == "up")
     exponent = jnp.clip(exponent, -_MAX_EXPONENT, _MAX_EXPONENT)
     return power_of_two(exponent), power_of_two(-exponent)
 
 
-@dataclasses.dataclass(frozen=True)
-class Scheme:
-    """A recipe's way of scaling, in one format."""
+def quantize_by(x: jax.Array, cast: Cast, amax: jax.Array, as_float32: bool = False) -> Quantized:
+    """Quantizes with one scale for each element of `amax`, which broadcasts against `x`.
 
-    recipe: Recipe
-    format: Format
-    as_float32: bool = False  # hold the FP8 values in float32, which is what a CPU multiplies
+    With `as_float32`, the FP8 values are held in float32, which is what a CPU multiplies.
+    """
+    fmt = FORMATS[cast.format]
+    scale, reciprocal = scale_for(amax, fmt, cast.rounding, cast.margin)
+    # Clipping would turn an infinity into an ordinary value, and hide a divergence.
+    scale = nan_unless(jnp.isfinite(amax), scale)
+    if cast.scale_format == "e8m0":
+        scale = _to_e8m0(jnp.where(amax == 0, 0, scale))
+    scaled = x.astype(jnp.float32) * reciprocal
+    return Quantized(fmt.round(scaled) if as_float32 else fmt.cast(scaled), scale)
 
-    def by_amax(self, x: jax.Array, amax: jax.Array) -> Quantized:
-        """Quantizes with one scale for each element of `amax`, which broadcasts against `x`."""
-        margin = getattr(self.recipe, "margin", 0)
-        scale, reciprocal = scale_for(amax, self.format, self.recipe.rounding, margin)
-        # Clipping would turn an infinity into an ordinary value, and hide a divergence.
-        scale = jnp.where(jnp.isfinite(amax), scale, jnp.nan)
-        if self.recipe.e8m0_scales:
-            scale = _to_e8m0(jnp.where(amax == 0, 0, scale))
-        cast = self.format.round if self.as_float32 else self.format.cast
-        return Quantized(cast(x.astype(jnp.float32) * reciprocal), scale)
 
-    def along_axis(self, x: jax.Array, axis: int, operand: Operand) -> Quantized:
-        """Quantizes `x` from its own values, for a product that contracts `axis`."""
-        size = self.recipe.block
-        if size is None or size == WHOLE_AXIS:
-            return self.by_amax(x, amax_of(x, None if size is None else [axis]))
-        axes = {axis % x.ndim}
-        if operand == "kernel" and self.recipe.square_kernel_blocks:
-            axes.add(x.ndim - 2 if x.ndim - 1 in axes else x.ndim - 1)
-        block = tuple(size if i in axes else 1 for i in range(x.ndim))
-        blocks = _split(x, block)
-        q = self.by_amax(blocks, amax_of(blocks, _inner_axes(block)))
-        scale = q.scale.squeeze(_inner_axes(block))
-        return Quantized(_join(q.data, x.shape, block), scale, block)
+def quantize_along(x: jax.Array, cast: Cast, axis: int, as_float32: bool = False) -> Quantized:
+    """Quantizes `x` from its own values, for a product that contracts `axis`."""
+    across, along = cast.block
+    if along == WHOLE_AXIS:
+        return quantize_by(x, cast, amax_of(x, None if cast.per_tensor else [axis]), as_float32)
+    axis %= x.ndim
+    other_axis = x.ndim - 2 if axis == x.ndim - 1 else x.ndim - 1
+    block = tuple({axis: along, other_axis: across}.get(i, 1) for i in range(x.ndim))
+    blocks = _split(x, block)
+    q = quantize_by(blocks, cast, amax_of(blocks, _inner_axes(block)), as_float32)
+    return Quantized(_join(q.data, x.shape, block), q.scale.squeeze(_inner_axes(block)), block)
 
 
 def pad_to_multiple(x: jax.Array, multiples: Sequence[int]) -> jax.Array:
@@ -158,4 +178,4 @@ def _to_float32(scale: jax.Array) -> jax.Array:
     if scale.dtype != jnp.float8_e8m0fnu:
         return scale
     field = lax.bitcast_convert_type(scale, jnp.uint8).astype(jnp.int32)
-    return jnp.where(field == _E8M0_NAN, jnp.nan, power_of_two(field - EXPONENT_BIAS))
+    return nan_unless(field != _E8M0_NAN, power_of_two(field - EXPONENT_BIAS))

@@ -1,18 +1,72 @@
 """Recipes: plain data that says how each operand of a matmul is scaled.
 
-Nothing here imports JAX, because the scripts build their flags from these fields.
+A recipe's one job is to build a `Table`, which the rest of the library works from. Nothing here
+imports JAX, because the scripts build their flags from these fields.
 """
 
 import dataclasses
-from typing import ClassVar, Literal, get_args
+from typing import ClassVar, Literal, NamedTuple, get_args
 
 from nnx_fp8.errors import UserError
 
 FormatName = Literal["e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz"]
-Operand = Literal["input", "kernel", "grad"]
+Role = Literal["input", "kernel", "grad"]
 Rounding = Literal["exact", "up", "floor"]
+ScaleFormat = Literal["float32", "e8m0"]
 
+ROLES: tuple[Role, ...] = get_args(Role)
 WHOLE_AXIS = -1
+
+
+class Cast(NamedTuple):
+    """How one operand of one product is brought to FP8."""
+
+    format: FormatName
+    block: tuple[int, int] = (WHOLE_AXIS, WHOLE_AXIS)
+    """The values that share a scale: how many across the contracted axis, and how many along it."""
+    scale_format: ScaleFormat = "float32"
+    rounding: Rounding = "exact"
+    """Whether a scale is amax / format max exactly, or a power of two near that."""
+    history_len: int = 0
+    """For how many steps the amax is remembered. With 0, it always comes from the tensor."""
+    margin: int = 0
+
+    @property
+    def per_tensor(self) -> bool:
+        return self.block == (WHOLE_AXIS, WHOLE_AXIS)
+
+    @property
+    def blocked(self) -> bool:
+        """Whether scales change along the contraction, so that they cannot be applied after it."""
+        return self.block[1] != WHOLE_AXIS
+
+
+class Product(NamedTuple):
+    """The casts of a product's two operands. Without them it runs in the compute dtype."""
+
+    lhs: Cast | None = None
+    rhs: Cast | None = None
+    fast: bool = False
+    """Whether it accumulates at reduced precision."""
+
+
+class Table(NamedTuple):
+    """The three products of y = x w: y itself, dx = dy w^T and dw = x^T dy."""
+
+    forward: Product = Product()
+    input_grad: Product = Product()
+    kernel_grad: Product = Product()
+
+    def casts(self, role: Role) -> tuple[Cast | None, Cast | None]:
+        """A matrix's casts: for the product that sums along its rows, and along its columns."""
+        return {
+            "input": (self.forward.lhs, self.kernel_grad.lhs),
+            "kernel": (self.input_grad.rhs, self.forward.rhs),
+            "grad": (self.input_grad.lhs, self.kernel_grad.rhs),
+        }[role]
+
+    def history_len(self, role: Role) -> int:
+        return max((cast.history_len for cast in self.casts(role) if cast), default=0)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -29,12 +83,14 @@ class Recipe:
     """The same for the product that gives the input's gradient."""
     fast_kernel_grad: bool = False
     """The same for the product that gives the kernel's gradient."""
+    quantize_forward: bool = True
+    """Run the forward product in FP8. Otherwise it stays in the dtype of the activations."""
+    quantize_input_grad: bool = True
+    """The same for the product that gives the input's gradient."""
+    quantize_kernel_grad: bool = True
+    """The same for the product that gives the kernel's gradient."""
 
     name: ClassVar[str]
-    # How many values along the contracted axis share a scale. None: the whole tensor does.
-    block: ClassVar[int | None] = None
-    square_kernel_blocks: ClassVar[bool] = False
-    e8m0_scales: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         if type(self) is Recipe:
@@ -42,30 +98,29 @@ class Recipe:
         for field in ("forward_format", "grad_format"):
             object.__setattr__(self, field, _format_name(field, getattr(self, field)))
 
-    @property
-    def rounding(self) -> Rounding:
-        """Whether a scale is amax / format max exactly, or a power of two near that."""
-        return "exact"
+    def cast(self, role: Role) -> Cast:
+        """How this operand is cast. Each recipe adds its way of scaling to the format."""
+        return Cast(self.grad_format if role == "grad" else self.forward_format)
 
-    @property
-    def constant_along_contraction(self) -> bool:
-        """Whether the scales can be applied after a plain FP8 matmul."""
-        return self.block in (None, WHOLE_AXIS)
-
-    def format_of(self, operand: Operand) -> FormatName:
-        return self.grad_format if operand == "grad" else self.forward_format
+    def table(self) -> Table:
+        x, w, dy = map(self.cast, ROLES)
+        return Table(
+            Product(x, w, self.fast_forward) if self.quantize_forward else Product(),
+            Product(dy, w, self.fast_input_grad) if self.quantize_input_grad else Product(),
+            Product(x, dy, self.fast_kernel_grad) if self.quantize_kernel_grad else Product(),
+        )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DelayedScaling(Recipe):
-    """One scale per tensor, from the largest amax of recent steps, so no cast waits for an amax."""
+    """One scale per tensor, from the largest amax of recent steps wherever that fits it."""
 
     grad_format: FormatName = "e5m2"
     """FP8 format of output gradients."""
     history_len: int = 16
     """How many steps an amax is remembered for."""
     margin: int = 0
-    """Headroom: a tensor may grow to 2^margin times its recorded amax before it is clipped."""
+    """Headroom: a tensor may grow to 2^margin times its recorded amax and still fit it."""
 
     name = "delayed"
 
@@ -78,6 +133,9 @@ class DelayedScaling(Recipe):
                 f"margin must be from 0 to 16, not {self.margin!r}: less would clip every "
                 "tensor, and more would flush it to zero."
             )
+
+    def cast(self, role: Role) -> Cast:
+        return super().cast(role)._replace(history_len=self.history_len, margin=self.margin)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -95,11 +153,9 @@ class RowwiseScaling(Recipe):
     """One power-of-two scale per vector along the contracted axis."""
 
     name = "rowwise"
-    block = WHOLE_AXIS
 
-    @property
-    def rounding(self) -> Rounding:
-        return "up"
+    def cast(self, role: Role) -> Cast:
+        return super().cast(role)._replace(block=(1, WHOLE_AXIS), rounding="up")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -107,8 +163,11 @@ class BlockScaling(Recipe):
     """One float32 scale per 1x128 block of an input or gradient, and per 128x128 of a kernel."""
 
     name = "block"
-    block = 128
-    square_kernel_blocks = True
+    block: ClassVar[int] = 128
+
+    def cast(self, role: Role) -> Cast:
+        across = self.block if role == "kernel" else 1
+        return super().cast(role)._replace(block=(across, self.block))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -119,8 +178,7 @@ class MXFP8Scaling(Recipe):
     """`up` never clips. `floor` is the OCP rule, which can clip a block's largest values."""
 
     name = "mxfp8"
-    block = 32
-    e8m0_scales = True
+    block: ClassVar[int] = 32
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -129,9 +187,8 @@ class MXFP8Scaling(Recipe):
         if "fnuz" in self.forward_format + self.grad_format:
             raise UserError("MXFP8 has no FNUZ elements. Use the format 'e4m3' or 'e5m2'.")
 
-    @property
-    def rounding(self) -> Rounding:
-        return self.scale_rounding
+    def cast(self, role: Role) -> Cast:
+        return Cast(super().cast(role).format, (1, self.block), "e8m0", self.scale_rounding)
 
 
 RECIPES: dict[str, type[Recipe]] = {

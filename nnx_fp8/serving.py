@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from nnx_fp8.errors import Fp8Warning, UserError
-from nnx_fp8.layers.base import layers_in
+from nnx_fp8.layers.site import Site, sites_in
 from nnx_fp8.scaling.meta import metas_in
 
 
@@ -16,14 +16,9 @@ def freeze(model: Any, frozen: bool = True) -> None:
     Inputs larger than any recorded are then clipped. `freeze(model, False)` undoes this.
     Call it outside jit, and again after more training or restoring a checkpoint.
     """
-    layers = {path or "the layer": layer for path, layer in layers_in(model)}
+    layers = {path or "the layer": layer for path, layer in sites_in(model)}
     if frozen:
-        per_tensor = {p: x for p, x in layers.items() if x.recipe and x.recipe.block is None}
-        unrecorded = [
-            path
-            for path, layer in per_tensor.items()
-            if not layer._metas() or not layer.input_meta.amax_history.any(axis=-1).all()
-        ]
+        unrecorded = [path for path, layer in layers.items() if _depends_on_batch(layer)]
         problem = (
             f"No scales are recorded for {', '.join(unrecorded)}, so outputs would still depend "
             "on the rest of the batch. Use recipe='delayed' and take fp8.grad of a few typical "
@@ -34,7 +29,15 @@ def freeze(model: Any, frozen: bool = True) -> None:
         if unrecorded:
             warnings.warn(problem, Fp8Warning, stacklevel=2)
     for layer in layers.values():
-        layer._set_frozen(frozen)
+        layer.set_frozen(frozen)
+
+
+def _depends_on_batch(site: Site) -> bool:
+    """Whether the rows of an input would share a scale that is taken from the input itself."""
+    cast = site.recipe and site.recipe.table().forward.lhs
+    if not (cast and cast.per_tensor):
+        return False
+    return not (cast.history_len and site.input_meta.amax_history.any(axis=-1).all())
 
 
 def reset(model: Any) -> None:

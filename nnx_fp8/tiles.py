@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from nnx_fp8.quantization import Quantized
+from nnx_fp8.quantization import Matrix, Quantized
 
-Product = Callable[[Quantized, Quantized], jax.Array]
+Multiply = Callable[[Matrix, Matrix], jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,7 +67,7 @@ def plain_matmul(tiles: jax.Array, kernels: jax.Array, groups: jax.Array) -> jax
 
 
 def times_kernels(
-    product: Product, tiles: Quantized, kernels: Quantized, groups: jax.Array
+    product: Multiply, tiles: Matrix, kernels: Matrix, groups: jax.Array
 ) -> jax.Array:
     """Multiplies each tile by its group's kernel."""
 
@@ -78,7 +78,7 @@ def times_kernels(
 
 
 def sum_by_group(
-    product: Product, a: Quantized, b: Quantized, groups: jax.Array, like: jax.Array
+    product: Multiply, a: Matrix, b: Matrix, groups: jax.Array, count: int
 ) -> jax.Array:
     """Multiplies tile by tile, and adds the results up per group, in float32."""
 
@@ -86,8 +86,12 @@ def sum_by_group(
         total = sums[groups[i]] + product(_index(a, i), _index(b, i))
         return lax.dynamic_update_index_in_dim(sums, total, groups[i], 0)
 
-    return lax.fori_loop(0, len(groups), add, jnp.zeros_like(like, jnp.float32))
+    lhs, rhs = (m.data if isinstance(m, Quantized) else m for m in (a, b))
+    zeros = jnp.zeros_like(lhs, jnp.float32, shape=(count, lhs.shape[-1], rhs.shape[-1]))
+    return lax.fori_loop(0, len(groups), add, zeros)
 
 
-def _index(q: Quantized, i: jax.Array) -> Quantized:
+def _index(q: Matrix, i: jax.Array) -> Matrix:
+    if not isinstance(q, Quantized):
+        return q[i]
     return Quantized(q.data[i], q.scale[i] if q.scale.ndim else q.scale, q.block and q.block[1:])

@@ -13,8 +13,8 @@ from nnx_fp8 import conversion, hardware
 from nnx_fp8.diagnostics import taps
 from nnx_fp8.diagnostics.tables import Tabular
 from nnx_fp8.errors import UserError
-from nnx_fp8.layers.base import OPERANDS, layers_in
-from nnx_fp8.recipes import Recipe, RecipeLike, resolve
+from nnx_fp8.layers.site import sites_in
+from nnx_fp8.recipes import ROLES, Recipe, RecipeLike, resolve
 
 # Rounding alone gives a product a relative error of 0.04 to 0.06.
 _DAMAGED = 0.15
@@ -97,7 +97,7 @@ class Diagnosis(Tabular):
         for x in self.layers:
             cosine = "-" if x.cosine is None else f"{x.cosine:.4f}"
             head = [x.name, x.recipe.name, f"{x.error:.3f}", f"{x.loss_noise / total:.1%}", cosine]
-            for operand in OPERANDS:
+            for operand in ROLES:
                 t = getattr(x, operand)
                 cells = f"{t.amax:.3g}", f"{t.clipped:.2%}", f"{t.flushed:.2%}", f"{t.snr_db:.1f}"
                 rows.append([*head, operand, *cells])
@@ -141,7 +141,7 @@ def diagnose(
             rowwise and MXFP8, on an accelerator only where they are native.
     """
     subject = nnx.clone(model, graph=True)
-    if recipe is not None or not any(layers_in(subject)):
+    if recipe is not None or not any(sites_in(subject)):
         conversion.convert(subject, recipe or "delayed")
     tapped, found = taps.tapped_copy(subject, _candidates(candidates))
     loss, exact = taps.run(loss_fn, tapped, *batch, wrt=(taps.Sums, nnx.Param))
@@ -207,7 +207,7 @@ def _measurement(recipe: Recipe, sums: dict[str, float], amaxes: dict[str, float
             snr_db=-20 * math.log10(error(name)) if error(name) else math.inf,
         )
 
-    x, w, dy = map(tensor, OPERANDS)
+    x, w, dy = map(tensor, ROLES)
     # One huge row can hide the loss of all the others from a relative error.
     worst = max(*map(error, taps.PRODUCTS), x.clipped + x.flushed, w.clipped + w.flushed)
     return Measurement(recipe, x, w, dy, worst, sums["loss_noise"])

@@ -12,9 +12,9 @@ from jax.typing import ArrayLike
 
 from nnx_fp8 import hardware
 from nnx_fp8.errors import UserError, require
-from nnx_fp8.layers.base import OPERANDS, layers_in
+from nnx_fp8.layers.site import sites_in
 from nnx_fp8.quantization import quantize
-from nnx_fp8.recipes import Operand, RecipeLike, resolve
+from nnx_fp8.recipes import ROLES, RecipeLike, Role, resolve
 
 __all__ = ["amax_history", "histogram", "losses"]
 
@@ -27,18 +27,21 @@ def amax_history(model: Any) -> Any:
     It reaches back `history_len` steps, so raise that to see more. The last scale is exact. Earlier
     ones are lower bounds, since the older amaxes that they also covered are gone.
     """
-    layers = {path or "layer": x._metas() for path, x in layers_in(model) if x._metas()}
+    layers = {path or "layer": x.metas() for path, x in sites_in(model) if x.metas()}
     if not any(meta.amax_history.any() for metas in layers.values() for meta in metas.values()):
         raise UserError("No amax is recorded yet. Train with recipe='delayed' and fp8.grad first.")
     figure = _figure(11, 5)
     axes = figure.subplots(2, 3, sharex=True)
-    for (top, bottom), operand in zip(axes.T, OPERANDS, strict=True):
+    for (top, bottom), operand in zip(axes.T, ROLES, strict=True):
         for i, (path, metas) in enumerate(layers.items()):
+            if operand not in metas:
+                continue
             meta = metas[operand]
             rows = np.asarray(meta.amax_history).reshape(-1, meta.shape[-1])[:, ::-1]
             rows = np.where(rows > 0, rows, np.nan)
             steps = np.arange(1 - rows.shape[1], 1)
-            limit = hardware.current().format(meta.recipe, operand).max / 2**meta.recipe.margin
+            margin = meta.recipe.cast(operand).margin
+            limit = hardware.current().format(meta.recipe, operand).max / 2**margin
             top.semilogy(steps, rows.T, color=f"C{i}")[0].set_label(path)
             scales = np.fmax.accumulate(rows, axis=1) / limit
             bottom.semilogy(steps, scales.T, color=f"C{i}", drawstyle="steps-post")
@@ -52,7 +55,7 @@ def amax_history(model: Any) -> Any:
 
 
 def histogram(
-    x: ArrayLike, recipe: RecipeLike = "current", axis: int = -1, operand: Operand = "input"
+    x: ArrayLike, recipe: RecipeLike = "current", axis: int = -1, operand: Role = "input"
 ) -> Any:
     """The magnitudes of `x` after scaling, against the range of the FP8 format."""
     q, resolved = quantize(x, recipe, axis, operand), resolve(recipe)

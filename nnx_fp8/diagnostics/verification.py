@@ -14,6 +14,7 @@ from flax import nnx
 from nnx_fp8 import conversion, hardware
 from nnx_fp8.diagnostics import hlo, offline
 from nnx_fp8.diagnostics.tables import Tabular
+from nnx_fp8.layers.hooks import hook_name
 from nnx_fp8.microbatching import is_node
 
 Status = Literal["fp8", "fallback", "unconfirmed", "not meant"]
@@ -121,8 +122,8 @@ def _label(layer: Any, label: str) -> None:
     """Puts a layer's matmul in a named scope, which the compiler carries along."""
     part = conversion.fp8_part(layer)
     if part is not None:
-        part._label = label
-    hook = conversion.hook_name(layer)
+        part.scope = label
+    hook = hook_name(layer)
     if part in (None, layer) and hasattr(layer, hook):
         plain = getattr(layer, hook) or jax.lax.dot_general
         setattr(layer, hook, nnx.static(jax.named_call(plain, name=label)))

@@ -1,21 +1,17 @@
 """`Fp8DotGeneral`."""
 
-import weakref
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
-from nnx_fp8.layers.base import Fp8Layer
-from nnx_fp8.recipes import RecipeLike
-
-# jnp.einsum caches a trace by its module's identity, with the recipe and frozen scales baked in.
-# A module that has been hashed may be such a key, so changing it has to drop the traces.
-_cache_keys: "weakref.WeakValueDictionary[int, Fp8DotGeneral]" = weakref.WeakValueDictionary()
+from nnx_fp8.layers.site import Site
+from nnx_fp8.recipes import RecipeLike, resolve
 
 
-class Fp8DotGeneral(Fp8Layer):
+class Fp8DotGeneral(Site):
     """A module that is called like `lax.dot_general`, for any `dot_general=` hook.
 
     `lhs` is scaled as an input and `rhs` as a kernel. Give each call site a module of its own,
@@ -27,7 +23,7 @@ class Fp8DotGeneral(Fp8Layer):
     """
 
     def __init__(self, recipe: RecipeLike = "delayed"):
-        self._init_scaling(recipe)
+        self._init_site(recipe)
 
     def __call__(
         self,
@@ -39,23 +35,33 @@ class Fp8DotGeneral(Fp8Layer):
         *,
         out_sharding: Any = None,
     ) -> jax.Array:
+        dtype = self._compute_dtype(lhs, rhs)
         if self.recipe is None:
             return lax.dot_general(
-                lhs,
-                rhs,
+                lhs.astype(dtype),
+                rhs.astype(dtype),
                 dimension_numbers,
                 precision,
                 preferred_element_type,
                 out_sharding=out_sharding,
             )
-        dtype = preferred_element_type or jnp.result_type(lhs, rhs)
-        return self._dot(lhs, rhs, dimension_numbers, dtype, out_sharding)
+        return self._dot(lhs, rhs, dimension_numbers, dtype, preferred_element_type, out_sharding)
 
-    def __hash__(self) -> int:
-        _cache_keys[id(self)] = self
-        return id(self)
+    def _compute_dtype(self, lhs: jax.Array, rhs: jax.Array) -> DTypeLike:
+        with jax.numpy_dtype_promotion("standard"):  # `lax.dot_general` takes mixed dtypes too.
+            return jnp.result_type(lhs, rhs)
 
-    def _set_frozen(self, frozen: bool) -> None:
-        super()._set_frozen(frozen)
-        if _cache_keys.pop(id(self), None) is not None:
-            jax.clear_caches()
+    def set_recipe(self, recipe: RecipeLike, stack: tuple[int, ...] | None = None) -> None:
+        changes = "recipe" in vars(self) and resolve(recipe) != self.recipe
+        super().set_recipe(recipe, stack)
+        if changes:
+            self._drop_cached_traces()
+
+    def set_frozen(self, frozen: bool) -> None:
+        if frozen or self.frozen:
+            self._drop_cached_traces()
+        super().set_frozen(frozen)
+
+    def _drop_cached_traces(self) -> None:
+        """`jnp.einsum` caches a trace of this module, with its recipe and frozen scales inside."""
+        jax.clear_caches()

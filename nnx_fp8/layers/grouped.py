@@ -10,16 +10,16 @@ from flax.nnx.nn.dtypes import canonicalize_dtype
 from flax.typing import Initializer
 from jax.typing import ArrayLike, DTypeLike
 
-from nnx_fp8 import dots
+from nnx_fp8 import grouped
 from nnx_fp8.errors import UserError
-from nnx_fp8.layers.base import Fp8Layer
-from nnx_fp8.matmul import Histories
-from nnx_fp8.recipes import BlockScaling, Operand, RecipeLike
+from nnx_fp8.formats import nan_unless
+from nnx_fp8.layers.site import Site
+from nnx_fp8.recipes import BlockScaling, RecipeLike, Role
 
 _LECUN_NORMAL = nnx.initializers.lecun_normal()
 
 
-class Fp8GroupedLinear(Fp8Layer):
+class Fp8GroupedLinear(Site):
     """A linear layer per expert, over rows that are sorted by expert.
 
     The first `group_sizes[0]` rows meet `kernel[0]`, the next `group_sizes[1]` meet
@@ -49,7 +49,7 @@ class Fp8GroupedLinear(Fp8Layer):
     ):
         if num_groups < 1:
             raise UserError(f"num_groups must be at least 1, not {num_groups}.")
-        if tile < 1 or tile % (BlockScaling.block or 1):
+        if tile < 1 or tile % BlockScaling.block:
             raise UserError(f"tile must be a multiple of 128, the largest block, not {tile}.")
 
         def stacked(init: Initializer, *shape: int) -> nnx.Param:
@@ -60,10 +60,13 @@ class Fp8GroupedLinear(Fp8Layer):
         self.bias = nnx.data(stacked(bias_init, out_features) if use_bias else None)
         self.num_groups, self.in_features, self.out_features = num_groups, in_features, out_features
         self.tile, self.dtype = tile, dtype
-        self._init_scaling(recipe)
+        self._init_site(recipe)
 
-    def _scale_shape(self, operand: Operand) -> tuple[int, ...]:
-        return (self.num_groups,) if operand == "kernel" else ()
+    def stack_shape(self) -> tuple[int, ...]:
+        return self.kernel.shape[:-3]
+
+    def _scale_shape(self, role: Role) -> tuple[int, ...]:
+        return (self.num_groups,) if role == "kernel" else ()
 
     def __call__(self, inputs: jax.Array, group_sizes: ArrayLike) -> jax.Array:
         self._check(inputs, group_sizes)
@@ -77,12 +80,12 @@ class Fp8GroupedLinear(Fp8Layer):
                 member.astype(y.dtype), self.bias[...].astype(y.dtype), precision="highest"
             )
         # Traced sizes cannot raise, and bad ones must not pass as dropped rows.
-        return jnp.where((sizes.sum() == len(x)) & (sizes >= 0).all(), y, jnp.nan)
+        return nan_unless((sizes.sum() == len(x)) & (sizes >= 0).all(), y)
 
     def _grouped_dot(self, x: jax.Array, w: jax.Array, sizes: jax.Array) -> jax.Array:
-        plan, histories = self._plan(x, w, x.dtype) if self.recipe else (None, Histories())
-        with self._scope():
-            return dots.grouped_dot(x, w, sizes, histories, plan=plan, tile=self.tile)
+        matmul = self._matmul(x, w, x.dtype) if self.recipe else None
+        with self._named_scope():
+            return grouped.grouped_dot(x, w, sizes, matmul, tile=self.tile)
 
     def _check(self, inputs: jax.Array, group_sizes: Any) -> None:
         if inputs.shape[1:] != (self.in_features,) or np.shape(group_sizes) != (self.num_groups,):

@@ -8,11 +8,11 @@ from flax import nnx
 from jax import lax
 
 from nnx_fp8.errors import UserError
-from nnx_fp8.layers.base import Fp8Layer
+from nnx_fp8.layers.site import Site
 from nnx_fp8.recipes import RecipeLike
 
 
-class Fp8Linear(Fp8Layer, nnx.Linear):
+class Fp8Linear(Site, nnx.Linear):
     """`nnx.Linear` whose three matmuls, one forward and two backward, take FP8 operands.
 
     It has `nnx.Linear`'s arguments, parameters and initial values. The recipe chooses the
@@ -27,9 +27,12 @@ class Fp8Linear(Fp8Layer, nnx.Linear):
         self, in_features: int, out_features: int, *, recipe: RecipeLike = "delayed", **kwargs: Any
     ):
         super().__init__(in_features, out_features, **kwargs)
-        self._init_scaling(recipe)
+        self._init_site(recipe)
         if self.recipe is not None and self.dot_general is not lax.dot_general:
             raise UserError("An FP8 recipe replaces dot_general. Drop it, or pass recipe=None.")
+
+    def stack_shape(self) -> tuple[int, ...]:
+        return self.kernel.shape[:-2]
 
     def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
         if self.recipe is None:
@@ -43,6 +46,6 @@ class Fp8Linear(Fp8Layer, nnx.Linear):
         # The kernel goes to FP8 unpromoted, and its gradient comes back in its own precision.
         inputs, _, bias = self.promote_dtype((inputs, kernel, bias), dtype=self.dtype)
         dimensions = (((inputs.ndim - 1,), (0,)), ((), ()))
-        dtype = self.preferred_element_type or inputs.dtype
-        y = self._dot(inputs, kernel, dimensions, dtype, out_sharding)
+        dtype = self.preferred_element_type
+        y = self._dot(inputs, kernel, dimensions, inputs.dtype, dtype, out_sharding)
         return y if bias is None else y + jnp.expand_dims(bias, range(y.ndim - 1))

@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 
 from nnx_fp8.errors import UserError
 from nnx_fp8.layers.linear import Fp8Linear
-from nnx_fp8.recipes import RecipeLike
+from nnx_fp8.recipes import Recipe, RecipeLike
 
 Norm = Literal["layernorm", "rmsnorm"]
 Activation = str | Callable[[jax.Array], jax.Array]
@@ -85,6 +85,16 @@ class Fp8NormMLP(nnx.Module):
         self.up = linear(features, 2 * hidden if gated else hidden, kernel_init=kernel_init)
         self.down = linear(hidden, features, kernel_init=down_kernel_init or kernel_init)
         self.activation, self.gated = activation, gated
+
+    @property
+    def recipe(self) -> Recipe | None:
+        """The recipe of `up`. Assigning one changes `down` as well."""
+        return self.up.recipe
+
+    @recipe.setter
+    def recipe(self, recipe: RecipeLike) -> None:
+        self.up.set_recipe(recipe)
+        self.down.set_recipe(recipe)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         # Of the norm, the backward pass keeps only the input.

@@ -102,4 +102,15 @@ def _register_eager_add() -> None:
     ad_util.raw_jaxval_adders[earray.EArray] = add
 
 
+def _register_shards() -> None:
+    """`jax.debug_nans` reads the shards of each result, which JAX's extended arrays refuse."""
+    previous: Any = earray.EArray.addressable_shards
+
+    def shards(x: Any) -> Any:
+        return x._data.addressable_shards if is_tracked(x) else previous.fget(x)
+
+    earray.EArray.addressable_shards = property(shards)  # type: ignore[assignment, method-assign]
+
+
 _register_eager_add()
+_register_shards()

@@ -9,8 +9,9 @@ from flax import nnx
 
 from nnx_fp8 import hardware
 from nnx_fp8.errors import UserError
+from nnx_fp8.formats import FORMATS
 from nnx_fp8.quantization import scale_for
-from nnx_fp8.recipes import DelayedScaling, Operand
+from nnx_fp8.recipes import Recipe, Role
 from nnx_fp8.scaling import max_dtype, records
 
 Tree = TypeVar("Tree")
@@ -22,14 +23,12 @@ class Fp8Meta(nnx.Variable[jax.Array]):
     The value is a plain float32 array, so printing, sharding and saving need nothing special.
     """
 
-    recipe: DelayedScaling
-    operand: Operand
+    recipe: Recipe
+    operand: Role
 
     @classmethod
-    def empty(
-        cls, recipe: DelayedScaling, operand: Operand, shape: tuple[int, ...] = ()
-    ) -> "Fp8Meta":
-        history = jnp.zeros((*shape, recipe.history_len), jnp.float32)
+    def empty(cls, recipe: Recipe, operand: Role, shape: tuple[int, ...] = ()) -> "Fp8Meta":
+        history = jnp.zeros((*shape, recipe.cast(operand).history_len), jnp.float32)
         return cls(history, recipe=recipe, operand=operand)
 
     @property
@@ -39,9 +38,12 @@ class Fp8Meta(nnx.Variable[jax.Array]):
 
     @property
     def scale(self) -> jax.Array:
-        """The next step's scale: real value = FP8 value x scale. It is 1 without a history."""
-        fmt = hardware.current().format(self.recipe, self.operand)
-        return scale_for(self.amax_history.max(-1), fmt, margin=self.recipe.margin)[0]
+        """The scale of a tensor that fits the record: real value = FP8 value x scale.
+
+        It is 1 without a history.
+        """
+        cast = hardware.current().adapt(self.recipe.cast(self.operand))
+        return scale_for(self.amax_history.max(-1), FORMATS[cast.format], margin=cast.margin)[0]
 
 
 def metas_in(node: Any) -> list[Fp8Meta]:
@@ -120,19 +122,17 @@ def count_misses(metas: Sequence[Fp8Meta], earlier: Sequence[jax.Array]) -> jax.
     A tensor that was not observed, or that had no record yet, is no miss.
     """
     count = jnp.zeros((), jnp.int32)
-    # The histories of one recipe are joined, so that a step gains a few small kernels in all.
-    for recipe in dict.fromkeys(meta.recipe for meta in metas):
-        chosen = [i for i, meta in enumerate(metas) if meta.recipe == recipe]
-        before = jnp.concatenate([_as_rows(earlier[i]) for i in chosen])
-        after = jnp.concatenate([_as_rows(metas[i].amax_history) for i in chosen])
+    casts = [meta.recipe.cast(meta.operand) for meta in metas]
+    kinds = [(cast.history_len, cast.margin) for cast in casts]
+    # Like histories are joined, so that a step gains only a few small kernels.
+    for length, margin in dict.fromkeys(kinds):
+        chosen = [i for i, kind in enumerate(kinds) if kind == (length, margin)]
+        before = jnp.concatenate([earlier[i].reshape(-1, length) for i in chosen])
+        after = jnp.concatenate([metas[i].amax_history.reshape(-1, length) for i in chosen])
         record, observed = before.max(-1), (after != before).any(-1)
-        missed = observed & (record > 0) & ~records.fits(after[:, 0], record, recipe.margin)
+        missed = observed & (record > 0) & ~records.fits(after[:, 0], record, margin)
         count += missed.sum(dtype=jnp.int32)
     return count
-
-
-def _as_rows(histories: jax.Array) -> jax.Array:
-    return histories.reshape(-1, histories.shape[-1])
 
 
 def _is_meta(x: Any) -> bool:

@@ -1,6 +1,14 @@
 """When a tensor is scaled by its record, the largest amax in its history, and when not."""
 
+import dataclasses
+from typing import Literal
+
 import jax
+import jax.numpy as jnp
+from jax import lax
+
+from nnx_fp8.formats import nan_unless
+from nnx_fp8.scaling import max_dtype
 
 # A record this many times too large costs next to no accuracy. Beyond that, small values begin
 # to lose bits, and then to become zero.
@@ -10,3 +18,40 @@ MAX_SHRINKAGE = 16
 def fits(amax: jax.Array, record: jax.Array, margin: int) -> jax.Array:
     """Whether scaling by `record` neither clips the tensor nor wastes much of the format."""
     return (amax <= record * 2**margin) & (amax * MAX_SHRINKAGE >= record)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Record:
+    """An amax history, and the rule by which a cast uses it.
+
+    - "safe": where the record fits the tensor. Elsewhere the tensor's own amax takes its place.
+    - "classic": always, so the cast need not wait for the amax. Larger values are clipped.
+    - "frozen": whenever there is a record, so that no row depends on the others. This clips too.
+    """
+
+    history: jax.Array
+    rule: Literal["safe", "classic", "frozen"] = dataclasses.field(metadata={"static": True})
+
+    def detached(self) -> "Record":
+        """The same as plain floats, which no gradient reaches."""
+        return Record(lax.stop_gradient(max_dtype.unwrap(self.history)), self.rule)
+
+    def amax_to_scale_by(self, amax: jax.Array, margin: int) -> jax.Array:
+        record = self._largest(amax)
+        if self.rule == "classic":
+            return record
+        usable = fits(amax, record, margin) if self.rule == "safe" else record > 0
+        return jnp.where(usable, record, amax)
+
+    def checked(self, scale: jax.Array, amax: jax.Array) -> jax.Array:
+        """The scale, or NaN where clipping would hide an infinity or a missing record."""
+        if self.rule == "safe":
+            return scale
+        valid = jnp.isfinite(amax)
+        if self.rule == "classic":
+            valid &= (self._largest(amax) > 0) | (amax == 0)
+        return nan_unless(valid, scale)
+
+    def _largest(self, amax: jax.Array) -> jax.Array:
+        return self.history.max(-1).reshape(amax.shape)

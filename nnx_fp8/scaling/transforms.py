@@ -1,6 +1,7 @@
 """What keeps a custom gradient right under vmap, shard_map, explicit meshes and nested autodiff."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import jax
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_batching import custom_vmap
 
-from nnx_fp8.errors import UserError
+from nnx_fp8.errors import UserError, warn_once
 from nnx_fp8.scaling import max_dtype
 
 
@@ -37,9 +38,10 @@ def _(size: int, batched: list[bool], amax: jax.Array, history: jax.Array) -> tu
     return _max_over_vmap(amax, history), amax_batched and history_batched
 
 
-def refuse_unchecked_shard_map(history: Any) -> None:
+def refuse_unchecked_shard_map(histories: Sequence[jax.Array | None]) -> None:
     """Its transpose would psum the amaxes, and under jit fail only later, with no hint why."""
-    if not max_dtype.is_tracked(history):
+    history: Any = next(filter(max_dtype.is_tracked, histories), None)
+    if history is None:
         return
     manual_axes = jax.sharding.get_abstract_mesh().manual_axes
     entered = [axis for axis in manual_axes if axis not in history.dtype.manual_axes]
@@ -79,6 +81,26 @@ def sharded_like(reference: Callable, function: Callable, *args: Any) -> jax.Arr
     with jax.sharding.use_abstract_mesh(mesh):
         spec = jax.eval_shape(reference, *args).sharding.spec
         return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=spec)(*args)
+
+
+def detach(x: jax.Array, warning: str | None = None) -> jax.Array:
+    """`x` for a cast to read. A custom gradient has to carry the derivative in its place.
+
+    The `warning` is given if `x` is being differentiated.
+    """
+    return lax.stop_gradient(_watched(warning, x))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _watched(warning: str | None, x: jax.Array) -> jax.Array:
+    return x
+
+
+@_watched.defjvp
+def _(warning: str | None, primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+    if warning:
+        warn_once(warning)
+    return first_order_only(primals[0]), tangents[0]
 
 
 @jax.custom_jvp

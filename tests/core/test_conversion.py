@@ -158,3 +158,74 @@ def test_a_hook_of_ones_own_module_is_converted_too():
     model = nnx.Dict(mixer=nnx.Dict(dot_general=fp8.Fp8DotGeneral("delayed")))
     assert fp8.convert(model, "rowwise").converted == ["mixer"]
     assert model.mixer.dot_general.recipe == fp8.RowwiseScaling()
+
+
+@pytest.mark.parametrize("recipe", oracle.RECIPES)
+@pytest.mark.parametrize("target", ["cpu", "b200"])
+@pytest.mark.filterwarnings("ignore:.*only emulated")
+def test_built_and_converted_layers_give_the_same_bits_in_bfloat16(recipe, target):
+    options = {"dtype": jnp.bfloat16, "bias_init": nnx.initializers.normal(1)}
+    built = fp8.Fp8Linear(16, 8, recipe=recipe, rngs=nnx.Rngs(0), **options)
+    converted = nnx.Linear(16, 8, rngs=nnx.Rngs(0), **options)
+    fp8.convert(converted, recipe)
+    step = nnx.jit(fp8.value_and_grad(lambda m, x: (m(x) ** 2).sum(), argnums=(0, 1)))
+    with fp8.hardware.target(target):
+        for x in (X, X / 2):
+            ours, theirs = ((m(x), step(m, x)) for m in (converted, built))
+            for a, b in zip(*map(jax.tree.leaves, (ours, theirs)), strict=True):
+                np.testing.assert_array_equal(a, b, strict=True)
+    assert list(histories(built).values()) == list(histories(converted).values())
+
+
+def test_every_kind_of_converted_layer_rounds_its_kernel_once():
+    options = {"dtype": jnp.bfloat16, "use_bias": False, "rngs": nnx.Rngs(0)}
+    general = nnx.LinearGeneral(16, 8, **options)
+    einsum = nnx.Einsum("bti,io->bto", (16, 8), dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
+    for layer, hook in [(general, "dot_general"), (einsum, "einsum_op")]:
+        plain = layer(X)
+        fp8.convert(layer)
+        fp8.grad(lambda m: m(X).sum())(layer)
+        assert entries(getattr(layer, hook).kernel_meta) == [np.abs(layer.kernel[...]).max()]
+        getattr(layer, hook).recipe = None
+        np.testing.assert_array_equal(layer(X), plain, strict=True)
+
+
+def test_a_restore_carries_histories_between_built_and_converted_layers(tmp_path):
+    from nnx_fp8.training import restore, save
+
+    built = nnx.Sequential(fp8.Fp8Linear(16, 8, rngs=nnx.Rngs(0)))
+    converted = nnx.Sequential(nnx.Linear(16, 8, rngs=nnx.Rngs(0)))
+    fp8.convert(converted)
+    for step, (source, goal) in enumerate([(built, converted), (converted, built)]):
+        fp8.grad(lambda m, factor: m(factor * X).sum())(source, step + 1)
+        restored = restore(save(tmp_path, source, step=step), goal)
+        assert not restored.created and not restored.dropped
+        assert list(histories(goal).values()) == list(histories(source).values())
+    assert entries(built.layers[0].input_meta) == [10, 5]
+
+
+def through_a_helper(layer, x):
+    return nnx.Linear.__call__(layer, x)
+
+
+def test_a_subclass_is_judged_by_what_its_call_does():
+    class Indirect(nnx.Linear):
+        def __call__(self, x, gain):
+            return through_a_helper(self, x * gain)
+
+    class OnlyMentionsIt(ByHand):
+        def unused(self):
+            return self.dot_general
+
+    class Picky(nnx.Linear):
+        def __call__(self, x, *, mode):
+            return super().__call__(x)
+
+    def stacked(cls):
+        return nnx.vmap(lambda key: cls(16, 16, rngs=nnx.Rngs(key)))(keys)
+
+    keys = jax.random.split(jax.random.key(0), 2)
+    model = nnx.Dict({cls.__name__: stacked(cls) for cls in (Indirect, OnlyMentionsIt, Picky)})
+    report = fp8.convert(model)
+    assert (report.converted, list(report.skipped)) == (["Indirect", "Picky"], ["OnlyMentionsIt"])
+    assert report.unchecked == ["Picky"] and "could not be tried: Picky" in str(report)

@@ -39,12 +39,12 @@ def test_two_uses_record_one_entry_their_max(jit):
 
 
 @pytest.mark.parametrize("margin", [0, 2])
-def test_scales_are_those_of_flax_linen(margin):
+def test_with_assume_warm_scales_are_those_of_flax_linen(margin):
     layer = linear(W, fp8.DelayedScaling(history_len=3, margin=margin))
     scale, history, scaled_for = jnp.ones(1), jnp.zeros(3), []
     for step, amax in enumerate([8, 1, 2, 3, 4, 5]):
         ours = layer.input_meta.scale
-        y, _, _ = products(layer, amax * X, DY)
+        y, _, _ = products(layer, amax * X, DY, assume_warm=step > 0)
         scale, history = fp8_ops.update_fp8_meta(amax * X, jnp.float8_e4m3fn, scale, history)
         if step:
             np.testing.assert_allclose(ours, scale[0] * 2**margin, rtol=2e-7)
@@ -123,9 +123,9 @@ def test_no_optimizer_touches_an_amax(jit, tx):
     assert not [path for path, _ in nnx.to_flat_state(nnx.state(optimizer)) if "meta" in str(path)]
 
 
-def test_a_spike_is_clipped_recorded_and_then_right():
+def test_with_assume_warm_a_spike_is_clipped_recorded_and_then_right():
     layer = warmed()
-    y, _, _ = products(layer, 1000 * X, DY)
+    y, _, _ = products(layer, 1000 * X, DY, assume_warm=True)
     assert_same(y, oracle.round_trip(1000 * X, E4M3, amax=1) @ oracle.round_trip(W, E4M3))
     assert entries(layer.input_meta) == [1000, 1]
     assert_same(products(layer, 1000 * X, DY), oracle.linear(1000 * X, W, DY, "current"))
@@ -181,8 +181,9 @@ def test_reset_after_new_weights():
     layer = warmed()
     layer.kernel[...] *= 100
     expected = oracle.linear(X, layer.kernel[...], DY, "current")
-    assert decibels(products(nnx.clone(layer), X, DY)[0], expected[0]) < 3
+    assert decibels(products(nnx.clone(layer), X, DY, assume_warm=True)[0], expected[0]) < 3
     fp8.reset(layer)
+    assert not fp8.is_warm(layer)
     assert_same(products(layer, X, DY), expected)
 
 

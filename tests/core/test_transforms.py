@@ -1,4 +1,4 @@
-"""One layer, shared over inputs of amax 1, 50, 2 and 3, under each of JAX's transforms."""
+"""One layer, shared over inputs of amax 20, 50, 30 and 40, under each of JAX's transforms."""
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +13,10 @@ from oracle import E4M3, E5M2, assert_same, normal
 
 import nnx_fp8 as fp8
 
-XS = np.stack([normal(i, 8, 16, amax=amax) for i, amax in enumerate([1, 50, 2, 3])])
-DYS = np.stack([normal(i + 4, 8, 4, amax=amax) for i, amax in enumerate([2, 1, 9, 4])])
+XS = np.stack([normal(i, 8, 16, amax=amax) for i, amax in enumerate([20, 50, 30, 40])])
+DYS = np.stack([normal(i + 4, 8, 4, amax=amax) for i, amax in enumerate([6, 5, 9, 4])])
 W = normal(8, 16, 4)
-# The layer starts with these histories, so every way of batching uses the same scales.
+# The layer starts with records that fit them all, so every way of batching has the same scales.
 EXPECTED = oracle.round_trip(XS, E4M3, 64).reshape(32, 16).T @ oracle.round_trip(
     DYS, E5M2, 16
 ).reshape(32, 4)
@@ -178,8 +178,8 @@ def test_an_ensemble_keeps_a_history_per_member(jit, grad_inside):
     ensemble = stacked(4, 16, 4)
     step = nnx.vmap(fp8.grad(one)) if grad_inside else fp8.grad(lambda *a: nnx.vmap(one)(*a).sum())
     jit(step)(ensemble, XS, DYS)
-    assert ensemble.input_meta.amax_history[:, :2].tolist() == [[1, 0], [50, 0], [2, 0], [3, 0]]
-    assert ensemble.grad_meta.amax_history[:, 0].tolist() == [2, 1, 9, 4]
+    assert ensemble.input_meta.amax_history[:, :2].tolist() == [[20, 0], [50, 0], [30, 0], [40, 0]]
+    assert ensemble.grad_meta.amax_history[:, 0].tolist() == [6, 5, 9, 4]
 
 
 @eager_and_jitted
@@ -200,7 +200,7 @@ def test_scanned_layers_equal_unrolled_ones(jit):
 @eager_and_jitted
 def test_vmap_of_a_batched_cond_is_refused(jit):
     def loss(layer, xs, dys):
-        branch = lambda x, dy: lax.cond(x.max() > 2, lambda: one(layer, x, dy), lambda: 0.0)  # noqa: E731
+        branch = lambda x, dy: lax.cond(x.max() > 30, lambda: one(layer, x, dy), lambda: 0.0)  # noqa: E731
         return jax.vmap(branch)(xs, dys).sum()
 
     layer = warm_layer()
@@ -228,7 +228,7 @@ def test_forward_mode_and_second_derivatives_are_refused(jit):
 def test_a_use_under_stop_gradient_is_not_observed():
     layer = linear(W)
     fp8.grad(lambda m: (m(XS[0]) * lax.stop_gradient(m(XS[1]))).sum())(layer)
-    assert entries(layer.input_meta) == [1]
+    assert entries(layer.input_meta) == [20]
 
 
 @pytest.mark.parametrize("recipe", ["delayed", "mxfp8"])

@@ -80,12 +80,19 @@ def test_the_cosine_is_between_whole_model_gradients(report):
         )
 
 
-def test_clipping_by_recorded_scales_is_counted_over_all_uses_and_no_state_changes():
+def test_clipping_by_frozen_scales_is_counted_over_all_uses_and_no_state_changes():
     model = nnx.Sequential(linear(normal(2, 32, 32)), nnx.Dropout(0.1, rngs=nnx.Rngs(0)))
     products(model.layers[0], X, TARGET)
     before = histories(model)
-    report = fp8.diagnose(lambda m: (loss(m, X) + loss(m, 3 * X), "aux"), model, candidates=[])
-    (layer,) = report.layers
+
+    def diagnosed():
+        twice = lambda m: (loss(m, X) + loss(m, 3 * X), "aux")  # noqa: E731
+        return fp8.diagnose(twice, model, candidates=[]).layers[0]
+
+    assert diagnosed().input.clipped == 0
+    model.layers[0].eval()
+    fp8.freeze(model)
+    layer = diagnosed()
     assert layer.input.clipped == np.mean(np.abs([X, 3 * X]) > np.abs(X).max()) > 0.05
     assert layer.input.amax == np.abs(3 * X).max()
     assert histories(model) == before

@@ -1,0 +1,12 @@
+"""Back ends: how each kind of device casts a matrix, and multiplies what was cast."""
+
+from nnx_fp8.backends.emulated import Cpu, Emulated
+from nnx_fp8.backends.xla import Xla
+from nnx_fp8.hardware import Hardware
+
+
+def choose(device: Hardware) -> Emulated:
+    """The best back end for a device. Each leaves what it cannot serve to the emulation."""
+    if device.fp8:
+        return Xla(device)
+    return Cpu() if device.platform == "cpu" else Emulated()

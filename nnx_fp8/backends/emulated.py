@@ -1,0 +1,138 @@
+"""FP8 values, multiplied in a wider dtype. Every device can, and the other back ends extend it."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+
+from nnx_fp8 import tiles
+from nnx_fp8.quantization import Matrix, Operand, Quantized, amax_of, quantize_along, quantize_by
+from nnx_fp8.recipes import Cast, Role
+from nnx_fp8.scaling.records import Record
+
+# Which of the last two axes each operand contracts. The axes before those are batch axes.
+Contraction = tuple[int, int]
+FindAmax = Callable[[jax.Array, Sequence[int] | None], jax.Array]
+
+KERNEL_GRAD: Contraction = (-2, -2)
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Emulated:
+    """For an accelerator without FP8. It stores FP8, and multiplies in bfloat16."""
+
+    as_float32: ClassVar[bool] = False
+
+    def cast(
+        self,
+        x: jax.Array,
+        role: Role,
+        casts: tuple[Cast | None, Cast | None],
+        record: Record | None,
+        find_amax: FindAmax | None = None,
+    ) -> Operand:
+        """Casts `x` for the product that sums along its rows, and the one along its columns.
+
+        `find_amax(x, axes)` replaces `amax`, for a matrix whose scales reach less far or further.
+        """
+        find_amax = find_amax or self.amax
+        amax = find_amax(x, None) if any(cast and cast.per_tensor for cast in casts) else None
+
+        def quantize(cast: Cast, axis: int) -> Quantized:
+            if cast.blocked:
+                return quantize_along(x, cast, axis, self.as_float32)
+            if not cast.per_tensor:
+                return quantize_by(x, cast, find_amax(x, [axis]), self.as_float32)
+            assert amax is not None
+            if record is None:
+                return quantize_by(x, cast, amax, self.as_float32)
+            q = quantize_by(x, cast, record.amax_to_scale_by(amax, cast.margin), self.as_float32)
+            return Quantized(q.data, record.checked(q.scale, amax))
+
+        rows, columns = casts
+        # One scale for the tensor, or square blocks, look the same from both sides.
+        if rows and rows == columns and rows.block[0] == rows.block[1]:
+            both = self.materialize({-1: quantize(rows, -1)})[-1]
+            return Operand(both, both, amax)
+        wanted = {-1: rows, -2: columns}
+        done = self.materialize({axis: quantize(c, axis) for axis, c in wanted.items() if c})
+        return Operand(done.get(-1, x), done.get(-2, x), amax)
+
+    def amax(self, x: jax.Array, axes: Sequence[int] | None) -> jax.Array:
+        return amax_of(x, axes)
+
+    def materialize(self, by_axis: dict[int, Quantized]) -> dict[int, Quantized]:
+        """Stops XLA from moving the cast to the backward pass, and keeping x itself until then."""
+        data = lax.optimization_barrier({axis: q.data for axis, q in by_axis.items()})
+        return {axis: dataclasses.replace(q, data=data[axis]) for axis, q in by_axis.items()}
+
+    def product(
+        self, a: Matrix, b: Matrix, contract: Contraction, fast: bool, dtype: DTypeLike
+    ) -> jax.Array:
+        """Multiplies two FP8 matrices, or two plain ones. `fast` allows reduced accumulation."""
+        if not (isinstance(a, Quantized) and isinstance(b, Quantized)):
+            assert isinstance(a, jax.Array) and isinstance(b, jax.Array)
+            return lax.dot_general(a, b, dimensions(a, contract), preferred_element_type=dtype)
+        # FP8 values are exact in bfloat16. Their unscaled sums would overflow float16.
+        wide = jnp.float32 if self.as_float32 else jnp.bfloat16
+        dims = dimensions(a.data, contract)
+        if a.block or b.block:
+            lhs, rhs = a.dequantize(wide), b.dequantize(wide)
+            return lax.dot_general(lhs, rhs, dims, preferred_element_type=jnp.float32).astype(dtype)
+        lhs, rhs = a.data.astype(wide), b.data.astype(wide)
+        out = lax.dot_general(lhs, rhs, dims, preferred_element_type=jnp.float32)
+        return apply_scales(out, a, b, contract).astype(dtype)
+
+    def grouped_product(
+        self,
+        a: Matrix,
+        b: Matrix,
+        contract: Contraction,
+        fast: bool,
+        dtype: DTypeLike,
+        groups: jax.Array,
+        count: int,
+    ) -> jax.Array:
+        """The same where tile `i` of the rows belongs to kernel `groups[i]`, of `count` kernels."""
+        if contract != KERNEL_GRAD:
+            return tiles.times_kernels(
+                lambda a, b: self.product(a, b, contract, fast, dtype), a, b, groups
+            )
+        sums = tiles.sum_by_group(
+            lambda a, b: self.product(a, b, contract, fast, jnp.float32), a, b, groups, count
+        )
+        return sums.astype(dtype)
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Cpu(Emulated):
+    """A CPU multiplies in float32 anyway, so it holds the FP8 values in float32 too."""
+
+    as_float32 = True
+
+    def amax(self, x: jax.Array, axes: Sequence[int] | None) -> jax.Array:
+        # A CPU finds a tensor's amax up to three times faster by way of its rows' amaxes.
+        by_rows = axes is None or len(axes) > 1
+        return amax_of(amax_of(x, [-1]) if by_rows else x, axes)
+
+    def materialize(self, by_axis: dict[int, Quantized]) -> dict[int, Quantized]:
+        return by_axis
+
+
+def dimensions(a: jax.Array, contract: Contraction) -> lax.DotDimensionNumbers:
+    batch = tuple(range(a.ndim - 2))
+    return ((a.ndim + contract[0],), (a.ndim + contract[1],)), (batch, batch)
+
+
+def apply_scales(out: jax.Array, a: Quantized, b: Quantized, contract: Contraction) -> jax.Array:
+    """Scales a product of bare FP8 values, in float32."""
+    rows = a.scale.mT if a.scale.ndim and contract[0] == -2 else a.scale
+    columns = b.scale.mT if b.scale.ndim and contract[1] == -1 else b.scale
+    # One at a time, since the product of two tiny scales underflows.
+    return out.astype(jnp.float32) * rows * columns

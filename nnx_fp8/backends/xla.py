@@ -1,0 +1,96 @@
+"""XLA's own FP8 matmuls, written in the forms that it does not turn into 16-bit ones."""
+
+import dataclasses
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+
+from nnx_fp8.backends.emulated import Contraction, Emulated, apply_scales, dimensions
+from nnx_fp8.formats import FORMATS
+from nnx_fp8.hardware import Hardware
+from nnx_fp8.quantization import Matrix, Quantized, pad_to_multiple
+from nnx_fp8.recipes import Cast, ScaleFormat
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Xla(Emulated):
+    """For a GPU with FP8 instructions."""
+
+    device: Hardware
+
+    def product(
+        self, a: Matrix, b: Matrix, contract: Contraction, fast: bool, dtype: DTypeLike
+    ) -> jax.Array:
+        if not (
+            isinstance(a, Quantized)
+            and isinstance(b, Quantized)
+            and self.device.multiplies(_cast_of(a, contract[0]), _cast_of(b, contract[1]))
+        ):
+            return super().product(a, b, contract, fast, dtype)
+        dims = dimensions(a.data, contract)
+        # Unscaled sums overflow float16. bfloat16 has float32's range, and only when the dot
+        # itself returns it does cuBLAS take over the scale and the bias.
+        result = jnp.bfloat16 if dtype == jnp.bfloat16 else jnp.float32
+        if a.block:
+            return _block_scaled_dot(a, b, dims, result).astype(dtype)
+
+        # The scales come afterwards: XLA silently runs dequantize-then-dot in BF16.
+        if fast:
+            out = lax.dot_general(a.data, b.data, dims, lax.Precision.DEFAULT, result)
+        else:
+            out = _fully_accumulated_dot(a.data, b.data, dims, result)
+        if a.scale.size == b.scale.size == 1:
+            return (out * (a.scale * b.scale).astype(result)).astype(dtype)
+        return apply_scales(out, a, b, contract).astype(dtype)
+
+
+def _cast_of(q: Quantized, axis: int) -> Cast:
+    """How a matrix was cast, as far as that decides which instructions can multiply it."""
+    (name,) = (name for name, fmt in FORMATS.items() if fmt.dtype == q.data.dtype)
+    if q.block is None:
+        return Cast(name)
+    scale_format: ScaleFormat = "e8m0" if q.scale.dtype == jnp.float8_e8m0fnu else "float32"
+    return Cast(name, (math.prod(q.block) // q.block[axis], q.block[axis]), scale_format)
+
+
+def _fully_accumulated_dot(
+    a: jax.Array, b: jax.Array, dims: lax.DotDimensionNumbers, dtype: DTypeLike
+) -> jax.Array:
+    dot = functools.partial(lax.dot_general, dimension_numbers=dims, preferred_element_type=dtype)
+    highest = functools.partial(dot, precision=lax.Precision.HIGHEST)
+    if jax.__version_info__ >= (0, 12, 1):
+        return highest(a, b)
+    # Before jax 0.12.1, XLA's Triton matmul ignores HIGHEST on FP8 operands, and accumulates fast.
+    if jax.__version_info__ >= (0, 12):
+        # This version cannot name an algorithm. Triton then multiplies the wider operands.
+        return highest(a.astype(jnp.bfloat16), b.astype(jnp.bfloat16))
+    # Naming the algorithm leaves the product to cuBLAS. Only CUDA knows this one.
+    named = functools.partial(dot, precision=lax.DotAlgorithmPreset.ANY_F8_ANY_F8_F32)
+    return lax.platform_dependent(a, b, cuda=named, default=highest)
+
+
+def _block_scaled_dot(
+    a: Quantized, b: Quantized, dims: lax.DotDimensionNumbers, dtype: DTypeLike
+) -> jax.Array:
+    def padded(q: Quantized) -> tuple[jax.Array, jax.Array]:
+        # XLA finds no kernel for some shapes unless the scales come in whole fours.
+        assert q.block is not None
+        fours = [1 if size == 1 else 4 for size in q.block]
+        codes = pad_to_multiple(q.scale.view(jnp.uint8), fours)
+        data = pad_to_multiple(q.data, [n * size for n, size in zip(fours, q.block, strict=True)])
+        return data, codes.view(q.scale.dtype)
+
+    (lhs, lhs_scale), (rhs, rhs_scale) = padded(a), padded(b)
+    return lax.scaled_dot(
+        lhs,
+        rhs,
+        lhs_scale=lhs_scale,
+        rhs_scale=rhs_scale,
+        dimension_numbers=dims,
+        preferred_element_type=dtype,
+    )

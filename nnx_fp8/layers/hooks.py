@@ -1,0 +1,105 @@
+"""Hooks: the sites that turn a stock NNX layer to FP8, through its `dot_general` or `einsum_op`."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+from jax.typing import DTypeLike
+from opt_einsum.parser import parse_einsum_input
+
+from nnx_fp8.layers.dot_general import Fp8DotGeneral
+from nnx_fp8.layers.site import Site
+from nnx_fp8.recipes import RecipeLike
+
+
+def hook_name(layer: nnx.Module) -> str:
+    return "einsum_op" if isinstance(layer, nnx.Einsum) else "dot_general"
+
+
+def install(layer: Any) -> Site:
+    """Gives a stock layer a hook, which has no recipe yet."""
+    hook = EinsumHook(None) if isinstance(layer, nnx.Einsum) else DotHook(None)
+    setattr(layer, hook_name(layer), nnx.data(hook))
+    layer.promote_dtype = _SparingTheKernel(layer.promote_dtype)
+    return hook
+
+
+def remove(layer: Any) -> None:
+    if isinstance(layer, nnx.Einsum):
+        layer.einsum_op = nnx.static(jnp.einsum)
+    else:
+        stock = None if isinstance(layer, nnx.LinearGeneral) else lax.dot_general
+        layer.dot_general = nnx.static(stock)
+    if isinstance(layer.promote_dtype, _SparingTheKernel):
+        layer.promote_dtype = layer.promote_dtype.promote
+
+
+@dataclasses.dataclass(frozen=True)
+class _SparingTheKernel:
+    """A layer's `promote_dtype` that leaves the kernel as it is stored.
+
+    As in `Fp8Linear`, the kernel is then rounded only once, and its gradient keeps its precision.
+    """
+
+    promote: Callable[..., Any]
+
+    def __call__(self, arrays: tuple, /, **options: Any) -> tuple:
+        promoted = tuple(self.promote(arrays, **options))
+        # A subclass may promote other things than a stock layer's inputs, kernel and bias.
+        return (promoted[0], arrays[1], promoted[2]) if len(arrays) == 3 else promoted
+
+
+class DotHook(Fp8DotGeneral):
+    """The `dot_general` of a converted `nnx.Linear` or `nnx.LinearGeneral`."""
+
+    def _compute_dtype(self, lhs: jax.Array, rhs: jax.Array) -> DTypeLike:
+        return lhs.dtype
+
+    def _drop_cached_traces(self) -> None:
+        """A layer calls its hook directly, so no trace of it is cached."""
+
+
+class EinsumHook(Site):
+    """The `einsum_op` of an `nnx.Einsum`, called like a two-operand `jnp.einsum`.
+
+    `jnp.einsum` itself may swap its operands, which would file the kernel's amax as the input's.
+    """
+
+    def __init__(self, recipe: RecipeLike = "delayed"):
+        self._init_site(recipe)
+
+    def __call__(self, equation: str, x: jax.Array, w: jax.Array, **options: Any) -> jax.Array:
+        if self.recipe is None:
+            return jnp.einsum(equation, x, w.astype(x.dtype), **options)
+        operands, out, _ = parse_einsum_input((equation, x, w))
+        x_names, w_names = operands.split(",")
+        shared = [n for n in dict.fromkeys(x_names) if n in w_names]
+        batch = "".join(n for n in shared if n in out)
+        contracted = "".join(n for n in shared if n not in out)
+        x_free = "".join(n for n in out if n not in w_names)
+        w_free = "".join(n for n in out if n not in x_names)
+
+        # Shared axes first. This also takes diagonals, and sums axes that only one side has.
+        x = jnp.einsum(f"{x_names}->{batch}{contracted}{x_free}", x)
+        w = jnp.einsum(f"{w_names}->{batch}{contracted}{w_free}", w)
+        sizes = jnp.broadcast_shapes(x.shape[: len(shared)], w.shape[: len(shared)])
+        x, w = (jnp.broadcast_to(a, sizes + a.shape[len(shared) :]) for a in (x, w))
+
+        axes = (range(len(batch), len(shared)),) * 2, (range(len(batch)),) * 2
+        names = batch + x_free + w_free
+        sharding = _reorder(options.get("out_sharding"), out, names)
+        y = self._dot(x, w, axes, x.dtype, options.get("preferred_element_type"), sharding)
+        return y.transpose([names.index(n) for n in out])
+
+
+def _reorder(sharding: Any, names: str, new_names: str) -> Any:
+    """The sharding of an array whose axes `names` are rearranged as `new_names`."""
+    if sharding is None:
+        return None
+    placed = dict(zip(names, getattr(sharding, "spec", sharding), strict=False))
+    spec = jax.P(*(placed.get(name) for name in new_names))
+    return sharding.update(spec=spec) if isinstance(sharding, jax.NamedSharding) else spec

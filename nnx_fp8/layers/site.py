@@ -1,0 +1,177 @@
+"""A site: one place in a model that multiplies in FP8, with its recipe, its metas and its mode."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+from jax.typing import DTypeLike
+
+from nnx_fp8 import backends, dots, hardware
+from nnx_fp8.errors import UserError, warn_once
+from nnx_fp8.matmul import Matmul, Records
+from nnx_fp8.quantization import require_real
+from nnx_fp8.recipes import ROLES, Recipe, RecipeLike, Role, Table, resolve
+from nnx_fp8.scaling import max_dtype
+from nnx_fp8.scaling.meta import Fp8Meta
+from nnx_fp8.scaling.records import Record
+
+_NOT_RECORDED = (
+    "This gradient is accurate, but delayed scaling recorded no history, so it scaled each tensor "
+    "from its own values. Use fp8.grad or fp8.value_and_grad, with the model as an argument, or "
+    "recipe='current'."
+)
+_TRAINED_WHILE_FROZEN = (
+    "A frozen FP8 layer is being trained, and nothing updates its scales, so inputs that outgrow "
+    "them are clipped. Call fp8.freeze(model, False), or use fp8.grad in train() mode."
+)
+
+
+class Site(nnx.Module):
+    """The base of every FP8 layer and hook. With delayed scaling it has a meta for each operand."""
+
+    recipe: Recipe | None = None
+    input_meta: Fp8Meta
+    kernel_meta: Fp8Meta
+    grad_meta: Fp8Meta
+    # Diagnostics set these two on a copy of a model.
+    observer: Callable[[Matmul], Matmul] | None = None
+    """Is handed each call's matmul, and returns the one to run."""
+    scope = ""
+    """Goes into the name of the matmul, so that it can be found in a compiled program."""
+
+    def _init_site(self, recipe: RecipeLike) -> None:
+        self.deterministic = False  # the attribute that Module.eval() and .train() set
+        self.set_recipe(recipe, stack=())
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "recipe":  # The metas must follow.
+            self.set_recipe(value)
+        else:
+            super().__setattr__(name, value)
+
+    def set_recipe(self, recipe: RecipeLike, stack: tuple[int, ...] | None = None) -> None:
+        """Changes the recipe, which empties the histories and unfreezes. The same one does neither.
+
+        `stack` is the leading shape of a layer that `nnx.vmap` has stacked, if the caller knows it.
+        """
+        resolved = resolve(recipe)
+        if "recipe" in vars(self) and resolved == self.recipe:
+            return
+        table = resolved.table() if resolved else Table()
+        roles = [role for role in ROLES if table.history_len(role)]
+        stack = self.stack_shape() if stack is None else stack
+        if roles and stack is None:
+            raise UserError(
+                "This hook cannot tell whether its layer is stacked, and so how many histories it "
+                f"needs. Use fp8.convert(model, {recipe!r}, include=...) to change its recipe."
+            )
+        for role in self.metas():
+            delattr(self, f"{role}_meta")
+        for role in roles:
+            assert resolved is not None and stack is not None
+            meta = Fp8Meta.empty(resolved, role, stack + self._scale_shape(role))
+            setattr(self, f"{role}_meta", nnx.data(meta))
+        super().__setattr__("recipe", resolved)
+        self.frozen = False
+
+    def stack_shape(self) -> tuple[int, ...] | None:
+        """The leading axes that `nnx.vmap` added. None if nothing here shows them."""
+        for role, meta in self.metas().items():
+            return meta.shape[: -1 - len(self._scale_shape(role))]
+        return None
+
+    def _scale_shape(self, role: Role) -> tuple[int, ...]:
+        return ()
+
+    def metas(self) -> dict[Role, Fp8Meta]:
+        return {
+            role: getattr(self, f"{role}_meta") for role in ROLES if f"{role}_meta" in vars(self)
+        }
+
+    def set_frozen(self, frozen: bool) -> None:
+        self.frozen = frozen
+
+    def set_view(self, deterministic: bool | None = None) -> None:
+        """For `nnx.view`.
+
+        Args:
+            deterministic: If True, as after `eval()`, a gradient records no amax.
+        """
+        if deterministic is not None:
+            self.deterministic = deterministic
+
+    def _dot(
+        self,
+        x: jax.Array,
+        w: jax.Array,
+        dimension_numbers: lax.DotDimensionNumbers,
+        compute_dtype: DTypeLike,
+        dtype: DTypeLike | None,
+        out_sharding: Any = None,
+    ) -> jax.Array:
+        matmul = self._matmul(x, w, compute_dtype, dtype)
+        contracted, batch = (tuple(tuple(map(int, a)) for a in pair) for pair in dimension_numbers)
+        with self._named_scope():
+            return dots.dot_general(
+                x, w, matmul, dimensions=(contracted, batch), out_sharding=out_sharding
+            )
+
+    def _named_scope(self) -> contextlib.AbstractContextManager:
+        return jax.named_scope(self.scope + ("fp8_matmul" if self.recipe else "matmul"))
+
+    def _matmul(
+        self, x: jax.Array, w: jax.Array, compute_dtype: DTypeLike, dtype: DTypeLike | None = None
+    ) -> Matmul:
+        """The matmul of this call: for the device of `x`, and with the records of this mode."""
+        assert self.recipe is not None
+        require_real(x, w)
+        dtype = jnp.dtype(compute_dtype if dtype is None else dtype)
+        if not jnp.issubdtype(dtype, jnp.floating):
+            raise UserError(f"An FP8 matmul returns floats, not {dtype}. Cast its operands first.")
+        device = hardware.current(x)
+        if device.platform != "cpu" and not device.runs_natively(self.recipe):
+            warn_once(device.describe(self.recipe))
+        table, backend = device.table(self.recipe), backends.choose(device)
+        matmul = Matmul(table, backend, dtype, jnp.dtype(compute_dtype), *self._records())
+        return matmul if self.observer is None else self.observer(matmul)
+
+    def _records(self) -> tuple[Records, tuple[str | None, str | None]]:
+        """The records that this call may scale by, and the warnings for a gradient through it."""
+        histories = {role: meta.get_value() for role, meta in self.metas().items()}
+        tracked = any(map(max_dtype.is_tracked, histories.values()))
+        if tracked and not self.deterministic:
+            records = {
+                role: Record(history, "classic" if max_dtype.is_warm(history) else "safe")
+                for role, history in histories.items()
+            }
+            return Records(**records), (None, None)
+        if histories and self.frozen:
+            return self.frozen_records(), (None, None if tracked else _TRAINED_WHILE_FROZEN)
+        warning = _NOT_RECORDED if histories and not self.deterministic else None
+        return Records(), (warning, warning)
+
+    def frozen_records(self) -> Records:
+        """The kernel does not depend on the batch, so there is no reason ever to clip it."""
+        histories = {role: meta.get_value() for role, meta in self.metas().items()}
+        return Records(
+            Record(histories["input"], "frozen").detached() if "input" in histories else None,
+            Record(histories["kernel"], "safe").detached() if "kernel" in histories else None,
+        )
+
+
+def sites_in(node: Any) -> Iterator[tuple[str, Site]]:
+    """Each site under `node` that has a recipe, with its path."""
+    for path, site in nnx.iter_graph(node, graph=True):
+        if isinstance(site, Site) and site.recipe is not None:
+            yield path_name(path), site
+
+
+def path_name(path: tuple) -> str:
+    """A path as users write it: "blocks.0.mlp.up". A hook goes by the name of its layer."""
+    if path and path[-1] in ("dot_general", "einsum_op"):
+        path = path[:-1]
+    return ".".join(map(str, path))

@@ -1,0 +1,158 @@
+"""Every mode of a layer, under every way of differentiating it, in every recipe."""
+
+import itertools
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import oracle
+import pytest
+from flax import nnx
+from fp8_helpers import eager_and_jitted, entries, histories, linear, products
+from oracle import E4M3, E5M2, RECIPES, assert_same, normal, round_trip
+
+import nnx_fp8 as fp8
+from nnx_fp8.errors import warn_once
+
+X, W, DY = normal(0, 8, 32, amax=1), normal(1, 32, 16, amax=1), normal(2, 8, 16, amax=1)
+# After a step on X, W and DY, these outgrow the first record and fit the other two.
+LARGER_X, SMALLER_W, SMALLER_DY = 3 * X, W / 3, DY / 3
+
+
+def loss(layer, x):
+    y = layer(x)
+    return (y * SMALLER_DY).sum(), y
+
+
+TRANSFORMS = {
+    "none": loss,
+    "remat": nnx.remat(loss),
+    "scan": lambda m, x: jax.tree.map(lambda a: a[0], jax.lax.map(lambda x: loss(m, x), x[None])),
+    "vmap": lambda m, x: jax.tree.map(lambda a: a[0], jax.vmap(lambda x: loss(m, x))(x[None])),
+}
+GRADIENTS = {
+    "fp8.grad": lambda f: fp8.grad(f, argnums=(0, 1), has_aux=True),
+    "assume_warm": lambda f: fp8.grad(f, argnums=(0, 1), has_aux=True, assume_warm=True),
+    "nnx.grad": lambda f: nnx.grad(f, argnums=(0, 1), has_aux=True),
+}
+MODES = [(training, frozen) for training in (True, False) for frozen in (False, True)]
+
+
+def expected_products(recipe, records, frozen, classic):
+    if recipe != "delayed":
+        return oracle.linear(LARGER_X, SMALLER_W, SMALLER_DY, recipe)
+    clips = classic if records else frozen
+    x = round_trip(LARGER_X, E4M3, 1 if clips else None)
+    w = round_trip(SMALLER_W, E4M3, 1 if records or frozen else None)
+    dy = round_trip(SMALLER_DY, E5M2, 1 if records else None)
+    return x @ w, dy @ w.T, x.T @ dy
+
+
+def combinations():
+    for recipe, transform, jit in itertools.product(RECIPES, TRANSFORMS, (False, True)):
+        quick = not jit and (recipe == "delayed" or transform == "none")
+        yield pytest.param(recipe, transform, jit, marks=() if quick else pytest.mark.slow)
+
+
+@pytest.mark.parametrize(("recipe", "transform", "jit"), list(combinations()))
+@pytest.mark.filterwarnings("ignore::nnx_fp8.Fp8Warning")
+def test_every_combination_gives_the_oracles_products_and_records_as_documented(
+    recipe, transform, jit
+):
+    start = linear(W, recipe)
+    products(start, X, DY)
+    start.kernel[...] = SMALLER_W
+    for name, gradient in GRADIENTS.items():
+        step = gradient(TRANSFORMS[transform])
+        step = nnx.jit(step) if jit else step
+        for training, frozen in MODES:
+            layer = nnx.clone(start)
+            layer.train() if training else layer.eval()
+            if frozen and recipe == "current":
+                with pytest.raises(fp8.UserError, match="No scales are recorded"):
+                    fp8.freeze(layer)
+                continue
+            fp8.freeze(layer, frozen)
+            (grads, dx), y = step(layer, LARGER_X)
+            records = training and name != "nnx.grad"
+            expected = expected_products(recipe, records, frozen, name == "assume_warm")
+            assert_same((y, dx, grads["kernel"][...]), expected)
+            if recipe == "delayed":
+                assert entries(layer.input_meta) == ([3, 1] if records else [1])
+
+
+def frozen_layer():
+    layer = linear(W)
+    products(layer, X, DY)
+    layer.eval()
+    fp8.freeze(layer)
+    return layer
+
+
+def test_a_frozen_layer_in_eval_mode_can_be_diagnosed():
+    (layer,) = fp8.diagnose(loss, frozen_layer(), X, candidates=[]).layers
+    assert layer.input.snr_db == pytest.approx(oracle.decibels(round_trip(X, E4M3), X), abs=0.01)
+
+
+@eager_and_jitted
+@pytest.mark.parametrize("training", [False, True])
+def test_training_a_frozen_layer_with_stock_grad_warns_and_clips_no_kernel(jit, training):
+    layer = frozen_layer()
+    layer.set_view(deterministic=not training)
+    layer.kernel[...] = 10 * W
+    warn_once.cache_clear()
+    jax.clear_caches()
+    with warnings.catch_warnings(action="error"):  # A gradient by the input alone trains nothing.
+        jit(nnx.grad(loss, argnums=1, has_aux=True))(layer, X)
+    with pytest.warns(fp8.Fp8Warning, match="frozen FP8 layer is being trained"):
+        _, y = jit(nnx.grad(loss, has_aux=True))(layer, X)
+    assert_same(y, round_trip(X, E4M3) @ round_trip(10 * W, E4M3))
+
+
+@pytest.mark.parametrize("recipe", ["delayed", "block", "mxfp8"])
+@pytest.mark.parametrize("op_by_op", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_debug_nans_stops_only_at_a_real_nan(recipe, op_by_op):
+    layer, x = linear(W, recipe), X * (np.arange(8) > 0)[:, None]
+    experts = fp8.Fp8GroupedLinear(1, 32, 16, recipe=recipe, rngs=nnx.Rngs(0))
+    step = fp8.grad(lambda m, *args: m(*args).sum())
+    with jax.debug_nans(), jax.debug_infs(), jax.disable_jit(op_by_op):
+        for warm in (False, False, True):  # JAX checks a cached call in another way.
+            products(layer, x, DY, jit=lambda f: f, assume_warm=warm)
+        fp8.quantize(x, recipe).dequantize()
+        if recipe == "delayed":
+            step(experts, x, jnp.array([8]))
+    with jax.debug_nans(), pytest.raises(FloatingPointError):
+        step(layer, np.where(X > 0.9, np.inf, X) * np.where(X < -0.9, np.inf, 1))
+
+
+LAYERS = {
+    "linear": lambda r: fp8.Fp8Linear(32, 16, recipe=r, rngs=nnx.Rngs(0)),
+    "einsum": lambda r: fp8.Fp8Einsum("bi,io->bo", (32, 16), recipe=r, rngs=nnx.Rngs(0)),
+    "mlp": lambda r: fp8.Fp8NormMLP(32, 16, recipe=r, rngs=nnx.Rngs(0)),
+}
+
+
+@pytest.mark.parametrize("make", LAYERS.values(), ids=LAYERS)
+def test_assigning_a_recipe_gives_the_layer_that_was_built_with_it(make):
+    layer = make("current")
+    for recipe in ("delayed", fp8.DelayedScaling(history_len=3), "rowwise", None):
+        layer.recipe, built = recipe, make(recipe)
+        assert layer.recipe == built.recipe
+        assert jax.tree.structure(layer) == jax.tree.structure(built)
+        assert histories(layer) == histories(built)
+        np.testing.assert_array_equal(layer(X), built(X))
+    with pytest.raises(fp8.UserError, match="Unknown recipe"):
+        layer.recipe = "fp9"
+
+
+def test_an_assigned_recipe_gives_each_stacked_layer_a_history_or_is_refused():
+    stack = nnx.vmap(lambda key: fp8.Fp8GroupedLinear(2, 4, 4, recipe=None, rngs=nnx.Rngs(key)))(
+        jax.random.split(jax.random.key(0), 3)
+    )
+    stack.recipe = "delayed"
+    assert (stack.input_meta.shape, stack.kernel_meta.shape) == ((3, 16), (3, 2, 16))
+    hook = fp8.Fp8DotGeneral("current")
+    with pytest.raises(fp8.UserError, match=r"Use fp8\.convert"):
+        hook.recipe = "delayed"
+    assert hook.recipe == fp8.CurrentScaling()
