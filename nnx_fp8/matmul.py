@@ -142,7 +142,8 @@ class Matmul:
         a, b = (_plain(matrix, self.compute_dtype) for matrix in (a, b))
         # A plain layer rounds its gradients to the compute dtype, and so does this.
         rounded_to = dtype if name == "forward" else self.compute_dtype
-        return self.backend.product(a, b, contract, fast, rounded_to).astype(dtype)
+        with jax.named_scope(f"plain_{name}"):
+            return self.backend.product(a, b, contract, fast, rounded_to).astype(dtype)
 
 
 class _Constants(NamedTuple):

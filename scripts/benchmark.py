@@ -31,7 +31,7 @@ def benchmark(
     """Prints tables, and writes them to --out as JSON and as a plot.
 
     Args:
-        suites: linear, mlp, gpt and vit race a training step against the baseline, Flax and Qwix.
+        suites: linear, mlp, gpt and vit time a training step beside the baseline, Flax and Qwix.
             eager, loop and depth time overheads. With --target, kept gives the bytes saved for
             the backward pass, and llama the memory of 8 GPUs. accuracy gives each recipe's error.
         recipes: By default those that the GPU runs natively, or else all.
@@ -45,10 +45,12 @@ def benchmark(
     import jax
 
     from nnx_fp8 import hardware
+    from nnx_fp8.diagnostics.selfcheck import keep_the_cpu
     from nnx_fp8.scripts.allocator import reuse_freed_memory
     from nnx_fp8.scripts.benchmarking import report
     from nnx_fp8.scripts.benchmarking import suites as runner
 
+    keep_the_cpu()
     reuse_freed_memory()  # as the training scripts do, and for all contenders alike
     deadline = time.monotonic() + 60 * minutes
     sweep = [_parse_shape(shape) for shape in shapes]
@@ -61,6 +63,8 @@ def benchmark(
     print(title, *(device.describe(RECIPES[name]()) for name in chosen), sep="\n")
     if not target and device.platform != "cpu":
         _check_numerics(chosen)
+    if peers and device.fnuz:
+        print("Flax and Qwix are left out: they use formats that this device only emulates.")
 
     rows: list[dict[str, Any]] = []
     for suite in suites:

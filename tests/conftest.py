@@ -1,15 +1,34 @@
 import os
+import re
 import shutil
 
+import jax
 import pytest
 
-# Without a driver, the `compile` extra's plugin prints a traceback as it fails to start.
-if not (shutil.which("nvidia-smi") or shutil.which("rocm-smi")):
-    os.environ.setdefault("JAX_PLATFORMS", "cpu")
-
-import jax
-
 jax.config.update("jax_num_cpu_devices", 8)
+
+
+def gpu_tests_are_selected(config):
+    return bool(re.search(r"\bgpu\b", config.option.markexpr.partition("not")[0]))
+
+
+def pytest_configure(config):
+    """The tests are written for CPUs. Only `-m gpu` uses a GPU, with the CPU as its reference."""
+    # Without a driver, the `compile` extra's plugin prints a traceback as it fails to start.
+    if gpu_tests_are_selected(config) and (shutil.which("nvidia-smi") or shutil.which("rocm-smi")):
+        from nnx_fp8.diagnostics.selfcheck import keep_the_cpu
+
+        keep_the_cpu()
+    else:
+        os.environ["JAX_PLATFORMS"] = "cpu"  # for the processes that tests start
+        jax.config.update("jax_platforms", "cpu")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """Other files import Grain, which a GPU machine need not have."""
+    if gpu_tests_are_selected(config) and collection_path.suffix == ".py":
+        return collection_path.name != "test_on_gpu.py"
+    return None
 
 
 @pytest.fixture(autouse=True, scope="session")

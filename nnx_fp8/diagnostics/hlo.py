@@ -10,6 +10,8 @@ import jax
 _INSTRUCTION = re.compile(r"%([\w.-]+) = (.*?) ([a-z][\w-]*)\((.*?)\)(.*)")
 _COMPUTATION = re.compile(r"^(ENTRY )?%([\w.-]+) [^\n]*\{\n(.*?)^\}", re.M | re.S)
 _NAME = re.compile(r"%([\w.-]+)")
+_FP8_INSTRUCTION = re.compile(r"e4m3|e5m2|f8f6f4")
+_FULL_ACCUMULATION = re.compile(r"operand_precision\W+highest|any_f8_any_f8_f32\b", re.I)
 _KERNELS = {"fusion", "copy", "transpose", "custom-call"}
 
 
@@ -21,10 +23,17 @@ class Matmul:
     scope: str  # the named scopes around it in the traced function
     kernel: str  # the name of the GPU kernel that it is part of
     flops: float  # over all the times that it runs
+    instructions: frozenset[str] = frozenset()  # of the tensor cores, where the PTX was read
 
     @property
     def fp8(self) -> bool:
         return all(dtype.startswith("f8") for dtype in self.dtypes)
+
+    @property
+    def runs_in_fp8(self) -> bool:
+        """Whether it is proven to have FP8 instructions. Triton may widen FP8 operands first."""
+        proven = self.kind == "cublas" or any(map(_FP8_INSTRUCTION.search, self.instructions))
+        return self.fp8 and proven
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,10 +139,16 @@ def _walk(
         own = "".join(re.findall(r'op_name="([^"]*)"', i.rest))
         # Only a call is transparent. A fusion is named after just one of its members.
         path = f"{scope}/{own}" if not (kernel and own) else own
-        inside = kernel or (re.sub(r"\W", "_", i.name) if i.op in _KERNELS else "")
+        inside = kernel or (_kernel_name(i) if i.op in _KERNELS else "")
         yield i, runs, path, inside
         for callee in i.calls:
             yield from _walk(bodies[callee], bodies, runs * _trips(i), path, inside)
+
+
+def _kernel_name(i: _Instruction) -> str:
+    """Its name in the PTX. Identical fusions share one kernel, named after the first of them."""
+    shared = re.search(r'deduplicated_name="([^"]+)"', i.rest)
+    return re.sub(r"\W", "_", shared[1] if shared else i.name)
 
 
 def _matmul(i: _Instruction, runs: int, scope: str, kernel: str) -> Matmul:
@@ -143,7 +158,7 @@ def _matmul(i: _Instruction, runs: int, scope: str, kernel: str) -> Matmul:
     return Matmul(
         dtypes=(lhs_dtype, rhs_dtype),
         kind="cublas" if i.op == "custom-call" else i.op,
-        full_accumulation=bool(re.search(r"operand_precision\W+highest", i.rest, re.I)),
+        full_accumulation=bool(_FULL_ACCUMULATION.search(i.rest)),
         scope=scope,
         kernel=kernel,
         flops=2.0 * runs * math.prod(contracted) * _size(i.shape),

@@ -1,29 +1,55 @@
 """Comparing a device's own FP8 arithmetic with the emulation that the test suite verifies."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
-from nnx_fp8 import autodiff
+from nnx_fp8 import autodiff, hardware
 from nnx_fp8.layers.linear import Fp8Linear
-from nnx_fp8.recipes import RecipeLike
+from nnx_fp8.recipes import RecipeLike, resolve
 
 # FP8 rounding is 25 to 29 dB below the signal, so a path that skips or misplaces a cast scores
 # under 30. Fast accumulation and bfloat16 results leave more than 40.
 MIN_AGREEMENT_DB = 36.0
 
 
+def keep_the_cpu() -> None:
+    """Adds the CPU, which is the reference, to a JAX_PLATFORMS without it. Call this first."""
+    platforms = jax.config.jax_platforms
+    if platforms and "cpu" not in platforms.split(","):
+        jax.config.update("jax_platforms", f"{platforms},cpu")
+
+
 def agreement(
-    recipe: RecipeLike, shape: tuple[int, int, int], dtype: DTypeLike, device: jax.Device
+    recipe: RecipeLike,
+    shape: tuple[int, int, int],
+    dtype: DTypeLike,
+    device: jax.Device,
+    mean: float = 0.0,
 ) -> float:
-    """The lowest signal-to-noise ratio, in dB, of a layer's three products against a CPU's."""
+    """The lowest signal-to-noise ratio, in dB, of a layer's three products against a CPU's.
+
+    `mean` shifts the input and the output's gradient, in standard deviations. Their products then
+    pile up over the rows, which shows whether the kernel's gradient is accumulated in full.
+    """
+    resolved = resolve(recipe)
+    assert resolved is not None
+    with jax.default_device(device):  # The CPU has to round to this device's formats.
+        forward, grad = (hardware.current().adapt(resolved.cast(r)) for r in ("input", "grad"))
+    recipe = dataclasses.replace(resolved, forward_format=forward.format, grad_format=grad.format)
     rows, inputs, outputs = shape
     rng = np.random.default_rng(0)
     x, kernel, dy = (
-        (scale * rng.standard_normal(size)).astype(np.float32)
-        for scale, size in [(30, (rows, inputs)), (0.02, shape[1:]), (1e-4, (rows, outputs))]
+        (scale * rng.normal(centre, size=size)).astype(np.float32)
+        for scale, centre, size in [
+            (30, mean, (rows, inputs)),
+            (0.02, 0, shape[1:]),
+            (1e-4, mean, (rows, outputs)),
+        ]
     )
 
     def loss(layer: Fp8Linear, x: jax.Array) -> tuple[jax.Array, jax.Array]:

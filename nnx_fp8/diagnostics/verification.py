@@ -3,16 +3,14 @@
 import collections
 import dataclasses
 import re
-import tempfile
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, Literal
 
 import jax
 from flax import nnx
 
 from nnx_fp8 import conversion, hardware
-from nnx_fp8.diagnostics import hlo, offline
+from nnx_fp8.diagnostics import hlo, offline, ptx
 from nnx_fp8.diagnostics.tables import Tabular
 from nnx_fp8.layers.hooks import hook_name
 from nnx_fp8.microbatching import is_node
@@ -20,8 +18,7 @@ from nnx_fp8.microbatching import is_node
 Status = Literal["fp8", "fallback", "unconfirmed", "not meant"]
 
 _LABEL = re.compile(r"layer(\d+)_label")
-_TENSOR_CORE = re.compile(r"\b(?:wgmma\.mma_async|mma\.sync|tcgen05\.mma)[\w.:]*")
-_FP8_INSTRUCTION = re.compile(r"e4m3|e5m2|f8f6f4")
+_PLAIN_PRODUCT = re.compile(r"plain_(forward|input_grad|kernel_grad)")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,9 +69,9 @@ def verify(fn: Callable[..., Any], *args: Any, target: str | None = None) -> Ver
     lowered, names = _lower(fn, args, target)
     requested = _by_layer(hlo.requested_matmuls(lowered), names)
     paths = offline.PATHS.values() if target else [{}]
-    compiles = [_compile(lowered, options, names) for options in paths]
+    compiles = [_by_layer(ptx.compile_and_inspect(lowered, o).matmuls, names) for o in paths]
     device = target or hardware.current().name
-    checks = [_check(name, asked, compiles) for name, asked in requested.items()]
+    checks = [_check(name, asked, [c[name] for c in compiles]) for name, asked in requested.items()]
     note = (
         "A GPU times cuBLAS against Triton kernels of many tile sizes, and keeps the fastest. "
         "Here Triton's tile is untuned, so a layer counts as FP8 if either has FP8 instructions."
@@ -146,45 +143,36 @@ def _scope_name(matmul: hlo.Matmul) -> str:
     return "/".join(dict.fromkeys(w for w in words if not noise.fullmatch(w))) or "(unnamed)"
 
 
-@dataclasses.dataclass(frozen=True)
-class _Compile:
-    layers: dict[str, list[hlo.Matmul]]
-    instructions: dict[str, set[str]]  # of the tensor cores, by kernel
-
-    def judge(self, matmul: hlo.Matmul) -> tuple[bool, str]:
-        """Whether the matmul has FP8 instructions, and how that is known."""
-        operands = "FP8" if matmul.fp8 else " x ".join(dict.fromkeys(matmul.dtypes))
-        if matmul.kind == "cublas":
-            return matmul.fp8, f"cuBLAS call on {operands}"
-        instructions = self.instructions.get(matmul.kernel)
-        if not (matmul.fp8 and instructions):
-            return False, f"{operands} operands in the HLO"
-        if not any(map(_FP8_INSTRUCTION.search, instructions)):
-            return False, "Triton on FP8, with 16-bit instructions in the PTX"
-        scaled = "block-scaled " * any("block_scale" in i for i in instructions)
-        return True, f"Triton, with {scaled}FP8 instructions in the PTX"
+def _evidence(matmul: hlo.Matmul) -> str:
+    """How it is known whether the matmul has FP8 instructions."""
+    operands = "FP8" if matmul.fp8 else " x ".join(dict.fromkeys(matmul.dtypes))
+    if matmul.kind == "cublas":
+        return f"cuBLAS call on {operands}"
+    if not (matmul.fp8 and matmul.instructions):
+        return f"{operands} operands in the HLO"
+    if not matmul.runs_in_fp8:
+        return "Triton on FP8, with 16-bit instructions in the PTX"
+    scaled = "block-scaled " * any("block_scale" in i for i in matmul.instructions)
+    return f"Triton, with {scaled}FP8 instructions in the PTX"
 
 
-def _compile(lowered: jax.stages.Lowered, options: dict[str, Any], names: list[str]) -> _Compile:
-    with tempfile.TemporaryDirectory() as folder:
-        compiled = lowered.compile({**options, "xla_dump_to": folder, "xla_dump_emitter_re": "ptx"})
-        ptx = "".join(file.read_text() for file in Path(folder).glob("*.ptx"))
-    kernels = ptx.split(".entry ")[1:]
-    instructions = {code.split("(")[0]: set(_TENSOR_CORE.findall(code)) for code in kernels}
-    return _Compile(_by_layer(hlo.inspect(compiled).matmuls, names), instructions)
-
-
-def _check(name: str, asked: list[hlo.Matmul], compiles: list[_Compile]) -> LayerCheck:
-    verdicts = [[c.judge(matmul) for matmul in c.layers.get(name, [])] for c in compiles]
-    decisive_first = sorted((verdict for path in verdicts for verdict in path), reverse=True)
-    evidence = "; ".join(dict.fromkeys(text for _, text in decisive_first))
+def _check(name: str, asked: list[hlo.Matmul], paths: list[list[hlo.Matmul]]) -> LayerCheck:
+    """Compares a layer's matmuls as it asked for them with those that each compile gave it."""
+    wanted = [m for m in asked if "fp8_matmul" in m.scope and not _PLAIN_PRODUCT.search(m.scope)]
+    if wanted:  # The products that the recipe leaves out of FP8 are no fallbacks.
+        paths = [[m for m in path if not _PLAIN_PRODUCT.search(m.scope)] for path in paths]
+    verdicts = sorted(((m.runs_in_fp8, _evidence(m)) for path in paths for m in path), reverse=True)
+    evidence = "; ".join(dict.fromkeys(text for _, text in verdicts))
     # How many matmuls there are on each path that has nothing but FP8 for this layer.
-    proven = [len(path) for path in verdicts if path and all(fp8 for fp8, _ in path)]
+    proven = [len(path) for path in paths if path and all(m.runs_in_fp8 for m in path)]
     status: Status
-    if not any("fp8_matmul" in matmul.scope for matmul in asked):
+    if not wanted:
         status = "not meant"
-    elif max(proven, default=0) >= len(asked):
+    elif max(proven, default=0) >= len(wanted):
         status = "fp8"
     else:
-        status = "fallback" if any(verdicts) and not proven else "unconfirmed"
-    return LayerCheck(name, status, len(asked), evidence or "merged or rewritten by the compiler")
+        status = "fallback" if verdicts and not proven else "unconfirmed"
+    evidence = evidence or "merged or rewritten by the compiler"
+    if 0 < len(wanted) < len(asked):
+        evidence += f"; the recipe leaves {len(asked) - len(wanted)} more out of FP8"
+    return LayerCheck(name, status, len(wanted or asked), evidence)

@@ -1,5 +1,6 @@
 """Timing a workload on this device, or reading its compiled program for another."""
 
+import gc
 import time
 import timeit
 from collections.abc import Callable, Mapping, Sequence
@@ -9,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nnx_fp8.diagnostics import hlo, offline
+from nnx_fp8.diagnostics import hlo, offline, ptx
 from nnx_fp8.scripts.benchmarking.workloads import Workload
 
 Row = dict[str, Any]
@@ -54,10 +55,39 @@ def timed(
     seconds: float,
     extra: Mapping[str, Callable[[], Any]],
 ) -> list[Row]:
+    """Times the contenders together, or beside the baseline one by one if memory is short."""
+    rows = _timed_if_it_fits(workload, contenders, seconds, extra)
+    if rows:
+        return rows
+    baseline, *others = contenders
+    for name in others:
+        pair = _timed_if_it_fits(workload, [baseline, name], seconds / len(others), {})
+        if not pair:
+            print(f"\n{workload.name}: {name} and the baseline do not fit in memory together.")
+        rows += pair[1:] if rows else pair
+    return rows
+
+
+def _timed_if_it_fits(*args: Any) -> list[Row]:
+    try:
+        return _timed_together(*args)
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+    gc.collect()  # The next attempt needs the memory that this one's arrays still hold.
+    return []
+
+
+def _timed_together(
+    workload: Workload,
+    contenders: Sequence[str],
+    seconds: float,
+    extra: Mapping[str, Callable[[], Any]],
+) -> list[Row]:
     batch = workload.make_batch()
     runs, memory, flops = {}, {}, 0.0
     for name in contenders:
-        step, shapes = workload.step(name, assume_warm=False)
+        step, shapes = workload.step(name)
         lowered = jax.jit(step, donate_argnums=0).lower(shapes, batch)
         compiled = lowered.compile()
         runs[name] = _repeatable(compiled, workload.state(name), batch)
@@ -100,10 +130,10 @@ def _matmul_rate() -> float:
 def compile_for(
     target: str, workload: Workload, contender: str, paths: Sequence[str] = tuple(offline.PATHS)
 ) -> dict[str, hlo.Program]:
-    step, shapes = workload.step(contender, assume_warm=True)
+    step, shapes = workload.step(contender)
     batch = jax.eval_shape(workload.make_batch)
     lowered = offline.lower_for(target, step, shapes, batch, donate_argnums=0)
-    return {path: hlo.inspect(lowered.compile(offline.PATHS[path])) for path in paths}
+    return {path: ptx.compile_and_inspect(lowered, offline.PATHS[path]) for path in paths}
 
 
 def modelled(target: str, workload: Workload, contenders: Sequence[str]) -> list[Row]:
@@ -113,7 +143,7 @@ def modelled(target: str, workload: Workload, contenders: Sequence[str]) -> list
 
     def roofline_ms(program: hlo.Program) -> float:
         rates = {True: gpu.fp8_tflops or gpu.bf16_tflops, False: gpu.bf16_tflops}
-        matmuls = sum(matmul.flops / rates[matmul.fp8] / 1e9 for matmul in program.matmuls)
+        matmuls = sum(matmul.flops / rates[matmul.runs_in_fp8] / 1e9 for matmul in program.matmuls)
         return matmuls + program.other_mib * 2**20 / gpu.bandwidth_gbs / 1e6
 
     return [
@@ -122,6 +152,7 @@ def modelled(target: str, workload: Workload, contenders: Sequence[str]) -> list
             "contender": name,
             "path": path,
             "fp8_matmuls": program.fp8_matmuls,
+            "at_fp8_rate": sum(matmul.runs_in_fp8 for matmul in program.matmuls),
             "matmuls": len(program.matmuls),
             "other_kernels": program.other_kernels,
             "other_mib": program.other_mib,

@@ -1,6 +1,7 @@
 """Other libraries' FP8 matmuls, each in its own standard per-tensor form."""
 
 import importlib.util
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -60,7 +61,9 @@ def install(model: nnx.Module, peer: str) -> None:
             layer.dot_general = nnx.data(FlaxDot(layer.kernel.shape[:-2])) if flax else _qwix_dot
 
 
-def torch_matmuls(shape: tuple[int, ...], device: str = "cuda") -> Callable[[], None] | None:
+def torch_matmuls(
+    shape: tuple[int, ...], fnuz: bool = False, device: str = "cuda"
+) -> Callable[[], object] | None:
     """A layer's three `torch._scaled_mm` calls, if PyTorch has that device.
 
     The operands are cast and laid out beforehand, so this is a floor, not a layer.
@@ -71,19 +74,22 @@ def torch_matmuls(shape: tuple[int, ...], device: str = "cuda") -> Callable[[], 
     backend = getattr(torch, device)
     if not backend.is_available():
         return None
-    rows, inputs, outputs = shape
+    # PyTorch refuses sizes that 16 does not divide. XLA pads them too.
+    rows, inputs, outputs = (size + -size % 16 for size in shape)
+    dtype = torch.float8_e4m3fnuz if fnuz else torch.float8_e4m3fn
     one = torch.ones((), device=device)
 
     def operands(m: int, k: int, n: int) -> tuple[Any, Any]:
-        a, b = (torch.randn(size, k, device=device).to(torch.float8_e4m3fn) for size in (m, n))
+        a, b = (torch.randn(size, k, device=device).to(dtype) for size in (m, n))
         return a, b.t()
 
     sizes = (rows, inputs, outputs), (rows, outputs, inputs), (inputs, rows, outputs)
     pairs = [operands(*size) for size in sizes]
 
-    def run() -> None:
+    def run() -> object:
         for i, (a, b) in enumerate(pairs):
             torch._scaled_mm(a, b, one, one, out_dtype=torch.bfloat16, use_fast_accum=i == 0)
-        backend.synchronize()
+        # The timer waits on this once for each sample, as it does on the others' arrays.
+        return types.SimpleNamespace(block_until_ready=backend.synchronize)
 
     return run

@@ -85,7 +85,7 @@ def depth() -> Iterator[Row]:
 
         def run() -> None:
             jax.clear_caches()
-            step, shapes = workload.step("delayed", assume_warm=False)
+            step, shapes = workload.step("delayed")
             jax.jit(step).lower(shapes, jax.eval_shape(workload.make_batch)).compile()
 
         return run
@@ -136,7 +136,7 @@ def llama(target: str, recipes: Sequence[str]) -> Iterator[Row]:
 def lowered_step(
     target: str, config: GPTConfig, recipe: RecipeLike, devices: int = 1
 ) -> jax.stages.Lowered:
-    """The trainer's own step once it is warm, with one sequence for each GPU."""
+    """The trainer's own step, with one sequence for each GPU."""
     mesh = meshes.make_mesh(f"fsdp={devices}", offline.gpu_devices(target, devices))
     assert mesh is not None
 
@@ -147,7 +147,7 @@ def lowered_step(
     model, optimizer = meshes.abstract(build, mesh)
     sharding = jax.NamedSharding(mesh, jax.P("fsdp"))
     ids = jax.ShapeDtypeStruct((devices, config.context), jnp.int32, sharding=sharding)
-    step = jax.jit(make_step(model, optimizer, GPT.loss, assume_warm=True), donate_argnums=0)
+    step = jax.jit(make_step(model, optimizer, GPT.loss), donate_argnums=0)
     with meshes.using(mesh):
         return step.lower(state_arrays(model, optimizer), {"inputs": ids, "targets": ids})
 

@@ -6,7 +6,7 @@ from nnx_fp8 import hardware
 from nnx_fp8.errors import UserError
 from nnx_fp8.scripts.benchmarking import measuring, peers, studies, workloads
 from nnx_fp8.scripts.benchmarking.measuring import Row
-from nnx_fp8.scripts.benchmarking.workloads import BASELINE
+from nnx_fp8.scripts.benchmarking.workloads import BASELINE, WARM
 
 RACES = ("linear", "mlp", "gpt", "vit")
 
@@ -22,36 +22,42 @@ def run(
 ) -> Iterator[list[Row]]:
     """Yields a table at a time, so that the caller can stop when its time is up."""
     if suite not in RACES:
-        rows = list(_study(suite, recipes, target, seconds))
-        yield [{**row, "basis": "compiled" if target else "run"} for row in rows]
+        table = list(_study(suite, recipes, target, seconds))
+        yield [{**row, "basis": "compiled" if target else "run"} for row in table]
         return
     device = hardware.current()
     small = target is None and device.platform == "cpu"
     dtype = "float32" if small else "bfloat16"
-    # Our MLP saves traffic even without FP8, and that gain must not pass for FP8's.
-    contenders = [BASELINE, *["none"] * (suite == "mlp"), *recipes]
-    contenders += peers.installed() if with_peers else []
+    contenders = [BASELINE, *recipes]
+    if "delayed" in recipes and not small:  # Flax's rule. On a CPU, one pass saves nothing.
+        contenders.insert(contenders.index("delayed") + 1, WARM)
+    if with_peers and (target or not device.fnuz):
+        contenders += peers.installed()
 
     sweep = [(768, 128, 512), (2048, 768, 3072)] if small else _GPU_SWEEP
-    for shape in (shapes or sweep) if suite == "linear" else [None]:
-        workload = workloads.linear(*shape, dtype) if shape else _whole(suite, small, bool(target))
+    cases: list[tuple[workloads.Workload, tuple[int, int, int] | None]]
+    if suite == "linear":
+        cases = [(workloads.linear(*shape, dtype), shape) for shape in shapes or sweep]
+    elif suite == "mlp":
+        rows, width = (768, 128) if small else (16384, 4096)
+        cases = [(workloads.mlp(rows, width, dtype, stock=s), None) for s in (False, True)]
+    else:
+        cases = [(_whole(suite, small, bool(target)), None)]
+    for workload, shape in cases:
         if target:
-            rows = measuring.modelled(target, workload, contenders)
+            table = measuring.modelled(target, workload, contenders)
         else:
-            torch = with_peers and shape and device.fp8 and peers.torch_matmuls(shape)
+            torch = with_peers and shape and device.fp8 and peers.torch_matmuls(shape, device.fnuz)
             extra = {"torch, matmuls only": torch} if torch else {}
-            rows = measuring.timed(workload, contenders, seconds, extra)
-        yield [{**row, "basis": "modelled" if target else "run"} for row in rows]
+            table = measuring.timed(workload, contenders, seconds, extra)
+        if table:
+            yield [{**row, "basis": "modelled" if target else "run"} for row in table]
 
 
 _GPU_SWEEP = [(8192, width, 4 * width) for width in (512, 1024, 2048, 4096)]
 
 
 def _whole(suite: str, small: bool, offline: bool) -> workloads.Workload:
-    if suite == "mlp":
-        return (
-            workloads.mlp(768, 128, "float32") if small else workloads.mlp(16384, 4096, "bfloat16")
-        )
     if suite == "vit":
         return workloads.vit("tiny", 128) if small else workloads.vit("b16", 128, scan_layers=True)
     if small:

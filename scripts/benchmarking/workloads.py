@@ -16,11 +16,12 @@ from nnx_fp8.training.config import OptimizerConfig
 from nnx_fp8.training.optimizer import adamw
 
 BASELINE = "baseline"
+WARM = "delayed, assume_warm"
 
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
-    """A contender is the baseline, a peer, a recipe, or "none": our layers without FP8."""
+    """A contender is the baseline, a peer, a recipe or WARM. All get the same model body."""
 
     name: str
     tokens: int
@@ -37,7 +38,7 @@ class Workload:
         chain = adamw(OptimizerConfig(), 1000)
         return model, nnx.Optimizer(model, chain, wrt=nnx.Param) if self.optimized else None
 
-    def step(self, contender: str, *, assume_warm: bool) -> tuple[Callable, Any]:
+    def step(self, contender: str) -> tuple[Callable, Any]:
         """`step(state, batch) -> (state, results)`, and the shapes of its state."""
         graphdef, shapes = jax.eval_shape(lambda: nnx.split(self.nodes(contender)))
         leaves, treedef = jax.tree.flatten(shapes)
@@ -46,7 +47,7 @@ class Workload:
         def step(state: list[jax.Array], batch: Any) -> tuple[list[jax.Array], Any]:
             model, optimizer = nnx.merge(graphdef, jax.tree.unflatten(treedef, state))
             value, (grads, *others) = fp8.value_and_grad(
-                self.loss, argnums=(wrt, *self.argnums), has_aux=True, assume_warm=assume_warm
+                self.loss, argnums=(wrt, *self.argnums), has_aux=True, assume_warm=contender == WARM
             )(model, *batch)
             grads, overwritten = nnx.split_state(grads, nnx.Param, ...)
             nnx.update(model, overwritten)
@@ -70,7 +71,9 @@ class Workload:
 
 
 def _recipe(contender: str) -> str | None:
-    return None if contender in (BASELINE, *peers.PEERS) else contender
+    if contender in (BASELINE, *peers.PEERS):
+        return None
+    return "delayed" if contender == WARM else contender
 
 
 def _normal(dtype: str, *shapes: tuple[int, ...]) -> list[jax.Array]:
@@ -98,22 +101,24 @@ def linear(rows: int, inputs: int, outputs: int, dtype: str) -> Workload:
     )
 
 
-def mlp(rows: int, width: int, dtype: str) -> Workload:
-    """LayerNorm, linear, GELU, linear. The baseline and the peers use NNX's stock layers."""
+def mlp(rows: int, width: int, dtype: str, *, stock: bool = False) -> Workload:
+    """LayerNorm, linear, GELU, linear: as an `Fp8NormMLP`, or from NNX's stock layers."""
 
     def make(contender: str) -> nnx.Module:
         options: dict[str, Any] = {"dtype": dtype, "rngs": nnx.Rngs(0)}
-        if _recipe(contender):
-            return fp8.Fp8NormMLP(width, 4 * width, recipe=contender, **options)
-        return nnx.Sequential(
+        if not stock:
+            return fp8.Fp8NormMLP(width, 4 * width, recipe=_recipe(contender), **options)
+        model = nnx.Sequential(
             nnx.LayerNorm(width, **options),
             nnx.Linear(width, 4 * width, **options),
             jax.nn.gelu,
             nnx.Linear(4 * width, width, **options),
         )
+        fp8.convert(model, _recipe(contender))
+        return model
 
     shape = (rows, width)
-    name = f"mlp {rows}x{width}x{4 * width}"
+    name = f"{'stock ' * stock}mlp {rows}x{width}x{4 * width}"
     return Workload(name, rows, make, lambda: _normal(dtype, shape, shape), _weighted_sum)
 
 

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from flax import nnx
+from jax.experimental.compilation_cache import compilation_cache
 
 import nnx_fp8 as fp8
 from nnx_fp8.diagnostics import offline
@@ -60,10 +61,45 @@ def test_the_gpt_has_no_fallback_on_an_h100():
 @pytest.mark.compiled
 def test_a_fallback_that_the_hlo_hides_is_found(monkeypatch):
     # An H100 takes `scaled_dot` with FP8 operands, and then multiplies in BF16.
-    monkeypatch.setattr(fp8.hardware.Hardware, "runs_natively", lambda self, recipe: True)
+    monkeypatch.setattr(fp8.hardware.Hardware, "multiplies", lambda self, lhs, rhs: True)
     report = fp8.verify(STEP, layer(fp8.MXFP8Scaling(fast_forward=False)), X, target="h100")
     assert report.fallbacks == ["(the model)"], report
     assert "16-bit instructions" in report.layers[0].evidence
+
+
+@pytest.mark.compiled
+def test_layers_that_share_a_kernel_all_count_with_or_without_a_cached_program(tmp_path):
+    options = {
+        "jax_compilation_cache_dir": str(tmp_path),
+        "jax_persistent_cache_min_compile_time_secs": 0,
+    }
+    before = {name: getattr(jax.config, name) for name in options}
+    model = nnx.Sequential(*(layer("mxfp8") for _ in range(4)))
+    try:
+        for name, value in options.items():
+            jax.config.update(name, value)
+        for _ in range(2):
+            report = fp8.verify(STEP, model, X, target="b200")
+            assert [(x.status, x.matmuls) for x in report.layers] == [("fp8", 3)] * 4, report
+        fp8.verify(lambda x: x @ x, X)
+        assert not list(tmp_path.iterdir())
+        jax.jit(lambda x: x @ x)(X)
+        assert list(tmp_path.iterdir())
+    finally:
+        for name, value in before.items():
+            jax.config.update(name, value)
+        compilation_cache.reset_cache()
+
+
+@pytest.mark.compiled
+def test_a_product_that_the_recipe_leaves_out_is_no_fallback():
+    recipes = [
+        fp8.DelayedScaling(quantize_kernel_grad=False),
+        fp8.CurrentScaling(quantize_forward=False),
+    ]
+    report = fp8.verify(STEP, nnx.Sequential(*map(layer, recipes)), X, target="h100")
+    assert [(x.status, x.matmuls) for x in report.layers] == [("fp8", 2)] * 2, report
+    assert report.ok and "leaves 1 more out of FP8" in str(report)
 
 
 def documented():

@@ -2,10 +2,12 @@ import json
 import subprocess
 import sys
 
+import jax
 import pytest
+from flax import nnx
 
 from nnx_fp8.scripts import benchmark
-from nnx_fp8.scripts.benchmarking import measuring, peers, report
+from nnx_fp8.scripts.benchmarking import measuring, peers, report, workloads
 
 WITHOUT_GRAIN = (
     "import sys; sys.modules['grain'] = None; from nnx_fp8.scripts import cli; cli.main()"
@@ -59,21 +61,66 @@ def test_bad_flags_get_a_short_error(flags, capsys):
     assert capsys.readouterr().err.startswith("error: ")
 
 
+def test_contenders_that_do_not_fit_together_are_timed_in_pairs(monkeypatch, capsys):
+    def small_card(workload, names, seconds, extra):
+        if len(names) > 2 or "block" in names:
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+        return [{"contender": name} for name in names]
+
+    monkeypatch.setattr(measuring, "_timed_together", small_card)
+    names = ["baseline", "block", "delayed", "flax"]
+    rows = measuring.timed(workloads.linear(8, 8, 8, "float32"), names, 0, {})
+    assert [row["contender"] for row in rows] == ["baseline", "delayed", "flax"]
+    assert "block and the baseline do not fit" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("stock", [False, True])
+def test_every_contender_gets_the_same_mlp(stock):
+    workload = workloads.mlp(8, 8, "float32", stock=stock)
+    bodies = {
+        (type(model), *nnx.to_flat_state(nnx.state(model, nnx.Param)).paths)
+        for name in ("baseline", "delayed", workloads.WARM, "flax")
+        for model in [nnx.eval_shape(lambda name=name: workload.nodes(name)[0])]
+    }
+    assert len(bodies) == 1
+
+
 @pytest.mark.compiled
-def test_a_target_gives_modelled_rows(tmp_path):
-    flags = (
-        "--target b200 --suites linear --shapes 8192x4096x4096 --recipes delayed --no-peers --out"
-    )
-    benchmark.main([*flags.split(), str(tmp_path)])
-    rows = {row["contender"]: row for row in rows_in(tmp_path) if row["path"] == "cublas"}
-    assert (rows["baseline"]["fp8_matmuls"], rows["delayed"]["fp8_matmuls"]) == (0, 3)
-    ours = rows["delayed"]
-    expected = 6 * 8192 * 4096**2 / 4500e9 + ours["other_mib"] * 2**20 / 7700e6
-    assert (ours["basis"], ours["modelled_ms"]) == ("modelled", pytest.approx(expected))
+def test_a_target_models_only_fp8_instructions_at_the_fp8_rate(tmp_path):
+    flags = "--target h100 --suites linear --shapes 8192x4096x4096 --recipes current --no-peers"
+    benchmark.main([*flags.split(), "--out", str(tmp_path)])
+    rows = {(row["contender"], row["path"]): row for row in rows_in(tmp_path)}
+    assert rows["baseline", "cublas"]["fp8_matmuls"] == 0
+    # Untuned, Triton's kernels for an H100 take FP8 operands and widen them.
+    for path, at_fp8_rate, tflops in [("cublas", 3, 1979), ("triton", 0, 989)]:
+        ours = rows["current", path]
+        assert (ours["fp8_matmuls"], ours["at_fp8_rate"]) == (3, at_fp8_rate)
+        expected = 6 * 8192 * 4096**2 / tflops / 1e9 + ours["other_mib"] * 2**20 / 3350e6
+        assert (ours["basis"], ours["modelled_ms"]) == ("modelled", pytest.approx(expected))
 
 
 @pytest.mark.transformers
-def test_the_pytorch_peer_makes_three_fp8_matmuls(monkeypatch):
+@pytest.mark.parametrize("fnuz", [False, True])
+def test_the_pytorch_peer_pads_and_is_waited_for_once_a_sample(monkeypatch, fnuz):
+    import torch
+
+    calls, waits = [], []
+    monkeypatch.setattr(torch, "_scaled_mm", lambda a, b, *_, **__: calls.append((a, b)))
+    monkeypatch.setattr(torch.cpu, "synchronize", lambda: waits.append(len(calls)))
+    run = peers.torch_matmuls((60, 32, 10), fnuz, device="cpu")
+    run()
+    jax.block_until_ready(run())
+    assert waits == [6]
+    assert [(*a.shape, b.shape[1]) for a, b in calls[:3]] == [
+        (64, 32, 16),
+        (64, 16, 32),
+        (32, 64, 16),
+    ]
+    assert calls[0][0].dtype == (torch.float8_e4m3fnuz if fnuz else torch.float8_e4m3fn)
+
+
+@pytest.mark.transformers
+def test_pytorch_accepts_the_peers_calls(monkeypatch):
     import torch
 
     real, results = torch._scaled_mm, []

@@ -1,5 +1,10 @@
 """A GPU's own FP8 against the emulation, which the other tests hold to the oracle."""
 
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -11,7 +16,9 @@ from nnx_fp8.diagnostics.selfcheck import MIN_AGREEMENT_DB, agreement
 from nnx_fp8.formats import Format
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*only emulated")
-needs_gpu = pytest.mark.skipif(not fp8.hardware.current().fp8, reason="needs an FP8 GPU")
+needs_gpu = pytest.mark.skipif(
+    not fp8.hardware.current().fp8, reason="needs an FP8 GPU, and -m gpu"
+)
 
 
 @pytest.mark.gpu
@@ -25,6 +32,14 @@ def test_the_gpu_agrees_with_the_emulation(recipe, dtype, shape):
 
 @pytest.mark.gpu
 @needs_gpu
+@pytest.mark.parametrize("recipe", ["delayed", "rowwise"])
+def test_a_gradient_over_many_rows_with_a_mean_is_accumulated_in_full(recipe):
+    db = agreement(recipe, (32768, 256, 256), "bfloat16", jax.devices()[0], mean=1)
+    assert db >= MIN_AGREEMENT_DB
+
+
+@pytest.mark.gpu
+@needs_gpu
 def test_the_autotuned_program_has_fp8_instructions():
     layer = fp8.Fp8Linear(4096, 4096, dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
     step = fp8.grad(lambda m, x: (m(x) ** 2).sum(), argnums=(0, 1))
@@ -32,14 +47,46 @@ def test_the_autotuned_program_has_fp8_instructions():
     assert report.ok, report
 
 
-def test_the_check_passes_the_gpu_lowering_and_fails_a_broken_one(monkeypatch):
+def second_cpu_as(name, monkeypatch):
     device = jax.devices("cpu")[1]
-    h100, real = fp8.hardware.lookup("h100"), fp8.hardware.current
+    gpu, real = fp8.hardware.lookup(name), fp8.hardware.current
 
-    def second_cpu_is_an_h100(operand=None):
-        return h100 if jax.config.jax_default_device == device else real(operand)
+    def current(operand=None):
+        return gpu if jax.config.jax_default_device == device else real(operand)
 
-    monkeypatch.setattr(fp8.hardware, "current", second_cpu_is_an_h100)
+    monkeypatch.setattr(fp8.hardware, "current", current)
+    return device
+
+
+def test_the_check_passes_a_device_with_fnuz_formats(monkeypatch):
+    device = second_cpu_as("mi300x", monkeypatch)
+    assert agreement("delayed", (32, 64, 16), "bfloat16", device, mean=1) > MIN_AGREEMENT_DB + 6
+
+
+def test_the_check_passes_the_gpu_lowering_and_fails_a_broken_one(monkeypatch):
+    device = second_cpu_as("h100", monkeypatch)
     assert MIN_AGREEMENT_DB + 6 < agreement("delayed", (32, 64, 16), "bfloat16", device) < 90
-    monkeypatch.setattr(Format, "cast", lambda self, x: x.astype(jnp.bfloat16))
+    monkeypatch.setattr(Format, "cast", lambda self, x: (0.9 * x).astype(self.dtype))
     assert agreement("current", (31, 63, 15), "bfloat16", device) < MIN_AGREEMENT_DB - 6
+
+
+def python(code, **environment):
+    root, env = Path(__file__).parents[2], os.environ | environment
+    run = subprocess.run([sys.executable, "-c", code], cwd=root, env=env, capture_output=True)
+    assert run.returncode == 0, run.stdout.decode() + run.stderr.decode()
+    return run.stdout.decode()
+
+
+@pytest.mark.slow
+def test_the_gpu_tests_are_collected_without_grain():
+    blocked = "import pytest, sys; sys.modules['grain'] = None; "
+    listed = python(blocked + "sys.exit(pytest.main(['-m', 'gpu', '--collect-only', '-q']))")
+    assert "test_the_gpu_agrees" in listed
+
+
+@pytest.mark.slow
+def test_other_tests_and_the_reference_get_a_cpu_whatever_jax_platforms_says():
+    test = "tests/core/test_quantization.py::test_up_rule_never_clips"
+    python(f"import pytest, sys; sys.exit(pytest.main([{test!r}]))", JAX_PLATFORMS="cuda")
+    keep = "import jax, nnx_fp8.diagnostics.selfcheck as s; s.keep_the_cpu(); "
+    assert python(keep + "print(jax.config.jax_platforms)", JAX_PLATFORMS="cuda") == "cuda,cpu\n"
