@@ -11,7 +11,7 @@ from flax import nnx
 
 from nnx_fp8.errors import UserError
 from nnx_fp8.microbatching import Result, accumulate
-from nnx_fp8.scaling.max_dtype import MaxDtype
+from nnx_fp8.scaling.max_dtype import MaxDtype, Rule
 from nnx_fp8.scaling.meta import Fp8Meta, metas_in, push, tracked
 
 Argnums = int | nnx.DiffState | Sequence[int | nnx.DiffState]
@@ -40,12 +40,31 @@ def value_and_grad(
             one row per example are joined, other floats averaged and integers added.
         microbatch_weight: Takes a microbatch's data arguments and returns its weight, such as
             its number of unmasked tokens, so that a masked mean equals the whole batch's.
-        assume_warm: Promises that no history is empty, so that no cast waits for an amax.
-            A broken promise gives NaN.
+        assume_warm: Uses the classic rule of Flax and Transformer Engine: every tensor is scaled
+            by its record, so no cast waits for an amax, and one that outgrows its record is
+            clipped. An empty history then gives NaN. By default a record is used only if it fits.
     """
-    options: dict[str, Any] = dict(locals())
-    if f is None:
-        return lambda f: value_and_grad(**options | {"f": f})
+    differentiate = functools.partial(
+        value_and_grad_by_rule,
+        rule="classic" if assume_warm else "safe",
+        argnums=argnums,
+        has_aux=has_aux,
+        microbatches=microbatches,
+        microbatch_weight=microbatch_weight,
+    )
+    return differentiate if f is None else differentiate(f)
+
+
+def value_and_grad_by_rule(
+    f: Callable[..., Any],
+    *,
+    rule: Rule,
+    argnums: Argnums = 0,
+    has_aux: bool = False,
+    microbatches: int = 1,
+    microbatch_weight: Callable[..., Any] | None = None,
+) -> Callable[..., Any]:
+    """`value_and_grad`, with any of the rules in `scaling/records.py`."""
     if not isinstance(microbatches, int) or microbatches < 1:
         raise UserError(f"microbatches must be an integer from 1 up, not {microbatches!r}.")
     single = isinstance(argnums, int | nnx.DiffState)
@@ -53,7 +72,7 @@ def value_and_grad(
 
     def step(share: jax.Array | None, args: tuple, kwargs: dict) -> Result:
         def observing(histories: list[jax.Array], kwargs: dict, *args: Any) -> Any:
-            with _holding(metas_in((args, kwargs)), _track(histories, assume_warm)):
+            with _holding(metas_in((args, kwargs)), _track(histories, rule)):
                 out = f(*args, **kwargs)
             if has_aux and not (isinstance(out, tuple | list) and len(out) == 2):
                 raise UserError("With has_aux=True, the function must return (loss, aux).")
@@ -115,8 +134,8 @@ def grad(
 
 # Jitted, so that an eager step handles all metas in one dispatch.
 @functools.partial(jax.jit, static_argnums=1)
-def _track(histories: list[jax.Array], assume_warm: bool) -> list[jax.Array]:
-    return [tracked(history, assume_warm) for history in histories]
+def _track(histories: list[jax.Array], rule: Rule) -> list[jax.Array]:
+    return [tracked(history, rule) for history in histories]
 
 
 @jax.jit

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 from jax import lax
 
+from nnx_fp8.activations import Gated
 from nnx_fp8.matmul import Matmul
 from nnx_fp8.scaling.transforms import sharded_like
 
@@ -40,6 +41,23 @@ def dot_general(
 
     jax.eval_shape(plain, x, w, matmul)  # for its errors: a reshape could hide a mismatch
     return sharded_like(plain, fp8, x, w, matmul)
+
+
+@functools.partial(jax.jit, static_argnames=("gate", "scopes"))
+def gated_mlp(
+    x: jax.Array,
+    kernels: tuple[jax.Array, jax.Array],
+    matmuls: tuple[Matmul, Matmul],
+    *,
+    gate: Gated,
+    scopes: tuple[str, str],
+) -> jax.Array:
+    """`gate(x @ kernels[0]) @ kernels[1]` in FP8, with each product in its own named scope."""
+    up, down = matmuls
+    with jax.named_scope(scopes[0]):
+        hidden = up.gated(x.reshape(-1, x.shape[-1]), kernels[0], gate, down)
+    with jax.named_scope(scopes[1]):
+        return down(hidden, kernels[1]).reshape(*x.shape[:-1], kernels[1].shape[-1])
 
 
 def fast_dot_general(

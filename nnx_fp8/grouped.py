@@ -12,7 +12,7 @@ from nnx_fp8 import tiles
 from nnx_fp8.backends.emulated import Contraction, Emulated
 from nnx_fp8.errors import UserError
 from nnx_fp8.matmul import Matmul
-from nnx_fp8.quantization import Matrix, Operand
+from nnx_fp8.quantization import Computed, Matrix, Operand
 from nnx_fp8.recipes import Cast, Role
 from nnx_fp8.scaling.records import Record
 from nnx_fp8.scaling.transforms import sharded_like
@@ -59,7 +59,7 @@ class Grouped:
 
     def cast(
         self,
-        x: jax.Array,
+        x: jax.Array | Computed,
         role: Role,
         casts: tuple[Cast | None, Cast | None],
         record: Record | None,

@@ -22,10 +22,11 @@ import jax
 from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
+from nnx_fp8.activations import Gated
 from nnx_fp8.backends.emulated import KERNEL_GRAD, Contraction
 from nnx_fp8.errors import UserError
 from nnx_fp8.formats import FORMATS
-from nnx_fp8.quantization import Matrix, Operand, Quantized
+from nnx_fp8.quantization import Computed, Matrix, Operand, Quantized
 from nnx_fp8.recipes import Cast, Role, Table
 from nnx_fp8.scaling import max_dtype, transforms
 from nnx_fp8.scaling.records import Record
@@ -43,7 +44,7 @@ class Backend(Protocol):
 
     def cast(
         self,
-        x: jax.Array,
+        x: jax.Array | Computed,
         role: Role,
         casts: tuple[Cast | None, Cast | None],
         record: Record | None,
@@ -77,6 +78,8 @@ class Matmul:
     """The dtype of the result."""
     compute_dtype: DTypeLike = dataclasses.field(metadata=_STATIC)
     """The dtype of a product that stays out of FP8."""
+    narrow_kernel_grad: bool = dataclasses.field(default=False, metadata=_STATIC, kw_only=True)
+    """Whether the kernel's gradient is rounded to the compute dtype, as a plain layer's is."""
     records: Records = dataclasses.field(default_factory=Records)
     warnings: tuple[str | None, str | None] = dataclasses.field(
         default=(None, None), metadata=_STATIC
@@ -85,6 +88,20 @@ class Matmul:
 
     def __call__(self, x: Matrix | Operand, w: Matrix | Operand) -> jax.Array:
         """(..., rows, in) x (..., in, out) gives (..., rows, out)."""
+        return self._apply(x, w, None)[0]
+
+    def gated(self, x: jax.Array, w: jax.Array, gate: Gated, following: "Matmul") -> Operand:
+        """The gated activation of `x @ w`, cast as the input of the `following` matmul.
+
+        Both the activation and its gradient are cast as they are made, and so are never stored.
+        """
+        handle, y = self._apply(x, w, gate)
+        y, handle = transforms.vary_alike((y, handle), following)
+        return dataclasses.replace(following.cast(gate.output(y), "input"), handle=handle)
+
+    def _apply(
+        self, x: Matrix | Operand, w: Matrix | Operand, gate: Gated | None
+    ) -> tuple[jax.Array, ...]:
         histories = [record.history if record else None for record in self.records]
         transforms.refuse_unchecked_shard_map(histories)
         x, w = transforms.vary_alike((x, w), self)
@@ -99,20 +116,20 @@ class Matmul:
             dataclasses.replace(w, handle=None),
         )
         handles = x.handle, w.handle
-        dtypes = tuple(None if handle is None else handle.dtype for handle in handles)
-        return _three_products(dtypes, handles, tracked, constants)
+        x_dtype, w_dtype = (None if handle is None else handle.dtype for handle in handles)
+        return _three_products((x_dtype, w_dtype, gate), handles, tracked, constants)
 
-    def cast(self, x: Matrix, role: Role) -> Operand:
+    def cast(self, x: Matrix | Computed, role: Role) -> Operand:
         """Casts a matrix once, for any number of calls with the same table."""
         if isinstance(x, Quantized):
             return self._adopt(x, role)
         record = getattr(self.records, role)
         warning = {"input": self.warnings[0], "kernel": self.warnings[1]}.get(role)
-        values = transforms.detach(x, warning)
-        operand = self.backend.cast(
-            values, role, self.table.casts(role), record and record.detached()
-        )
-        return dataclasses.replace(_saveable(operand) if role == "input" else operand, handle=x)
+        values = jax.tree.map(lambda array: transforms.detach(array, warning), x)
+        casts = self.table.casts(role)
+        operand = self.backend.cast(values, role, casts, record and record.detached())
+        operand = _saveable(operand) if role == "input" else operand
+        return operand if isinstance(x, Computed) else dataclasses.replace(operand, handle=x)
 
     def _adopt(self, q: Quantized, role: Role) -> Operand:
         """Uses stored values wherever their scales allow, and casts them again for the rest."""
@@ -137,8 +154,12 @@ class Matmul:
         """One of the table's three products, by its name there."""
         contract, fast = _CONTRACTIONS[name], getattr(self.table, name).fast
         if isinstance(a, Quantized) and isinstance(b, Quantized):
+            narrow = name == "kernel_grad" and self.narrow_kernel_grad
             with jax.named_scope(f"fp8_{name}"):
-                return self.backend.product(a, b, contract, fast, dtype)
+                out = self.backend.product(
+                    a, b, contract, fast, self.compute_dtype if narrow else dtype
+                )
+            return out.astype(dtype)
         a, b = (_plain(matrix, self.compute_dtype) for matrix in (a, b))
         # A plain layer rounds its gradients to the compute dtype, and so does this.
         rounded_to = dtype if name == "forward" else self.compute_dtype
@@ -155,29 +176,36 @@ class _Constants(NamedTuple):
 
 
 _PerOperand = Sequence[jax.Array | None]
+# The dtypes of the two handles, and the activation that follows the product, if any.
+_Static = tuple[DTypeLike | None, DTypeLike | None, Gated | None]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _three_products(
-    dtypes: tuple, handles: _PerOperand, histories: _PerOperand, constants: _Constants
-) -> jax.Array:
-    return _forward(dtypes, handles, histories, constants)[0]
+    static: _Static, handles: _PerOperand, histories: _PerOperand, constants: _Constants
+) -> tuple[jax.Array, ...]:
+    """Returns `(y,)`, or with an activation `(activated, y)`. Only the first has a gradient."""
+    return _forward(static, handles, histories, constants)[0]
 
 
 def _forward(
-    dtypes: tuple, handles: _PerOperand, histories: _PerOperand, constants: _Constants
-) -> tuple[jax.Array, tuple]:
+    static: _Static, handles: _PerOperand, histories: _PerOperand, constants: _Constants
+) -> tuple[tuple[jax.Array, ...], tuple]:
+    gate = static[2]
     matmul, x, w = constants
 
     y = matmul.product("forward", x.along_rows, w.along_columns, matmul.dtype)
 
-    return y, (matmul, x.along_columns, w.along_rows, x.amax, w.amax, histories)
+    saved = matmul, x.along_columns, w.along_rows, x.amax, w.amax, histories
+    if gate is None:
+        return (y,), (*saved, None)
+    return (gate.output(y).value().astype(y.dtype), y), (*saved, y)
 
 
-def _backward(dtypes: tuple, saved: tuple, cotangent: jax.Array) -> tuple:
-    matmul, x, w, x_amax, w_amax, histories = saved
-    x_dtype, w_dtype = dtypes
-    dy = matmul.cast(cotangent, "grad")
+def _backward(static: _Static, saved: tuple, cotangents: tuple[jax.Array, ...]) -> tuple:
+    x_dtype, w_dtype, gate = static
+    matmul, x, w, x_amax, w_amax, histories, y = saved
+    dy = matmul.cast(gate.gradient(y, cotangents[0]) if gate else cotangents[0], "grad")
 
     dx = None if x_dtype is None else matmul.product("input_grad", dy.along_rows, w, x_dtype)
     dw = None if w_dtype is None else matmul.product("kernel_grad", x, dy.along_columns, w_dtype)

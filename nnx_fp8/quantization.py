@@ -1,7 +1,7 @@
 """From an array to FP8 values and their scales, at any granularity."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -46,6 +46,27 @@ class Quantized:
 
 
 Matrix = Quantized | jax.Array
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Computed:
+    """A matrix that is an elementwise function of others, so that it can be cast as it is made.
+
+    Each of `arrays` is cut into runs of `width` columns. `function` takes all those runs, in
+    float32, and returns the runs that the matrix consists of.
+    """
+
+    function: Callable[..., tuple[jax.Array, ...]] = dataclasses.field(metadata={"static": True})
+    arrays: tuple[jax.Array, ...]
+    width: int = dataclasses.field(metadata={"static": True})
+
+    def runs(self) -> tuple[jax.Array, ...]:
+        cut = (jnp.split(a, a.shape[-1] // self.width, axis=-1) for a in self.arrays)
+        return self.function(*(run.astype(jnp.float32) for runs in cut for run in runs))
+
+    def value(self) -> jax.Array:
+        return jnp.concatenate(self.runs(), axis=-1)
 
 
 @jax.tree_util.register_dataclass

@@ -10,7 +10,15 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from nnx_fp8 import tiles
-from nnx_fp8.quantization import Matrix, Operand, Quantized, amax_of, quantize_along, quantize_by
+from nnx_fp8.quantization import (
+    Computed,
+    Matrix,
+    Operand,
+    Quantized,
+    amax_of,
+    quantize_along,
+    quantize_by,
+)
 from nnx_fp8.recipes import Cast, Role
 from nnx_fp8.scaling.records import Record
 
@@ -30,7 +38,7 @@ class Emulated:
 
     def cast(
         self,
-        x: jax.Array,
+        x: jax.Array | Computed,
         role: Role,
         casts: tuple[Cast | None, Cast | None],
         record: Record | None,
@@ -40,6 +48,7 @@ class Emulated:
 
         `find_amax(x, axes)` replaces `amax`, for a matrix whose scales reach less far or further.
         """
+        x = x.value() if isinstance(x, Computed) else x
         find_amax = find_amax or self.amax
         amax = find_amax(x, None) if any(cast and cast.per_tensor for cast in casts) else None
 
@@ -52,7 +61,7 @@ class Emulated:
             if record is None:
                 return quantize_by(x, cast, amax, self.as_float32)
             q = quantize_by(x, cast, record.amax_to_scale_by(amax, cast.margin), self.as_float32)
-            return Quantized(q.data, record.checked(q.scale, amax))
+            return Quantized(q.data, record.checked(q.scale, amax, cast.margin))
 
         rows, columns = casts
         # One scale for the tensor, or square blocks, look the same from both sides.

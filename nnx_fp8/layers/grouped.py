@@ -83,8 +83,8 @@ class Fp8GroupedLinear(Site):
         return nan_unless((sizes.sum() == len(x)) & (sizes >= 0).all(), y)
 
     def _grouped_dot(self, x: jax.Array, w: jax.Array, sizes: jax.Array) -> jax.Array:
-        matmul = self._matmul(x, w, x.dtype) if self.recipe else None
-        with self._named_scope():
+        matmul = self.matmul(x, w, x.dtype) if self.recipe else None
+        with jax.named_scope(self.scope_name()):
             return grouped.grouped_dot(x, w, sizes, matmul, tile=self.tile)
 
     def _check(self, inputs: jax.Array, group_sizes: Any) -> None:

@@ -1,7 +1,6 @@
 """`Fp8NormMLP`, and the norms and activations that it can be built from."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Literal
 
@@ -11,28 +10,14 @@ from flax import nnx
 from flax.typing import Initializer
 from jax.typing import DTypeLike
 
+from nnx_fp8 import dots
+from nnx_fp8.activations import ACTIVATIONS, SLOPES, Gated
 from nnx_fp8.errors import UserError
 from nnx_fp8.layers.linear import Fp8Linear
 from nnx_fp8.recipes import Recipe, RecipeLike
 
 Norm = Literal["layernorm", "rmsnorm"]
 Activation = str | Callable[[jax.Array], jax.Array]
-
-
-def _gelu_tanh(x: jax.Array) -> jax.Array:
-    """GELU's tanh approximation, by the identity (1 + tanh(u)) / 2 = sigmoid(2u).
-
-    XLA fuses a sigmoid with the FP8 cast and the amax that follow, but writes a tanh to memory.
-    """
-    return x * jax.nn.sigmoid(math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x))
-
-
-ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
-    "gelu": functools.partial(jax.nn.gelu, approximate=False),
-    "gelu_tanh": _gelu_tanh,
-    "silu": jax.nn.silu,
-    "relu": jax.nn.relu,
-}
 _LECUN_NORMAL = nnx.initializers.lecun_normal()
 
 
@@ -99,7 +84,40 @@ class Fp8NormMLP(nnx.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         # Of the norm, the backward pass keeps only the input.
         normed = jax.checkpoint(_call, prevent_cse=False)(self.norm, x)
-        return self.down(activate(self.up(normed), self.activation, self.gated))
+        if not self._can_fuse(normed):
+            return self.down(activate(self.up(normed), self.activation, self.gated))
+        layers = self.up, self.down
+        kernels = self.up.kernel[...], self.down.kernel[...]
+        normed, _ = self.up.promote_dtype((normed, kernels[0]), dtype=self.up.dtype)
+        return dots.gated_mlp(
+            normed,
+            kernels,
+            tuple(layer.matmul(normed, layer.kernel[...], normed.dtype) for layer in layers),
+            gate=Gated(str(self.activation)),
+            scopes=tuple(layer.scope_name() for layer in layers),
+        )
+
+    def _can_fuse(self, x: jax.Array) -> bool:
+        """Whether nothing but a gated activation lies between two matmuls that are wholly FP8."""
+
+        def is_bare(layer: nnx.Module) -> bool:
+            return (
+                type(layer) is Fp8Linear
+                and layer.recipe is not None
+                and all(product.lhs for product in layer.recipe.table())
+                and layer.bias is None
+                and layer.observer is None
+                and layer.preferred_element_type is None
+            )
+
+        return (
+            self.gated
+            and self.activation in SLOPES
+            and is_bare(self.up)
+            and is_bare(self.down)
+            and self.up.dtype == self.down.dtype
+            and not any(jax.typeof(a).sharding.mesh.explicit_axes for a in (x, self.up.kernel[...]))
+        )
 
 
 def make_norm(

@@ -1,6 +1,5 @@
 """A site: one place in a model that multiplies in FP8, with its recipe, its metas and its mode."""
 
-import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -37,6 +36,8 @@ class Site(nnx.Module):
     input_meta: Fp8Meta
     kernel_meta: Fp8Meta
     grad_meta: Fp8Meta
+    narrow_kernel_grad = False
+    """Round the kernel's gradient to the compute dtype, like a plain layer. The zoo sets this."""
     # Diagnostics set these two on a copy of a model.
     observer: Callable[[Matmul], Matmul] | None = None
     """Is handed each call's matmul, and returns the one to run."""
@@ -113,17 +114,17 @@ class Site(nnx.Module):
         dtype: DTypeLike | None,
         out_sharding: Any = None,
     ) -> jax.Array:
-        matmul = self._matmul(x, w, compute_dtype, dtype)
+        matmul = self.matmul(x, w, compute_dtype, dtype)
         contracted, batch = (tuple(tuple(map(int, a)) for a in pair) for pair in dimension_numbers)
-        with self._named_scope():
+        with jax.named_scope(self.scope_name()):
             return dots.dot_general(
                 x, w, matmul, dimensions=(contracted, batch), out_sharding=out_sharding
             )
 
-    def _named_scope(self) -> contextlib.AbstractContextManager:
-        return jax.named_scope(self.scope + ("fp8_matmul" if self.recipe else "matmul"))
+    def scope_name(self) -> str:
+        return self.scope + ("fp8_matmul" if self.recipe else "matmul")
 
-    def _matmul(
+    def matmul(
         self, x: jax.Array, w: jax.Array, compute_dtype: DTypeLike, dtype: DTypeLike | None = None
     ) -> Matmul:
         """The matmul of this call: for the device of `x`, and with the records of this mode."""
@@ -136,7 +137,14 @@ class Site(nnx.Module):
         if device.platform != "cpu" and not device.runs_natively(self.recipe):
             warn_once(device.describe(self.recipe))
         table, backend = device.table(self.recipe), backends.choose(device)
-        matmul = Matmul(table, backend, dtype, jnp.dtype(compute_dtype), *self._records())
+        matmul = Matmul(
+            table,
+            backend,
+            dtype,
+            jnp.dtype(compute_dtype),
+            *self._records(),
+            narrow_kernel_grad=self.narrow_kernel_grad,
+        )
         return matmul if self.observer is None else self.observer(matmul)
 
     def _records(self) -> tuple[Records, tuple[str | None, str | None]]:
@@ -145,7 +153,7 @@ class Site(nnx.Module):
         tracked = any(map(max_dtype.is_tracked, histories.values()))
         if tracked and not self.deterministic:
             records = {
-                role: Record(history, "classic" if max_dtype.is_warm(history) else "safe")
+                role: Record(history, max_dtype.rule_of(history))
                 for role, history in histories.items()
             }
             return Records(**records), (None, None)

@@ -7,7 +7,7 @@ This is the only file that imports JAX's internals.
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,8 @@ import numpy as np
 from jax import lax
 from jax._src import ad_util, core, dtypes, earray
 from jax._src.interpreters import pxla
+
+Rule = Literal["safe", "classic", "checked", "frozen"]
 
 
 class max_merging(dtypes.extended):
@@ -59,7 +61,7 @@ class _Rules:
 class MaxDtype(dtypes.ExtendedDType):
     """What a layer must know of the gradient around it. A dtype survives every transform."""
 
-    warm: bool = False  # promises that no history is empty
+    rule: Rule = "safe"  # by which casts use their records; see records.py
     manual_axes: tuple[str, ...] = ()  # of the shard_map, if any, that the gradient is taken in
 
     name = "fp8_amax"
@@ -84,8 +86,8 @@ def is_tracked(x: Any) -> bool:
     return isinstance(getattr(x, "dtype", None), MaxDtype)
 
 
-def is_warm(x: Any) -> bool:
-    return is_tracked(x) and x.dtype.warm
+def rule_of(x: Any) -> Rule:
+    return x.dtype.rule if is_tracked(x) else "safe"
 
 
 def _register_eager_add() -> None:

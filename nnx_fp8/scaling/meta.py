@@ -53,7 +53,7 @@ def metas_in(node: Any) -> list[Fp8Meta]:
 
 
 def is_warm(model: Any) -> jax.Array:
-    """Whether every meta has an entry, so that `assume_warm=True` is safe from now on."""
+    """Whether every meta has an entry, as `assume_warm=True` requires."""
     return jnp.array([(meta.amax_history.max(-1) > 0).all() for meta in metas_in(model)]).all()
 
 
@@ -61,7 +61,7 @@ def track(state: Tree, *, assume_warm: bool = False) -> Tree:
     """Readies the metas in `state` to observe. Call it inside the differentiated function.
 
     The gradient with respect to a tracked meta is the largest amax that its layer saw.
-    Pass that to `record`:
+    `assume_warm` is as for `value_and_grad`. Pass the gradient to `record`:
 
         graphdef, params, metas = nnx.split(model, nnx.Param, Fp8Meta)
 
@@ -75,7 +75,7 @@ def track(state: Tree, *, assume_warm: bool = False) -> Tree:
     def convert(x: Any) -> Any:
         if not _is_meta(x) or max_dtype.is_tracked(x.get_value()):
             return x
-        return x.replace(tracked(x.amax_history, assume_warm))
+        return x.replace(tracked(x.amax_history, "classic" if assume_warm else "safe"))
 
     return jax.tree.map(convert, state, is_leaf=_is_meta)
 
@@ -104,9 +104,9 @@ def record(state: Tree, observed: Any) -> Tree:
     return jax.tree.map_with_path(update, state, is_leaf=_is_meta)
 
 
-def tracked(history: jax.Array, assume_warm: bool) -> jax.Array:
+def tracked(history: jax.Array, rule: max_dtype.Rule) -> jax.Array:
     manual_axes = tuple(jax.sharding.get_abstract_mesh().manual_axes)
-    return max_dtype.wrap(history, max_dtype.MaxDtype(assume_warm, manual_axes))
+    return max_dtype.wrap(history, max_dtype.MaxDtype(rule, manual_axes))
 
 
 def push(history: jax.Array, observed: jax.Array) -> jax.Array:

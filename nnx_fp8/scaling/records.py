@@ -1,7 +1,6 @@
 """When a tensor is scaled by its record, the largest amax in its history, and when not."""
 
 import dataclasses
-from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -9,10 +8,13 @@ from jax import lax
 
 from nnx_fp8.formats import nan_unless
 from nnx_fp8.scaling import max_dtype
+from nnx_fp8.scaling.max_dtype import Rule
 
 # A record this many times too large costs next to no accuracy. Beyond that, small values begin
 # to lose bits, and then to become zero.
 MAX_SHRINKAGE = 16
+# How far a tensor may outgrow its record before a one-pass step has to be taken again.
+HEADROOM = 2
 
 
 def fits(amax: jax.Array, record: jax.Array, margin: int) -> jax.Array:
@@ -28,30 +30,41 @@ class Record:
     - "safe": where the record fits the tensor. Elsewhere the tensor's own amax takes its place.
     - "classic": always, so the cast need not wait for the amax. Larger values are clipped.
     - "frozen": whenever there is a record, so that no row depends on the others. This clips too.
+    - "checked": always, with headroom. A tensor that does not fit gets a NaN scale, so that the
+      trainer sees the miss and takes the step again.
     """
 
     history: jax.Array
-    rule: Literal["safe", "classic", "frozen"] = dataclasses.field(metadata={"static": True})
+    rule: Rule = dataclasses.field(metadata={"static": True})
 
     def detached(self) -> "Record":
         """The same as plain floats, which no gradient reaches."""
         return Record(lax.stop_gradient(max_dtype.unwrap(self.history)), self.rule)
 
+    @property
+    def one_pass(self) -> bool:
+        """Whether the scale is known before the tensor is, so that one pass can cast it."""
+        return self.rule in ("classic", "checked")
+
     def amax_to_scale_by(self, amax: jax.Array, margin: int) -> jax.Array:
+        """In one pass, only the shape of `amax` is read."""
         record = self._largest(amax)
-        if self.rule == "classic":
+        if self.one_pass:
             return record
         usable = fits(amax, record, margin) if self.rule == "safe" else record > 0
         return jnp.where(usable, record, amax)
 
-    def checked(self, scale: jax.Array, amax: jax.Array) -> jax.Array:
-        """The scale, or NaN where clipping would hide an infinity or a missing record."""
+    def checked(self, scale: jax.Array, amax: jax.Array, margin: int) -> jax.Array:
+        """The scale, or NaN where clipping would hide an infinity, a missing record or a miss."""
         if self.rule == "safe":
             return scale
         valid = jnp.isfinite(amax)
         if self.rule == "classic":
             valid &= (self._largest(amax) > 0) | (amax == 0)
+        if self.rule == "checked":
+            valid &= fits(amax, self._largest(amax), margin) | (amax == 0)
         return nan_unless(valid, scale)
 
     def _largest(self, amax: jax.Array) -> jax.Array:
-        return self.history.max(-1).reshape(amax.shape)
+        record = self.history.max(-1).reshape(amax.shape)
+        return record * HEADROOM if self.rule == "checked" else record

@@ -73,3 +73,25 @@ def test_bad_options_are_named():
         fp8.Fp8NormMLP(4, 4, activation="swish", rngs=nnx.Rngs(0))
     with pytest.raises(fp8.UserError, match="norm must be"):
         fp8.Fp8NormMLP(4, 4, norm="batchnorm", rngs=nnx.Rngs(0))
+
+
+@pytest.mark.parametrize("recipe", ["delayed", "block"])
+@pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
+@pytest.mark.parametrize("target", ["cpu", "h100"])
+@pytest.mark.filterwarnings("ignore:.*only emulated")
+def test_a_fused_gate_equals_the_layers_called_one_by_one(recipe, activation, target):
+    function = {"silu": jax.nn.silu, "gelu_tanh": jax.nn.gelu}[activation]
+
+    def one_by_one(mlp, x):
+        gate, value = jnp.split(mlp.up(mlp.norm(x)), 2, axis=-1)
+        return mlp.down(function(gate) * value)
+
+    def run(call):
+        options = {"activation": activation, "gated": True, "use_bias": False, "recipe": recipe}
+        mlp = fp8.Fp8NormMLP(16, 24, rngs=nnx.Rngs(0), **options)
+        step = fp8.value_and_grad(lambda m, x: (call(m, x) ** 2).sum(), argnums=(0, 1))
+        with fp8.hardware.target(target):
+            results = nnx.jit(step)(mlp, normal(0, 2, 5, 16))
+        return tuple(jax.tree.leaves((results, nnx.state(mlp, fp8.Fp8Meta))))
+
+    assert_same(run(fp8.Fp8NormMLP.__call__), run(one_by_one), db=100)
