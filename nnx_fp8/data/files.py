@@ -44,13 +44,18 @@ def name_of(path: Path) -> str:
     return unicodedata.normalize("NFC", path.name)
 
 
-def walk(path: Path, _parents: tuple[Path, ...] = ()) -> list[Path]:
+def walk(path: Path, ignore: Sequence[Path] = (), _parents: tuple[Path, ...] = ()) -> list[Path]:
     """The files at or under `path`. Links are followed, except those that lead in a circle."""
     if not path.is_dir():
         return [path]
     if (real := path.resolve()) in _parents:
         return []
-    return [file for child in children(path) for file in walk(child, (*_parents, real))]
+    inside = [child for child in children(path) if child.resolve() not in ignore]
+    return [file for child in inside for file in walk(child, ignore, (*_parents, real))]
+
+
+def resolved(paths: Sequence[PathLike]) -> list[Path]:
+    return [Path(path).expanduser().resolve() for path in paths]
 
 
 @contextlib.contextmanager

@@ -45,6 +45,13 @@ class ImageData:
     fingerprint: str
     """A digest of the images, labels, split and size. Where the files lie plays no part."""
 
+    def summary(self) -> list[str]:
+        """Lines for the user that say what was read and held out, and name the classes."""
+        return [
+            f"{len(self.train):,} images to train on and {len(self.val):,} held out.",
+            f"{len(self.class_names):,} classes: {', '.join(self.class_names)}.",
+        ]
+
 
 def load_images(
     data: PathLike | None = None,
@@ -54,6 +61,7 @@ def load_images(
     channels: int | None = None,
     val_fraction: float = 0.1,
     class_names: Sequence[str] | None = None,
+    ignore: Sequence[PathLike] = (),
 ) -> ImageData:
     """Opens labelled images. Files are checked now, and decoded when a batch needs them.
 
@@ -66,6 +74,7 @@ def load_images(
         channels: 1 or 3. By default, 1 if every image is grey.
         val_fraction: How much of `data` to hold out, where there is no other held-out data.
         class_names: The classes in the order of their labels, as for a model already trained.
+        ignore: Paths inside the data that are no part of it, such as the run's own folder.
     """
     if not 0 <= val_fraction <= 1:
         raise UserError(f"--val-fraction must be between 0 and 1, not {val_fraction}.")
@@ -73,9 +82,9 @@ def load_images(
         raise UserError(f"--image-size must be at least 1, not {image_size}.")
     if channels not in (None, 1, 3):
         raise UserError(f"--channels must be 1 (grey) or 3 (colour), not {channels}.")
-    splits = labelled.read(data, "--data")
+    splits = labelled.read(data, "--data", ignore)
     if val_data is not None:
-        splits = [splits[0], labelled.read(val_data, "--val-data")[-1]]
+        splits = [splits[0], labelled.read(val_data, "--val-data", ignore)[-1]]
     size = image_size or min(splits[0].short_side, _LARGEST_DEFAULT_SIZE)
     channels = channels or (1 if splits[0].grey else 3)
     names = tuple(class_names or _class_names(splits))

@@ -6,6 +6,7 @@ import math
 import re
 import statistics
 import zipfile
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -49,7 +50,9 @@ class Labelled:
     class_names: tuple[str, ...] | None = None
 
 
-def read(data: files.PathLike | None, flag: str) -> list[Labelled]:
+def read(
+    data: files.PathLike | None, flag: str, ignore: Sequence[files.PathLike]
+) -> list[Labelled]:
     """The training split, then the held-out one if the data comes with one."""
     if data is None:
         digits = require("sklearn.datasets", "vision").load_digits()
@@ -58,7 +61,9 @@ def read(data: files.PathLike | None, flag: str) -> list[Labelled]:
         return _fashion_mnist()
     path = files.existing(data, flag)
     if path.is_dir():
-        return _idx_folder(path) or [_class_folders(folder) for folder in _split_folders(path)]
+        return _idx_folder(path) or [
+            _class_folders(folder, files.resolved(ignore)) for folder in _split_folders(path)
+        ]
     if path.suffix.lower() == ".npz":
         return _npz(path)
     if _IDX_IMAGES.search(path.name):
@@ -78,10 +83,12 @@ def _split_folders(root: Path) -> list[Path]:
     return [train, *[folders[name] for name in _HELD_OUT if name in folders][:1]]
 
 
-def _class_folders(root: Path) -> Labelled:
+def _class_folders(root: Path, ignore: Sequence[Path]) -> Labelled:
     paths, labels, skipped = [], [], []
     for entry in files.children(root):
-        found = files.walk(entry)
+        found = [] if entry.resolve() in ignore else files.walk(entry, ignore)
+        if not found and any(path.is_relative_to(entry.resolve()) for path in ignore):
+            continue
         images = [p for p in found if entry.is_dir() and p.suffix.lower() in pixels.SUFFIXES]
         if entry.is_dir() and not images:
             raise UserError(f"The class folder {entry} holds no images. Fill it or remove it.")

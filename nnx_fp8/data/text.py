@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +34,13 @@ class TextData:
     fingerprint: str
     """A digest of the ids, the split and the tokenizer. Where the files lie plays no part."""
 
+    def summary(self) -> list[str]:
+        """Lines for the user that say what was read and held out."""
+        return [
+            f"{len(self.train):,} tokens to train on and {len(self.val):,} held out, "
+            f"from a vocabulary of {self.tokenizer.vocab_size:,}."
+        ]
+
 
 def load_text(
     data: PathLike | None = None,
@@ -43,6 +50,7 @@ def load_text(
     val_fraction: float = 0.1,
     encoding: str | None = None,
     text_field: str = "text",
+    ignore: Sequence[PathLike] = (),
 ) -> TextData:
     """Tokenizes a corpus, in memory that does not grow with it, or finds that already done.
 
@@ -54,6 +62,7 @@ def load_text(
         val_fraction: How much of `data` to hold out, where there is no other held-out data.
         encoding: That of files with no byte order mark. By default, UTF-8.
         text_field: The field of JSON Lines that holds the text.
+        ignore: Paths inside the data that are no part of it, such as the run's own folder.
     """
     if not 0 <= val_fraction <= 1:
         raise UserError(f"--val-fraction must be between 0 and 1, not {val_fraction}.")
@@ -65,7 +74,7 @@ def load_text(
     if token_files := _token_files(paths):
         arrays, digests, used = _read_token_files(token_files, given)
     else:
-        arrays, digests, used = _tokenize(_corpora(paths, encoding, text_field), given)
+        arrays, digests, used = _tokenize(_corpora(paths, encoding, text_field, ignore), given)
 
     if len(arrays) == 1:
         cut = int(len(arrays[0]) * (1 - val_fraction))
@@ -110,9 +119,11 @@ def _read_token_files(paths: list[Path], given: Tokenizer | None) -> _Loaded:
     return list(arrays), list(digests), nanogpt.choose_tokenizer(paths, max(largest), given)
 
 
-def _corpora(roots: list[Path], encoding: str | None, text_field: str) -> list[Corpus]:
+def _corpora(
+    roots: list[Path], encoding: str | None, text_field: str, ignore: Sequence[PathLike]
+) -> list[Corpus]:
     """Lists the files, so that held-out ones inside the training folder are not trained on."""
-    train, *held_out = listed = [files.walk(root) for root in roots]
+    train, *held_out = listed = [files.walk(root, files.resolved(ignore)) for root in roots]
     if held_out:
         taken = {path.resolve() for path in held_out[0]}
         listed[0] = [path for path in train if path.resolve() not in taken] or train
