@@ -2,8 +2,10 @@
 
 An entry is a folder of files and a manifest. It is built aside and renamed into place under a
 lock, so a process that is killed leaves no half entry, and two that start together build it once.
+Its files are compared with their checksums whenever they have been touched since the last check.
 """
 
+import contextlib
 import hashlib
 import json
 import os
@@ -14,13 +16,15 @@ from typing import Any
 
 import filelock
 
-from nnx_fp8.data import files
-from nnx_fp8.errors import UserError
+from nnx_fp8.data import files, messages
+from nnx_fp8.data.messages import DataError
 
 # Part of every entry's path, so that no release reads an entry in another's format.
 VERSION = 1
 
 Info = dict[str, Any]
+Checksums = Callable[[Info], dict[str, str]]
+"""Gives the SHA-256 that each file of an entry should have, by name."""
 
 
 def cache_dir() -> Path:
@@ -35,35 +39,77 @@ def digest(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=os.fspath).encode()).hexdigest()
 
 
-def cached(kind: str, key: Any, state: str, build: Callable[[Path], Info]) -> tuple[Path, Info]:
+def cached(
+    kind: str,
+    key: Any,
+    state: str,
+    build: Callable[[Path], Info],
+    checksums: Checksums = lambda _: {},
+) -> tuple[Path, Info]:
     """Returns the folder that `build` filled and what it returned, building only if need be.
 
     `key` says which entry is meant and `state` what it is made from. A new state replaces the
-    entry, so editing a corpus does not pile up copies of it.
+    entry, so editing a corpus does not pile up copies of it. So does damage to the entry.
     """
     folder = cache_dir() / f"data-v{VERSION}" / f"{kind}-{digest(key)[:24]}"
     try:
-        if (info := _read(folder, state)) is None:
+        if (info := _read(folder, state, checksums)) is None:
             folder.parent.mkdir(parents=True, exist_ok=True)
             with filelock.FileLock(folder.with_suffix(".lock")):
-                if (info := _read(folder, state)) is None:
+                if (info := _read(folder, state, checksums)) is None:
+                    if _manifest(folder).get("state") == state:
+                        messages.notify(f"The cache in {folder} is damaged. Preparing it again.")
                     info = _write(folder, state, build)
     except OSError as error:
-        raise UserError(
+        raise DataError(
             f"Cannot write to the cache in {cache_dir()}: {error.strerror or error}. "
             "Set NNX_FP8_CACHE to a writable folder with enough room."
         ) from error
     return folder, info
 
 
-def _read(folder: Path, state: str) -> Info | None:
-    """The entry's information, or None if it is missing, stale or damaged."""
+def _manifest(folder: Path) -> Info:
     try:
-        manifest = json.loads((folder / "manifest.json").read_bytes())
-        whole = all((folder / name).stat().st_size == n for name, n in manifest["sizes"].items())
-        return manifest["info"] if whole and manifest["state"] == state else None
+        return dict(json.loads((folder / "manifest.json").read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}
+
+
+def _read(folder: Path, state: str, checksums: Checksums) -> Info | None:
+    """The entry's information, or None if it is missing, stale or damaged."""
+    manifest = _manifest(folder)
+    try:
+        info = manifest["info"]
+        usable = (
+            manifest["state"] == state
+            and manifest.get("info_digest", digest(info)) == digest(info)  # 0.1.0 wrote none.
+            and all((folder / name).stat().st_size == n for name, n in manifest["sizes"].items())
+            and _is_intact(folder, checksums(info))
+        )
     except (OSError, ValueError, KeyError, TypeError):
         return None
+    return info if usable else None
+
+
+def _is_intact(folder: Path, checksums: dict[str, str]) -> bool:
+    """Whether the files have their checksums. A note of the last check spares reading much data."""
+    if not checksums:
+        return True
+    note = folder / "checked"
+    seen = digest(files.signature([folder / name for name in checksums]), checksums).encode()
+    if note.is_file() and note.read_bytes() == seen:
+        return True
+    if any(_checksum(folder / name) != expected for name, expected in checksums.items()):
+        return False
+    with contextlib.suppress(OSError):  # A cache that cannot be written to is checked each time.
+        note.write_bytes(seen)
+    return True
+
+
+def _checksum(path: Path) -> str:
+    # Only the name says whether to unpack, since token ids can start with any bytes.
+    with files.open_binary(path) if path.suffix == ".gz" else path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _write(folder: Path, state: str, build: Callable[[Path], Info]) -> Info:
@@ -73,7 +119,7 @@ def _write(folder: Path, state: str, build: Callable[[Path], Info]) -> Info:
     try:
         info = build(partial)
         sizes = {path.name: path.stat().st_size for path in partial.iterdir()}
-        manifest = {"state": state, "sizes": sizes, "info": info}
+        manifest = {"state": state, "sizes": sizes, "info": info, "info_digest": digest(info)}
         (partial / "manifest.json").write_text(json.dumps(manifest))
         for path in partial.iterdir():  # After a power cut, a rename can outlive unsynced data.
             with path.open("r+b") as file:
@@ -88,13 +134,13 @@ def _write(folder: Path, state: str, build: Callable[[Path], Info]) -> Info:
 def download(url: str, sha256: str) -> Path:
     """Fetches a file once. The checksum is that of its content: unpacked, if it is gzip."""
     name = url.rpartition("/")[2]
-    advice = "Try again, or fetch the data yourself and pass its path as --data."
+    advice = "Try again, or fetch the data yourself and pass its path as `data`."
 
     def fetch(folder: Path) -> Info:
         import http.client
         import urllib.request
 
-        files.notify(f"Downloading {url}")
+        messages.notify(f"Downloading {url}")
         with (folder / name).open("wb") as file:
             try:
                 with urllib.request.urlopen(url, timeout=30) as response:
@@ -102,12 +148,11 @@ def download(url: str, sha256: str) -> Path:
             except (OSError, http.client.HTTPException) as error:
                 if isinstance(error, urllib.request.HTTPError):
                     error.close()
-                raise UserError(f"Cannot download {url}: {error}. {advice}") from error
-        with files.open_binary(folder / name) as file:
-            found = hashlib.file_digest(file, "sha256").hexdigest()
+                raise DataError(f"Cannot download {url}: {error}. {advice}") from error
+        found = _checksum(folder / name)
         if found != sha256:
-            raise UserError(f"{url} has the checksum {found}, not the expected {sha256}. {advice}")
+            raise DataError(f"{url} has the checksum {found}, not the expected {sha256}. {advice}")
         return {}
 
-    folder, _ = cached("download", [name, sha256], sha256, fetch)
+    folder, _ = cached("download", [name, sha256], sha256, fetch, lambda _: {name: sha256})
     return folder / name

@@ -1,108 +1,132 @@
-"""Reads text and JSON Lines, however they were saved, as a stream of documents."""
+"""Readers of text, JSON Lines and CSV, and a corpus as the stream of its files' documents."""
 
-import codecs
 import contextlib
+import csv
 import dataclasses
 import io
 import itertools
 import json
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from pathlib import Path
-from typing import Any, TextIO
+from typing import BinaryIO, TextIO
 
-from nnx_fp8.data import files
-from nnx_fp8.errors import UserError
+from nnx_fp8.data import files, messages
+from nnx_fp8.data.messages import DataError
 
 Document = Iterable[str]
 """A text in pieces, none of them empty, to be read before the next document is asked for."""
 
+Reader = Callable[["Source", BinaryIO], Iterator[Document]]
+"""Gives the documents of a file, which is already open and unpacked."""
+
 CHUNK = 1 << 15  # Characters. Few enough that their ids stay in the processor's cache.
 MAX_LINE = 1 << 26
 
-_JSON_SUFFIXES = {".jsonl", ".ndjson", ".json"}
-_TEXT_SUFFIXES = {".txt", ".text", ".md", *_JSON_SUFFIXES}
-# UTF-32 comes first, since one of its marks starts with one of UTF-16's.
-_MARKS = {
-    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
-    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
-    "utf-8-sig": (codecs.BOM_UTF8,),
-}
-_NAME_THE_ENCODING = "Name its encoding with --encoding, such as cp1252, latin-1 or utf-16-le."
+_CHAT_FIELDS = {"messages", "conversations", "conversation"}
+_NAME_THE_ENCODING = "Name its encoding with `encoding`, such as cp1252, latin-1 or utf-16-le."
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """One file, and how to read it."""
+
+    path: Path
+    read: Reader
+    encoding: str
+    text_field: str
 
 
 @dataclasses.dataclass(frozen=True)
 class Corpus:
-    """The files found at `root`. Each text file, and each line of JSON Lines, is a document."""
+    """The files at `root` that make up one split."""
 
     root: Path
-    paths: list[Path]
-    encoding: str | None = None
-    text_field: str = "text"
-    _said: set[str] = dataclasses.field(default_factory=set)
-
-    def __post_init__(self) -> None:
-        try:
-            "a".encode(self.encoding or "utf-8")
-        except LookupError:
-            raise UserError(f"--encoding: there is no text encoding '{self.encoding}'.") from None
+    sources: list[Source]
+    methods: list[str]
+    """The formats and compressions that it needs, beyond text, JSON Lines and gzip."""
 
     @contextlib.contextmanager
-    def open(self, description: str) -> Iterator[Iterator[Document]]:
-        """Streams the documents, under a progress bar."""
-        with files.progress(description, files.total_size(self.paths)) as (bar, task):
+    def open(self, description: str) -> Iterator[Iterator[tuple[int, Document]]]:
+        """Streams each document with the index of its source, under a progress bar."""
+        size = files.total_size([source.path for source in self.sources])
+        with messages.progress(description, size) as (bar, task):
             documents = self._documents(lambda raw: bar.wrap_file(raw, task_id=task))
             with contextlib.closing(documents):
                 yield documents
 
-    def _documents(self, watch: Any) -> Generator[Document, None, None]:
+    def _documents(
+        self, watch: Callable[[BinaryIO], BinaryIO]
+    ) -> Generator[tuple[int, Document], None, None]:
         empty = True
-        for path in self.paths:
-            with files.open_binary(path, watch) as binary:
-                if (encoding := self._encoding(path, binary.peek(1)[:8192])) is None:
-                    continue
-                # Bad bytes arrive as surrogates, so that the error can name their line.
-                with io.TextIOWrapper(binary, encoding, errors="surrogateescape") as text:
-                    for document in self._parse(path, text):
-                        empty = False
-                        yield document
+        for index, source in enumerate(self.sources):
+            with files.open_binary(source.path, watch) as binary:
+                for document in source.read(source, binary):
+                    empty = False
+                    yield index, document
         if empty:
-            raise UserError(f"{self.root} is empty: it holds no text.")
+            raise DataError(f"{self.root} is empty: it holds no text.")
 
-    def _encoding(self, path: Path, head: bytes) -> str | None:
-        """How to decode a file that starts with `head`, or None to pass over it."""
-        for encoding, marks in _MARKS.items():
-            if head.startswith(marks):
-                return encoding
-        encoding = self.encoding or "utf-8"
-        zeros = head.decode(encoding, errors="ignore").count("\0")
-        if zeros and path != self.root and not _suffixes(path) & _TEXT_SUFFIXES:
-            self._say_once(f"Skipping {path}, which is not text.")
-            return None
-        if zeros <= 1 + len(head) // 100:  # Real corpora have strays. UTF-16 has one in each space.
-            return encoding
-        raise UserError(
-            f"{path} is not {encoding} text: it holds zero bytes. If it is an archive or a table, "
-            f"convert it to text or JSON Lines. If it is text: {_NAME_THE_ENCODING}"
-        )
 
-    def _parse(self, path: Path, text: TextIO) -> Iterator[Document]:
-        if _suffixes(path) & _JSON_SUFFIXES:
-            yield from ([record] for record in _records(path, text, self.text_field) if record)
-        elif first := next(chunks := _chunks(path, text), ""):
-            if first.startswith('{"'):
-                self._say_once(
-                    f"Reading {path} as plain text. If it is JSON Lines, name it .jsonl."
-                )
+def read_text(source: Source, binary: BinaryIO) -> Iterator[Document]:
+    """The whole file is one document."""
+    with _as_text(source, binary) as text:
+        chunks = _chunks(source.path, text)
+        if first := next(chunks, ""):
             yield itertools.chain([first], chunks)
 
-    def _say_once(self, message: str) -> None:
-        if message not in self._said:
-            self._said.add(message)
-            files.notify(message)
+
+def read_json_lines(source: Source, binary: BinaryIO) -> Iterator[Document]:
+    """Each line is an object, with a document in its text field."""
+    for number, line in enumerate(_lines(source, binary), 1):
+        try:
+            record = _record(line, source.text_field)
+        except DataError as error:
+            raise DataError(f"{source.path}, line {number}: {error}") from None
+        if record:
+            yield [record]
 
 
-def _suffixes(path: Path) -> set[str]:
-    return {suffix.lower() for suffix in path.suffixes}
+def read_table(source: Source, binary: BinaryIO) -> Iterator[Document]:
+    """The first line names the columns, and each row has a document in the text column."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
+    lines = _lines(source, binary)
+    if not (first := next(lines, "")):
+        return
+    delimiter, header = _header(source, first)
+    column = header.index(source.text_field)
+    rows = csv.reader(lines, delimiter=delimiter, strict=True)
+    try:
+        for row in rows:
+            if not "".join(row).strip() or row == header:  # Joined files repeat their header.
+                continue
+            if len(row) != len(header):
+                raise csv.Error(f"the row has {len(row)} fields and the header {len(header)}")
+            if row[column]:
+                yield [row[column]]
+    except csv.Error as error:
+        raise DataError(
+            f"{source.path}, line {rows.line_num + 1}: {error}. Put a text in double quotes if it "
+            f"holds {delimiter!r}, a quote or a line break, and double the quotes inside it."
+        ) from None
+
+
+def _header(source: Source, line: str) -> tuple[str, list[str]]:
+    """The delimiter that makes the text field one of the columns, and those columns."""
+    is_tsv = files.unpacked_path(source.path).suffix.lower() == ".tsv"
+    for delimiter in "\t" if is_tsv else ",;\t":
+        header = next(csv.reader([line], delimiter=delimiter))
+        if header.count(source.text_field) == 1:
+            return delimiter, header
+    raise DataError(
+        f"{source.path} is a table, but its first line does not name one column "
+        f"'{source.text_field}': {line.strip()[:200]!r}. Name the column with `text_field`. "
+        "To train on the file as it is, rename it to .txt."
+    )
+
+
+def _as_text(source: Source, binary: BinaryIO) -> TextIO:
+    # Bad bytes arrive as surrogates, so that the error can name their line.
+    return io.TextIOWrapper(binary, source.encoding, errors="surrogateescape")
 
 
 def _chunks(path: Path, text: TextIO) -> Iterator[str]:
@@ -114,21 +138,20 @@ def _chunks(path: Path, text: TextIO) -> Iterator[str]:
             yield chunk
 
 
-def _records(path: Path, text: TextIO, field: str) -> Iterator[str]:
-    with _decoding(path, text):
+def _lines(source: Source, binary: BinaryIO) -> Iterator[str]:
+    with _as_text(source, binary) as text, _decoding(source.path, text):
         for number, line in enumerate(iter(lambda: text.readline(MAX_LINE + 1), ""), 1):
-            _check_decoded(line, path, number, text.encoding)
-            try:
-                record = _record(line, field)
-            except UserError as error:
-                raise UserError(f"{path}, line {number}: {error}") from None
-            yield record
+            _check_decoded(line, source.path, number, text.encoding)
+            if len(line) > MAX_LINE:
+                raise DataError(
+                    f"{source.path}, line {number}: longer than the limit of {MAX_LINE:,} "
+                    "characters. Split the document."
+                )
+            yield line
 
 
 def _record(line: str, field: str) -> str:
     """The text in one line of JSON Lines. A blank line has none."""
-    if len(line) > MAX_LINE:
-        raise UserError(f"longer than the limit of {MAX_LINE:,} characters. Split the document.")
     # Files that were joined keep their byte order marks.
     if not (line := line.lstrip("\ufeff").strip()):
         return ""
@@ -136,17 +159,26 @@ def _record(line: str, field: str) -> str:
         record = json.loads(line, strict=False)
     except (ValueError, RecursionError) as error:
         cause = getattr(error, "msg", error)
-        raise UserError(f"not JSON ({cause}). JSON Lines has one whole object a line.") from None
+        raise DataError(f"not JSON ({cause}). JSON Lines has one whole object a line.") from None
     if not isinstance(record, dict):
-        raise UserError(f'expected one object a line, like {{"{field}": "..."}}: {line[:40]}')
+        raise DataError(f'expected one object a line, like {{"{field}": "..."}}: {line[:40]}')
+    if not isinstance(record.get(field), str) and _is_chat(record):
+        raise DataError(
+            "a chat row, which cannot be read yet. Write each conversation out as one string, "
+            f"in the field '{field}'."
+        )
     if field not in record:
-        raise UserError(f"no field '{field}' among {list(record)[:20]}. Name it with --text-field.")
+        raise DataError(f"no field '{field}' among {list(record)[:20]}. Name it with `text_field`.")
     if not isinstance(value := record[field], str):
         found = json.dumps(value)[:40]
-        raise UserError(f"'{field}' is {found}, not a string. Mend the line, or see --text-field.")
+        raise DataError(f"'{field}' is {found}, not a string. Mend the line, or see `text_field`.")
     if _first_surrogate(value) is not None:
-        raise UserError(f"'{field}' holds half of a surrogate pair, which is no character.")
+        raise DataError(f"'{field}' holds half of a surrogate pair, which is no character.")
     return value
+
+
+def _is_chat(record: dict[str, object]) -> bool:
+    return any(isinstance(record.get(field), list) for field in _CHAT_FIELDS)
 
 
 @contextlib.contextmanager
@@ -156,13 +188,13 @@ def _decoding(path: Path, text: TextIO) -> Iterator[None]:
             yield
         except UnicodeError as error:
             message = f"{path} is not valid {text.encoding} ({error}). {_NAME_THE_ENCODING}"
-            raise UserError(message) from None
+            raise DataError(message) from None
 
 
 def _check_decoded(chunk: str, path: Path, line: int, encoding: str) -> None:
     if (at := _first_surrogate(chunk)) is not None:
         line += chunk.count("\n", 0, at)
-        raise UserError(
+        raise DataError(
             f"{path}, line {line}: the byte {ord(chunk[at]) & 0xFF:#x} is not valid {encoding}. "
             f"{_NAME_THE_ENCODING}"
         )

@@ -1,42 +1,77 @@
-"""Finding and opening the user's files, and saying how far reading them has come."""
+"""Finding and opening the user's files, and telling when they have changed."""
 
+import bz2
 import contextlib
 import gzip
 import hashlib
 import io
+import lzma
 import os
-import sys
+import re
 import unicodedata
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, BinaryIO, NamedTuple
 
-from nnx_fp8.errors import UserError
-
-if TYPE_CHECKING:
-    from rich.progress import Progress
+from nnx_fp8.data.messages import DataError
 
 PathLike = str | os.PathLike[str]
 
 _CLUTTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir", "icon\r"}
-_SMALL = 32 << 20  # Bytes that are read too quickly to be worth a shortcut or a message.
+_RUN_MARKER = "checkpoints/.nnx-fp8"  # Every training run leaves this file in its folder.
+_SMALL = 32 << 20  # Bytes that are read too quickly to be worth a shortcut.
 
 
-def existing(path: PathLike, flag: str) -> Path:
+class _Packing(NamedTuple):
+    name: str
+    suffix: str
+    magic: bytes
+    open: Callable[[BinaryIO], Any]
+
+
+_PACKINGS = (
+    _Packing("gzip", ".gz", rb"\x1f\x8b", gzip.open),
+    _Packing("xz", ".xz", rb"\xfd7zXZ\0", lzma.open),
+    _Packing("bzip2", ".bz2", rb"BZh[1-9](1AY&SY|\x17rE8P)", bz2.open),
+)
+
+
+def existing(path: PathLike, keyword: str) -> Path:
     found = Path(path).expanduser()
     if not os.fspath(path) or not os.path.exists(found):  # noqa: PTH110 (never raises)
-        raise UserError(f"{flag}: there is no file or folder '{path}'.")
+        raise DataError(f"{keyword}: there is no file or folder '{path}'.")
     if not (found.is_file() or found.is_dir()):
-        raise UserError(f"{flag}: {path} is a pipe or a device. Save its content to a file.")
+        raise DataError(f"{keyword}: {path} is a pipe or a device. Save its content to a file.")
     return found
 
 
-def children(folder: Path) -> list[Path]:
-    """What a folder holds, less hidden files and clutter, in the same order on every system."""
+def children(folder: Path, ignore: Sequence[Path] = ()) -> list[Path]:
+    """What a folder holds, in the same order on every system.
+
+    Hidden files, clutter, the folders of training runs and the paths in `ignore` are left out.
+    """
     with reading(folder):
-        paths = [p for p in folder.iterdir() if p.name[0] != "." and p.name.lower() not in _CLUTTER]
+        paths = [path for path in _visible(folder) if not _is_ignored(path, ignore)]
     return sorted(paths, key=name_of)
+
+
+def _visible(folder: Path) -> list[Path]:
+    with reading(folder):
+        return [p for p in folder.iterdir() if p.name[0] != "." and p.name.lower() not in _CLUTTER]
+
+
+def _is_ignored(path: Path, ignore: Sequence[Path]) -> bool:
+    if not path.is_dir():
+        # Resolving is slow, so it is done only for the few files whose name matches.
+        return any(path.name == other.name and path.resolve() == other for other in ignore)
+    real = path.resolve()
+    if real in ignore or (path / _RUN_MARKER).exists():
+        return True
+    # A folder such as runs/, which is there only to hold runs, must not pass for an empty class.
+    if inside := _visible(path):
+        return all(not child.is_symlink() and _is_ignored(child, ignore) for child in inside)
+    return any(other.is_relative_to(real) for other in ignore)
 
 
 def name_of(path: Path) -> str:
@@ -50,8 +85,18 @@ def walk(path: Path, ignore: Sequence[Path] = (), _parents: tuple[Path, ...] = (
         return [path]
     if (real := path.resolve()) in _parents:
         return []
-    inside = [child for child in children(path) if child.resolve() not in ignore]
+    if not _parents:
+        check_not_ignored(path, ignore)
+    inside = children(path, ignore)
     return [file for child in inside for file in walk(child, ignore, (*_parents, real))]
+
+
+def check_not_ignored(folder: Path, ignore: Sequence[Path]) -> None:
+    if folder.resolve() in ignore:
+        raise DataError(
+            f"{folder} cannot hold both the data and what the run writes, since that would be "
+            "read as data. Give the run a folder of its own, which may lie inside this one."
+        )
 
 
 def resolved(paths: Sequence[PathLike]) -> list[Path]:
@@ -63,24 +108,47 @@ def reading(path: Path) -> Iterator[None]:
     """Turns a failure to read `path` into a message that names it."""
     try:
         yield
-    except (OSError, EOFError, zlib.error) as error:
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         cause = getattr(error, "strerror", None) or f"it is damaged or incomplete ({error})"
-        raise UserError(f"Cannot read {path}: {cause}.") from error
+        raise DataError(f"Cannot read {path}: {cause}.") from error
 
 
 @contextlib.contextmanager
 def open_binary(path: Path, watch: Callable[[Any], Any] = lambda file: file) -> Iterator[Any]:
-    """Opens a file, unpacking it if it is gzip. `watch` wraps the raw file, to count its bytes."""
+    """Opens a file, unpacking it if need be. `watch` wraps the raw file, to count its bytes."""
     with (
         reading(path),
         path.open("rb", buffering=0) as raw,
         io.BufferedReader(watch(raw), 1 << 18) as file,
     ):
-        if file.peek(2)[:2] == b"\x1f\x8b":
-            with io.BufferedReader(gzip.GzipFile(fileobj=file), 1 << 18) as unpacked:
+        if packing := _packing(file.peek(16)):
+            with io.BufferedReader(packing.open(file), 1 << 18) as unpacked:
                 yield unpacked
         else:
             yield file
+
+
+def head(path: Path) -> bytes:
+    """Enough of the start of a file, unpacked, to tell its format."""
+    with open_binary(path) as file:
+        return file.read(8192)
+
+
+def packing_of(path: Path) -> str:
+    """The name of the compression that a file's content has, or "" for none."""
+    with reading(path), path.open("rb") as file:
+        packing = _packing(file.read(16))
+    return packing.name if packing else ""
+
+
+def _packing(start: bytes) -> _Packing | None:
+    return next((packing for packing in _PACKINGS if re.match(packing.magic, start)), None)
+
+
+def unpacked_path(path: Path) -> Path:
+    """`path` without a suffix such as .gz."""
+    packed = any(path.suffix.lower() == packing.suffix for packing in _PACKINGS)
+    return path.with_suffix("") if packed else path
 
 
 def total_size(paths: Sequence[Path]) -> int:
@@ -108,22 +176,3 @@ def signature(paths: Sequence[Path]) -> str:
 def _stat(path: Path) -> os.stat_result:
     with reading(path):
         return path.stat()
-
-
-def notify(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
-
-
-@contextlib.contextmanager
-def progress(description: str, size: int) -> Iterator[tuple["Progress", Any]]:
-    """A bar over `size` bytes and its task. Where there is no terminal, one line instead."""
-    from rich.console import Console
-    from rich.filesize import decimal
-    from rich.progress import Progress
-
-    console = Console(stderr=True)
-    description = f"{description} ({decimal(size)})"
-    if size >= _SMALL and not console.is_terminal:
-        notify(description)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
-        yield bar, bar.add_task(description, total=size)

@@ -13,8 +13,9 @@ from numpy.typing import ArrayLike
 
 from nnx_fp8.data import cache, files
 from nnx_fp8.data.corpus import Document
-from nnx_fp8.data.tokenizer import SEPARATOR, Tokenizer, checked_ids
-from nnx_fp8.errors import UserError, require
+from nnx_fp8.data.messages import DataError
+from nnx_fp8.data.tokenizer import DOCUMENT_START, SEPARATOR, Tokenizer, checked_ids
+from nnx_fp8.errors import require
 
 MAX_UNBROKEN = 1 << 22
 _MARGIN = 256  # Characters on each side of a cut that could bear on the tokens beside it.
@@ -28,6 +29,7 @@ class _Piece(NamedTuple):
     before: list[int]
     text: str
     skip: int
+    starts_document: bool
 
 
 class HuggingFaceTokenizer(Tokenizer):
@@ -51,7 +53,7 @@ class HuggingFaceTokenizer(Tokenizer):
             loaded = tokenizers.Tokenizer.from_str(json.dumps(whole))
             self._backend = loaded.compile() if hasattr(loaded, "compile") else loaded
         except Exception as error:  # tokenizers 0.2x raises nothing narrower.
-            raise UserError(f"--tokenizer: its tokenizer.json is not valid: {error}") from error
+            raise DataError(f"`tokenizer`: its tokenizer.json is not valid: {error}") from error
         self.vocab_size = max(self._backend.get_vocab().values()) + 1
         marked, plain = self._backend.encode("a").ids, self._ids("a")
         self._opening = marked[: marked.index(plain[0])] if plain else []
@@ -59,8 +61,8 @@ class HuggingFaceTokenizer(Tokenizer):
     @classmethod
     def from_pretrained(cls, name: files.PathLike) -> Self:
         if (tokenizer_json := _fetch(name, "tokenizer.json")) is None:
-            raise UserError(
-                f"--tokenizer: {name} has no tokenizer.json. transformers writes one with "
+            raise DataError(
+                f"`tokenizer`: {name} has no tokenizer.json. transformers writes one with "
                 "AutoTokenizer.from_pretrained(...).save_pretrained(...)."
             )
         config = _settings(name, "tokenizer_config.json")
@@ -109,7 +111,10 @@ class HuggingFaceTokenizer(Tokenizer):
     def _encode_batch(self, pieces: list[_Piece]) -> Iterator[np.ndarray]:
         encodings = self._backend.encode_batch([p.text for p in pieces], add_special_tokens=False)
         for piece, encoding in zip(pieces, encodings, strict=True):
-            yield np.array(piece.before + encoding.ids[piece.skip :], np.int32)
+            if piece.starts_document:
+                yield np.array(piece.before, np.int32)
+                yield DOCUMENT_START
+            yield np.array(encoding.ids[piece.skip :], np.int32)
 
     def _pieces(self, document: Document, before: list[int]) -> Iterator[_Piece]:
         """Cuts a document so that its pieces give the ids of the whole.
@@ -118,20 +123,20 @@ class HuggingFaceTokenizer(Tokenizer):
         start of a text specially, as by adding a space.
         """
         chunks = iter(document)
-        text, skip = next(chunks, ""), 0
+        text, skip, first = next(chunks, ""), 0, True
         for chunk in chunks:
             start = max(len(text) - _MARGIN, _MARGIN)
             text += chunk
             if (cut := self._find_cut(text, start)) is not None:
-                yield _Piece(before, text[:cut], skip)
+                yield _Piece(before, text[:cut], skip, first)
                 text = text[cut - _MARGIN :]
-                before, skip = [], len(self._ids(text[:_MARGIN]))
+                before, skip, first = [], len(self._ids(text[:_MARGIN])), False
             elif len(text) > MAX_UNBROKEN:
-                raise UserError(
+                raise DataError(
                     f"The text has over {MAX_UNBROKEN:,} characters with no break between words, "
-                    f"near {text[-40:]!r}. Break them up, or use --tokenizer byte."
+                    f"near {text[-40:]!r}. Break them up, or set `tokenizer` to byte."
                 )
-        yield _Piece(before, text, skip)
+        yield _Piece(before, text, skip, first)
 
     def _find_cut(self, text: str, start: int) -> int | None:
         """The end of a word, from `start` on, where what follows changes no token before it."""
@@ -147,7 +152,7 @@ def _settings(name: files.PathLike, filename: str) -> dict[str, Any]:
     try:
         return json.loads(_fetch(name, filename) or "{}")
     except json.JSONDecodeError as error:
-        raise UserError(f"--tokenizer: the {filename} of {name} is not JSON: {error}") from None
+        raise DataError(f"`tokenizer`: the {filename} of {name} is not JSON: {error}") from None
 
 
 def _fetch(name: files.PathLike, filename: str) -> str | None:
@@ -167,12 +172,15 @@ def _fetch(name: files.PathLike, filename: str) -> str | None:
             absent = isinstance(error, hub.errors.EntryNotFoundError) and not offline
             if absent or (offline and _known_absent(hub, str(name), filename)):
                 return None
-            raise UserError(
-                f"--tokenizer: '{name}' is not char, byte or a folder, and fetching its {filename} "
+            raise DataError(
+                f"`tokenizer`: '{name}' is not char, byte or a folder, and fetching its {filename} "
                 f"from Hugging Face failed: {str(error).strip().splitlines()[0]}"
             ) from error
-    with files.reading(path):
-        return path.read_text("utf-8-sig", "replace") if path.is_file() else None
+    try:
+        with files.reading(path):
+            return path.read_text("utf-8-sig") if path.is_file() else None
+    except UnicodeError as error:
+        raise DataError(f"`tokenizer`: {path} is damaged or not UTF-8: {error}.") from None
 
 
 def _known_absent(hub: Any, name: str, filename: str) -> bool:

@@ -1,22 +1,25 @@
-"""From what `--data` names to labelled images of one size, and batches of them."""
+"""From what `data` names to labelled images of one size, and batches of them."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Literal, get_args
 
 import grain
 import numpy as np
 
-from nnx_fp8.data import cache, labelled, order, pixels
+from nnx_fp8.data import cache, files, labelled, messages, order, pixels
 from nnx_fp8.data.files import PathLike
-from nnx_fp8.errors import UserError
+from nnx_fp8.data.image_split import Labelled
+from nnx_fp8.data.messages import DataError
 
 Augment = Literal["none", "shift", "flip", "shift-flip"]
 
 _LARGEST_DEFAULT_SIZE = 224
 _RESIZE_AHEAD = 256 << 20  # Arrays that stay under this many bytes are resized once, not per batch.
 _STATISTICS_SAMPLE = 512
+_MOST_CLASSES_NAMED = 40
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -44,13 +47,19 @@ class ImageData:
     std: tuple[float, ...]
     fingerprint: str
     """A digest of the images, labels, split and size. Where the files lie plays no part."""
+    _details: tuple[str, ...] = ()
 
     def summary(self) -> list[str]:
-        """Lines for the user that say what was read and held out, and name the classes."""
-        return [
-            f"{len(self.train):,} images to train on and {len(self.val):,} held out.",
-            f"{len(self.class_names):,} classes: {', '.join(self.class_names)}.",
+        """Lines for the user that say what was read, held out and left out, and the classes."""
+        counts = np.bincount(self.train.labels, minlength=len(self.class_names))
+        classes = [f"{name} ({n:,})" for name, n in zip(self.class_names, counts, strict=True)]
+        lines = [
+            f"{len(self.train):,} images to train on and {len(self.val):,} held out, "
+            f"in {len(classes):,} classes.",
+            *(f"  {line}" for line in self._details),
+            f"  Classes, with their training images: {messages.some(classes, _MOST_CLASSES_NAMED)}",
         ]
+        return [messages.printable(line) for line in lines]
 
 
 def load_images(
@@ -77,14 +86,12 @@ def load_images(
         ignore: Paths inside the data that are no part of it, such as the run's own folder.
     """
     if not 0 <= val_fraction <= 1:
-        raise UserError(f"--val-fraction must be between 0 and 1, not {val_fraction}.")
+        raise DataError(f"`val_fraction` must be between 0 and 1, not {val_fraction}.")
     if image_size is not None and image_size < 1:
-        raise UserError(f"--image-size must be at least 1, not {image_size}.")
+        raise DataError(f"`image_size` must be at least 1, not {image_size}.")
     if channels not in (None, 1, 3):
-        raise UserError(f"--channels must be 1 (grey) or 3 (colour), not {channels}.")
-    splits = labelled.read(data, "--data", ignore)
-    if val_data is not None:
-        splits = [splits[0], labelled.read(val_data, "--val-data", ignore)[-1]]
+        raise DataError(f"`channels` must be 1 (grey) or 3 (colour), not {channels}.")
+    splits, left_out = _read(data, val_data, files.resolved([*ignore, cache.cache_dir()]))
     size = image_size or min(splits[0].short_side, _LARGEST_DEFAULT_SIZE)
     channels = channels or (1 if splits[0].grey else 3)
     names = tuple(class_names or _class_names(splits))
@@ -94,22 +101,50 @@ def load_images(
     mean, std = _statistics(train if len(train) else val)
     labels = [source.labels.tolist() for source in (train, val)]
     fingerprint = cache.digest([s.digest for s in splits], labels, names, size, channels)
-    return ImageData(train, val, names, size, channels, mean, std, fingerprint)
+    details = _by_source(splits, len(train), len(val)) + messages.left_out_lines(left_out)
+    return ImageData(train, val, names, size, channels, mean, std, fingerprint, tuple(details))
 
 
-def _class_names(splits: list[labelled.Labelled]) -> Sequence[str]:
+def _read(
+    data: PathLike | None, val_data: PathLike | None, ignore: list[Path]
+) -> tuple[list[Labelled], list[messages.LeftOut]]:
+    if val_data is None:
+        return labelled.read(data, "`data`", ignore)
+    val_path = Path(val_data).expanduser().resolve()
+    (train, *own), left_out = labelled.read(data, "`data`", ignore, val_path)
+    given, left_out_of_val = labelled.read(val_data, "`val_data`", ignore)
+    val = given[-1]
+    if val.digest == train.digest:
+        messages.notify(f"The held-out images in {val.source} are the training images.")
+    left_out = [item for item in left_out if item.path.resolve() != val_path] + left_out_of_val
+    unused = [Path(split.source) for split in own if split.digest != val.digest]
+    left_out += [messages.LeftOut(path, "other held-out data was given") for path in unused]
+    return [train, val], list(dict.fromkeys(left_out))
+
+
+def _by_source(splits: list[Labelled], train: int, held_out: int) -> list[str]:
+    if len(splits) == 1:
+        share = f"{train:,} to train on, and {held_out:,} held out evenly from the classes"
+        return [f"{splits[0].source}: {share}"]
+    return [
+        f"{splits[0].source}: {train:,} to train on",
+        f"{splits[1].source}: {held_out:,} held out",
+    ]
+
+
+def _class_names(splits: list[Labelled]) -> Sequence[str]:
     train = splits[0]
     if train.class_names:
         return train.class_names
     if len(found := np.unique(train.labels).tolist()) < 2:
-        raise UserError(f"--data has only the class {found[0]!r}. A classifier needs at least two.")
+        raise DataError(f"`data` has only the class {found[0]!r}. A classifier needs at least two.")
     if train.labels.dtype.kind == "U":
         return found
     largest = max(s.labels.max() for s in splits if s.labels.dtype.kind != "U")
     return [str(number) for number in range(largest + 1)]
 
 
-def _numbered(split: labelled.Labelled, names: tuple[str, ...]) -> np.ndarray:
+def _numbered(split: Labelled, names: tuple[str, ...]) -> np.ndarray:
     """Each label's place in `names`: by name where names can be matched, or else by number."""
     places = {name: place for place, name in enumerate(names)}
     if split.labels.dtype.kind != "U":
@@ -119,16 +154,14 @@ def _numbered(split: labelled.Labelled, names: tuple[str, ...]) -> np.ndarray:
             places = {str(place): place for place in range(len(names))}
     found, inverse = np.unique(split.labels, return_inverse=True)
     if unknown := [str(label) for label in found if str(label) not in places]:
-        raise UserError(
+        raise DataError(
             f"The class {unknown[0]!r} is not among the {len(names)} classes in training "
-            f"({', '.join(names[:10])}). --data and --val-data must name their classes alike."
+            f"({', '.join(names[:10])}). `data` and `val_data` must name their classes alike."
         )
     return np.array([places[str(label)] for label in found], np.int32)[inverse]
 
 
-def _reader(
-    split: labelled.Labelled, size: int, channels: int
-) -> Callable[[np.ndarray], np.ndarray]:
+def _reader(split: Labelled, size: int, channels: int) -> Callable[[np.ndarray], np.ndarray]:
     images = split.images
     if isinstance(images, list):
 
@@ -181,9 +214,9 @@ def image_batches(
     seed and the image's position in the run.
     """
     if augment not in get_args(Augment):
-        raise UserError(f"--augment must be one of {get_args(Augment)}, not {augment!r}.")
+        raise DataError(f"`augment` must be one of {get_args(Augment)}, not {augment!r}.")
     if not len(source):
-        raise UserError("No images are left to train on. Lower --val-fraction.")
+        raise DataError("No images are left to train on. Lower `val_fraction`.")
     rows = order.shard_rows(batch_size, shard)
 
     def batch(k: int) -> order.Batch:
@@ -210,7 +243,7 @@ def image_eval_batches(
 ) -> grain.MapDataset:
     """Every image once, in order. A float32 `"mask"` is 0 on the padding of the last batch."""
     if not len(source):
-        raise UserError("Too few images to hold any out. Raise --val-fraction, or give --val-data.")
+        raise DataError("Too few images to hold any out. Raise `val_fraction`, or give `val_data`.")
     rows = order.shard_rows(batch_size, shard)
 
     def batch(k: int) -> order.Batch:

@@ -1,19 +1,18 @@
-"""Readers of labelled images: class folders, IDX files, .npz, and the sets known by name."""
+"""Readers of labelled images: IDX files, .npz, the sets known by name, and the choice of one."""
 
-import dataclasses
 import hashlib
 import math
 import re
-import statistics
 import zipfile
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 
-from nnx_fp8.data import cache, files, pixels
-from nnx_fp8.errors import UserError, require
+from nnx_fp8.data import cache, class_folders, files, pixels, splits
+from nnx_fp8.data.image_split import Labelled
+from nnx_fp8.data.messages import DataError, LeftOut
+from nnx_fp8.errors import require
 
 DEBIAN_FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 FASHION_MNIST_URL = (
@@ -30,97 +29,32 @@ _FASHION_CLASSES = (
     *("Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"),
 )
 
-_HELD_OUT = ("val", "valid", "validation", "test", "testing", "t10k")  # In order of preference.
 _NPZ_KEYS = (("images", "labels"), ("x", "y"), ("data", "labels"), ("arr_0", "arr_1"))
 _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
 _IDX_IMAGES = re.compile(r"images([-._])idx\d-ubyte(\.gz)?$")
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Labelled:
-    """One split, as it was found."""
-
-    images: np.ndarray | list[Path]
-    """uint8 `[count, height, width, channels]`, or files."""
-    labels: np.ndarray
-    """Class numbers or class names."""
-    short_side: int
-    grey: bool
-    digest: str
-    class_names: tuple[str, ...] | None = None
-
-
 def read(
-    data: files.PathLike | None, flag: str, ignore: Sequence[files.PathLike]
-) -> list[Labelled]:
-    """The training split, then the held-out one if the data comes with one."""
+    data: files.PathLike | None, keyword: str, ignore: Sequence[Path], held_out: Path | None = None
+) -> tuple[list[Labelled], list[LeftOut]]:
+    """The training split, then the held-out one if the data comes with one, and what is left."""
     if data is None:
         digits = require("sklearn.datasets", "vision").load_digits()
-        return [_from_arrays(digits.images / 16, digits.target, "digits")]
+        return [_from_arrays(digits.images / 16, digits.target, "scikit-learn's digits")], []
     if data == "fashion-mnist" and not Path(data).exists():
-        return _fashion_mnist()
-    path = files.existing(data, flag)
+        return _fashion_mnist(), []
+    path = files.existing(data, keyword)
     if path.is_dir():
-        return _idx_folder(path) or [
-            _class_folders(folder, files.resolved(ignore)) for folder in _split_folders(path)
-        ]
+        found = _idx_folder(path)
+        return (found, []) if found else class_folders.read(path, ignore, held_out)
     if path.suffix.lower() == ".npz":
         return _npz(path)
     if _IDX_IMAGES.search(path.name):
-        return [_idx_pair(path)]
-    raise UserError(
-        f"{flag}: {path} is not a folder of class folders, an .npz file, "
+        return [_idx_pair(path)], []
+    raise DataError(
+        f"{keyword}: {path} is not a folder of class folders, an .npz file, "
         "or an IDX file named like train-images-idx3-ubyte."
     )
-
-
-def _split_folders(root: Path) -> list[Path]:
-    folders = {path.name.lower(): path for path in files.children(root) if path.is_dir()}
-    train = folders.get("train") or folders.get("training")
-    # "train" is also a class of vehicle, whose folder holds no folders.
-    if train is None or not any(path.is_dir() for path in files.children(train)):
-        return [root]
-    return [train, *[folders[name] for name in _HELD_OUT if name in folders][:1]]
-
-
-def _class_folders(root: Path, ignore: Sequence[Path]) -> Labelled:
-    paths, labels, skipped = [], [], []
-    for entry in files.children(root):
-        found = [] if entry.resolve() in ignore else files.walk(entry, ignore)
-        if not found and any(path.is_relative_to(entry.resolve()) for path in ignore):
-            continue
-        images = [p for p in found if entry.is_dir() and p.suffix.lower() in pixels.SUFFIXES]
-        if entry.is_dir() and not images:
-            raise UserError(f"The class folder {entry} holds no images. Fill it or remove it.")
-        paths += images
-        labels += [files.name_of(entry)] * len(images)
-        skipped += sorted(set(found) - set(images))
-    if not paths:
-        raise UserError(f"{root} has no class folders. Lay images out like {root}/cat/1.jpg.")
-    if skipped:
-        files.notify(
-            f"Skipping {len(skipped):,} file(s) of other types or in no class, such as {skipped[0]}"
-        )
-    state = files.signature(paths)
-    _, facts = cache.cached("images", root.resolve(), state, lambda _: _inspect(paths))
-    return Labelled(paths, np.array(labels), **facts)
-
-
-def _inspect(paths: list[Path]) -> cache.Info:
-    """Finds broken files before training does."""
-    facts: list[pixels.Facts] = []
-    with (
-        files.progress("Checking images", files.total_size(paths)) as (bar, task),
-        ThreadPoolExecutor() as pool,
-    ):
-        for start in range(0, len(paths), 256):
-            facts += pool.map(pixels.inspect, block := paths[start : start + 256])
-            bar.advance(task, files.total_size(block))
-    return {
-        "short_side": statistics.median_low(fact.short_side for fact in facts),
-        "grey": all(fact.grey for fact in facts),
-        "digest": hashlib.sha256(b"".join(fact.digest for fact in facts)).hexdigest(),
-    }
 
 
 def _fashion_mnist() -> list[Labelled]:
@@ -142,12 +76,12 @@ def _idx_folder(folder: Path) -> list[Labelled]:
         for path in files.children(folder)
         if path.is_file() and _IDX_IMAGES.search(path.name)
     }
-    held_out = [p for name, p in found.items() if set(re.split("[-._]", name)) & set(_HELD_OUT)]
+    held_out = [p for name, p in found.items() if {*re.split("[-._]", name)} & {*splits.HELD_OUT}]
     train = [path for path in found.values() if path not in held_out]
     if len(train) > 1 or len(held_out) > 1:
-        raise UserError(
+        raise DataError(
             f"{folder} holds several sets: {', '.join(found)}. "
-            "Name one file with --data, and one with --val-data."
+            "Name one file with `data`, and one with `val_data`."
         )
     return [_idx_pair(path) for path in train + held_out]
 
@@ -157,47 +91,53 @@ def _idx_pair(images: Path) -> Labelled:
     for labels in (images.with_name(name), images.with_name(f"{name}.gz")):
         if labels.is_file():
             return _from_arrays(_idx(images), _idx(labels), images)
-    raise UserError(f"{images} has no labels: {name} should lie beside it.")
+    raise DataError(f"{images} has no labels: {name} should lie beside it.")
 
 
 def _idx(path: Path) -> np.ndarray:
     with files.open_binary(path) as file:
         magic = file.read(4)
         if len(magic) < 4 or magic[:2] != b"\0\0" or magic[2] not in _IDX_TYPES:
-            raise UserError(f"{path} is not an IDX file.")
+            raise DataError(f"{path} is not an IDX file.")
         shape = [int.from_bytes(file.read(4), "big") for _ in range(magic[3])]
         body, dtype = file.read(), np.dtype(_IDX_TYPES[magic[2]])
     if len(body) != math.prod(shape) * dtype.itemsize:
-        raise UserError(f"{path} is damaged: it promises {shape} values in {len(body):,} bytes.")
+        raise DataError(f"{path} is damaged: it promises {shape} values in {len(body):,} bytes.")
     return np.frombuffer(body, dtype).reshape(shape)
 
 
-def _npz(path: Path) -> list[Labelled]:
+def _npz(path: Path) -> tuple[list[Labelled], list[LeftOut]]:
     with files.reading(path), path.open("rb") as file:
         try:
             with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
                 arrays = {key.lower(): np.asarray(archive[key]) for key in archive}
         except (ValueError, zipfile.BadZipFile) as error:
-            raise UserError(
+            raise DataError(
                 f"{path} is not an .npz of plain arrays ({error}). Objects are never unpickled: "
                 "save arrays of numbers or strings with numpy.savez."
             ) from None
-    names = tuple(map(str, arrays["class_names"].flat)) if "class_names" in arrays else None
+    names = tuple(map(str, _decoded(arrays.pop("class_names", np.array([]))).flat)) or None
 
-    def split(*splits: str) -> Labelled | None:
-        for name in splits:
-            for form in (f"{name}_{{}}", f"{{}}_{name}") if name else ("{}",):
+    def split(*words: str) -> Labelled | None:
+        """Takes the first pair of arrays that is named after one of `words` out of `arrays`."""
+        for word in words:
+            for form in (f"{word}_{{}}", f"{{}}_{word}") if word else ("{}",):
                 for keys in _NPZ_KEYS:
-                    images, labels = (arrays.get(form.format(key)) for key in keys)
-                    if images is not None and labels is not None:
-                        return _from_arrays(images, labels, path, names)
+                    images, labels = (form.format(key) for key in keys)
+                    if images in arrays and labels in arrays:
+                        source = f"{path} ({images})"
+                        return _from_arrays(arrays.pop(images), arrays.pop(labels), source, names)
         return None
 
-    if not (found := [s for s in (split("train", ""), split(*_HELD_OUT)) if s]):
-        raise UserError(
+    if not (found := [s for s in (split("train", ""), split(*splits.HELD_OUT)) if s]):
+        raise DataError(
             f"{path} holds {list(arrays)}. It needs 'images' and 'labels', or x_train and y_train."
         )
-    return found
+    return found, [LeftOut(path, f"only its arrays {', '.join(arrays)}")] if arrays else []
+
+
+def _decoded(names: np.ndarray) -> np.ndarray:
+    return np.char.decode(names, errors="replace") if names.dtype.kind == "S" else names
 
 
 def _from_arrays(
@@ -205,10 +145,11 @@ def _from_arrays(
 ) -> Labelled:
     images = np.ascontiguousarray(pixels.to_uint8(_channels_last(images, name), name))
     if labels.shape[:1] != images.shape[:1]:
-        raise UserError(f"{name} has {len(images):,} images, but labels of shape {labels.shape}.")
+        raise DataError(f"{name} has {len(images):,} images, but labels of shape {labels.shape}.")
     digest = cache.digest(images.shape, hashlib.sha256(images.data).hexdigest())
     side, grey = min(images.shape[1:3]), images.shape[3] == 1
-    return Labelled(images, _one_label_each(labels, name), side, grey, digest, class_names)
+    labels = _one_label_each(labels, name)
+    return Labelled(str(name), images, labels, side, grey, digest, class_names)
 
 
 def _channels_last(images: np.ndarray, name: object) -> np.ndarray:
@@ -222,7 +163,7 @@ def _channels_last(images: np.ndarray, name: object) -> np.ndarray:
             return images
         if len(shape) == 4 and shape[1] in (1, 3, 4):
             return images.transpose(0, 2, 3, 1)
-    raise UserError(
+    raise DataError(
         f"{name} has images of shape {shape}, not [count, height, width] with 1, 3 or 4 channels."
     )
 
@@ -231,12 +172,12 @@ def _one_label_each(labels: np.ndarray, name: object) -> np.ndarray:
     labels, kind = labels.reshape(len(labels), -1), labels.dtype.kind
     if labels.shape[1] == 1:
         if kind in "SU":
-            return np.char.decode(labels[:, 0], errors="replace") if kind == "S" else labels[:, 0]
+            return _decoded(labels[:, 0])
         if kind in "biuf" and (labels == labels.astype(float).clip(0, 999_999).round()).all():
             return labels[:, 0].astype(np.int32)
     elif kind in "biuf" and np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all():
         return labels.argmax(1).astype(np.int32)
-    raise UserError(
+    raise DataError(
         f"{name}: each image needs one label: a name, a one-hot row, or a whole number from 0 to "
         f"999,999. Found {labels.dtype} values such as {np.unique(labels)[:5].tolist()}."
     )

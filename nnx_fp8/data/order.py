@@ -12,7 +12,7 @@ from collections.abc import Callable
 import grain
 import numpy as np
 
-from nnx_fp8.errors import UserError
+from nnx_fp8.data.messages import DataError
 
 Batch = dict[str, np.ndarray]
 Shard = tuple[int, int]
@@ -25,10 +25,10 @@ def shard_rows(batch_size: int, shard: Shard) -> np.ndarray:
     """The rows of each global batch that this process reads."""
     index, count = shard
     if not 0 <= index < count:
-        raise UserError(f"A shard is (index, count) with 0 <= index < count, not {shard}.")
+        raise DataError(f"A shard is (index, count) with 0 <= index < count, not {shard}.")
     if batch_size < 1 or batch_size % count:
-        raise UserError(
-            f"--batch-size must be a positive multiple of the number of processes ({count}), "
+        raise DataError(
+            f"`batch_size` must be a positive multiple of the number of processes ({count}), "
             f"not {batch_size}."
         )
     return np.arange(batch_size).reshape(count, -1)[index]

@@ -4,12 +4,16 @@ import contextlib
 import hashlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from nnx_fp8.data import files
-from nnx_fp8.errors import UserError, require
+from nnx_fp8.data.messages import DataError
+from nnx_fp8.errors import require
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 MAX_PIXELS = 80_000_000
 SUFFIXES = {
@@ -18,31 +22,49 @@ SUFFIXES = {
 }
 # Pillow goes by content, not by suffix, and would hand a PostScript file to Ghostscript to run.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "PPM", "WEBP", "AVIF")
+# For each EXIF orientation, Pillow's transposition that makes the image upright.
+_UPRIGHT = {2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 4: "FLIP_TOP_BOTTOM", 5: "TRANSPOSE"}
+_UPRIGHT |= {6: "ROTATE_270", 7: "TRANSVERSE", 8: "ROTATE_90"}
+_ORIENTATION_TAG = 0x0112
+_FAINT = 32  # Images whose brightest pixel is below this grey level have lost most of their detail.
 
 
 class Facts(NamedTuple):
     short_side: int
     grey: bool
     digest: bytes
+    faint: bool
+    """Whether it is a 16-bit or float image that would be almost black in 8 bits."""
 
 
 def inspect(path: Path) -> Facts:
-    """Checks an image file as far as can be done without decoding it."""
+    """Checks that an image file can be decoded, so that it cannot stop a run midway."""
     with _opened(path) as image, path.open("rb") as file:
-        grey = image.mode in ("1", "L", "LA", "F") or image.mode.startswith("I")
-        facts = Facts(min(image.size), grey, hashlib.file_digest(file, "sha256").digest())
-        file.seek(-2, 2)
-        if image.format == "JPEG" and file.read() != b"\xff\xd9":
-            image.load()  # It is cut short or merely has a trailer, and only decoding tells which.
-        else:
-            image.verify()
-    return facts
+        digest = hashlib.file_digest(file, "sha256").digest()
+        image.verify()  # It compares a PNG's checksums, and leaves the image unusable.
+    with _opened(path) as image:
+        short_side, deep = min(image.size), _is_deep(image)
+        grey = deep or image.mode in ("1", "L", "LA")
+        image.draft(None, (1, 1))  # A JPEG decodes much faster at a reduced scale.
+        image.load()
+        faint = deep and bool(_deep_to_uint8(image).max() < _FAINT)
+    return Facts(short_side, grey, digest, faint)
 
 
 def decode(path: Path, size: int, channels: int) -> np.ndarray:
     with _opened(path) as image:
-        image.draft(None, (2 * size, 2 * size))  # A JPEG decodes much faster at a reduced scale.
-        return _fit(require("PIL.ImageOps", "vision").exif_transpose(image), size, channels)
+        image.draft(None, (2 * size, 2 * size))
+        return _fit(_upright(image), size, channels)
+
+
+def _upright(image: "Image") -> "Image":
+    """Pillow's `exif_transpose` also writes the EXIF back, which fails on many cameras' tags."""
+    image.load()  # This turns a TIFF upright by itself, and drops its tag.
+    try:
+        method = _UPRIGHT.get(image.getexif().get(_ORIENTATION_TAG, 1))
+    except Exception:  # Broken EXIF raises errors of many types, and says nothing of the pixels.
+        return image
+    return image.transpose(require("PIL.Image", "vision").Transpose[method]) if method else image
 
 
 def resize(array: np.ndarray, size: int, channels: int) -> np.ndarray:
@@ -52,32 +74,56 @@ def resize(array: np.ndarray, size: int, channels: int) -> np.ndarray:
 
 
 def to_uint8(array: np.ndarray, name: object) -> np.ndarray:
-    """Reads uint16 as 0 to 65535, floats up to 1 as 0 to 1, and anything else as 0 to 255."""
+    """A whole set of images in 8 bits. It is refused if that would leave few grey levels."""
     if array.dtype == np.uint8:
         return array
     if array.dtype.kind not in "biuf":
-        raise UserError(f"{name}: pixels must be numbers, not {array.dtype}.")
-    low, high = array.min(), array.max()
+        raise DataError(f"{name}: pixels must be numbers, not {array.dtype}.")
+    # A set whose brightest pixel is 255 holds 8-bit values, however wide its integers are.
+    white = 255 if array.dtype.kind == "u" and array.max() <= 255 else _white(array)
+    return _scaled(array, white, name, may_be_faint=False)
+
+
+def _white(array: np.ndarray) -> int:
+    """65535 for uint16, 1 for floats up to 1, and 255 for anything else."""
     if array.dtype.kind == "u" and array.dtype.itemsize == 2:
-        white = 65535
-    else:
-        white = 1 if array.dtype.kind in "bf" and high <= 1 else 255
-    if not 0 <= low <= high <= white:
-        raise UserError(
-            f"{name}: pixels run from {low} to {high}. Save them without normalizing: "
-            "as uint8, as uint16, or as floats from 0 to 1."
+        return 65535
+    return 1 if array.dtype.kind in "bf" and float(array.max()) * 255 < 255.5 else 255
+
+
+def _scaled(array: np.ndarray, white: int, name: object, *, may_be_faint: bool) -> np.ndarray:
+    levels = array * np.float32(255 / white)
+    rounded = np.rint(levels)
+    # Comparing after rounding forgives the small errors of a resize, such as a white of 1.000001.
+    in_range = 0 <= rounded.min() <= rounded.max() <= 255
+    loses_detail = rounded.max() < _FAINT and not np.allclose(levels, rounded, atol=1e-3)
+    if not in_range or (loses_detail and not may_be_faint):
+        raise DataError(
+            f"{name}: pixels run from {array.min()} to {array.max()}, which is not from black to "
+            "white. Save them without normalizing: as uint8, as uint16 up to 65535, or as floats "
+            "clipped to between 0 and 1."
         )
-    return np.rint(array * np.float32(255 / white)).astype(np.uint8)
+    return rounded.astype(np.uint8)
 
 
-def _fit(image: Any, size: int, channels: int) -> np.ndarray:
+def _is_deep(image: "Image") -> bool:
+    return image.mode == "F" or image.mode.startswith("I")
+
+
+def _deep_to_uint8(image: "Image") -> np.ndarray:
+    values = np.asarray(image)
+    if image.mode == "I" and 0 <= values.min() <= values.max() <= 65535:
+        values = values.astype(np.uint16)  # Pillow widens some 16-bit formats.
+    # One image may simply be dark. But floats just over 1 are more likely white than black.
+    just_over_one = 1 < values.max() < 2
+    return _scaled(values, _white(values), f"mode {image.mode}", may_be_faint=not just_over_one)
+
+
+def _fit(image: "Image", size: int, channels: int) -> np.ndarray:
     """Scales the shorter side to `size` and keeps the middle. Transparency shows white."""
     pillow, operations = require("PIL.Image", "vision"), require("PIL.ImageOps", "vision")
-    if image.mode == "F" or image.mode.startswith("I"):  # Pillow's own conversion clips these.
-        values = np.asarray(image)
-        if image.mode == "I" and 0 <= values.min() <= values.max() <= 65535:
-            values = values.astype(np.uint16)  # Pillow widens some 16-bit formats.
-        image = pillow.fromarray(to_uint8(values, f"mode {image.mode}"))
+    if _is_deep(image):  # Pillow's own conversion clips these.
+        image = pillow.fromarray(_deep_to_uint8(image))
     if image.has_transparency_data:
         white = pillow.new("RGBA", image.size, "white")
         image = pillow.alpha_composite(white, image.convert("RGBA"))
@@ -87,7 +133,7 @@ def _fit(image: Any, size: int, channels: int) -> np.ndarray:
 
 
 @contextlib.contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def _opened(path: Path) -> Iterator["Image"]:
     pillow = require("PIL.Image", "vision")
     pillow.init()
     formats = [name for name in _FORMATS if name in pillow.OPEN]
@@ -99,7 +145,7 @@ def _opened(path: Path) -> Iterator[Any]:
                 yield image
         except (pillow.DecompressionBombError, pillow.DecompressionBombWarning):
             message = f"{path} is over the limit of {MAX_PIXELS:,} pixels. Scale it down."
-            raise UserError(message) from None
+            raise DataError(message) from None
         except Exception as error:  # Pillow's decoders raise errors of many types.
             cause = "unknown format" if isinstance(error, pillow.UnidentifiedImageError) else error
-            raise UserError(f"{path} is a broken image ({cause}). Replace or remove it.") from error
+            raise DataError(f"{path} is a broken image ({cause}). Replace or remove it.") from error

@@ -12,10 +12,12 @@ from numpy.typing import ArrayLike
 from nnx_fp8.data import cache
 from nnx_fp8.data.corpus import Document
 from nnx_fp8.data.files import PathLike
-from nnx_fp8.errors import UserError
+from nnx_fp8.data.messages import DataError
 
 SEPARATOR = "\n\n"
 """What stands between documents, for a tokenizer that has no end-of-text token."""
+
+DOCUMENT_START = np.zeros(0, np.int32)
 
 
 class Tokenizer(abc.ABC):
@@ -40,14 +42,19 @@ class Tokenizer(abc.ABC):
         return cache.digest(self.to_dict())
 
     def encode_documents(self, documents: Iterable[Document]) -> Iterator[np.ndarray]:
-        """Streams the ids of the documents, with a separator between each and the next."""
-        return map(self.encode, _joined(documents))
+        """Streams the ids of the documents, with a separator between each and the next.
+
+        The empty array `DOCUMENT_START` comes before each, so that ids can be traced to files.
+        """
+        for text in _joined(documents):
+            yield self.encode(text) if text else DOCUMENT_START
 
 
 def _joined(documents: Iterable[Document]) -> Iterator[str]:
     for index, document in enumerate(documents):
         if index:
             yield SEPARATOR
+        yield ""
         yield from document
 
 
@@ -72,10 +79,10 @@ class CharTokenizer(Tokenizer):
         if ids.min(initial=0) < 0:
             unknown = sorted(set(text) - set(self.alphabet))
             named = ", ".join(map(repr, unknown[:20])) + (", ..." if len(unknown) > 20 else "")
-            raise UserError(
+            raise DataError(
                 f"The model's character tokenizer does not know {named}: it has only those of the "
                 f"text it was trained on, {self.alphabet[:200]!r}. Keep to these, or train with "
-                "--tokenizer byte, which takes any character."
+                "`tokenizer` set to byte, which takes any character."
             )
         return ids
 
@@ -113,8 +120,8 @@ class IdTokenizer(Tokenizer):
 
     def encode(self, text: str) -> np.ndarray:
         if not all(word.isdecimal() for word in text.split()):
-            raise UserError(
-                "This model was trained on token ids with no --tokenizer, so it reads only ids, "
+            raise DataError(
+                "This model was trained on token ids with no tokenizer, so it reads only ids, "
                 "such as '12 7 40'."
             )
         return np.array(checked_ids([int(word) for word in text.split()], self.vocab_size), "i4")
@@ -129,7 +136,7 @@ class IdTokenizer(Tokenizer):
 def checked_ids(ids: ArrayLike, vocab_size: int) -> list[int]:
     values = np.ravel(ids).tolist()
     if outside := [i for i in values if not 0 <= i < vocab_size]:
-        raise UserError(f"The id {outside[0]} is outside the vocabulary of {vocab_size} tokens.")
+        raise DataError(f"The id {outside[0]} is outside the vocabulary of {vocab_size} tokens.")
     return values
 
 
@@ -142,7 +149,7 @@ def load_tokenizer(spec: PathLike | Mapping[str, Any] | Tokenizer) -> Tokenizer:
     if spec == "byte":
         return ByteTokenizer()
     if spec == "char":
-        raise UserError("--tokenizer char takes its alphabet from a text: use load_text.")
+        raise DataError("The char tokenizer takes its alphabet from a text: use load_text.")
     if not isinstance(spec, Mapping):
         return HuggingFaceTokenizer.from_pretrained(spec)
     kinds: dict[str, type[Tokenizer]] = {
@@ -153,5 +160,5 @@ def load_tokenizer(spec: PathLike | Mapping[str, Any] | Tokenizer) -> Tokenizer:
     }
     fields = dict(spec)
     if (kind := fields.pop("kind", None)) not in kinds:
-        raise UserError(f"Unknown kind of tokenizer {kind!r}. A newer nnx-fp8 may have written it.")
+        raise DataError(f"Unknown kind of tokenizer {kind!r}. A newer nnx-fp8 may have written it.")
     return kinds[kind](**fields)

@@ -4,7 +4,7 @@ import grain
 import numpy as np
 
 from nnx_fp8.data import order
-from nnx_fp8.errors import UserError
+from nnx_fp8.data.messages import DataError
 
 # Multiples of the golden ratio, modulo 1, spread evenly and never repeat.
 _GOLDEN = (5**0.5 - 1) / 2
@@ -21,9 +21,9 @@ def text_batches(
     """
     _check_context(context)
     if len(tokens) <= context:
-        raise UserError(
+        raise DataError(
             f"The training text is too short: it has {len(tokens):,} tokens, and a context of "
-            f"{context:,} needs {context + 1:,}. Give more text with --data, or lower --context."
+            f"{context:,} needs {context + 1:,}. Give more text with `data`, or lower `context`."
         )
     tokens, rows = np.asarray(tokens), order.shard_rows(batch_size, shard)
     windows = max(len(tokens) // context - 1, 1)  # One is given up, to leave room for the offset.
@@ -54,12 +54,12 @@ def text_eval_batches(
     """
     _check_context(context)
     if len(tokens) < 2:
-        raise UserError(
+        raise DataError(
             f"The held-out text is too short: it has {len(tokens)} of the 2 tokens that evaluation "
-            "needs. Give more text with --data or --val-data."
+            "needs. Give more text with `data` or `val_data`."
         )
     if max_batches is not None and max_batches < 1:
-        raise UserError(f"Evaluation needs at least one batch, not {max_batches}.")
+        raise DataError(f"Evaluation needs at least one batch, not {max_batches}.")
     tokens, rows = np.asarray(tokens), order.shard_rows(batch_size, shard)
     batches = -(-(len(tokens) - 1) // (context * batch_size))
 
@@ -73,7 +73,7 @@ def text_eval_batches(
 
 def _check_context(context: int) -> None:
     if context < 1:
-        raise UserError(f"--context must be at least 1, not {context}.")
+        raise DataError(f"`context` must be at least 1, not {context}.")
 
 
 def _shifted(windows: np.ndarray) -> order.Batch:

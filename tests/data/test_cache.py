@@ -100,7 +100,7 @@ def server(tmp_path, monkeypatch):
 
 def test_a_download_is_checked_and_kept(server, tmp_path, root):
     url, checksum = f"{server}/play.txt", hashlib.sha256(b"To be").hexdigest()
-    with pytest.raises(UserError, match=r"404.*--data"):
+    with pytest.raises(UserError, match=r"404.*`data`"):
         cache.download(url, checksum)
     (tmp_path / "play.txt").write_bytes(b"Not to be")
     with pytest.raises(UserError, match=f"not the expected {checksum}"):
@@ -108,6 +108,8 @@ def test_a_download_is_checked_and_kept(server, tmp_path, root):
     assert not list(root.rglob("play.txt"))
 
     (tmp_path / "play.txt").write_bytes(b"To be")
+    assert cache.download(url, checksum).read_bytes() == b"To be"
+    cache.download(url, checksum).write_bytes(b"To do")  # Damage is mended by fetching again.
     assert cache.download(url, checksum).read_bytes() == b"To be"
     (tmp_path / "play.txt").unlink()
     assert cache.download(url, checksum).read_bytes() == b"To be"

@@ -1,14 +1,20 @@
 """Text files as people save them."""
 
+import bz2
 import codecs
+import csv
 import gzip
+import io
 import json
+import lzma
 import os
+import random
+import tarfile
 
 import pytest
 
 from nnx_fp8 import UserError
-from nnx_fp8.data import corpus, load_text
+from nnx_fp8.data import corpus, formats, load_text
 
 TEXT = "Déjà vu, said the naïve fox.\nIt cost 5 €.\n\nThe end.\n"
 DOCUMENTS = ["First line\nof one.", "Zoë's \u2028 second 🦊", "third"]
@@ -23,6 +29,8 @@ SAVED = {
     "utf-16-be": lambda text: codecs.BOM_UTF16_BE + text.encode("utf-16-be"),
     "utf-32": lambda text: text.encode("utf-32"),
     "gzip": lambda text: gzip.compress(text.encode()),
+    "xz": lambda text: lzma.compress(text.encode(), preset=0),
+    "bzip2": lambda text: bz2.compress(text.encode()),
     "gzip-utf-16": lambda text: gzip.compress(text.encode("utf-16")),
 }
 
@@ -56,7 +64,7 @@ def test_json_lines_may_have_blank_lines_empty_texts_and_be_joined(tmp_path):
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le"])
 def test_an_encoding_that_cannot_be_known_must_be_named(tmp_path, encoding):
     path = write(tmp_path / "old.txt", TEXT.encode(encoding))
-    with pytest.raises(UserError, match=r"old\.txt.*--encoding"):
+    with pytest.raises(UserError, match=r"old\.txt.*`encoding`"):
         read(path)
     assert read(path, encoding=encoding) == TEXT
 
@@ -79,7 +87,8 @@ def test_a_bad_byte_is_located(tmp_path, monkeypatch):
         ('{"text": "cut sho', "not JSON"),
         pytest.param("[" * 100_000, "not JSON", id="deep"),
         ('["text"]', "one object a line"),
-        ('{"body": "a"}', r"no field 'text' among \['body'\].*--text-field"),
+        ('{"body": "a"}', r"no field 'text' among \['body'\].*`text_field`"),
+        ('{"messages": [{"role": "user", "content": "Hi"}]}', "chat row.*one string"),
         ('{"text": null}', "null, not a string"),
         ('{"text": "\\ud83e"}', "surrogate"),
         pytest.param('{"text": "' + "a" * 200_000 + '"}', "limit of 150,000", id="long"),
@@ -97,29 +106,30 @@ def test_a_broken_line_is_named(tmp_path, monkeypatch, line, message):
         (b"", "is empty"),
         (codecs.BOM_UTF8, "is empty"),
         (gzip.compress(bytes(range(1, 128)) * 50)[:-20], "damaged or incomplete"),
+        (lzma.compress(b"abc", preset=0)[:30] + bytes(30), "damaged or incomplete"),
         ("abc".encode("utf-16")[:-1], "not valid utf-16"),
         (b"PK\x03\x04\x14\0\0\0", "archive"),
     ],
-    ids=["empty", "only-a-mark", "cut-gzip", "cut-utf-16", "zip"],
+    ids=["empty", "only-a-mark", "cut-gzip", "bad-xz", "cut-utf-16", "zip"],
 )
 def test_an_unusable_file_is_named(tmp_path, content, message):
     with pytest.raises(UserError, match=rf"a\.txt.*{message}"):
         read(write(tmp_path / "a.txt", content))
 
 
-def test_bad_arguments_name_their_flags(tmp_path):
+def test_bad_arguments_name_their_keywords(tmp_path):
     path = write(tmp_path / "a.txt", TEXT)
     os.mkfifo(tmp_path / "pipe")
-    for flag, options in [
-        ("--data", {"data": tmp_path / "missing.txt"}),
-        ("--data", {"data": ""}),
-        ("--data", {"data": tmp_path / "pipe"}),
-        ("--val-data", {"data": path, "val_data": tmp_path / "missing.txt"}),
-        ("--encoding", {"data": path, "encoding": "klingon"}),
-        ("--encoding", {"data": path, "encoding": "zlib"}),
-        ("--val-fraction", {"data": path, "val_fraction": 10}),
+    for keyword, options in [
+        ("`data`", {"data": tmp_path / "missing.txt"}),
+        ("`data`", {"data": ""}),
+        ("`data`", {"data": tmp_path / "pipe"}),
+        ("`val_data`", {"data": path, "val_data": tmp_path / "missing.txt"}),
+        ("`encoding`", {"data": path, "encoding": "klingon"}),
+        ("`encoding`", {"data": path, "encoding": "zlib"}),
+        ("`val_fraction`", {"data": path, "val_fraction": 10}),
     ]:
-        with pytest.raises(UserError, match=f"^{flag}"):
+        with pytest.raises(UserError, match=f"^{keyword}"):
             load_text(**options)
 
 
@@ -136,11 +146,66 @@ def test_a_folder_is_read_in_name_order_without_its_clutter(tmp_path, capsys):
     assert capsys.readouterr().err.count("cover.png") == 1
 
 
-def test_held_out_files_inside_the_folder_are_not_trained_on(tmp_path, capsys):
-    write(tmp_path / "train.txt", "seen")
-    val = write(tmp_path / "val.txt", "hidden")
-    data = load_text(tmp_path, val_data=val)
-    assert data.tokenizer.decode(data.train) == "seen"
-    assert data.tokenizer.decode(data.val) == "hidden"
-    load_text(tmp_path)
-    assert "--val-data" in capsys.readouterr().err
+@pytest.mark.parametrize(
+    ("name", "delimiter"), [("a.csv", ","), ("a.CSV", ";"), ("a.tsv", "\t"), ("a.csv.gz", ",")]
+)
+def test_a_table_gives_its_text_column(tmp_path, name, delimiter):
+    documents = [*DOCUMENTS, 'She said "a, b; c"']
+    rows = [["id", "text"], *enumerate(documents), [], [9, ""], ["id", "text"]]
+    csv.writer(table := io.StringIO(), delimiter=delimiter).writerows(rows)
+    content = table.getvalue().encode("utf-8-sig")
+    path = write(tmp_path / name, gzip.compress(content) if name.endswith("gz") else content)
+    assert read(path) == "\n\n".join(documents)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("id,body\n1,a\n", "one column 'text': 'id,body'.*`text_field`"),
+        ("text,text\na,b\n", "one column 'text'"),
+        ("id,text\n1,a\n2,b, c\n", "line 3: the row has 3 fields and the header 2"),
+        ('id,text\n1,"cut sho', "line 2: unexpected end"),
+    ],
+)
+def test_a_table_that_cannot_be_read_for_sure_is_refused(tmp_path, content, message):
+    with pytest.raises(UserError, match=rf"a\.csv.*{message}"):
+        read(write(tmp_path / "a.csv", content))
+
+
+def test_ids_cached_when_a_table_was_read_as_plain_text_are_not_used(tmp_path, monkeypatch):
+    path = write(tmp_path / "a.csv", "id,text\n1,a\n")
+    with monkeypatch.context() as patch:
+        patch.setattr(formats, "FORMATS", ())
+        assert read(path) == "id,text\n1,a\n"
+    assert read(path) == "a"
+
+
+def tar():
+    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w:gz") as archive:
+        archive.addfile(tarfile.TarInfo("a.txt"))
+    return buffer.getvalue()
+
+
+NOT_TEXT = {
+    "a.parquet": (b"PAR1\x15\x04", "Parquet.*JSON Lines"),
+    "a.jsonl.zst": (b"\x28\xb5\x2f\xfd\x24", "zstd.*unzstd"),
+    "a.pdf": (b"%PDF-1.4\n%\xe2\xe3\n", "PDF.*pdftotext"),
+    "pdf.txt": (b"%PDF-1.4\nplain", "PDF"),
+    "a.docx": (b"PK\x03\x04\x14\0", "word processor.*plain text"),
+    "a.rtf": (b"{\\rtf1\\ansi Hello}", "word processor"),
+    "a.xlsx": (b"PK\x03\x04\x14\0", "spreadsheet.*CSV"),
+    "a.tgz": (tar(), "tar archive"),
+    "lfs.txt": (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "git lfs pull"),
+    "a.dat": (random.Random(0).randbytes(4096), "binary data"),
+}
+
+
+@pytest.mark.parametrize("encoding", [None, "latin-1"])
+@pytest.mark.parametrize("name", NOT_TEXT)
+def test_what_is_not_text_is_refused_by_name_in_any_encoding(tmp_path, name, encoding):
+    content, message = NOT_TEXT[name]
+    write(tmp_path / "README.md", "A data set.")
+    for path in (write(tmp_path / "data" / name, content), tmp_path):
+        with pytest.raises(UserError, match=f"{name} is .*{message}") as error:
+            read(path, encoding=encoding)
+        assert "`encoding`" not in str(error.value)

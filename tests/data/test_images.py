@@ -8,7 +8,7 @@ import zlib
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from nnx_fp8 import UserError
 from nnx_fp8.data import image_batches, image_eval_batches, labelled, load_images, pixels
@@ -89,8 +89,84 @@ def test_held_out_classes_are_matched_by_name(tmp_path):
     data = load_images(tmp_path)
     assert (data.class_names, set(data.val.labels)) == (("cat", "dog"), {1})
     assert set(load_images(tmp_path, class_names=["dog", "cat"]).val.labels) == {0}
-    with pytest.raises(UserError, match=r"'fox' is not among.*--val-data"):
+    with pytest.raises(UserError, match=r"'fox' is not among.*`val_data`"):
         load_images(tmp_path / "train", val_data=save_classes(tmp_path / "other", ["fox"]))
+
+
+@pytest.mark.parametrize(
+    ("train", "val"),
+    [
+        ("training_set", "test_set"),
+        ("training_set/training_set", "test_set/test_set"),
+        ("seg_train", "seg_test"),
+        ("TrainSet", "Validation"),
+        ("train2017", "val2017"),
+        (".", "val"),
+    ],
+)
+def test_splits_are_not_taken_for_classes(tmp_path, train, val):
+    save_classes(tmp_path / train)
+    save_classes(tmp_path / val, ["dog"])
+    data = load_images(tmp_path)
+    assert (data.class_names, len(data.train)) == (("cat", "dog"), 20)
+    assert data.val.labels.tolist() == [1] * 20
+
+
+@pytest.mark.parametrize(
+    "folders",
+    [
+        ["train", "test"],
+        ["cat/train", "cat/test", "dog/train", "dog/test"],
+        ["train_images/cat", "train_images/dog", "test_pictures/cat"],
+        ["val/cat", "val/dog", "test/cat"],
+    ],
+)
+def test_splits_that_cannot_be_sorted_out_are_refused(tmp_path, folders):
+    with pytest.raises(UserError, match=r"splits.*`data` and `val_data`"):
+        load_images(save_classes(tmp_path, folders))
+
+
+@pytest.mark.parametrize(
+    "folders", [["invalid/a", "valid/a"], ["car/red", "freight_train/red"], ["control", "test"]]
+)
+def test_classes_that_only_sound_like_splits_stay_classes(tmp_path, folders):
+    data = load_images(save_classes(tmp_path, folders))
+    assert data.class_names == tuple(folder.split("/")[0] for folder in folders)
+
+
+def test_runs_and_held_out_images_inside_the_data_are_no_classes(tmp_path):
+    before = load_images(save_classes(tmp_path)).fingerprint
+    (tmp_path / "runs").mkdir()
+    assert load_images(tmp_path, ignore=[tmp_path / "runs/vit"]).fingerprint == before
+    save_classes(tmp_path / "runs/vit", ["plots"])
+    assert load_images(tmp_path, ignore=[tmp_path / "runs/vit"]).fingerprint == before
+    shutil.rmtree(tmp_path / "runs")
+    data = load_images(tmp_path, val_data=save_classes(tmp_path / "later"))
+    assert (data.class_names, len(data.train), len(data.val)) == (("cat", "dog"), 20, 20)
+
+
+def test_the_summary_names_sources_and_classes(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for split in ("train", "val", "test"):
+        save_classes(tmp_path / "pets" / split, ["cat", "d\x1b[2Jog"])
+    assert load_images("pets").summary() == [
+        "20 images to train on and 20 held out, in 2 classes.",
+        "  pets/train: 20 to train on",
+        "  pets/val: 20 held out",
+        "  Left out of the data: pets/test (outside train).",
+        "  Classes, with their training images: cat (10), d\\x1b[2Jog (10)",
+    ]
+
+
+def test_an_npz_keeps_the_fingerprint_that_runs_have_stored(tmp_path):
+    data = load_images(save_npz(tmp_path, x=IMAGES / 255, y=LABELS, extra=[1]))
+    assert data.fingerprint.startswith("fb1aea2db4adf15a")
+    assert "arrays extra" in data.summary()[2]
+
+
+def test_class_names_saved_as_bytes_are_decoded(tmp_path):
+    path = save_npz(tmp_path, x=IMAGES, y=LABELS, class_names=[b"cat", b"dog"])
+    assert load_images(path).class_names == ("cat", "dog")
 
 
 def test_the_fingerprint_follows_the_content_and_not_the_path(tmp_path):
@@ -133,6 +209,48 @@ def test_every_kind_of_image_gives_the_same_picture(tmp_path, name, image, optio
     np.testing.assert_allclose(pixels.decode(tmp_path / name, 32, channels), expected, atol=1)
 
 
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_every_orientation_is_turned_as_pillow_turns_it(tmp_path, orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    Image.fromarray(PICTURE).save(path := tmp_path / "a.png", exif=exif)
+    with Image.open(path) as image:
+        expected = ImageOps.exif_transpose(image)
+    np.testing.assert_array_equal(pixels.decode(path, 32, 1)[..., 0], expected)
+
+
+# An orientation of 6, and then a resolution that is text where a number belongs.
+MISTYPED_EXIF = struct.pack(
+    ">2sHIH HHIHH HHI4s I", b"MM", 42, 8, 2, 0x0112, 3, 1, 6, 0, 0x011B, 2, 4, b"abc", 0
+)
+
+
+@pytest.mark.parametrize(
+    ("exif", "turns"), [(MISTYPED_EXIF, 1), (b"not a TIFF header", 0)], ids=["mistyped", "garbage"]
+)
+def test_a_good_jpeg_with_bad_exif_is_read(tmp_path, exif, turns):
+    path = tmp_path / "a.jpg"
+    Image.fromarray(np.rot90(PICTURE, turns)).save(path, exif=b"Exif\0\0" + exif, quality=100)
+    assert pixels.inspect(path).short_side == 32
+    np.testing.assert_allclose(pixels.decode(path, 32, 1)[..., 0], PICTURE.astype(int), atol=1)
+
+
+def test_a_float_file_just_over_one_is_white_or_refused(tmp_path):
+    Image.new("F", (4, 4), 1.000001).save(tmp_path / "a.tif")
+    assert (pixels.decode(tmp_path / "a.tif", 4, 1) == 255).all()
+    Image.new("F", (4, 4), 1.2).save(tmp_path / "a.tif")
+    with pytest.raises(UserError, match=r"a\.tif.*clipped"):
+        pixels.inspect(tmp_path / "a.tif")
+
+
+def test_16_bit_files_that_would_all_be_black_are_refused(tmp_path):
+    for name in ("cat", "dog"):
+        (tmp_path / name).mkdir()
+        Image.fromarray(PICTURE.astype(np.uint16)).save(tmp_path / name / "a.png")
+    with pytest.raises(UserError, match="almost black"):
+        load_images(tmp_path)
+
+
 def test_transparency_shows_white(tmp_path):
     Image.new("RGBA", (4, 4), (9, 9, 9, 0)).save(tmp_path / "alpha.png")
     Image.new("P", (4, 4), 0).save(tmp_path / "palette.png", transparency=0)
@@ -165,10 +283,23 @@ def png_that_claims(side):
         (b"<html>Not found</html>", "broken"),
         (encoded("JPEG")[:-500], "broken"),
         (encoded("PNG")[:-500], "broken"),
+        (encoded("BMP")[:-500], "broken"),
+        (encoded("GIF")[:-500], "broken"),
         (encoded("EPS"), "unknown format"),
         *[(png_that_claims(side), "limit of 80,000,000") for side in (9000, 10_000, 100_000)],
     ],
-    ids=["empty", "html", "cut-jpeg", "cut-png", "postscript", "large", "larger", "huge"],
+    ids=[
+        "empty",
+        "html",
+        "cut-jpeg",
+        "cut-png",
+        "cut-bmp",
+        "cut-gif",
+        "postscript",
+        "large",
+        "larger",
+        "huge",
+    ],
 )
 def test_a_broken_image_is_named_before_training(tmp_path, monkeypatch, content, message):
     monkeypatch.setattr(pixels, "decode", lambda *_: pytest.fail("found too late"))
@@ -195,8 +326,20 @@ def test_a_wrong_layout_is_explained(tmp_path):
         {"x_train": IMAGES.transpose(0, 3, 1, 2), "y_train": np.eye(2)[LABELS]},
         {"arr_0": IMAGES.astype(np.uint16) * 257, "arr_1": np.array([b"a", b"b"])[LABELS]},
         {"train_images": IMAGES.astype(int), "train_labels": LABELS, "class_names": ["1", "0"]},
+        {"x": IMAGES / 255 * 1.000002 - 1e-6, "y": LABELS},
+        {"x": IMAGES * 1.000001, "y": LABELS},
+        {"x": IMAGES.astype(np.uint16), "y": LABELS},
     ],
-    ids=["plain", "floats", "channels-first-one-hot", "16-bit-names", "class-names"],
+    ids=[
+        "plain",
+        "floats",
+        "channels-first-one-hot",
+        "16-bit-names",
+        "class-names",
+        "just-over-1",
+        "just-over-255",
+        "8-bit-in-16",
+    ],
 )
 def test_npz_as_people_save_it(tmp_path, arrays):
     data = load_images(save_npz(tmp_path, **arrays), val_fraction=0)
@@ -223,6 +366,9 @@ def test_npz_brings_its_test_split_and_is_resized(tmp_path, monkeypatch, ahead):
         ({"x": IMAGES, "y": LABELS / 3}, "one label"),
         ({"x": IMAGES, "y": np.ones((20, 2))}, "one label"),
         ({"x": IMAGES / 128 - 1, "y": LABELS}, "without normalizing"),
+        ({"x": IMAGES / 240, "y": LABELS}, "0.0 to 1.06.*clipped"),
+        ({"x": IMAGES / 255 / 255, "y": LABELS}, "not from black to white"),
+        ({"x": IMAGES.astype(np.uint16) * 4, "y": LABELS}, "0 to 1020"),
         ({"x": IMAGES * np.nan, "y": LABELS}, "nan"),
         ({"x": IMAGES[..., :2], "y": LABELS}, "shape"),
     ],

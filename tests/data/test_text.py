@@ -1,5 +1,8 @@
 """Preparing text: the split, the cache's keys, and nanoGPT's files."""
 
+import collections
+import gzip
+import json
 import os
 import pickle
 import tracemalloc
@@ -126,13 +129,13 @@ def test_meta_pkl_is_never_unpickled(bins):
 def test_ids_with_no_known_tokenizer_still_train(bins, capsys):
     data = load_text(bins)
     assert (data.tokenizer.vocab_size, data.tokenizer.decode(data.val)) == (5, " 3 4")
-    assert "--tokenizer" in capsys.readouterr().err
+    assert "openai-community/gpt2" in capsys.readouterr().err
 
 
 def test_ids_must_fit_the_tokenizer(bins, poem):
     with pytest.raises(UserError, match="both be text"):
         load_text(bins, val_data=poem)
-    with pytest.raises(UserError, match=r"the id 4.*only 2 tokens.*--tokenizer"):
+    with pytest.raises(UserError, match=r"the id 4.*only 2 tokens.*`tokenizer`"):
         load_text(bins, tokenizer={"kind": "char", "alphabet": "ab"})
     write_meta(bins, "abcde")
     with pytest.raises(UserError, match="other tokens"):
@@ -140,11 +143,118 @@ def test_ids_must_fit_the_tokenizer(bins, poem):
 
 
 @pytest.mark.parametrize(
-    "content",
-    [b"abc", b"\x93NUMPY\1\0", np.arange(100, dtype="<u4").tobytes(), bytes.fromhex("88d83401")],
-    ids=["odd", "npy", "uint32", "llm.c"],
+    "meta",
+    [
+        lambda itos, stoi: {"stoi": stoi, "itos": itos, "vocab_size": 5},
+        lambda itos, stoi: {"itos": dict(reversed(itos.items()))},
+        lambda itos, stoi: {"vocab_size": np.int64(5), "stoi": stoi},
+        lambda itos, stoi: {"itos": list(itos.values()), "more": collections.Counter("aa")},
+    ],
+    ids=["stoi-first", "reversed", "only-stoi", "list"],
 )
-def test_other_binary_formats_are_not_taken_for_ids(bins, content):
-    (bins / "train.bin").write_bytes(content)
-    with pytest.raises(UserError, match="not in nanoGPT's format"):
+def test_meta_pkl_may_be_laid_out_otherwise(bins, meta):
+    write_meta(bins, "edcba")
+    usual = load_text(bins)
+    itos = dict(enumerate("edcba"))
+    (bins / "meta.pkl").write_bytes(pickle.dumps(meta(itos, {c: i for i, c in itos.items()})))
+    data = load_text(bins)
+    assert (data.tokenizer.decode(data.train), data.fingerprint) == ("edcbcd", usual.fingerprint)
+
+
+def test_a_meta_pkl_that_cannot_be_trusted_is_refused(bins):
+    write_meta(bins, "abcde", stoi={c: i for i, c in enumerate("edcba")})
+    with pytest.raises(UserError, match="disagree"):
         load_text(bins)
+    (bins / "meta.pkl").write_bytes((bins / "meta.pkl").read_bytes()[:-9])
+    with pytest.raises(UserError, match=r"meta\.pkl is damaged"):
+        load_text(bins)
+
+
+def llmc(magic, version, ids, dtype):
+    header = np.zeros(256, "<i4")
+    header[:3] = magic, version, len(ids)
+    return header.tobytes() + np.array(ids, dtype).tobytes()
+
+
+@pytest.mark.parametrize(
+    ("magic", "version", "dtype", "largest"),
+    [(20240520, 1, "<u2", 50_256), (20240801, 7, "<u4", 128_000)],
+)
+def test_llmc_files_are_read_without_their_header(tmp_path, magic, version, dtype, largest):
+    path, ids = tmp_path / "shard.bin", [largest, 5, 6, 7]
+    path.write_bytes(llmc(magic, version, ids, dtype))
+    data = load_text(path, val_fraction=0)
+    assert (data.train.tolist(), data.tokenizer.vocab_size) == (ids, largest + 1)
+    path.write_bytes(path.read_bytes()[:-4])
+    with pytest.raises(UserError, match="promises 4 tokens"):
+        load_text(path)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"abc", "odd number"),
+        (b"\x93NUMPY\1\0", "NumPy"),
+        (np.arange(100, dtype="<u4").tobytes(), "wider"),
+        (np.arange(100, dtype="<i8").tobytes(), "wider"),
+        (llmc(20240522, 1, [1, 2], "<u2"), "header, 20240522"),
+        (gzip.compress(bytes(64)), "compressed"),
+        (b"Plain text. " * 20, "it is text"),
+    ],
+    ids=["odd", "npy", "uint32", "int64", "llm.c-eval", "gzip", "text"],
+)
+def test_other_formats_are_not_taken_for_ids(bins, content, cause):
+    (bins / "train.bin").write_bytes(content)
+    with pytest.raises(UserError, match=f"not in nanoGPT's format.*{cause}"):
+        load_text(bins)
+
+
+def overwrite(path, content):
+    """Changes the first bytes of a file, and waits until its times show that."""
+    before = path.stat().st_ctime_ns
+    while path.stat().st_ctime_ns == before:
+        with path.open("r+b") as file:
+            file.write(content)
+
+
+def as_version_0_1_0_wrote_it(entry):
+    manifest = json.loads((entry / "manifest.json").read_text())
+    del manifest["info_digest"], manifest["info"]["counts"]
+    (entry / "manifest.json").write_text(json.dumps(manifest))
+
+
+@pytest.mark.parametrize("small", [0, 1 << 20], ids=["by-times", "by-content"])
+@pytest.mark.parametrize("old", [False, True], ids=["new", "0.1.0"])
+def test_overwritten_ids_in_the_cache_are_prepared_again(poem, monkeypatch, capsys, small, old):
+    monkeypatch.setattr(files, "_SMALL", small)
+    ids = Path(load_text(poem).train.filename)
+    if old:
+        as_version_0_1_0_wrote_it(ids.parent)
+    load_text(poem)
+    overwrite(ids, b"\7\7\7")
+    assert load_text(poem).train.tolist() == list(range(10)) * 9
+    assert "damaged" in capsys.readouterr().err
+
+
+def test_an_altered_alphabet_in_the_cache_is_prepared_again(poem):
+    manifest = Path(load_text(poem).train.filename).with_name("manifest.json")
+    manifest.write_text(manifest.read_text().replace("abcdefghij", "Xbcdefghij"))
+    assert load_text(poem).tokenizer.decode([0]) == "a"
+
+
+def test_the_cached_default_text_is_checked_too():
+    before = load_text().fingerprint
+    overwrite(text._language_reference(), b"\xef\xbb\xbfDamage")
+    assert load_text().fingerprint == before
+
+
+def test_a_cache_entry_of_version_0_1_0_opens(poem, monkeypatch):
+    poem.with_name("prose.txt").write_text("jihgfedcba")
+    first = load_text(poem.parent)
+    as_version_0_1_0_wrote_it(Path(first.train.filename).parent)
+    monkeypatch.setattr(corpus.Corpus, "open", lambda *_: pytest.fail("read again"))
+    again = load_text(poem.parent)
+    assert again.fingerprint == first.fingerprint
+    # As computed by version 0.1.0, whose runs store it.
+    assert again.fingerprint.startswith("1c08cec4ff6a32dc")
+    assert "(2 files): 100 to train on, and the last 12 held out" in again.summary()[1]

@@ -118,6 +118,24 @@ def test_the_end_of_text_token_separates_documents(tmp_path, eos):
     assert data.train.tolist() == [1, the, 2, 1, the, the]
 
 
+def test_ids_are_traced_to_their_file_though_the_tokenizer_reads_ahead(tmp_path):
+    (texts := tmp_path / "texts").mkdir()
+    (texts / "a.jsonl").write_text('{"text": "the"}\n{"text": "the the"}\n')
+    (texts / "b.txt").write_text("the the the")
+    data = load_text(texts, tokenizer=make_tokenizer(tmp_path / "model"), val_fraction=0)
+    assert [line.split(": ")[1] for line in data.summary()[1:]] == [
+        "8 to train on",
+        "3 to train on",
+    ]
+
+
+def test_a_damaged_tokenizer_file_is_refused(tmp_path):
+    path = make_tokenizer(tmp_path / "model") / "tokenizer.json"
+    path.write_bytes(path.read_bytes().replace(b"<unk>", b"<\xffnk>"))
+    with pytest.raises(UserError, match="damaged or not UTF-8"):
+        load_tokenizer(path)
+
+
 @pytest.mark.parametrize("kind", ["char", "byte", "ids", "huggingface"])
 def test_a_tokenizer_survives_json(tmp_path, kind):
     spec, text, decoded = {
@@ -143,10 +161,10 @@ def test_unknown_characters_are_named():
 def test_an_unusable_tokenizer_is_explained(tmp_path):
     with pytest.raises(UserError, match="newer nnx-fp8"):
         load_tokenizer({"kind": "morse"})
-    with pytest.raises(UserError, match=r"--tokenizer.*not char, byte or a folder"):
+    with pytest.raises(UserError, match=r"`tokenizer`.*not char, byte or a folder"):
         load_tokenizer(tmp_path / "missing")
-    with pytest.raises(UserError, match=r"--tokenizer.*no tokenizer\.json"):
+    with pytest.raises(UserError, match=r"`tokenizer`.*no tokenizer\.json"):
         load_tokenizer(tmp_path)
     (tmp_path / "tokenizer.json").write_text("{}")
-    with pytest.raises(UserError, match=r"--tokenizer.*not valid"):
+    with pytest.raises(UserError, match=r"`tokenizer`.*not valid"):
         load_tokenizer(tmp_path)

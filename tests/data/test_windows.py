@@ -84,9 +84,9 @@ def test_evaluation_can_be_limited():
 
 
 def test_impossible_batches_name_their_flags():
-    with pytest.raises(UserError, match=r"too short.*--context"):
+    with pytest.raises(UserError, match=r"too short.*`context`"):
         text_batches(TOKENS[:8], context=8, batch_size=4, seed=0)
-    with pytest.raises(UserError, match=r"too short.*--val-data"):
+    with pytest.raises(UserError, match=r"too short.*`val_data`"):
         text_eval_batches(TOKENS[:1], context=8, batch_size=4)
-    with pytest.raises(UserError, match=r"--batch-size.*processes \(3\)"):
+    with pytest.raises(UserError, match=r"`batch_size`.*processes \(3\)"):
         text_batches(TOKENS, context=8, batch_size=4, seed=0, shard=(0, 3))

@@ -1,0 +1,205 @@
+"""Decides which of the text files in a folder are trained on, held out, or left out."""
+
+import dataclasses
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from nnx_fp8.data import files, formats, splits
+from nnx_fp8.data.corpus import Corpus, Source
+from nnx_fp8.data.messages import DataError, LeftOut, left_out_lines, notify, some
+
+Role = Literal["train", "validation", "test"]
+
+_ABOUT = "a description of the data"
+_DESCRIPTION = re.compile(
+    r"(readme|licen[cs]e|copying|citation|changelog|(md5|sha\d+)sums)(\.(md|txt|rst|cff))?", re.I
+)
+_BOOKKEEPING = re.compile(r"(dataset_(infos?|dict)|state)\.json|nohup\.out|slurm-[\d_]+\.out")
+# Other suffixes are too often source code or manuals, where train.py and test.py are no splits.
+_DATA_SUFFIXES = {".txt", ".text", ".raw", ".tokens", ".csv", ".tsv"}
+_DATA_SUFFIXES |= set(formats.JSON_LINES.suffixes)
+
+
+class _File(NamedTuple):
+    path: Path
+    format: formats.Format
+    encoding: str
+
+
+@dataclasses.dataclass
+class Layout:
+    """Chooses the files of one data set, and remembers those that it left out."""
+
+    encoding: str | None
+    text_field: str
+    ignore: Sequence[Path]
+    left_out: list[LeftOut] = dataclasses.field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        try:
+            "a".encode(self.encoding or "utf-8")
+        except LookupError:
+            raise DataError(f"`encoding`: there is no text encoding '{self.encoding}'.") from None
+
+    def corpora(self, root: Path, val_root: Path | None = None) -> list[Corpus]:
+        """The training text, and then the held-out text if any is given or lies in `root`."""
+        found = self._by_role(root)
+        train, held_out = found["train"], found["validation"] or found["test"]
+        if val_root is not None:
+            given = self._by_role(val_root)
+            held_out = given["validation"] or given["test"] or given["train"]
+        elif held_out:  # A folder with splits is a packaged data set, and its README is no data.
+            self.left_out += [LeftOut(path, _ABOUT) for path in train if _describes(path)]
+            train = [path for path in train if not _describes(path)]
+
+        taken = {path.resolve() for path in held_out}
+        for role in ("validation", "test"):
+            unused = [path for path in found[role] if path.resolve() not in taken]
+            self.left_out += [LeftOut(path, f"a {role} split") for path in unused]
+        if rest := [path for path in train if not taken or path.resolve() not in taken]:
+            train = rest
+        elif train:
+            notify(f"The held-out text includes {root}, which is also trained on.")
+
+        corpora = [self._corpus(root, train)]
+        if val_root is not None or held_out:
+            corpora.append(self._corpus(val_root or root, held_out))
+        _warn_of_held_out_names(corpora[0])
+        return corpora
+
+    def _by_role(self, root: Path) -> dict[Role, list[Path]]:
+        found: dict[Role, list[Path]] = {"train": [], "validation": [], "test": []}
+        paths = files.walk(root, self.ignore)
+        roles = list(_roles(root, paths))
+        # A folder that holds only a validation split was named in order to read that split.
+        has_train = any(
+            role == "train" and not _describes(path)
+            for path, role in zip(paths, roles, strict=True)
+        )
+        for path, role in zip(paths, roles, strict=True):
+            found[role if has_train else "train"].append(path)
+        return found
+
+    def _corpus(self, root: Path, paths: list[Path]) -> Corpus:
+        found = [self._identify(path, in_folder=path != root) for path in paths]
+        chosen = self._choose(found) if root.is_dir() else found
+        sources = []
+        for file in chosen:
+            if file.format.read is None:
+                raise _refusal(file)
+            sources.append(Source(file.path, file.format.read, file.encoding, self.text_field))
+        methods = {file.format.name for file in chosen}
+        methods |= {files.packing_of(file.path) for file in chosen}
+        methods -= {formats.TEXT.name, formats.JSON_LINES.name, "gzip", ""}
+        return Corpus(root, sources, sorted(methods))
+
+    def _identify(self, path: Path, *, in_folder: bool) -> _File:
+        head = files.head(path)
+        encoding = formats.encoding_of(head, self.encoding or "utf-8")
+        format = formats.identify(path, head, encoding, in_folder=in_folder)
+        if format is formats.TEXT and head.decode(encoding, errors="ignore").startswith('{"'):
+            notify(f"Reading {path} as plain text. If it is JSON Lines, name it .jsonl.")
+        return _File(path, format, encoding)
+
+    def _choose(self, found: list[_File]) -> list[_File]:
+        reasons = _reasons_to_leave_out(found)
+        chosen = [file for file in found if file.path not in reasons]
+        left_out = [LeftOut(path, reason) for path, reason in reasons.items()]
+        for line in left_out_lines(left_out):
+            notify(line)
+        self.left_out += left_out
+        return chosen
+
+
+def _reasons_to_leave_out(found: list[_File]) -> dict[Path, str]:
+    """The files that a folder can do without. It is refused if much of its text cannot be read."""
+    present = {file.path for file in found}
+    reasons = {}
+    for path, _, _ in found:
+        if _BOOKKEEPING.fullmatch(path.name):
+            reasons[path] = "a log or bookkeeping"
+        elif files.unpacked_path(path) != path and files.unpacked_path(path) in present:
+            reasons[path] = "also there unpacked"
+
+    content = [f for f in found if f.path not in reasons and not _describes(f.path)]
+    readable = [file for file in content if file.format.read]
+    # Among other prose a README is one more document. Beside anything else it describes the data.
+    if content and not any(file.format is formats.TEXT for file in readable):
+        about = [file.path for file in found if _DESCRIPTION.fullmatch(file.path.name)]
+        reasons |= dict.fromkeys(about, _ABOUT)
+    if content and not readable:
+        raise _refusal(min(content, key=lambda file: file.format.holds == "no text"))
+
+    # An original is not missed where its conversion lies beside it: a.pdf and a.txt, a.zip and a/.
+    converted = {_stem(file.path) for file in readable}
+    converted |= {parent for file in readable for parent in file.path.parents}
+    unreadable = [file for file in content if not file.format.read]
+    missed = [file for file in unreadable if _stem(file.path) not in converted]
+    prose = [file.path for file in missed if file.format.holds == "prose"]
+    mostly_missed = files.total_size(prose) > files.total_size([file.path for file in readable])
+    for file in missed:
+        if file.format.holds == "records" or (file.format.holds == "prose" and mostly_missed):
+            raise _refusal(file, " Or move it out of the folder.")
+    return reasons | {file.path: file.format.name for file in unreadable}
+
+
+def _refusal(file: _File, advice: str = "") -> DataError:
+    return DataError(f"{file.path} is {file.format.name}. {file.format.remedy}{advice}")
+
+
+def _describes(path: Path) -> bool:
+    return bool(_DESCRIPTION.fullmatch(path.name) or _BOOKKEEPING.fullmatch(path.name))
+
+
+def _stem(path: Path) -> Path:
+    return files.unpacked_path(path).with_suffix("")
+
+
+def _roles(root: Path, paths: list[Path]) -> Iterator[Role]:
+    """The role of each file: that of the outermost folder or file on its path that has one."""
+    routes = [path.relative_to(root).parts for path in paths]
+    names = {
+        route[: depth + 1]: _split_name(part, is_file=depth == len(route) - 1)
+        for route in routes
+        for depth, part in enumerate(route)
+    }
+    trained = {(place[:-1], rest) for place, (word, rest) in names.items() if word in splits.TRAIN}
+
+    def role_of(place: tuple[str, ...]) -> Role | None:
+        word, rest = names[place]
+        if word is None or word in splits.TRAIN:
+            return None
+        if (place[:-1], rest) in trained:
+            return "test" if word in splits.TEST else "validation"
+        # With no training split to match, only the plainest names at the top count.
+        stands_alone = not rest or word in place[-1].lower().split(".")
+        return (
+            "validation" if len(place) == 1 and word in splits.VALIDATION and stands_alone else None
+        )
+
+    for route in routes:
+        roles = (role_of(route[: depth + 1]) for depth in range(len(route)))
+        yield next(filter(None, roles), "train")
+
+
+def _split_name(name: str, *, is_file: bool) -> tuple[str | None, tuple[str, ...]]:
+    path = files.unpacked_path(Path(name))
+    if not is_file or splits.parse(path.suffix)[0]:  # The suffix may be the split: news.dev.
+        return splits.parse(path.name)
+    is_data = not path.suffix or _DATA_SUFFIXES & {suffix.lower() for suffix in path.suffixes}
+    return splits.parse(path.stem) if is_data else (None, ())
+
+
+def _warn_of_held_out_names(corpus: Corpus) -> None:
+    suspects = [
+        str(source.path)
+        for source in corpus.sources
+        if set(splits.words(str(source.path.relative_to(corpus.root)))) & set(splits.HELD_OUT)
+    ]
+    if 0 < len(suspects) < len(corpus.sources):
+        notify(
+            f"Reading {some(suspects, 3)} as training text, in spite of the name. "
+            f"To hold a file out, move it to {corpus.root / 'val'}."
+        )
