@@ -42,6 +42,8 @@ class Corpus:
 
     root: Path
     sources: list[Source]
+    watched: list[Path]
+    """The files whose change makes cached ids stale: the sources, and binary files among them."""
     methods: list[str]
     """The formats and compressions that it needs, beyond text, JSON Lines and gzip."""
 
@@ -92,31 +94,37 @@ def read_table(source: Source, binary: BinaryIO) -> Iterator[Document]:
     lines = _lines(source, binary)
     if not (first := next(lines, "")):
         return
-    delimiter, header = _header(source, first)
-    column = header.index(source.text_field)
-    rows = csv.reader(lines, delimiter=delimiter, strict=True)
+    delimiter, header, column = _header(source, first)
+    padded = any(name.startswith(" ") for name in header)
+    rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=padded, strict=True)
     try:
         for row in rows:
             if not "".join(row).strip() or row == header:  # Joined files repeat their header.
                 continue
             if len(row) != len(header):
                 raise csv.Error(f"the row has {len(row)} fields and the header {len(header)}")
+            # Many TSV files quote nothing, and there a text that opens with " swallows later rows.
+            if delimiter == "\t" and "\n" in row[column] and "\t" in row[column]:
+                raise csv.Error("a quoted text seems to run over several rows")
             if row[column]:
                 yield [row[column]]
     except csv.Error as error:
         raise DataError(
             f"{source.path}, line {rows.line_num + 1}: {error}. Put a text in double quotes if it "
-            f"holds {delimiter!r}, a quote or a line break, and double the quotes inside it."
+            f"holds {delimiter!r}, a quote or a line break, and double the quotes inside it. "
+            "Or convert the file to JSON Lines."
         ) from None
 
 
-def _header(source: Source, line: str) -> tuple[str, list[str]]:
-    """The delimiter that makes the text field one of the columns, and those columns."""
+def _header(source: Source, line: str) -> tuple[str, list[str], int]:
+    """The delimiter that makes the text field one of the columns, their names, and its place."""
     is_tsv = files.unpacked_path(source.path).suffix.lower() == ".tsv"
-    for delimiter in "\t" if is_tsv else ",;\t":
+    field = source.text_field.casefold()
+    for delimiter in "\t,;" if is_tsv else ",;\t":
         header = next(csv.reader([line], delimiter=delimiter))
-        if header.count(source.text_field) == 1:
-            return delimiter, header
+        names = [name.strip().casefold() for name in header]
+        if names.count(field) == 1:
+            return delimiter, header, names.index(field)
     raise DataError(
         f"{source.path} is a table, but its first line does not name one column "
         f"'{source.text_field}': {line.strip()[:200]!r}. Name the column with `text_field`. "

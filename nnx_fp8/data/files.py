@@ -20,6 +20,7 @@ PathLike = str | os.PathLike[str]
 
 _CLUTTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir", "icon\r"}
 _RUN_MARKER = "checkpoints/.nnx-fp8"  # Every training run leaves this file in its folder.
+_HEAD = 8192
 _SMALL = 32 << 20  # Bytes that are read too quickly to be worth a shortcut.
 
 
@@ -128,17 +129,14 @@ def open_binary(path: Path, watch: Callable[[Any], Any] = lambda file: file) -> 
             yield file
 
 
-def head(path: Path) -> bytes:
-    """Enough of the start of a file, unpacked, to tell its format."""
-    with open_binary(path) as file:
-        return file.read(8192)
-
-
-def packing_of(path: Path) -> str:
-    """The name of the compression that a file's content has, or "" for none."""
+def head(path: Path) -> tuple[bytes, str]:
+    """Enough of a file's start, unpacked, to tell its format; and its compression's name or ""."""
     with reading(path), path.open("rb") as file:
-        packing = _packing(file.read(16))
-    return packing.name if packing else ""
+        start = file.read(_HEAD)
+    if (packing := _packing(start)) is None:
+        return start, ""
+    with open_binary(path) as file:
+        return file.read(_HEAD), packing.name
 
 
 def _packing(start: bytes) -> _Packing | None:

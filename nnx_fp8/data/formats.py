@@ -100,20 +100,25 @@ def identify(path: Path, head: bytes, encoding: str, *, in_folder: bool) -> Form
         return named
     if found := by_content(head):
         return found
-    named = named or (TEXT if set(_suffixes(path)) & set(TEXT.suffixes) else None)
     binary = TOKENS if path.suffix.lower() == ".bin" else BINARY
+    if in_folder and not named and is_plainly_binary(path, head, encoding):
+        return binary
     if not any(map(head.startswith, _MARKS.values())):
         text = head.decode(encoding, errors="ignore")
-        zeros = text.count("\0")
-        if zeros and in_folder and not named:
-            return binary
-        if zeros > 1 + len(head) // 100:  # Real corpora have strays. UTF-16 has one in each space.
+        # Real corpora have stray zeros. UTF-16 has one in each space.
+        if text.count("\0") > 1 + len(head) // 100:
             return ZERO_BYTES
         # A tenth of compressed bytes are control characters, and latin-1 would accept them all.
         is_utf8 = "\ufffd" not in head.decode(errors="replace")[:-1]
         if not is_utf8 and len(_CONTROL.findall(text)) > len(head) // 20:
-            return dataclasses.replace(binary, holds="records") if named else binary
+            return binary
     return named or TEXT
+
+
+def is_plainly_binary(path: Path, head: bytes, encoding: str) -> bool:
+    """Whether a file holds zeros, and its name does not say that it is text."""
+    has_zeros = "\0" in head.decode(encoding, errors="ignore")
+    return has_zeros and not {*_suffixes(path)} & {*TEXT.suffixes, *JSON_LINES.suffixes}
 
 
 def by_content(head: bytes) -> Format | None:

@@ -26,6 +26,8 @@ class _File(NamedTuple):
     path: Path
     format: formats.Format
     encoding: str
+    packing: str
+    plainly_binary: bool
 
 
 @dataclasses.dataclass
@@ -48,8 +50,7 @@ class Layout:
         found = self._by_role(root)
         train, held_out = found["train"], found["validation"] or found["test"]
         if val_root is not None:
-            given = self._by_role(val_root)
-            held_out = given["validation"] or given["test"] or given["train"]
+            held_out = self._given_held_out(root, val_root)
         elif held_out:  # A folder with splits is a packaged data set, and its README is no data.
             self.left_out += [LeftOut(path, _ABOUT) for path in train if _describes(path)]
             train = [path for path in train if not _describes(path)]
@@ -68,6 +69,13 @@ class Layout:
             corpora.append(self._corpus(val_root or root, held_out))
         _warn_of_held_out_names(corpora[0])
         return corpora
+
+    def _given_held_out(self, root: Path, val_root: Path) -> list[Path]:
+        """All of `val_root`, or only its held-out split if it also holds the training text."""
+        if not root.resolve().is_relative_to(val_root.resolve()):
+            return files.walk(val_root, self.ignore)
+        found = self._by_role(val_root)
+        return found["validation"] or found["test"] or found["train"]
 
     def _by_role(self, root: Path) -> dict[Role, list[Path]]:
         found: dict[Role, list[Path]] = {"train": [], "validation": [], "test": []}
@@ -90,18 +98,20 @@ class Layout:
             if file.format.read is None:
                 raise _refusal(file)
             sources.append(Source(file.path, file.format.read, file.encoding, self.text_field))
-        methods = {file.format.name for file in chosen}
-        methods |= {files.packing_of(file.path) for file in chosen}
+        read = {file.path for file in chosen}
+        watched = [file.path for file in found if file.path in read or file.plainly_binary]
+        methods = {name for file in chosen for name in (file.format.name, file.packing)}
         methods -= {formats.TEXT.name, formats.JSON_LINES.name, "gzip", ""}
-        return Corpus(root, sources, sorted(methods))
+        return Corpus(root, sources, watched, sorted(methods))
 
     def _identify(self, path: Path, *, in_folder: bool) -> _File:
-        head = files.head(path)
+        head, packing = files.head(path)
         encoding = formats.encoding_of(head, self.encoding or "utf-8")
         format = formats.identify(path, head, encoding, in_folder=in_folder)
         if format is formats.TEXT and head.decode(encoding, errors="ignore").startswith('{"'):
             notify(f"Reading {path} as plain text. If it is JSON Lines, name it .jsonl.")
-        return _File(path, format, encoding)
+        plainly_binary = formats.is_plainly_binary(path, head, encoding)
+        return _File(path, format, encoding, packing, plainly_binary)
 
     def _choose(self, found: list[_File]) -> list[_File]:
         reasons = _reasons_to_leave_out(found)
@@ -117,7 +127,7 @@ def _reasons_to_leave_out(found: list[_File]) -> dict[Path, str]:
     """The files that a folder can do without. It is refused if much of its text cannot be read."""
     present = {file.path for file in found}
     reasons = {}
-    for path, _, _ in found:
+    for path in [file.path for file in found]:
         if _BOOKKEEPING.fullmatch(path.name):
             reasons[path] = "a log or bookkeeping"
         elif files.unpacked_path(path) != path and files.unpacked_path(path) in present:
@@ -129,13 +139,15 @@ def _reasons_to_leave_out(found: list[_File]) -> dict[Path, str]:
     if content and not any(file.format is formats.TEXT for file in readable):
         about = [file.path for file in found if _DESCRIPTION.fullmatch(file.path.name)]
         reasons |= dict.fromkeys(about, _ABOUT)
-    if content and not readable:
+    unreadable = [file for file in content if not file.format.read]
+    if not unreadable:
+        return reasons
+    if not readable:
         raise _refusal(min(content, key=lambda file: file.format.holds == "no text"))
 
     # An original is not missed where its conversion lies beside it: a.pdf and a.txt, a.zip and a/.
     converted = {_stem(file.path) for file in readable}
     converted |= {parent for file in readable for parent in file.path.parents}
-    unreadable = [file for file in content if not file.format.read]
     missed = [file for file in unreadable if _stem(file.path) not in converted]
     prose = [file.path for file in missed if file.format.holds == "prose"]
     mostly_missed = files.total_size(prose) > files.total_size([file.path for file in readable])
@@ -159,12 +171,10 @@ def _stem(path: Path) -> Path:
 
 def _roles(root: Path, paths: list[Path]) -> Iterator[Role]:
     """The role of each file: that of the outermost folder or file on its path that has one."""
-    routes = [path.relative_to(root).parts for path in paths]
-    names = {
-        route[: depth + 1]: _split_name(part, is_file=depth == len(route) - 1)
-        for route in routes
-        for depth, part in enumerate(route)
-    }
+    routes = [path.parts[len(root.parts) :] for path in paths]
+    folders = {route[:depth] for route in routes for depth in range(1, len(route))}
+    names = {place: _split_name(place[-1], is_file=False) for place in folders}
+    names |= {route: _split_name(route[-1], is_file=True) for route in routes if route}
     trained = {(place[:-1], rest) for place, (word, rest) in names.items() if word in splits.TRAIN}
 
     def role_of(place: tuple[str, ...]) -> Role | None:
@@ -175,9 +185,9 @@ def _roles(root: Path, paths: list[Path]) -> Iterator[Role]:
             return "test" if word in splits.TEST else "validation"
         # With no training split to match, only the plainest names at the top count.
         stands_alone = not rest or word in place[-1].lower().split(".")
-        return (
-            "validation" if len(place) == 1 and word in splits.VALIDATION and stands_alone else None
-        )
+        if len(place) == 1 and word in splits.VALIDATION and stands_alone:
+            return "validation"
+        return None
 
     for route in routes:
         roles = (role_of(route[: depth + 1]) for depth in range(len(route)))
@@ -193,10 +203,11 @@ def _split_name(name: str, *, is_file: bool) -> tuple[str | None, tuple[str, ...
 
 
 def _warn_of_held_out_names(corpus: Corpus) -> None:
+    depth = len(corpus.root.parts)
     suspects = [
         str(source.path)
         for source in corpus.sources
-        if set(splits.words(str(source.path.relative_to(corpus.root)))) & set(splits.HELD_OUT)
+        if set(splits.words("/".join(source.path.parts[depth:]))) & set(splits.HELD_OUT)
     ]
     if 0 < len(suspects) < len(corpus.sources):
         notify(

@@ -165,7 +165,7 @@ def _tokenize(
     places = [[corpus.root.resolve(), layout.encoding, layout.text_field] for corpus in corpora]
     key = [places, given and given.fingerprint]
     # Naming the methods keeps out ids from a version that read the same files in another way.
-    signatures = [files.signature([source.path for source in c.sources]) for c in corpora]
+    signatures = [files.signature(corpus.watched) for corpus in corpora]
     state = cache.digest(signatures, *(method for c in corpora for method in c.methods))
     folder, info = cache.cached("text", key, state, build, checksums)
 

@@ -158,9 +158,14 @@ def test_a_table_gives_its_text_column(tmp_path, name, delimiter):
     assert read(path) == "\n\n".join(documents)
 
 
+def test_a_table_may_be_typed_with_spaces_and_capitals(tmp_path):
+    assert read(write(tmp_path / "a.csv", 'ID, Text\n1, one\n2, "a, b"\n')) == "one\n\na, b"
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
+        ('id\ttext\n1\t"I came.\n2\tI saw."\n', "line 3: .*over several rows"),
         ("id,body\n1,a\n", "one column 'text': 'id,body'.*`text_field`"),
         ("text,text\na,b\n", "one column 'text'"),
         ("id,text\n1,a\n2,b, c\n", "line 3: the row has 3 fields and the header 2"),

@@ -70,6 +70,12 @@ def test_given_held_out_data_replaces_the_folders_own():
     assert documents("data/train.txt", val_data=path) == (["train.txt"], ["val.txt"])
 
 
+def test_a_separate_held_out_folder_is_read_whole():
+    folder("train.txt", "later/a.txt", "later/val.txt")
+    held_out = documents("data/train.txt", val_data="data/later")[1]
+    assert held_out == ["later/a.txt", "later/val.txt"]
+
+
 def test_a_folder_of_only_held_out_files_is_read_whole():
     assert documents(folder("val-0.txt", "val-1.txt")) == (["val-0.txt", "val-1.txt"], [])
 

@@ -250,8 +250,11 @@ def test_the_cached_default_text_is_checked_too():
 
 def test_a_cache_entry_of_version_0_1_0_opens(poem, monkeypatch):
     poem.with_name("prose.txt").write_text("jihgfedcba")
+    poem.with_name("picture.png").write_bytes(b"\x89PNG\0")
     first = load_text(poem.parent)
-    as_version_0_1_0_wrote_it(Path(first.train.filename).parent)
+    entry = Path(first.train.filename).parent
+    as_version_0_1_0_wrote_it(entry)
+    assert json.loads((entry / "manifest.json").read_text())["state"].startswith("ddbb45964e2b603a")
     monkeypatch.setattr(corpus.Corpus, "open", lambda *_: pytest.fail("read again"))
     again = load_text(poem.parent)
     assert again.fingerprint == first.fingerprint
