@@ -149,8 +149,10 @@ class HuggingFaceTokenizer(Tokenizer):
 
 
 def _settings(name: files.PathLike, filename: str) -> dict[str, Any]:
+    if (content := _fetch(name, filename)) is None:
+        return {}
     try:
-        return json.loads(_fetch(name, filename) or "{}")
+        return json.loads(content)
     except json.JSONDecodeError as error:
         raise DataError(f"`tokenizer`: the {filename} of {name} is not JSON: {error}") from None
 

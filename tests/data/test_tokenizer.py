@@ -129,6 +129,12 @@ def test_ids_are_traced_to_their_file_though_the_tokenizer_reads_ahead(tmp_path)
     ]
 
 
+def test_an_emptied_configuration_does_not_drop_the_end_of_text_token(tmp_path):
+    (make_tokenizer(tmp_path / "model") / "tokenizer_config.json").write_text("")
+    with pytest.raises(UserError, match=r"tokenizer_config\.json.*not JSON"):
+        load_tokenizer(tmp_path / "model")
+
+
 def test_a_damaged_tokenizer_file_is_refused(tmp_path):
     path = make_tokenizer(tmp_path / "model") / "tokenizer.json"
     path.write_bytes(path.read_bytes().replace(b"<unk>", b"<\xffnk>"))
