@@ -12,7 +12,7 @@ from nnx_fp8 import hardware
 from nnx_fp8.models.config import GPTConfig, TransformerConfig
 from nnx_fp8.models.layers import annotate_linear, dropout, logits_einsum, normal, residual_init
 from nnx_fp8.recipes import Recipe
-from nnx_fp8.training.mesh import constrain, splits
+from nnx_fp8.sharding import constrain, splits
 
 
 class Positions(NamedTuple):

@@ -1,18 +1,18 @@
 """Scoring a model, and calibrating its delayed scales for serving."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 from flax import nnx
 
 import nnx_fp8 as fp8
-from nnx_fp8 import data
+from nnx_fp8.data.tasks import ImageOptions, ImageTask, Task, TextOptions, TextTask
 from nnx_fp8.errors import UserError
 from nnx_fp8.models.config import GPTConfig
 from nnx_fp8.models.loading import Source
 from nnx_fp8.models.losses import Batch
 from nnx_fp8.models.weights import Model
-from nnx_fp8.training.batches import summed
+from nnx_fp8.training.evaluation import means, total_scores
 
 # Attention over the whole context of a Llama would not fit in memory.
 _DEFAULT_CONTEXT = 1024
@@ -37,34 +37,54 @@ def held_out_batches(
     if isinstance(config, GPTConfig):
         context = min(config.context, _DEFAULT_CONTEXT) if context is None else context
         if context > config.context:
-            raise UserError(f"--context {context} exceeds the model's own, {config.context}.")
-        given = {name: value for name, value in text_options.items() if value is not None}
-        tokens = _held_out(data.load_text, source, path, tokenizer=source.tokenizer, **given)
-        return data.text_eval_batches(tokens, context=context, batch_size=batch_size)[:max_batches]
+            raise UserError(f"`context` ({context}) exceeds the model's own, {config.context}.")
+    given = {name: value for name, value in text_options.items() if value is not None}
+    if path is None:
+        task = _own_task(source, context, given)
+    else:
+        task = _task(source, {"data": path, "val_fraction": 1}, context, given)
+    return task.held_out(batch_size)[:max_batches]
+
+
+def _own_task(source: Source, context: int | None, text_options: dict[str, Any]) -> Task:
+    """The data of the run itself, provided that it is still split as it was then."""
+    try:
+        task = _task(source, dict(source.data or {}), context, text_options)
+    except UserError as error:
+        raise UserError(f"Give `data`, since {source.data_name} cannot be used: {error}") from error
+    if source.data_fingerprint not in (None, task.fingerprint):
+        raise UserError(
+            f"{task.options.data or 'The built-in data'} is not what {source.name} was trained on: "
+            f"it was {source.data_fingerprint}, and is now {task.fingerprint}. What it holds out "
+            "now may have been trained on. Put the data back, or name held-out data with `data`."
+        )
+    return task
+
+
+def _task(
+    source: Source, origin: dict[str, Any], context: int | None, text_options: dict[str, Any]
+) -> Task:
+    config, ignore = source.config, [source.folder] if source.folder else []
+    if isinstance(config, GPTConfig):
+        assert context is not None
+        options = TextOptions(**origin | text_options)
+        return TextTask(options, context=context, tokenizer=source.tokenizer, ignore=ignore)
     if source.images is None:
         raise UserError(f"{source.name} does not say what its classes are, so it cannot be scored.")
-    names, mean, std = source.images
-    shape = {"image_size": config.image_size, "channels": config.channels}
-    images = _held_out(data.load_images, source, path, class_names=names, **shape)
-    return data.image_eval_batches(images, batch_size=batch_size, mean=mean, std=std)[:max_batches]
-
-
-def _held_out(load: Callable, source: Source, path: str | None, **options: Any) -> Any:
-    if path is not None:
-        return load(path, val_fraction=1, **options).val
-    try:
-        return load(**{**(source.data or {}), **options}).val
-    except UserError as error:
-        raise UserError(f"Give --data, since {source.data_name} cannot be used: {error}") from error
+    return ImageTask(
+        ImageOptions(**origin),
+        image_size=config.image_size,
+        channels=config.channels,
+        class_names=source.images.class_names,
+        normalization=(source.images.mean, source.images.std),
+        ignore=ignore,
+    )
 
 
 def evaluate(model: Model, batches: Iterable[Batch]) -> dict[str, float]:
     """The mean `"loss"`, for a ViT the `"accuracy"`, and the `"count"` that they are means of."""
-    sums = summed(lambda model, batch: model.score(batch), batches)(model)
-    means = {"loss": sums["loss"] / sums["count"], "count": sums["count"]}
-    if "correct" in sums:
-        means["accuracy"] = sums["correct"] / sums["count"]
-    return means
+    totals = total_scores(model, batches)
+    return means(totals) | {"count": totals["count"]}
 
 
 def calibrate(model: Model, batches: Iterable[Batch]) -> None:

@@ -1,6 +1,7 @@
 """The language model: GPT-2, and by its options Llama and a mixture of experts."""
 
 import os
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +11,12 @@ from jax.typing import DTypeLike
 from nnx_fp8.errors import UserError
 from nnx_fp8.models import losses
 from nnx_fp8.models.attention import Positions, rotary_frequencies
+from nnx_fp8.models.card import Card
 from nnx_fp8.models.config import GPTConfig
 from nnx_fp8.models.layers import normal
 from nnx_fp8.models.transformer import Caches, Output, Transformer
 from nnx_fp8.recipes import Recipe, RecipeLike, resolve
-from nnx_fp8.training.mesh import annotate
+from nnx_fp8.sharding import annotate
 
 
 class GPT(nnx.Module):
@@ -55,6 +57,10 @@ class GPT(nnx.Module):
     @property
     def recipe(self) -> Recipe | None:
         return self.transformer.recipe
+
+    def checkpoint_metadata(self) -> dict[str, Any]:
+        """What `save` and `train` store for `load_run`, which could not build a subclass."""
+        return {"model": Card.of(self).to_dict()} if type(self) is GPT else {}
 
     def __call__(self, ids: jax.typing.ArrayLike) -> jax.Array:
         """Float32 logits, `[batch, tokens, vocab_size]`, for ids of `[batch, tokens]`."""

@@ -11,7 +11,7 @@ from flax.typing import Initializer
 
 from nnx_fp8.layers.norm_mlp import make_norm
 from nnx_fp8.models.config import TransformerConfig
-from nnx_fp8.training.mesh import annotate
+from nnx_fp8.sharding import annotate
 
 
 class Projection(nnx.Module):

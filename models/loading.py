@@ -8,25 +8,31 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from nnx_fp8 import training
 from nnx_fp8.data import Tokenizer, load_tokenizer
 from nnx_fp8.errors import UserError
 from nnx_fp8.models import hf_config, hf_reading
-from nnx_fp8.models.config import GPTConfig, TransformerConfig, ViTConfig
+from nnx_fp8.models.card import CONFIGS, Card
+from nnx_fp8.models.config import GPTConfig, ViTConfig
 from nnx_fp8.models.gpt import GPT
 from nnx_fp8.models.hf_preprocessing import OWN_TOKENIZER
 from nnx_fp8.models.hf_tensors import TensorTable
 from nnx_fp8.models.vit import ViT
 from nnx_fp8.models.weights import Model, Weights, blank_model, get_weights, set_weights
-from nnx_fp8.recipes import RECIPES, Recipe, RecipeLike
-from nnx_fp8.training.mesh import mesh_of
+from nnx_fp8.recipes import Recipe, RecipeLike
+from nnx_fp8.sharding import mesh_of
+from nnx_fp8.training import storage
 from nnx_fp8.training.storage import Step
 
 M = TypeVar("M")
 
-_CONFIGS: dict[str, type[TransformerConfig]] = {"gpt": GPTConfig, "vit": ViTConfig}
+NO_TOKENIZER = (
+    'It was stored without a tokenizer: pass metadata={"tokenizer": tokenizer.to_dict()} to '
+    "train() or save()."
+)
 _CLASSIFIER = ("head.kernel", "head.bias")
 # The fields that may differ between stored weights and the model that takes them.
 _FREE_FIELDS = {
@@ -51,9 +57,16 @@ class Source(abc.ABC):
     """A GPTConfig or a ViTConfig."""
     recipe: Recipe | None = None
     """The recipe that it was trained in."""
+    other_recipes: Mapping[str, Recipe | None] = {}
+    """The layers that were trained in another recipe or in none, by path."""
+    has_tokenizer = True
     images: ImageInfo | None = None
     data: Mapping[str, Any] | None = None
     """The keywords with which `load_text` or `load_images` opened a run's data."""
+    data_fingerprint: str | None = None
+    """The fingerprint that the Task of that data had during the run."""
+    folder: Path | None = None
+    """A run's folder."""
 
     @property
     @abc.abstractmethod
@@ -66,12 +79,15 @@ class Source(abc.ABC):
         return "the run's held-out split" if self.data else "the built-in data's held-out split"
 
     def load(self, recipe: RecipeLike, **changes: Any) -> Any:
-        """Builds the model in `recipe`. `changes` to its config, such as `dtype`, may be None."""
+        """Builds the model in `recipe`, where "saved" gives each layer the one it was trained in.
+
+        `changes` are to its config, such as `dtype`. Those that are None are passed over.
+        """
         changes = {field: value for field, value in changes.items() if value is not None}
         config = dataclasses.replace(self.config, **changes)
         if self._kept(config, None):
             raise UserError("A new head needs initial values: build the model, and use load_into.")
-        model = blank_model(config, recipe)
+        model = self._blank_as_saved(config) if recipe == "saved" else blank_model(config, recipe)
         self._fill(model)
         return model
 
@@ -84,6 +100,16 @@ class Source(abc.ABC):
         kept = self._kept(model.config, class_names)
         set_weights(model, self._weights(model, kept), kept)
         return [f"The classes are not those of {self.name}, so the head is new."] if kept else []
+
+    def _blank_as_saved(self, config: Any, mesh: Mesh | None = None) -> Model:
+        if self.other_recipes and config.scan_layers != self.config.scan_layers:
+            raise UserError(
+                f"{self.name} mixes recipes, and `scan_layers` would change its layers' paths. "
+                "Leave that as it was stored, or choose one recipe."
+            )
+        model = blank_model(config, self.recipe, mesh)
+        Card(config, self.recipe, self.other_recipes).mix(model)
+        return model
 
     def _fill(self, model: Model) -> None:
         self.load_into(model)
@@ -109,42 +135,48 @@ class RunSource(Source):
 
     def __init__(self, name: str, step: Step | None = None):
         self.name, self.step = name, step
-        self.metadata = training.read_metadata(name, step=step)
-        model = self.metadata.get("model") or {}
-        if model.get("type") not in _CONFIGS:
+        checkpoint = storage.find(name, step)
+        self.folder = storage.run_of(checkpoint)
+        self.metadata = storage.read_metadata(checkpoint)
+        model = self.metadata.get("model")
+        if not isinstance(model, dict) or model.get("type") not in CONFIGS:
             raise UserError(
                 f"{name} is not a run of the zoo's GPT or ViT. Build its model yourself, and fill "
                 "it with nnx_fp8.training.restore."
             )
         try:
-            self.config = _CONFIGS[model["type"]](**model["config"])
-            if fields := dict(model["recipe"] or {}):
-                self.recipe = RECIPES[fields.pop("name")](**fields)
+            card = Card.from_dict(model)
         except (TypeError, KeyError) as error:
             raise UserError(
                 f"{name} has a setting that is unknown here ({error}). Upgrade nnx-fp8."
             ) from error
-        self.data = self.metadata.get("data")
-        if images := self.metadata.get("images"):
-            self.images = ImageInfo(**images)
+        self.config, self.recipe, self.other_recipes = card.config, card.recipe, card.other_recipes
+        self.has_tokenizer = bool(self.metadata.get("tokenizer"))
+        if isinstance(self.metadata.get("data"), dict):  # Else it is a note of the user's own.
+            self.data = self.metadata["data"]
+            self.data_fingerprint = (
+                self.metadata.get("training", {}).get("settings", {}).get("data")
+            )
+        if isinstance(self.metadata.get("images"), dict):
+            self.images = ImageInfo(**self.metadata["images"])
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
-        if not self.metadata.get("tokenizer"):
-            raise UserError(f"{self.name} has no tokenizer, so it cannot read or write text.")
+        if not self.has_tokenizer:
+            raise UserError(f"{self.name} cannot read or write text. {NO_TOKENIZER}")
         return load_tokenizer(self.metadata["tokenizer"])
 
     def _fill(self, model: Model) -> None:
         """Brings the recorded scales along too, where the model is the run's own."""
         layout = ("scan_layers", "context", "vocab_size")
         same = all(getattr(model.config, f, None) == getattr(self.config, f, None) for f in layout)
-        if same and model.recipe == self.recipe:
+        if same and Card.of(model) == Card(model.config, self.recipe, self.other_recipes):
             training.restore(self.name, model, step=self.step)
         else:
             self.load_into(model)
 
     def _weights(self, model: Model, kept: Sequence[str]) -> Weights:
-        stored = blank_model(self.config, self.recipe, mesh_of(model))
+        stored = self._blank_as_saved(self.config, mesh_of(model))
         training.restore(self.name, stored, step=self.step)
         return get_weights(stored)
 
@@ -199,11 +231,11 @@ def load_run(
 
     Args:
         step: "latest" (the default), "best" or a number. `FOLDER@best` says the same.
-        recipe: Another recipe than the run's, or None for no FP8.
+        recipe: One recipe for all layers, or None for no FP8. By default each has the run's.
         dtype: Another dtype for the activations.
     """
     source = RunSource(os.fspath(path), step)
-    model = source.load(source.recipe if recipe == "saved" else recipe, dtype=dtype)
+    model = source.load(recipe, dtype=dtype)
     model.eval()
     return model
 
@@ -216,27 +248,6 @@ def from_pretrained(
     if not issubclass(cls, kind):
         raise UserError(f"{source.name} is a {kind.__name__}. Use {kind.__name__}.from_pretrained.")
     return source.load(recipe, dtype=dtype)
-
-
-def describe(
-    model: Model,
-    *,
-    tokenizer: Tokenizer | None = None,
-    images: Any = None,
-    data: Mapping[str, Any] | None = None,
-) -> dict[str, Any]:
-    """The checkpoint metadata that `load_run` needs. `images` has ImageInfo's attributes."""
-    recipe = model.recipe
-    return {
-        "model": {
-            "type": "gpt" if isinstance(model.config, GPTConfig) else "vit",
-            "config": dataclasses.asdict(model.config),
-            "recipe": recipe and {"name": recipe.name, **dataclasses.asdict(recipe)},
-        },
-        "tokenizer": tokenizer and tokenizer.to_dict(),
-        "images": images and {field: list(getattr(images, field)) for field in ImageInfo._fields},
-        "data": data and dict(data),
-    }
 
 
 def _differences(stored: Any, wanted: Any) -> list[str]:

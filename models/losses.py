@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from nnx_fp8.errors import UserError
 from nnx_fp8.models.layers import logits_einsum
-from nnx_fp8.training.mesh import constrain
+from nnx_fp8.sharding import constrain
 
 Batch = Mapping[str, jax.typing.ArrayLike]
 

@@ -22,7 +22,7 @@ from nnx_fp8.models.layers import (
     split_key,
 )
 from nnx_fp8.recipes import Recipe
-from nnx_fp8.training.mesh import constrain
+from nnx_fp8.sharding import constrain
 
 # One cache for each block: in a list, or stacked where the blocks are.
 Caches = list[KVCache] | KVCache

@@ -1,6 +1,7 @@
 """The image classifier: a vision transformer."""
 
 import os
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +11,12 @@ from jax.typing import DTypeLike
 from nnx_fp8.errors import UserError
 from nnx_fp8.models import losses
 from nnx_fp8.models.attention import Positions
+from nnx_fp8.models.card import Card
 from nnx_fp8.models.config import ViTConfig
 from nnx_fp8.models.layers import Projection, normal
 from nnx_fp8.models.transformer import Transformer
 from nnx_fp8.recipes import Recipe, RecipeLike, resolve
-from nnx_fp8.training.mesh import annotate
+from nnx_fp8.sharding import annotate
 
 
 class ViT(nnx.Module):
@@ -56,6 +58,10 @@ class ViT(nnx.Module):
     @property
     def recipe(self) -> Recipe | None:
         return self.transformer.recipe
+
+    def checkpoint_metadata(self) -> dict[str, Any]:
+        """What `save` and `train` store for `load_run`, which could not build a subclass."""
+        return {"model": Card.of(self).to_dict()} if type(self) is ViT else {}
 
     def __call__(self, images: jax.typing.ArrayLike) -> jax.Array:
         """Float32 logits, `[batch, classes]`, for normalized NHWC images."""

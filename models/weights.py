@@ -19,7 +19,7 @@ from nnx_fp8.models.config import GPTConfig, TransformerConfig, ViTConfig
 from nnx_fp8.models.gpt import GPT
 from nnx_fp8.models.vit import ViT
 from nnx_fp8.recipes import RecipeLike
-from nnx_fp8.training.mesh import create
+from nnx_fp8.sharding import create
 
 Model = GPT | ViT
 # Reads one parameter. They are read one at a time, so a host need not hold a whole model.

@@ -43,7 +43,7 @@ def accumulate(
         result = step(share, *arguments.rebuild(nodes, slices))
         if weight is not None:  # the mean over a fully masked microbatch is 0 / 0
             unweighted = result._replace(aux=None)
-            unweighted = jax.tree.map(lambda x: jnp.where(share > 0, x, 0), unweighted)
+            unweighted = jax.tree.map(lambda x: jnp.where(share == 0, 0, x), unweighted)
             result = unweighted._replace(aux=result.aux)
         after, before = nnx.state(nodes, graph=True), dict(nnx.to_flat_state(state))
         untouched.update(path for path, x in nnx.to_flat_state(after) if x is before.get(path))
@@ -120,6 +120,8 @@ def _shares(arguments: _Arguments, weight: Callable[..., Any] | None) -> jax.Arr
         return result
 
     weights = lax.map(weigh, arguments.stacks)
+    # A weight that is negative or NaN makes the loss NaN, so that the mistake is seen.
+    weights = jnp.where(weights >= 0, weights, jnp.nan)
     return jnp.where(weights == 0, 0, weights / weights.sum())
 
 
@@ -158,7 +160,7 @@ def _merge(stack: jax.Array, shares: jax.Array, rows: int) -> jax.Array:
     if not jnp.issubdtype(stack.dtype, jnp.inexact):
         return stack.sum(0)
     shares = jnp.expand_dims(shares, range(1, stack.ndim))
-    return jnp.where(shares > 0, stack * shares, 0).sum(0).astype(stack.dtype)
+    return jnp.where(shares == 0, 0, stack * shares).sum(0).astype(stack.dtype)
 
 
 def _first(stack: jax.Array) -> jax.Array:

@@ -11,6 +11,7 @@ COMMANDS = {
     "train-vit": "train a vision transformer on images, or resume that run",
     "sample": "generate text from a run or a Hugging Face model",
     "eval-model": "score one model under several recipes",
+    "diagnose": "find the layers that FP8 hurts, and the flags that spare them",
     "export": "write a run as a Hugging Face folder",
     "benchmark": "time FP8 beside its baseline and its peers",
 }

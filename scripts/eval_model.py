@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 import tyro
 
+from nnx_fp8 import terminal
 from nnx_fp8.errors import UserError
 from nnx_fp8.recipes import RECIPES, DelayedScaling, resolve
 from nnx_fp8.scripts import arguments
@@ -31,15 +32,16 @@ def eval_model(
         model: A run (FOLDER, FOLDER@best or FOLDER@1200), or a Hugging Face name or folder.
         data: Text or images to score: all of them, or their test split if they come with one.
             By default, the run's own held-out split.
-        recipes: The recipes to compare. Changes are relative to the first.
+        recipes: The recipes to compare. Changes are relative to the first. A run that mixes
+            recipes gets a further row, as trained.
         calibrate: Other data, to record delayed scales on. Adds a row with those scales frozen.
         calibration_batches: How many batches of it to record.
         context: Tokens in each window. By default the model's context, up to 1024.
         batch_size: Windows or images in a batch, which a per-tensor scale is shared by.
         batches: Score only the first so many batches.
         dtype: The dtype of activations. By default the run's own, or else float32.
-        encoding: That of text files with no byte order mark. By default, UTF-8.
-        text_field: The field of JSON Lines that holds the text. By default, "text".
+        encoding: The encoding of text files that have no byte order mark. By default, UTF-8.
+        text_field: The JSON Lines field or CSV column that holds the text. By default, "text".
     """
     from nnx_fp8.models import evaluation, open_source
 
@@ -69,12 +71,17 @@ def eval_model(
     for name, recipe in chosen.items():
         print(f"Scoring {name}...", file=sys.stderr)
         rows[name] = evaluation.evaluate(source.load(recipe, **changes), scored)
+    if source.other_recipes:
+        as_trained = source.load("saved", **changes | {"scan_layers": None})
+        rows["as trained"] = evaluation.evaluate(as_trained, scored)
     if calibration is not None:
         print("Calibrating...", file=sys.stderr)
         frozen = source.load(DelayedScaling(history_len=len(calibration)), **changes)
         evaluation.calibrate(frozen, calibration)
         rows["delayed, frozen"] = evaluation.evaluate(frozen, scored)
     _print_table(f"{model} on {data or source.data_name}", rows)
+    if not any(math.isfinite(row["loss"]) for row in rows.values()):
+        raise UserError(f"No loss is finite, so {model} has diverged. Score an earlier step.")
 
 
 def _print_table(title: str, rows: Mapping[str, Mapping[str, float]]) -> None:
@@ -94,7 +101,7 @@ def _print_table(title: str, rows: Mapping[str, Mapping[str, float]]) -> None:
             perplexity = _perplexity(row["loss"])
             cells = f"{perplexity:.2f}", f"{perplexity / _perplexity(first['loss']) - 1:+.2%}"
         table.add_row(name, f"{row['loss']:.4f}", cells[0], "" if row is first else cells[1])
-    print(f"{title}: {first['count']:,.0f} {'images' if images else 'tokens'}")
+    terminal.show(f"{title}: {first['count']:,.0f} {'images' if images else 'tokens'}")
     rich.print(table)
 
 
@@ -103,7 +110,8 @@ def _perplexity(loss: float) -> float:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    arguments.run(eval_model, argv)
+    with arguments.exit_on_signal():
+        arguments.run(eval_model, argv)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import tyro
 
+from nnx_fp8 import terminal
 from nnx_fp8.models.config import ExportFormat, GPTConfig
 from nnx_fp8.scripts import arguments
 
@@ -28,24 +29,28 @@ def export_model(
         batches: For fp8, how many batches of 4 windows to measure that change on.
     """
     from nnx_fp8.models import evaluation, exporting, open_source, weights
+    from nnx_fp8.models.loading import NO_TOKENIZER
 
     source = open_source(model)
     exporting.check_export(source.config, out.expanduser(), format)
-    tokenizer = source.tokenizer if isinstance(source.config, GPTConfig) else None
+    is_gpt = isinstance(source.config, GPTConfig)
+    tokenizer = source.tokenizer if is_gpt and source.has_tokenizer else None
     text = None
-    if format == "fp8":
+    if format == "fp8" and (tokenizer or data):
         text = evaluation.held_out_batches(source, data, batch_size=4, max_batches=batches)
     loaded = source.load(None, dtype="float32", scan_layers=True)
     loaded.eval()
     exported = exporting.export(
         loaded, out, format=format, tokenizer=tokenizer, images=source.images
     )
-    print(exported)
+    terminal.show(str(exported))
+    if is_gpt and tokenizer is None:
+        terminal.show(f"The folder has no tokenizer, as {model} has none. {NO_TOKENIZER}")
     if text is not None:
         before = evaluation.evaluate(loaded, text)
         weights.set_weights(loaded, exported.weights)
         after = evaluation.evaluate(loaded, text)
-        print(
+        terminal.show(
             f"Loss on {before['count']:,.0f} tokens of {data or source.data_name}: "
             f"{before['loss']:.4f} before, {after['loss']:.4f} with the exported weights "
             f"({after['loss'] - before['loss']:+.4f}). Activations were not quantized for this."

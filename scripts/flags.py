@@ -5,20 +5,22 @@ Every field of a group's dataclass is a flag, and a key of the config file.
 
 import dataclasses
 import difflib
+import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_origin
 
 import tyro
-import yaml
 
-from nnx_fp8.errors import UserError
+from nnx_fp8.data.tasks import DataOptions
+from nnx_fp8.errors import UserError, require
 from nnx_fp8.recipes import RECIPES, Recipe
+from nnx_fp8.scripts import config_file
+from nnx_fp8.scripts.arguments import exit_on_signal, flag, short_errors
 from nnx_fp8.training.config import OptimizerConfig, TrainConfig
 
 T = TypeVar("T")
 
-CONFIG_VERSION = 1
 DEFAULT_PRESET = "tiny"
 
 if TYPE_CHECKING:
@@ -37,6 +39,9 @@ class RunOptions:
     """A YAML or JSON file of flags, such as a run's config.yaml. The command line overrides it."""
     recipe: RecipeName = "delayed"
     """How FP8 operands are scaled. `none` is the baseline without FP8."""
+    exclude: tuple[str, ...] = ()
+    """Leave these layers out of FP8: paths or globs, such as '*.mlp.down' or
+    transformer.blocks.0. `nnx-fp8 diagnose` says which."""
     batch_size: int = 12
     """Examples in one step, over all devices and microbatches."""
     seed: int = 0
@@ -81,10 +86,6 @@ def _names(*classes: Any) -> list[str]:
     return [field.name for cls in classes for field in dataclasses.fields(cls)]
 
 
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
 # These belong to one launch: from a config file, they would pause or misjoin the next one.
 _NOT_WRITTEN = ("config", "stop_at", *_names(Cluster))
 _RECIPE_FIELDS = frozenset(_names(*RECIPES.values()))
@@ -113,25 +114,49 @@ class Flags:
             )
         return self.build(RECIPES[name]) if name in RECIPES else None
 
-    def to_yaml(self, groups: Sequence[Any], derived: Collection[str]) -> str:
-        """The text that --config reads back. What follows from the data is left to follow again."""
+    def check(self) -> None:
+        """Reports at once the mistakes that can be seen without the data or a device."""
+        for group in (RunOptions, OptimizerConfig, Cluster):
+            self.build(group)
+        self.recipe()
+        if self.build(TrainConfig).tensorboard:
+            require("tensorboardX", "tensorboard")
+
+    @property
+    def outputs(self) -> list[str]:
+        """The paths that the run writes to, which are never part of its data."""
+        out = self.build(TrainConfig).out
+        return [out] if out else []
+
+    def to_yaml(self, data: DataOptions, architecture: Any, derived: Collection[str]) -> str:
+        """The text that --config reads back. The flags `derived` from the data are left out."""
         left_out = {*_NOT_WRITTEN, *(name for name in derived if name not in self.given)}
-        sections = [{"version": CONFIG_VERSION}]
-        sections += [{k: v for k, v in vars(g).items() if k not in left_out} for g in groups if g]
-        return "\n".join(yaml.safe_dump(s, sort_keys=False, allow_unicode=True) for s in sections)
+        groups: list[Any] = [self.build(RunOptions), data.with_absolute_paths()]
+        groups += [
+            self.build(TrainConfig),
+            self.build(OptimizerConfig),
+            architecture,
+            self.recipe(),
+        ]
+        return config_file.to_text(
+            {k: v for k, v in dataclasses.asdict(group).items() if k not in left_out}
+            for group in groups
+            if group is not None
+        )
 
 
-def read_flags(
-    argv: Sequence[str],
+def run_training(
+    function: Callable[[Flags], object],
+    argv: Sequence[str] | None,
     description: str | None,
     *,
-    data: type,
+    data: type[DataOptions],
     models: Mapping[str, Any],
     schedules: Mapping[str, Mapping[str, Any]],
     fine_tuning: Mapping[str, Any],
     out: str,
-) -> Flags:
-    """Parses a training script's command line. `data` is the dataclass of its own options."""
+) -> None:
+    """Calls a training script's `function` with its flags. `data` is the options of its Task."""
 
     def preset(name: str) -> dict[str, Any]:
         return {"out": out, **vars(models[name]), **schedules[name]}
@@ -145,18 +170,29 @@ def read_flags(
         "recipe": list(RECIPES.values()),
         "cluster": [Cluster],
     }
-    parser = _Parser(groups, preset(DEFAULT_PRESET), list(models), description)
-    given = parser.parse(argv)
-    if path := given.get("config"):
-        given = _override(parser.parse_file(Path(path).expanduser()), given, preset)
-    defaults = preset(given.get("preset", DEFAULT_PRESET))
-    if given.get("init_from") and "preset" not in given:
-        defaults = {"out": out, **fine_tuning}
-    return Flags(given, defaults)
+    parser = _Parser(groups, list(models), description)
+    argv = sys.argv[1:] if argv is None else argv
+    with exit_on_signal(), short_errors(parser.names):
+        # The first pass only learns the preset, so that --help shows that one's defaults.
+        chosen = parser.parse([word for word in argv if word not in ("-h", "--help")], {})
+        shown = chosen.get("preset", DEFAULT_PRESET)
+        given = parser.parse(argv, {"preset": shown, **preset(shown)})
+        if path := given.get("config"):
+            given = _override(parser.parse_file(Path(path).expanduser()), given, preset)
+        defaults = preset(given.get("preset", DEFAULT_PRESET))
+        if given.get("init_from") and "preset" not in given:
+            defaults = {"out": out, **fine_tuning}
+        flags = Flags(given, defaults)
+        flags.check()
+
+        from nnx_fp8.scripts.devices import cached_compiles  # This imports JAX.
+
+        with cached_compiles(flags.build(Cluster)):
+            function(flags)
 
 
 def _recipe_defaults(name: str) -> dict[str, Any]:
-    return vars(RECIPES[name]()) if name in RECIPES else {}
+    return dataclasses.asdict(RECIPES[name]()) if name in RECIPES else {}
 
 
 def _override(
@@ -182,93 +218,77 @@ class _Parser:
     """Converts and type-checks single values. They are checked together once all are known."""
 
     def __init__(
-        self,
-        groups: Mapping[str, Sequence[Any]],
-        shown_defaults: Mapping[str, Any],
-        presets: Sequence[str],
-        description: str | None,
+        self, groups: Mapping[str, Sequence[Any]], presets: Sequence[str], description: str | None
     ) -> None:
-        self._description = (
-            f"{description}\nThe defaults shown are those of --preset {DEFAULT_PRESET}."
-        )
+        self._description = f"{description}\nThe defaults shown are those of the chosen --preset."
         self._types = {
             field.name: field.type
             for classes in groups.values()
             for cls in classes
             for field in dataclasses.fields(cls)
         } | {"preset": Literal[tuple(presets)]}
-        self._schema = dataclasses.make_dataclass(
-            "Flags", [(name, self._group(cs, shown_defaults)) for name, cs in groups.items()]
-        )
+        self.names = self._types.keys()
+        self._groups = {name: self._unchecked(classes) for name, classes in groups.items()}
+        self._schema = dataclasses.make_dataclass("Flags", self._groups.items())
 
-    def _group(self, classes: Sequence[Any], defaults: Mapping[str, Any]) -> type:
+    def _unchecked(self, classes: Sequence[Any]) -> type:
         """A subclass, so that the fields keep their docstrings, but one that checks nothing."""
-        fields: dict[str, Any] = {}
+        defaults: dict[str, Any] = {}
         for cls in classes:
             for field in dataclasses.fields(cls):
-                fields.setdefault(field.name, defaults.get(field.name, field.default))
+                defaults.setdefault(field.name, field.default)
+        about = classes[0].__doc__ if len(classes) == 1 else "Each applies to some or all recipes."
         return dataclasses.make_dataclass(
             classes[0].__name__,
-            [(name, self._types[name], default) for name, default in fields.items()],
+            [(name, self._types[name], default) for name, default in defaults.items()],
             bases=tuple(classes),
-            namespace={"__post_init__": lambda self: None, "__doc__": self._group_help(classes)},
+            namespace={"__post_init__": lambda self: None, "__doc__": about},
             frozen=True,
             kw_only=True,
         )
 
-    @staticmethod
-    def _group_help(classes: Sequence[Any]) -> str:
-        return classes[0].__doc__ if len(classes) == 1 else "Each applies to some or all recipes."
-
-    def parse(self, argv: Sequence[str]) -> dict[str, Any]:
+    def parse(self, argv: Sequence[str], defaults: dict[str, Any]) -> dict[str, Any]:
         """The values of the flags that occur in `argv`."""
+        words = [word.partition("=")[0].replace("_", "-") for word in argv]
+        if words.count("--exclude") > 1:  # The last one would silently replace the others.
+            raise UserError("Give --exclude once, followed by all of its layers.")
+        preset = Flags({}, defaults)
         parsed: Any = tyro.cli(
             self._schema,
             args=argv,
+            default=self._schema(*map(preset.build, self._groups.values())),
             description=self._description,
             config=(tyro.conf.OmitArgPrefixes,),
         )
-        words = {word.partition("=")[0].replace("_", "-") for word in argv}
         return {
             name: value
             for group in vars(parsed).values()
             for name, value in vars(group).items()
-            if words & {flag(name), flag(f"no_{name}")}
+            if flag(name) in words or flag(f"no_{name}") in words
         }
 
     def parse_file(self, path: Path) -> dict[str, Any]:
         """A file's keys go through the same parser as the flags that they stand for."""
         argv = []
-        for key, value in _read_config(path).items():
-            name = str(key).replace("-", "_")
-            if name not in self._types or name == "config":
-                close = difflib.get_close_matches(name, self._types.keys() - {"config"}, n=1)
-                hint = f"Did you mean {close[0]!r}?" if close else "Its keys are those of --help."
-                raise UserError(f"{path} has the unknown key {key!r}. {hint}")
-            is_switch = self._types[name] is bool
-            if isinstance(value, dict | list) or is_switch != isinstance(value, bool):
-                wanted = "true or false" if is_switch else f"one value, as after {flag(name)}"
-                raise UserError(f"In {path}, {key} must be {wanted}, not {value!r}.")
-            switch = flag(name if value else f"no_{name}")
-            argv.append(switch if is_switch else f"{flag(name)}={value}")
+        for key, value in config_file.read(path).items():
+            argv += self._as_arguments(path, str(key), value)
         try:
-            return self.parse(argv)
+            return self.parse(argv, {})
         except SystemExit:
             raise UserError(f"The value above is from {path}. Correct it there.") from None
 
-
-def _read_config(path: Path) -> dict[Any, Any]:
-    try:
-        values = yaml.safe_load(path.read_bytes())
-    except OSError as error:
-        raise UserError(f"Cannot read --config {path}: {error.strerror}.") from error
-    except yaml.YAMLError as error:
-        raise UserError(f"--config {path} is neither YAML nor JSON: {error}") from error
-    if not isinstance(values, dict):
-        raise UserError(f"--config {path} must hold lines such as `learning_rate: 3e-4`.")
-    if str(version := values.pop("version", CONFIG_VERSION)) != str(CONFIG_VERSION):
-        raise UserError(
-            f"{path} has version {version!r}, and this nnx-fp8 reads version {CONFIG_VERSION}. "
-            "Upgrade nnx-fp8."
-        )
-    return values
+    def _as_arguments(self, path: Path, key: str, value: Any) -> list[str]:
+        name = key.replace("-", "_")
+        if name not in self.names or name == "config":
+            close = difflib.get_close_matches(name, self.names - {"config"}, n=1)
+            hint = f"Did you mean {close[0]!r}?" if close else "Its keys are those of --help."
+            raise UserError(f"{path} has the unknown key {key!r}. {hint}")
+        if isinstance(value, list) and get_origin(self._types[name]) is tuple:
+            return [flag(name), *map(str, value)]
+        is_switch = self._types[name] is bool
+        if isinstance(value, dict | list) or is_switch != isinstance(value, bool):
+            wanted = "true or false" if is_switch else f"one value, as after {flag(name)}"
+            raise UserError(f"In {path}, {key} must be {wanted}, not {value!r}.")
+        if is_switch:
+            return [flag(name if value else f"no_{name}")]
+        return [f"{flag(name)}={value}"]

@@ -6,9 +6,9 @@ from typing import Annotated, Literal
 
 import tyro
 
+from nnx_fp8 import terminal
 from nnx_fp8.errors import UserError
 from nnx_fp8.models.config import GPTConfig
-from nnx_fp8.recipes import resolve
 from nnx_fp8.scripts import arguments
 
 
@@ -36,28 +36,36 @@ def sample(
         recipe: An FP8 recipe, or none. By default the run's own, and none for Hugging Face models.
         dtype: The dtype of activations. By default the run's own, or else float32.
     """
+    from nnx_fp8.data import load_tokenizer
     from nnx_fp8.models import open_source, stream_text
+    from nnx_fp8.models.loading import NO_TOKENIZER
 
     source = open_source(model)
     if not isinstance(source.config, GPTConfig):
         raise UserError(f"{model} classifies images. Only a GPT can continue a prompt.")
-    length, context = len(source.tokenizer.encode(prompt)), source.config.context
+    if source.has_tokenizer:
+        tokenizer = source.tokenizer
+    else:
+        terminal.show(f"{model} reads and writes ids as numbers. {NO_TOKENIZER}", sys.stderr)
+        tokenizer = load_tokenizer({"kind": "ids", "vocab_size": source.config.vocab_size})
+    length, context = len(tokenizer.encode(prompt)), source.config.context
     if length > context:
         print(
             f"The prompt has {length:,} tokens, and the model sees only the last {context:,}.",
             file=sys.stderr,
         )
-    gpt = source.load(source.recipe if recipe is None else resolve(recipe), dtype=dtype)
+    gpt = source.load("saved" if recipe is None else recipe, dtype=dtype)
     sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
-    pieces = stream_text(gpt, source.tokenizer, prompt, tokens, **sampling)
-    print(prompt, end="", flush=True)
+    pieces = stream_text(gpt, tokenizer, prompt, tokens, **sampling)
+    print(terminal.printable(prompt), end="", flush=True)
     for piece in pieces:
-        print(piece, end="", flush=True)
+        print(terminal.printable(piece), end="", flush=True)
     print()
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    arguments.run(sample, argv)
+    with arguments.exit_on_signal():
+        arguments.run(sample, argv)
 
 
 if __name__ == "__main__":

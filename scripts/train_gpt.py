@@ -1,147 +1,101 @@
 """Trains a GPT in FP8 on text. The same command again resumes the run."""
 
 import dataclasses
-import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
+from nnx_fp8.data.tasks import TextOptions, TextTask
 from nnx_fp8.errors import UserError
 from nnx_fp8.models.config import GPT_PRESETS, GPTConfig
-from nnx_fp8.scripts.arguments import short_errors
-from nnx_fp8.scripts.flags import Flags, read_flags
+from nnx_fp8.scripts.flags import Flags, RunOptions, run_training
 from nnx_fp8.scripts.presets import GPT_FINE_TUNING, GPT_SCHEDULES
+from nnx_fp8.training.config import OptimizerConfig, TrainConfig
 
-
-@dataclasses.dataclass(frozen=True)
-class TextOptions:
-    """The text, which also decides --vocab-size."""
-
-    data: str | None = None
-    """A text or JSON Lines file, gzipped or not, a folder of them, nanoGPT's train.bin, or
-    `tinyshakespeare`. None: Python's language reference."""
-    val_data: str | None = None
-    """Held-out text. None: the end of --data."""
-    val_fraction: float = 0.1
-    """How much of --data to hold out without --val-data."""
-    tokenizer: str = "char"
-    """`char`, `byte`, or a Hugging Face name or folder. --init-from brings its own."""
-    encoding: str | None = None
-    """That of files with no byte order mark. None: UTF-8."""
-    text_field: str = "text"
-    """The field of JSON Lines that holds the text."""
-    eval_batches: int | None = None
-    """Evaluate on only the first so many batches. None: on all held-out text."""
-    sample_tokens: int = 300
-    """Length of the sample that ends the run. 0: none."""
+if TYPE_CHECKING:
+    from nnx_fp8.models.loading import Source
 
 
 def train_gpt(flags: Flags) -> None:
     # Imported here so that --help does not wait for JAX.
     import jax
+    from flax import nnx
 
-    from nnx_fp8 import data, models
-    from nnx_fp8.scripts.job import Job, cached_compiles
-    from nnx_fp8.training.processes import say
+    from nnx_fp8.models import GPT, stream_text
+    from nnx_fp8.scripts import devices, launch
+    from nnx_fp8.sharding import create
+    from nnx_fp8.training import evaluation, processes, train
+    from nnx_fp8.training.optimizer import adamw
 
-    job = Job(flags)
-    options, config = flags.build(TextOptions), job.model_config(GPTConfig)
-    if job.source and "context" not in flags.given:  # A pretrained one may be far too long.
-        config = dataclasses.replace(config, context=min(config.context, 1024))
-    inherited = job.source and job.source.tokenizer
-    text = data.load_text(
-        options.data,
-        val_data=options.val_data,
-        val_fraction=options.val_fraction,
-        tokenizer=options.tokenizer
-        if "tokenizer" in flags.given
-        else inherited or options.tokenizer,
-        encoding=options.encoding,
-        text_field=options.text_field,
+    options, config, recipe = flags.build(RunOptions), flags.build(TrainConfig), flags.recipe()
+    mesh = devices.find_mesh(flags)
+    source = launch.open_init_from(flags, GPTConfig)
+    task, architecture = open_text(flags, source)
+    batches, held_out = launch.batches(flags, task, mesh)
+    settings = launch.fixed_settings(flags, task, architecture)
+
+    model = create(lambda: GPT(architecture, recipe, rngs=nnx.Rngs(options.seed)), mesh=mesh)
+    launch.exclude_layers(model, options.exclude)
+    chain = adamw(flags.build(OptimizerConfig), config.steps)
+    optimizer = create(lambda model: nnx.Optimizer(model, chain, wrt=nnx.Param), model, mesh=mesh)
+    launch.prepare(flags, model, optimizer, source, task)
+
+    derived = ["vocab_size", "tokenizer"] if source else ["vocab_size"]
+    result = train(
+        model,
+        optimizer,
+        GPT.loss,  # The mean cross-entropy of the next token.
+        batches,
+        config,
+        evaluate=lambda model: evaluation.means(evaluation.total_scores(model, held_out)),
+        microbatch_weight=task.microbatch_weight,
+        throughput=(task.unit, options.batch_size * task.units_per_example),
+        settings=settings,
+        metadata=task.metadata,
+        files={"config.yaml": flags.to_yaml(task.options, architecture, derived)},
     )
-    if inherited and text.tokenizer.fingerprint != inherited.fingerprint:
+
+    finished_now = result.history and result.step == config.steps
+    length = task.options.sample_tokens
+    if finished_now and length > 0 and jax.process_count() == 1:
+        pieces = stream_text(model, task.tokenizer, "", length, temperature=0.8, seed=options.seed)
+        processes.say("\nA sample:\n" + "".join(pieces))
+
+
+def open_text(flags: Flags, source: "Source | None") -> tuple[TextTask, GPTConfig]:
+    """The text, and the model of --preset or --init-from with a vocabulary that fits it."""
+    architecture = flags.build(GPTConfig, source.config if source else None)
+    if source and "context" not in flags.given:  # A pretrained one may be far too long.
+        architecture = dataclasses.replace(architecture, context=min(architecture.context, 1024))
+    task = TextTask(
+        flags.build(TextOptions),
+        context=architecture.context,
+        tokenizer=source.tokenizer if source and "tokenizer" not in flags.given else None,
+        ignore=flags.outputs,
+    )
+    if source and task.tokenizer.fingerprint != source.tokenizer.fingerprint:
         raise UserError("--tokenizer is not the one that --init-from learned. Drop --tokenizer.")
-    config = _fit_vocabulary(
-        config, text.tokenizer, fixed=job.source or "vocab_size" in flags.given
-    )
-
-    batch_size = job.options.batch_size
-    dataset = data.text_batches(
-        text.train,
-        context=config.context,
-        batch_size=batch_size,
-        seed=job.options.seed,
-        shard=job.shard,
-    )
-    eval_batches = data.text_eval_batches(
-        text.val,
-        context=config.context,
-        batch_size=job.eval_batch_size,
-        max_batches=options.eval_batches,
-        shard=job.shard,
-    )
-    say(
-        f"{len(text.train):,} tokens to train on and {len(text.val):,} held out, "
-        f"from a vocabulary of {text.tokenizer.vocab_size:,}."
-    )
-
-    with cached_compiles():
-        model = job.fit(
-            models.GPT,
-            config,
-            dataset,
-            eval_batches,
-            data_options=options,
-            data_settings={
-                "data": f"{len(text.train)} + {len(text.val)} tokens, {text.fingerprint[:16]}",
-                "tokenizer": f"{text.tokenizer.vocab_size} ids, {text.tokenizer.fingerprint[:16]}",
-                "eval_batches": options.eval_batches,
-            },
-            derived=["vocab_size", "tokenizer"] if inherited else ["vocab_size"],
-            throughput=("tokens", batch_size * config.context),
-            tokenizer=text.tokenizer,
-        )
-        if model is not None and options.sample_tokens > 0 and jax.process_count() == 1:
-            pieces = models.stream_text(
-                model,
-                text.tokenizer,
-                "",
-                options.sample_tokens,
-                temperature=0.8,
-                seed=job.options.seed,
-            )
-            _print_sample("".join(pieces))
-
-
-def _fit_vocabulary(config: GPTConfig, tokenizer: Any, *, fixed: object) -> GPTConfig:
-    if not fixed:
-        return dataclasses.replace(config, vocab_size=tokenizer.vocab_size)
-    if config.vocab_size < tokenizer.vocab_size:
+    ids = task.tokenizer.vocab_size
+    if not source and "vocab_size" not in flags.given:
+        architecture = dataclasses.replace(architecture, vocab_size=ids)
+    if architecture.vocab_size < ids:
         raise UserError(
-            f"The tokenizer has {tokenizer.vocab_size} ids, but the model's vocab_size is "
-            f"{config.vocab_size}. Drop --vocab-size, or use the model's own tokenizer."
+            f"The tokenizer has {ids} ids, but the model's vocab_size is "
+            f"{architecture.vocab_size}. Drop --vocab-size, or use the model's own tokenizer."
         )
-    return config
-
-
-def _print_sample(text: str) -> None:
-    # An untrained model draws control characters, and not every terminal has every letter.
-    shown = "".join(c if c.isprintable() or c in "\n\t" else "?" for c in text)
-    encoding = sys.stdout.encoding or "utf-8"
-    print("\nA sample:\n" + shown.encode(encoding, "replace").decode(encoding))
+    return task, architecture
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    with short_errors():
-        flags = read_flags(
-            sys.argv[1:] if argv is None else argv,
-            __doc__,
-            data=TextOptions,
-            models=GPT_PRESETS,
-            schedules=GPT_SCHEDULES,
-            fine_tuning=GPT_FINE_TUNING,
-            out="runs/gpt",
-        )
-        train_gpt(flags)
+    run_training(
+        train_gpt,
+        argv,
+        __doc__,
+        data=TextOptions,
+        models=GPT_PRESETS,
+        schedules=GPT_SCHEDULES,
+        fine_tuning=GPT_FINE_TUNING,
+        out="runs/gpt",
+    )
 
 
 if __name__ == "__main__":

@@ -14,13 +14,21 @@ import orbax.checkpoint.experimental.v1 as ocp
 from flax import nnx
 
 import nnx_fp8 as fp8
+from nnx_fp8.sharding import annotate
 from nnx_fp8.training import TrainConfig, storage, train
-from nnx_fp8.training.mesh import annotate
 
 SCRIPTS = Path(__file__).parents[1] / "scripts"
 SMALL_GPT = shlex.split(
     "--layers 1 --heads 2 --width 16 --context 8 --batch-size 4 --eval-batches 2 --sample-tokens 0"
 )
+
+
+def compile_quickly():
+    """For a module's fixture, which runs before conftest.py sets this for the module's first test.
+
+    Optimized machine code rounds otherwise, so the fixture's run would differ from the tests'.
+    """
+    jax.config.update("jax_disable_most_optimizations", True)
 
 
 def fixed(scale):
@@ -112,3 +120,12 @@ def records(run):
 
 def train_gpt_command(*flags):
     return [sys.executable, str(SCRIPTS / "train_gpt.py"), *SMALL_GPT, *map(str, flags)]
+
+
+def rewrite_metadata(run, edit):
+    """Lets `edit` change the metadata of the newest checkpoint, which stays whole."""
+    folder = storage.find(run)
+    metadata = storage.read_metadata(folder)
+    edit(metadata)
+    folder.rename(storage.unfinished(folder)).joinpath("manifest.json").unlink()
+    storage.commit(folder, json.dumps(metadata))

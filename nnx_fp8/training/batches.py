@@ -1,18 +1,15 @@
 """From a Grain dataset to arrays on the mesh, and back to the same place after a restart."""
 
-import math
-from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 import grain
 import jax
 import numpy as np
-from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from nnx_fp8.errors import UserError
-from nnx_fp8.training import processes
-from nnx_fp8.training.mesh import LOGICAL_AXES, mesh_of, splits
+from nnx_fp8.sharding import LOGICAL_AXES, splits
+from nnx_fp8.training import positions, processes
 
 Dataset: TypeAlias = grain.MapDataset | grain.IterDataset | grain.DataLoader
 
@@ -96,36 +93,22 @@ class Batches:
     def position(self) -> list[Any]:
         """One state if all processes have the same, as those of a MapDataset do; else one each."""
         state = self._iterator.get_state()
-        states = processes.gather({"utf8": state.decode()} if isinstance(state, bytes) else state)
+        states = processes.gather(positions.encode(state))
         return states[:1] if all(state == states[0] for state in states) else states
 
-    def seek(self, position: list[Any]) -> None:
+    def seek(self, position: list[Any], version: int) -> None:
+        """Goes to what `position()` gave when `positions.VERSION` was `version`."""
         if len(position) not in (1, jax.process_count()):
             raise UserError(
                 f"This run's dataset has a position of its own in each of {len(position)} "
                 "processes. Resume it with that many."
             )
         state = position[jax.process_index() % len(position)]
-        self._iterator.set_state(state["utf8"].encode() if list(state) == ["utf8"] else state)
+        if version == 1:
+            self._iterator.set_state(positions.decode_untagged(state, self._iterator.get_state()))
+        else:
+            self._iterator.set_state(positions.decode(state))
 
     def close(self) -> None:
         if hasattr(self._iterator, "close"):
             self._iterator.close()
-
-
-def summed(
-    score: Callable[[Any, Any], dict[str, jax.Array]], batches: Iterable[Any]
-) -> Callable[[nnx.Module], dict[str, float]]:
-    """A function of a model that adds up `score(model, batch)` over `batches`."""
-
-    @jax.jit(static_argnums=0)
-    def run(graphdef: nnx.GraphDef, state: nnx.State, batch: Any) -> dict[str, jax.Array]:
-        return score(nnx.merge(graphdef, state), batch)
-
-    def total(model: nnx.Module) -> dict[str, float]:
-        mesh = mesh_of(model)
-        graphdef, state = nnx.split(model, graph=True)
-        scores = jax.device_get([run(graphdef, state, to_mesh(batch, mesh)) for batch in batches])
-        return {name: math.fsum(float(s[name]) for s in scores) for name in scores[0]}
-
-    return total

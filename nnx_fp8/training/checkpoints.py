@@ -9,13 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import orbax.checkpoint.experimental.v1 as ocp
 from flax import nnx
 
 from nnx_fp8.errors import UserError
 from nnx_fp8.scaling.meta import Fp8Meta
-from nnx_fp8.training import processes, storage
+from nnx_fp8.training import arrays, processes, storage
+from nnx_fp8.training.entries import Entry, entries_of, map_entries
 from nnx_fp8.training.storage import PathLike, Step
 
 # State that a model may gain or lose between a save and a restore. All else must match.
@@ -55,7 +54,8 @@ def save(
         model: Any NNX model. All its state is saved: parameters, metas, statistics and RNGs.
         optimizer: Its optimizer, to save that too.
         step: The checkpoint's number. By default the optimizer's count of updates, or else 0.
-        metadata: Anything JSON-able, for `read_metadata`.
+        metadata: Anything JSON-able, for `read_metadata`. A model of the zoo adds its own
+            description. Give a GPT its tokenizer with `{"tokenizer": tokenizer.to_dict()}`.
 
     Returns:
         The checkpoint's own folder.
@@ -82,7 +82,9 @@ def start_save(
         kind: [name for name, entry in entries["model"].items() if isinstance(entry.owner, cls)]
         for kind, cls in _OPTIONAL.items()
     }
-    text = encode_metadata(metadata, step=step, optional=optional)
+    # This is how the zoo's models describe themselves, since the library does not import them.
+    description: dict[str, Any] = getattr(model, "checkpoint_metadata", dict)()
+    text = encode_metadata({**description, **metadata}, step=step, optional=optional)
     partial = storage.unfinished(folder).absolute()
 
     def prepare() -> None:
@@ -95,7 +97,7 @@ def start_save(
     def finish() -> None:
         try:
             with storage.writing(folder):
-                response.result()
+                finish_writing()
                 if processes.is_leader():
                     storage.commit(folder, text)
         except UserError:
@@ -103,12 +105,12 @@ def start_save(
             raise
 
     processes.on_leader(prepare)
-    arrays = {
-        item: {name: _as_stored(entry.value) for name, entry in named.items()}
+    items = {
+        item: {name: entry.stored() for name, entry in named.items()}
         for item, named in entries.items()
     }
-    with storage.writing(folder), jax.set_mesh(None):
-        response = ocp.save_checkpointables_async(partial / storage.ARRAYS, arrays)
+    with storage.writing(folder):
+        finish_writing = arrays.start_writing(partial, items)
     return finish
 
 
@@ -149,9 +151,8 @@ def restore(
 def load(folder: Path, model: nnx.Module, optimizer: nnx.Optimizer | None) -> Restored:
     """`restore` from a folder that has been checked."""
     metadata = storage.read_metadata(folder)
-    path = (folder / storage.ARRAYS).absolute()
     entries = _entries(model, optimizer)
-    stored = ocp.checkpointables_metadata(path).metadata
+    stored = arrays.describe(folder)
     if optimizer is not None and "optimizer" not in stored:
         raise UserError(f"{folder} was saved without an optimizer. Restore the model alone.")
     renamed = _stored_meta_names(entries["model"], metadata["optional"]["meta"])
@@ -162,21 +163,14 @@ def load(folder: Path, model: nnx.Module, optimizer: nnx.Optimizer | None) -> Re
 
     targets = {
         item: {
-            name: _target(named[name], saved)
-            for name, saved in stored[item].items()
-            if name in named
+            name: named[name].target(saved) for name, saved in stored[item].items() if name in named
         }
         for item, named in entries.items()
     }
-    context = ocp.Context()
-    context.pytree.loading.partial_load = True
-    with context, jax.set_mesh(None):
-        arrays = ocp.load_checkpointables(path, {item: t for item, t in targets.items() if t})
-        for own_name, stored_name in renamed.items():
-            arrays["model"][own_name] = arrays["model"].pop(stored_name)
-        for item, node in (("model", model), ("optimizer", optimizer)):
-            if node is not None:
-                _fill(node, arrays.get(item, {}))
+    loaded = arrays.read(folder, targets)
+    for item, node in (("model", model), ("optimizer", optimizer)):
+        if node is not None:
+            _fill(node, entries[item], loaded.get(item, {}))
 
     ours, theirs = entries["model"], stored["model"]
     restored = Restored(
@@ -194,55 +188,12 @@ def load(folder: Path, model: nnx.Module, optimizer: nnx.Optimizer | None) -> Re
     return restored
 
 
-@dataclasses.dataclass(frozen=True)
-class _Entry:
-    """One array, or in an abstract model its shape, and the Variable that holds it."""
-
-    value: Any
-    owner: Any
-
-    @property
-    def stored_type(self) -> Any:
-        if _is_key(self.value):
-            return jax.eval_shape(jax.random.key_data, self.value)
-        return self.value
-
-    @property
-    def sharding(self) -> jax.sharding.Sharding:
-        sharding = getattr(self.value, "sharding", None)
-        if sharding is None or isinstance(
-            getattr(sharding, "mesh", None), jax.sharding.AbstractMesh
-        ):
-            return jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
-        return sharding
+def _entries(model: nnx.Module, optimizer: nnx.Optimizer | None) -> dict[str, dict[str, Entry]]:
+    nodes = {"model": model, "optimizer": optimizer}
+    return {item: entries_of(node) for item, node in nodes.items() if node is not None}
 
 
-def _map_entries(f: Callable[[str, _Entry], Any], node: Any) -> nnx.State:
-    """A node's state, with each array replaced by `f(name, entry)`."""
-
-    def visit(path: Sequence[Any], owner: Any) -> Any:
-        def apply(inner: Sequence[Any], value: Any) -> Any:
-            value = value if hasattr(value, "shape") else jnp.asarray(value)
-            # The first key leads into the Variable; any others, into a pytree that it holds.
-            name = jax.tree_util.keystr((*path, *inner[1:]), simple=True, separator="/")
-            # Orbax refuses an empty array, and there is nothing in one to keep.
-            return f(name, _Entry(value, owner)) if value.size else value
-
-        return jax.tree.map_with_path(apply, owner)
-
-    state = nnx.state(node, graph=True)
-    return jax.tree.map_with_path(visit, state, is_leaf=lambda x: isinstance(x, nnx.Variable))
-
-
-def _entries(model: nnx.Module, optimizer: nnx.Optimizer | None) -> dict[str, dict[str, _Entry]]:
-    entries: dict[str, dict[str, _Entry]] = {}
-    for item, node in (("model", model), ("optimizer", optimizer)):
-        if node is not None:
-            _map_entries(entries.setdefault(item, {}).setdefault, node)
-    return entries
-
-
-def _stored_meta_names(ours: dict[str, _Entry], stored: Sequence[str]) -> dict[str, str]:
+def _stored_meta_names(ours: dict[str, Entry], stored: Sequence[str]) -> dict[str, str]:
     """The stored names of the metas that a built layer and a converted one keep in other places.
 
     The first has `layer/input_meta`, and the second `layer/dot_general/input_meta`.
@@ -262,7 +213,7 @@ def _stored_meta_names(ours: dict[str, _Entry], stored: Sequence[str]) -> dict[s
 
 
 def _check_fit(
-    folder: Path, item: str, ours: dict[str, _Entry], theirs: dict[str, Any], droppable: set[str]
+    folder: Path, item: str, ours: dict[str, Entry], theirs: Mapping[str, Any], droppable: set[str]
 ) -> None:
     def describe(x: Any) -> str:
         return f"{x.dtype}{list(x.shape)}"
@@ -272,11 +223,9 @@ def _check_fit(
         if name not in theirs:
             if not isinstance(entry.owner, tuple(_OPTIONAL.values())):
                 missing.append(name)
-            continue
-        wanted, saved = entry.stored_type, theirs[name]
-        axes = slice(-1 if isinstance(entry.owner, Fp8Meta) else None)
-        if wanted.shape[axes] != saved.shape[axes] or wanted.dtype != saved.dtype:
-            different.append(f"{name} is {describe(saved)} there and {describe(wanted)} here")
+        elif not entry.fits(theirs[name]):
+            there, here = describe(theirs[name]), describe(entry.stored_type)
+            different.append(f"{name} is {there} there and {here} here")
     problems = {
         "Missing from the checkpoint": missing,
         f"Missing from the {item}": [n for n in theirs if n not in ours and n not in droppable],
@@ -289,35 +238,10 @@ def _check_fit(
         )
 
 
-def _target(entry: _Entry, saved: Any) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(saved.shape, saved.dtype, sharding=entry.sharding)
-
-
-def _fill(node: Any, arrays: dict[str, jax.Array]) -> None:
-    def value(name: str, entry: _Entry) -> Any:
-        old, new = entry.value, arrays.get(name)
-        if isinstance(entry.owner, Fp8Meta):
-            if new is None:  # What it holds was recorded for the weights that are being replaced.
-                return jnp.zeros(old.shape, old.dtype, device=entry.sharding)
-            return new if new.shape == old.shape else _resize(new, old.shape[-1])
-        if new is None:
-            return old
-        return jax.random.wrap_key_data(new, dtype=old.dtype) if _is_key(old) else new
-
-    nnx.update(node, _map_entries(value, node))
-
-
-def _resize(history: jax.Array, length: int) -> jax.Array:
-    padding = max(length - history.shape[-1], 0)
-    return jnp.pad(history[..., :length], [(0, 0)] * (history.ndim - 1) + [(0, padding)])
-
-
-def _is_key(x: Any) -> bool:
-    return jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
-
-
-def _as_stored(x: Any) -> Any:
-    return jax.random.key_data(x) if _is_key(x) else x
+def _fill(node: Any, entries: Mapping[str, Entry], loaded: Mapping[str, Any]) -> None:
+    by_keys = {entry.keys: loaded.get(name) for name, entry in entries.items()}
+    with jax.set_mesh(None):
+        nnx.update(node, map_entries(lambda entry: entry.restored(by_keys[entry.keys]), node))
 
 
 def _some(names: Sequence[str], limit: int = 3) -> str:

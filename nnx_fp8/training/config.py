@@ -7,8 +7,6 @@ from typing import Literal
 
 from nnx_fp8.errors import UserError
 
-MESH_AXES = ("data", "fsdp", "tensor")
-
 
 @dataclasses.dataclass(frozen=True)
 class TrainConfig:
@@ -60,6 +58,10 @@ class TrainConfig:
         elif self.tensorboard:
             raise UserError("TensorBoard needs a folder to write to: set `out`.")
 
+    def is_due(self, step: int, every: int | None) -> bool:
+        """Whether something done every so many steps is done after `step`, as after the last."""
+        return every is not None and (step % every == 0 or step == self.steps)
+
 
 @dataclasses.dataclass(frozen=True)
 class OptimizerConfig:
@@ -97,28 +99,3 @@ class OptimizerConfig:
         ):
             if not valid:
                 raise UserError(f"{name} must be {wanted}, not {getattr(self, name)}.")
-
-
-def parse_mesh(spec: str, devices: int, *, use_all: bool = False) -> dict[str, int]:
-    """The size of every mesh axis, from a text such as "data=2,fsdp=-1"."""
-    given: dict[str, int] = {}
-    for part in spec.split(","):
-        axis, _, size = (text.strip() for text in part.partition("="))
-        valid = size == "-1" or (size.isdecimal() and int(size) > 0)
-        if axis not in MESH_AXES or axis in given or not valid:
-            raise UserError(
-                f"Cannot read {part!r} in the mesh {spec!r}. Give each of {', '.join(MESH_AXES)} "
-                "at most once, with a size, as in data=2,fsdp=4."
-            )
-        given[axis] = int(size)
-    if list(given.values()).count(-1) > 1:
-        raise UserError(f"Only one size may be -1 in the mesh {spec!r}.")
-    rest = max(devices // abs(math.prod(given.values())), 1)
-    sizes = {axis: rest if given.get(axis) == -1 else given.get(axis, 1) for axis in MESH_AXES}
-    needed = math.prod(sizes.values())
-    if needed > devices or (use_all and needed != devices):
-        raise UserError(
-            f"The mesh {spec!r} is for {needed} devices, and there are {devices}. "
-            f"Choose sizes whose product is {devices}."
-        )
-    return sizes

@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM as requests to save and stop."""
+"""Ctrl-C, SIGTERM and SIGHUP as requests to save and stop."""
 
 import contextlib
 import os
@@ -6,6 +6,14 @@ import signal
 import threading
 from collections.abc import Iterator
 from typing import Any
+
+
+def stop_signals() -> list[signal.Signals]:
+    """The signals that ask a run to stop. Under `nohup`, SIGHUP is not one of them."""
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        numbers.append(signal.SIGHUP)
+    return numbers
 
 
 class Interrupts:
@@ -19,7 +27,7 @@ class Interrupts:
     def __enter__(self) -> "Interrupts":
         # Python runs handlers in the main thread only, so no other is ever interrupted.
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
+            for number in stop_signals():
                 self._handlers[number] = signal.signal(number, self._receive)
         return self
 
@@ -31,7 +39,8 @@ class Interrupts:
         if number == self.received == signal.SIGINT and not self._shielded:
             raise KeyboardInterrupt
         if self.received is None:  # Not `print`, which the signal may have interrupted.
-            os.write(2, b"\nStopping after this step. A second Ctrl-C stops without saving.\n")
+            with contextlib.suppress(OSError):  # After SIGHUP there is no terminal to write to.
+                os.write(2, b"\nStopping after this step. A second Ctrl-C stops without saving.\n")
         self.received = number
 
     @contextlib.contextmanager

@@ -23,7 +23,9 @@ class MetricsLog:
         with storage.writing(self._path):
             if tensorboard:
                 writer = require("tensorboardX", "tensorboard").SummaryWriter
-                self._board = writer(str(run / "tensorboard"), purge_step=start + 1, flush_secs=10)
+                # Absolute, since tensorboardX takes a name that starts with "s3:" for a bucket.
+                folder = str(run.absolute() / "tensorboard")
+                self._board = writer(folder, purge_step=start + 1, flush_secs=10)
             self._path.touch()
             os.truncate(self._path, _bytes_through(self._path, start))
 

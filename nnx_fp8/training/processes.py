@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from nnx_fp8 import terminal
 from nnx_fp8.errors import UserError
 
 T = TypeVar("T")
@@ -21,12 +22,12 @@ def is_leader() -> bool:
 
 def say(message: str) -> None:
     if is_leader():
-        print(message, flush=True)
+        terminal.show(message)
 
 
 def warn(message: str) -> None:
     if is_leader():
-        print(message, file=sys.stderr, flush=True)
+        terminal.show(message, sys.stderr)
 
 
 def gather(value: Any) -> list[Any]:

@@ -1,5 +1,6 @@
 """Progress on the screen: a bar on a terminal, and plain lines anywhere else."""
 
+import contextlib
 import datetime
 import time
 
@@ -24,7 +25,7 @@ class Progress:
             transient=True,
             disable=not (console.is_interactive and processes.is_leader()) or console.is_jupyter,
         )
-        self._task = self._bar.add_task("compiling", total=last, completed=start)
+        self._task = self._bar.add_task("", total=last, completed=start)
 
     def __enter__(self) -> "Progress":
         self._bar.start()
@@ -32,7 +33,8 @@ class Progress:
 
     def __exit__(self, *_: object) -> None:
         if not self._bar.disable:
-            self._bar.stop()
+            with contextlib.suppress(OSError):  # The terminal may have hung up.
+                self._bar.stop()
 
     def show(self, record: Record, *, logged: bool) -> None:
         """Called after every step, with at least "step", "loss" and "step_seconds"."""

@@ -1,7 +1,8 @@
-"""A run's folder: claiming it, resuming from it, and saving to it in the background."""
+"""A run's folder: claiming it, and writing to it in the background."""
 
 import concurrent.futures
 import contextlib
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,6 @@ from flax import nnx
 from nnx_fp8.errors import UserError
 from nnx_fp8.training import checkpoints, metrics, processes, storage
 from nnx_fp8.training.config import TrainConfig
-from nnx_fp8.training.settings import check_settings
 
 # Present once a run has claimed the folder, and with it the names of the files that it writes.
 _CLAIM = "checkpoints/.nnx-fp8"
@@ -46,43 +46,29 @@ class RunFolder:
                 self._refuse_to_replace_files()
                 claim.parent.mkdir(parents=True, exist_ok=True)
                 claim.touch()
-            # The system releases this lock when its holder dies, however it dies.
-            lock = filelock.FileLock(claim.with_name(".lock"), blocking=False)
-            try:
-                self._cleanup.enter_context(lock)
-            except filelock.Timeout:
-                raise UserError(
-                    f"Another run is using {self.path}. Stop it, or choose another --out."
-                ) from None
+            if _has_locks(claim):
+                self._lock(claim.with_name(".lock"))
+            else:
+                processes.warn(
+                    f"The file system of {self.path} has no locks, so nothing will stop a second "
+                    "run from writing there too."
+                )
+
+    def _lock(self, path: Path) -> None:
+        # The system releases this lock when its holder dies, however it dies.
+        try:
+            self._cleanup.enter_context(filelock.FileLock(path, blocking=False))
+        except filelock.Timeout:
+            raise UserError(
+                f"Another run is using {self.path}. Stop it, or choose another `out`."
+            ) from None
 
     def _refuse_to_replace_files(self) -> None:
         if taken := [name for name in (metrics.FILE, *self._files) if (self.path / name).exists()]:
             raise UserError(
                 f"{self.path} holds {' and '.join(taken)} but no run to resume, and a new run "
-                "would write over that. Move it away, or choose another --out."
+                "would write over that. Move it away, or choose another `out`."
             )
-
-    def resume(
-        self, model: nnx.Module, optimizer: nnx.Optimizer, settings: Mapping[str, Any]
-    ) -> dict[str, Any] | None:
-        """Restores the newest whole checkpoint and returns its metadata, if there is one."""
-        if (folder := processes.on_leader(lambda: self._newest_whole(settings))) is None:
-            return None
-        checkpoints.load(Path(folder), model, optimizer)
-        return storage.read_metadata(folder)
-
-    def _newest_whole(self, settings: Mapping[str, Any]) -> str | None:
-        if not (steps := storage.saved_steps(self.path)):
-            return None
-        folder = storage.find(self.path, verify=storage.ARRAYS)
-        metadata = storage.read_metadata(folder)
-        check_settings(self.path, metadata, settings)
-        for step in steps:
-            if step > metadata["step"]:
-                with storage.writing(self.path):
-                    aside = storage.set_aside(storage.folder_of(self.path, step))
-                processes.warn(f"The damaged checkpoint is kept as {aside}.")
-        return str(folder)
 
     def begin(self, step: int) -> None:
         """Clears away what a crash left beyond `step`, and opens the log."""
@@ -102,9 +88,18 @@ class RunFolder:
             self._log.write(record)
 
     def save(
-        self, model: nnx.Module, optimizer: nnx.Optimizer, step: int, metadata: Mapping[str, Any]
+        self,
+        model: nnx.Module,
+        optimizer: nnx.Optimizer,
+        step: int,
+        metadata: Mapping[str, Any],
+        *,
+        best: int | None,
     ) -> None:
-        """Returns once the arrays are copied off their devices, and writes them meanwhile."""
+        """Returns once the arrays are copied off their devices, and writes them meanwhile.
+
+        Old checkpoints are then deleted, except that of the step `best`.
+        """
         self.wait()
         folder = storage.folder_of(self.path, step)
         finish = checkpoints.start_save(folder, model, optimizer, step, metadata)
@@ -115,7 +110,7 @@ class RunFolder:
             finish()
             if processes.is_leader():
                 with storage.writing(self.path):
-                    storage.prune(self.path, self._config.keep_checkpoints)
+                    storage.prune(self.path, self._config.keep_checkpoints, best)
 
         self._saving = self._writer.submit(finish_and_prune)
 
@@ -128,3 +123,20 @@ class RunFolder:
         if self._saving is not None:
             processes.together(self._saving.result)
             self._saving = None
+
+
+def _has_locks(file: Path) -> bool:
+    """False on a file system without `flock`, such as Lustre mounted without it.
+
+    There `filelock` would report another holder, or leave a marker that outlives a killed run.
+    """
+    if sys.platform == "win32":
+        return True
+    import fcntl
+
+    with file.open("ab") as opened:
+        try:
+            fcntl.flock(opened, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+    return True

@@ -1,5 +1,6 @@
-"""One training step: as a pure function, and bound to a model for cheap repeated calls."""
+"""One training step, as a pure function."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -7,11 +8,9 @@ import jax
 import jax.numpy as jnp
 import optax
 from flax import nnx
-from jax.sharding import Mesh
 
 from nnx_fp8 import autodiff
 from nnx_fp8.scaling import meta
-from nnx_fp8.training.mesh import place
 
 Arrays = list[jax.Array]
 Metrics = dict[str, jax.Array]
@@ -51,7 +50,16 @@ def make_step(
         (loss, extras), grads = differentiate(model, batch)
         grad_norm = optax.tree.norm(optax.tree.cast(grads, jnp.float32))
         finite = jnp.isfinite(loss) & jnp.isfinite(grad_norm)
-        optimizer.update(model, grads)
+
+        def loss_at(params: nnx.State) -> jax.Array:
+            # From the state before this step, so that every trial draws the step's dropout masks.
+            trial, _ = nnx.merge(graphdef, jax.tree.unflatten(treedef, arrays))
+            trial.train()
+            nnx.update(trial, params)
+            return loss_and_extras(trial, batch)[0]
+
+        offered = {"value": loss, "grad": nnx.as_pure(grads), "value_fn": loss_at}
+        optimizer.update(model, grads, **_accepted(optimizer.tx, offered))
         metrics = {**extras, "loss": loss, "grad_norm": grad_norm, **_learning_rate(optimizer)}
         if metas:
             metrics["missed_records"] = meta.count_misses(metas, histories)
@@ -59,6 +67,14 @@ def make_step(
         return committed, {**metrics, "finite": finite}
 
     return step
+
+
+def _accepted(chain: optax.GradientTransformation, offered: dict[str, Any]) -> dict[str, Any]:
+    """The keywords that a chain's update takes. Plateau schedules and line searches need them."""
+    parameters = inspect.signature(chain.update).parameters
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return offered
+    return {name: value for name, value in offered.items() if name in parameters}
 
 
 def _commit_if(finite: jax.Array, before: nnx.State, nodes: Any) -> Arrays:
@@ -81,48 +97,3 @@ def _learning_rate(optimizer: nnx.Optimizer) -> Metrics:
     )
     rates = [rate for _, rate in found if isinstance(rate, jax.Array)]
     return {"learning_rate": rates[0]} if len(rates) == 1 else {}
-
-
-class Stepper:
-    """Runs steps on a model's arrays in place.
-
-    Each step consumes the arrays of the one before, so the model and the optimizer are only
-    valid between `release()` and the next step.
-    """
-
-    def __init__(
-        self,
-        model: nnx.Module,
-        optimizer: nnx.Optimizer,
-        loss_fn: LossFn,
-        mesh: Mesh | None,
-        **grad_options: Any,
-    ) -> None:
-        self._nodes = (model, optimizer)
-        self._mesh = mesh
-        self._bare_step = make_step(model, optimizer, loss_fn, **grad_options)
-        self._step: Callable[..., Any] | None = None
-        self._treedef = jax.tree.structure(nnx.state(self._nodes, graph=True))
-        self._arrays: Arrays | None = None
-
-    def __call__(self, batch: Any) -> Metrics:
-        """Starts a step, and returns its metrics without waiting for them."""
-        if self._arrays is None:
-            self._arrays = self._claim()
-        if self._step is None:
-            shardings = [array.sharding for array in self._arrays]
-            self._step = jax.jit(self._bare_step, donate_argnums=0, out_shardings=(shardings, None))
-        self._arrays, metrics = self._step(self._arrays, batch)
-        return metrics
-
-    def _claim(self) -> Arrays:
-        # Copies, since a step destroys its inputs: the user may hold these arrays too, and two
-        # Variables may hold the same one.
-        place(self._nodes, self._mesh)
-        return state_arrays(*self._nodes)
-
-    def release(self) -> None:
-        """Hands the arrays back. They may then be read, kept or replaced."""
-        if self._arrays is not None:
-            nnx.update(self._nodes, jax.tree.unflatten(self._treedef, self._arrays))
-            self._arrays = None

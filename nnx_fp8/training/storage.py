@@ -32,6 +32,11 @@ def folder_of(run: Path, step: int) -> Path:
     return run / "checkpoints" / f"step-{step:08d}"
 
 
+def run_of(checkpoint: Path) -> Path:
+    """The run's folder. A checkpoint that was copied out of its run stands for itself."""
+    return checkpoint.parents[1] if checkpoint.parent.name == "checkpoints" else checkpoint
+
+
 def unfinished(folder: Path) -> Path:
     """The name that a checkpoint has while it is being written or deleted."""
     return folder.with_name(folder.name + ".partial")
@@ -56,16 +61,19 @@ def read_metadata(path: PathLike, step: Step | None = None) -> dict[str, Any]:
     return json.loads((find(path, step) / METADATA).read_bytes())
 
 
-def find(path: PathLike, step: Step | None = None, *, verify: str = METADATA) -> Path:
+def find(
+    path: PathLike, step: Step | None = None, *, verify: str = METADATA, quiet: bool = False
+) -> Path:
     """The folder of the chosen checkpoint. "latest" and "best" pass over damaged ones.
 
     Every file's size is checked, and the contents of those whose names start with `verify`.
+    With `quiet`, no warning names the checkpoints that were passed over.
     """
     candidates = _candidates(*_parse(path, step))
     reports: list[str] = []
     for folder in candidates:
         if (problem := _damage(folder, verify)) is None:
-            for report in reports:
+            for report in [] if quiet else reports:
                 warn(f"{report} Using {folder.name}.")
             return folder
         reports.append(f"The checkpoint {folder} is damaged: {problem}.")
@@ -91,7 +99,9 @@ def _candidates(run: Path, step: Step) -> list[Path]:
     if step == "latest":
         steps.reverse()
     elif step == "best":
-        if not (steps := _ranked(run)):
+        scores = read_scores(run)
+        steps = sorted(scores, key=scores.__getitem__)
+        if not steps:
             raise UserError(f"No checkpoint in {run} was evaluated, so none is the best.")
     elif step in steps:
         steps = [step]
@@ -100,14 +110,14 @@ def _candidates(run: Path, step: Step) -> list[Path]:
     return [folder_of(run, number) for number in steps]
 
 
-def _ranked(run: Path) -> list[int]:
-    """The evaluated steps, best first."""
+def read_scores(run: Path) -> dict[int, float]:
+    """The validation score of each checkpoint that has one. Lower is better."""
     scores = {}
     for step in saved_steps(run):
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
             metadata = json.loads((folder_of(run, step) / METADATA).read_bytes())
             scores[step] = float(metadata["training"]["score"])
-    return sorted(scores, key=scores.__getitem__)
+    return scores
 
 
 def _damage(folder: Path, verify: str) -> str | None:
@@ -163,11 +173,10 @@ def commit(folder: Path, metadata: str) -> None:
     partial.rename(folder)
 
 
-def prune(run: Path, keep: int) -> None:
-    """Deletes all but the newest `keep` checkpoints and the best."""
-    best = _ranked(run)[:1]
+def prune(run: Path, keep: int, best: int | None) -> None:
+    """Deletes all but the newest `keep` checkpoints and that of the step `best`."""
     for step in saved_steps(run)[:-keep]:
-        if step not in best:
+        if step != best:
             folder = folder_of(run, step)
             shutil.rmtree(folder.rename(unfinished(folder)))
 

@@ -9,7 +9,7 @@ from flax import nnx
 from zoo import GPT2, LLAMA, MOE, VIT, logits_of, random_batch, random_model, replace, weights_of
 
 from nnx_fp8 import UserError, hardware
-from nnx_fp8.training.mesh import make_mesh, using
+from nnx_fp8.sharding import make_mesh, using
 
 ACTIVATIONS = {
     "gelu": lambda x: x / 2 * (1 + np.vectorize(math.erf)(x / 2**0.5)),

@@ -7,10 +7,10 @@ from flax import nnx
 from zoo import GPT2, VIT, random_model, replace, weights_of
 
 import nnx_fp8 as fp8
+from nnx_fp8 import sharding
 from nnx_fp8.data import load_tokenizer
 from nnx_fp8.models import GPT, load_run, open_source
-from nnx_fp8.models.loading import ImageInfo, describe
-from nnx_fp8.training import mesh as meshes
+from nnx_fp8.models.loading import ImageInfo
 from nnx_fp8.training import save
 
 RECIPE = fp8.DelayedScaling(history_len=3, margin=1)
@@ -32,7 +32,7 @@ def run(tmp_path_factory):
     for step in (1, 2):
         model = random_model(CONFIG, RECIPE, seed=step)
         fill_histories(model)
-        save(folder, model, step=step, metadata=describe(model, tokenizer=load_tokenizer("byte")))
+        save(folder, model, step=step, metadata={"tokenizer": load_tokenizer("byte").to_dict()})
         weights[step] = weights_of(model)
     return folder, weights
 
@@ -57,7 +57,7 @@ def test_the_step_recipe_and_dtype_can_be_chosen(run):
 def test_weights_go_into_a_scanned_sharded_model_with_a_shorter_context(run):
     folder, weights = run
     config = replace(GPT2, scan_layers=True, context=8)
-    model = random_model(config, "delayed", mesh=meshes.make_mesh("fsdp=2,tensor=2"))
+    model = random_model(config, "delayed", mesh=sharding.make_mesh("fsdp=2,tensor=2"))
     fill_histories(model)
     shardings = jax.tree.map(lambda x: x.sharding, nnx.state(model, nnx.Param))
 
@@ -86,7 +86,7 @@ def test_a_model_that_would_compute_something_else_is_refused(run, config, messa
 def test_a_vit_gets_a_new_head_where_the_classes_differ(tmp_path, names, new_head):
     stored = random_model(VIT)
     images = ImageInfo(list("abcde"), [0.5] * 3, [0.2] * 3)
-    save(tmp_path, stored, metadata=describe(stored, images=images))
+    save(tmp_path, stored, metadata={"images": images._asdict()})
     model = random_model(replace(VIT, classes=len(names)), seed=1)
     own_head = {name: w for name, w in weights_of(model).items() if name.startswith("head.")}
 
@@ -99,11 +99,16 @@ def test_a_vit_gets_a_new_head_where_the_classes_differ(tmp_path, names, new_hea
 def test_what_is_no_zoo_run_is_refused(tmp_path):
     with pytest.raises(fp8.UserError, match="no checkpoint"):
         open_source(tmp_path)
+
+    class Changed(GPT):
+        pass
+
     model = random_model(GPT2)
+    metadata = model.checkpoint_metadata()
+    model.__class__ = Changed
     save(tmp_path, model, step=1)
     with pytest.raises(fp8.UserError, match="restore"):
         load_run(tmp_path)
-    metadata = describe(model)
     metadata["model"]["config"]["window"] = 4
     save(tmp_path, model, step=2, metadata=metadata)
     with pytest.raises(fp8.UserError, match=r"window.*Upgrade"):

@@ -1,16 +1,21 @@
-"""sample.py, eval_model.py and export.py, as a user calls them."""
+"""sample.py, eval_model.py, diagnose.py and export.py, as a user calls them."""
 
 import re
+import shlex
 
 import numpy as np
+import optax
 import pytest
-from zoo import LLAMA, VIT, logits_of, random_model, replace
+from toy_training import arrays_of, assert_same_bits
+from zoo import GPT2, LLAMA, VIT, logits_of, random_model, replace, weights_of
 
-from nnx_fp8.data import load_tokenizer
-from nnx_fp8.models import generate
-from nnx_fp8.models.loading import ImageInfo, describe
-from nnx_fp8.scripts import eval_model, export, sample
-from nnx_fp8.training import save
+import nnx_fp8 as fp8
+from nnx_fp8.conversion import fp8_part, matmul_layers
+from nnx_fp8.data import load_tokenizer, text_batches
+from nnx_fp8.models import GPT, generate, load_run, open_source
+from nnx_fp8.models.loading import ImageInfo
+from nnx_fp8.scripts import diagnose, eval_model, export, sample, train_gpt
+from nnx_fp8.training import TrainConfig, save, train
 
 TOKENIZER = load_tokenizer({"kind": "char", "alphabet": "\n abcdefgh"})
 CONFIG = replace(LLAMA, vocab_size=10, layers=1, width=128, hidden=128, scan_layers=True)
@@ -27,7 +32,7 @@ def run(model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
     (folder / "text.txt").write_text(TEXT)
     data = {"data": str(folder / "text.txt"), "val_fraction": 0.1}
-    save(folder, model, metadata=describe(model, tokenizer=TOKENIZER, data=data))
+    save(folder, model, metadata={"tokenizer": TOKENIZER.to_dict(), "data": data})
     return folder
 
 
@@ -65,7 +70,7 @@ def test_eval_model_compares_recipes_on_the_held_out_split(model, run, capsys):
 def test_eval_model_gives_a_vit_its_accuracy(tmp_path, capsys):
     vit = random_model(replace(VIT, scan_layers=True))
     info = ImageInfo(list("01234"), [0.5] * 3, [0.25] * 3)
-    save(tmp_path, vit, metadata=describe(vit, images=info))
+    save(tmp_path, vit, metadata={"images": info._asdict()})
     images = np.random.default_rng(0).integers(256, size=(10, 8, 8, 3), dtype=np.uint8)
     labels = np.array(logits_of(vit, ((images / 255 - 0.5) / 0.25).astype("f4")).argmax(-1))
     labels[:3] = (labels[:3] + 1) % 5
@@ -100,3 +105,79 @@ def test_a_mistake_gets_a_short_message(run, capsys, monkeypatch, script, flags,
     with pytest.raises(SystemExit, match="2"):
         script.main([str(run), *flags])
     assert message in capsys.readouterr().err
+
+
+def recipes_of(model):
+    parts = {path: fp8_part(layer) for path, layer in matmul_layers(model).items()}
+    return {path: part.recipe for path, part in parts.items() if part}
+
+
+def test_a_mixed_gpt_trained_in_python_loads_samples_and_exports(tmp_path, capsys):
+    gpt = random_model(replace(GPT2, vocab_size=10, layers=1), "delayed")
+    fp8.convert(gpt, None, include="*.qkv")
+    fp8.convert(gpt, fp8.CurrentScaling(fast_forward=False), include="*.down")
+    batches = text_batches(TOKENIZER.encode(TEXT), context=16, batch_size=2, seed=0)
+    run, config = str(tmp_path / "run"), TrainConfig(steps=2, out=tmp_path / "run")
+    train(
+        gpt, optax.sgd(0.1), GPT.loss, batches, config, metadata={"tokenizer": TOKENIZER.to_dict()}
+    )
+
+    loaded = load_run(run)
+    assert recipes_of(loaded) == recipes_of(gpt) and len(set(recipes_of(gpt).values())) == 3
+    assert_same_bits(arrays_of(loaded), arrays_of(gpt))
+    assert set(recipes_of(load_run(run, recipe="delayed")).values()) == {fp8.DelayedScaling()}
+    with pytest.raises(fp8.UserError, match="mixes recipes"):
+        open_source(run).load("saved", scan_layers=True)
+
+    capsys.readouterr()
+    sample.main([run, "--prompt", "a", "--tokens", "6", "--temperature", "0"])
+    expected = TOKENIZER.decode(generate(loaded, TOKENIZER.encode("a"), 6, temperature=0))
+    assert capsys.readouterr().out == f"a{expected}\n"
+    export.main([run, "--out", str(tmp_path / "exported")])
+    np.testing.assert_equal(weights_of(GPT.from_pretrained(tmp_path / "exported")), weights_of(gpt))
+
+
+def test_a_gpt_stored_without_a_tokenizer_samples_ids_and_exports(model, tmp_path, capsys):
+    save(tmp_path / "run", model)
+    sample.main([str(tmp_path / "run"), "--prompt", "2 3", "--tokens", "6", "--temperature", "0"])
+    output = capsys.readouterr()
+    expected = [2, 3, *generate(model, [2, 3], 6, temperature=0)]
+    assert list(map(int, output.out.split())) == expected and "metadata=" in output.err
+    export.main([str(tmp_path / "run"), "--out", str(tmp_path / "exported"), "--format=fp8"])
+    assert "has no tokenizer" in capsys.readouterr().out
+
+
+def test_a_sample_cannot_control_the_terminal(model, tmp_path, capsys):
+    escapes = {"kind": "char", "alphabet": "".join(map(chr, range(0x12, 0x1C)))}
+    save(tmp_path, model, metadata={"tokenizer": escapes})
+    sample.main([str(tmp_path), "--prompt", "\x1b", "--tokens", "3"])
+    assert re.fullmatch(r"\\x1b(\\x1[2-9ab]){3}\n", capsys.readouterr().out)
+
+
+def test_eval_model_fails_on_a_model_that_has_diverged(run, tmp_path, capsys):
+    broken = random_model(CONFIG)
+    broken.head.embedding[...] *= np.nan
+    save(tmp_path, broken, metadata={"tokenizer": TOKENIZER.to_dict()})
+    with pytest.raises(SystemExit, match="2"):
+        eval_model.main([str(tmp_path), "--data", str(run / "text.txt"), "--recipes", "none"])
+    assert "has diverged" in capsys.readouterr().err
+
+
+def test_diagnose_prints_flags_that_take_the_damaged_layer_out_of_fp8(
+    tmp_path, capsys, monkeypatch
+):
+    recipe = fp8.CurrentScaling(fast_forward=False, grad_format="e4m3")
+    gpt = random_model(replace(GPT2, vocab_size=10, layers=1), recipe)
+    fp8.convert(gpt, None, include="*.qkv")
+    kernel = gpt.transformer.blocks[0].mlp.down.kernel
+    kernel[...] = kernel[...].at[0, 0].set(1e7)  # Beside this, the other weights round to zero.
+    save(tmp_path, gpt, metadata={"tokenizer": TOKENIZER.to_dict()})
+    (tmp_path / "text.txt").write_text(TEXT)
+    diagnose.main([str(tmp_path), "--data", str(tmp_path / "text.txt"), "--batch-size=2"])
+    printed = re.search("Flags for training: (.*)", capsys.readouterr().out)[1]
+
+    seen = []
+    monkeypatch.setattr(train_gpt, "train_gpt", seen.append)
+    train_gpt.main(shlex.split(printed))
+    assert seen[0].recipe() == recipe
+    assert {path.rpartition(".")[2] for path in seen[0].given["exclude"]} >= {"qkv", "down"}

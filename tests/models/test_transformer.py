@@ -9,9 +9,9 @@ from flax import nnx
 from zoo import GPT2, LLAMA, MOE, VIT, logits_of, random_batch, random_model, replace, weights_of
 
 import nnx_fp8 as fp8
+from nnx_fp8 import sharding
 from nnx_fp8.models import GPT, ViT
 from nnx_fp8.models.weights import blank_model, set_weights
-from nnx_fp8.training import mesh as meshes
 
 DROPPING = replace(GPT2, dropout=0.2, attention_dropout=0.1)
 
@@ -40,7 +40,7 @@ def histories(model):
 def two_steps(scan_layers, remat, graph):
     """Two gradients of one batch, from initial values, with dropout on."""
     config = replace(DROPPING, scan_layers=scan_layers, remat=remat)
-    model = meshes.create(lambda: GPT(config, "delayed", rngs=nnx.Rngs(1)), mesh=None)
+    model = sharding.create(lambda: GPT(config, "delayed", rngs=nnx.Rngs(1)), mesh=None)
     step = nnx.jit(loss_and_grads, graph=graph)
     (first, _), (second, grads) = (step(model, random_batch(config)) for _ in range(2))
     initial, recorded = weights_of(model), histories(model)
@@ -109,10 +109,10 @@ def test_attention_dropout_acts_only_in_training():
     ids=["llama", "moe", "vit"],
 )
 def test_sharded_fp8_gradients_follow_the_plain_ones_on_one_device(config):
-    batch, mesh = random_batch(config, size=8), meshes.make_mesh("data=2,fsdp=2,tensor=2")
+    batch, mesh = random_batch(config, size=8), sharding.make_mesh("data=2,fsdp=2,tensor=2")
     loss, grads = nnx.jit(loss_and_grads)(random_model(config), batch)
     model = random_model(config, "delayed", mesh=mesh)
-    with meshes.using(mesh):
+    with sharding.using(mesh):
         fp8_loss, fp8_grads = nnx.jit(loss_and_grads)(model, batch)
     assert fp8_loss == pytest.approx(float(loss), rel=0.02)
     assert 10 < decibels(flat(fp8_grads), flat(grads)) < 40

@@ -8,11 +8,11 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
-from toy_training import Line, Net, arrays_of, assert_same_bits, dataset, fit, records
+from toy_training import Line, Net, arrays_of, assert_same_bits, dataset, fit, records, saved_arrays
 
 import nnx_fp8 as fp8
-from nnx_fp8.training import read_metadata, restore, save
-from nnx_fp8.training.mesh import make_mesh, place
+from nnx_fp8.sharding import make_mesh, place
+from nnx_fp8.training import arrays, read_metadata, restore, save, storage
 
 FORMAT_1 = Path(__file__).parent / "format_1"
 METAS = ("hidden/grad_meta", "hidden/input_meta", "hidden/kernel_meta")
@@ -185,3 +185,90 @@ def test_format_1_stays_readable_and_resumable(tmp_path):
     assert [record["step"] for record in records(run)] == [1, 2, 3]
     restore(FORMAT_1, model)
     np.testing.assert_allclose(model.kernel[...], 0.5, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "name", ["exp[1]", "[a-z]/run", "a\\b", "**", "x.__lock", "gs:", "link/../run"]
+)
+def test_a_folder_of_any_name_holds_a_run(tmp_path, name):
+    (tmp_path / "far" / "away").mkdir(parents=True)
+    (tmp_path / "link").symlink_to(tmp_path / "far" / "away")
+    run, model = tmp_path / name, Line()
+    fit(model, run, steps=1)
+    restored = Line()
+    restore(run, restored)
+    assert_same_bits(arrays_of(restored), arrays_of(model))
+    written = [path for path in tmp_path.rglob("*") if path.is_file()]
+    assert all(path.resolve().is_relative_to(run.resolve()) for path in written)
+
+
+def test_arrays_that_do_not_open_are_never_committed(tmp_path, monkeypatch):
+    run = tmp_path / "exp[1]"
+    save(run, Line(), step=1)
+    monkeypatch.setattr(arrays, "_is_plain", lambda path: True)
+    with pytest.raises(fp8.UserError, match="do not open again"):
+        save(run, Line(), step=2)
+    assert [folder.name for folder in (run / "checkpoints").iterdir()] == ["step-00000001"]
+
+
+def test_a_run_that_brackets_left_without_its_joint_index_resumes(tmp_path):
+    run = shutil.copytree(FORMAT_1, tmp_path / "exp[1]")
+    checkpoint = storage.folder_of(run, 2)
+    partial = checkpoint.rename(storage.unfinished(checkpoint))
+    (partial / "manifest.json").unlink()
+    for item in ("model", "optimizer"):
+        (partial / "arrays" / item / "manifest.ocdbt").unlink()
+        shutil.rmtree(partial / "arrays" / item / "d")
+    storage.commit(checkpoint, (partial / "metadata.json").read_text())
+    np.testing.assert_allclose(format_1_run(run).kernel[...], 1 - 0.25 * 2.75, rtol=1e-6)
+
+
+def holding(value):
+    model = Line()
+    model.held = nnx.Variable(value)
+    return model
+
+
+@pytest.mark.parametrize(
+    "value",
+    [np.array([5 * 10**9]), np.int64(-(5 * 10**9)), np.array([0.1, 1e300]), 5 * 10**9, 0.1],
+    ids=repr,
+)
+def test_64_bit_values_come_back_whole(tmp_path, value):
+    save(tmp_path, holding(value))
+    model = holding(value * 0)
+    restore(tmp_path, model)
+    np.testing.assert_array_equal(model.held.get_value(), value, strict=True)
+
+
+@pytest.mark.parametrize("value", [np.array([1, 5 * 10**9]), 5 * 10**9, np.array(1e300)], ids=repr)
+def test_training_refuses_a_value_that_32_bits_cannot_hold(value):
+    model = holding(value)
+    with pytest.raises(fp8.UserError, match="JAX_ENABLE_X64"):
+        fit(model)
+    np.testing.assert_array_equal(model.held.get_value(), value)
+
+
+def test_a_restored_number_still_takes_the_dtype_of_what_it_multiplies(tmp_path):
+    fit(holding(0.1), tmp_path, steps=1)
+    model = holding(0.0)
+    restore(tmp_path, model)
+    assert model.held.get_value() == np.float32(0.1)
+    assert (model.held.get_value() * jnp.ones(2, jnp.bfloat16)).dtype == jnp.bfloat16
+
+
+def test_a_slash_in_a_key_is_not_taken_for_a_deeper_path(tmp_path):
+    def build(flat, nested):
+        params = {"enc/proj": nnx.Param(jnp.array(flat))}
+        if nested is not None:
+            params["enc"] = {"proj": nnx.Param(jnp.array(nested))}
+        model = nnx.Module()
+        model.parts = nnx.data(params)
+        return model
+
+    save(tmp_path, build([1.0], [2.0]), step=1)
+    model = build([0.0], [0.0])
+    restore(tmp_path, model)
+    assert (model.parts["enc/proj"][0], model.parts["enc"]["proj"][0]) == (1, 2)
+    save(tmp_path, build([1.0], None), step=2)  # Alone, it keeps the name that it always had.
+    assert list(saved_arrays(tmp_path)) == ["model/parts/enc/proj"]

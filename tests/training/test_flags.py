@@ -2,12 +2,13 @@ import dataclasses
 import subprocess
 import sys
 
+import jax
 import pytest
 
 from nnx_fp8.models.config import GPT_PRESETS, VIT_PRESETS, GPTConfig
 from nnx_fp8.recipes import CurrentScaling, DelayedScaling, MXFP8Scaling, RowwiseScaling
-from nnx_fp8.scripts import presets, train_gpt, train_vit
-from nnx_fp8.scripts.flags import RunOptions
+from nnx_fp8.scripts import devices, presets, train_gpt, train_vit
+from nnx_fp8.scripts.flags import Cluster, RunOptions
 from nnx_fp8.training.config import OptimizerConfig, TrainConfig
 
 GROUPS = (RunOptions, train_gpt.TextOptions, TrainConfig, OptimizerConfig, GPTConfig)
@@ -54,7 +55,7 @@ def test_recipe_fields_are_flags_over_the_chosen_recipes_own_defaults(read):
 
 def test_the_written_config_reads_back_and_can_be_overridden(read):
     flags = read("--layers 2 --no-fast-forward --mesh data=2 --adam-epsilon 1e-9 --out 123")
-    text = flags.to_yaml(resolved(flags), derived=[])
+    text = flags.to_yaml(flags.build(train_gpt.TextOptions), flags.build(GPTConfig), derived=[])
     again = resolved(read("", text))
     assert again[0] == dataclasses.replace(flags.build(RunOptions), config="file.yaml")
     assert again[1:] == resolved(flags)[1:]
@@ -79,6 +80,8 @@ def test_fine_tuning_has_a_schedule_of_its_own(read):
         ("steps: many", "from file.yaml"),
         ("steps: [1]", "steps must be one value"),
         ("gated: 1", "true or false"),
+        ("batch_size: 1\nbatch-size: 2", "sets batch_size twice"),
+        ('{"steps": 1, "steps": 2}', "sets steps twice"),
         ("version: 2", "Upgrade"),
         ("just text", "must hold lines"),
         ("steps: !!python/name:os.getcwd", "neither YAML nor JSON"),
@@ -112,3 +115,32 @@ def test_help_loads_no_numerical_package(script):
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "tyro" in imported and not imported & {"jax", "numpy", "grain"}
     assert "--history-len" in done.stdout
+
+
+def test_a_config_file_means_what_the_same_flags_would(read):
+    flags = read("", "steps: 0100\nout: 1.10\ndata: 2024-01-02\nval_data: 12:30\ngrad_clip: .inf")
+    same = "--steps 0100 --out 1.10 --data 2024-01-02 --val-data 12:30 --grad-clip inf"
+    assert flags.given == read(same).given | {"config": "file.yaml"}
+    assert flags.build(TrainConfig).steps == 100
+    tabs = read("", '{\n\t"steps": 7,\n\t"learning_rate": 1e-3,\n\t"mesh": null\n}')
+    assert tabs.given == {"steps": 7, "learning_rate": 1e-3, "mesh": None, "config": "file.yaml"}
+
+
+@pytest.mark.parametrize(
+    ("file", "layers"), [("[a, '*.b']", ("a", "*.b")), ("a", ("a",)), ("[]", ())]
+)
+def test_a_config_file_excludes_one_layer_or_a_list(read, file, layers):
+    assert read("", f"exclude: {file}\nsteps: 3").build(RunOptions).exclude == layers
+
+
+def test_help_shows_the_defaults_of_the_chosen_preset(read, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        read("--preset gpt2 --help")
+    assert "768" in capsys.readouterr().out
+
+
+def test_only_a_lone_process_gets_the_cache_of_compiled_programs():
+    with devices.cached_compiles(Cluster()):
+        assert jax.config.jax_compilation_cache_dir
+    with devices.cached_compiles(Cluster(coordinator="127.0.0.1:1", processes=2)):
+        assert not jax.config.jax_compilation_cache_dir

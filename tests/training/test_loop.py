@@ -25,7 +25,8 @@ from toy_training import (
 )
 
 import nnx_fp8 as fp8
-from nnx_fp8.training import TrainConfig, read_metadata, step, storage, train
+from nnx_fp8.sharding import annotate
+from nnx_fp8.training import TrainConfig, read_metadata, stepper, storage, train
 
 
 def test_it_computes_what_a_hand_written_loop_does():
@@ -188,13 +189,14 @@ def signalling(number, at, times=1):
 
 
 @pytest.mark.parametrize(
-    ("number", "raised"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)]
+    ("number", "raised"),
+    [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit), (signal.SIGHUP, SystemExit)],
 )
 def test_a_signal_saves_and_leaves_the_model_usable(tmp_path, number, raised):
-    model, handler = Line(), signal.getsignal(number)
+    model, handler = Line(), signal.signal(number, signal.SIG_DFL)  # Under nohup it is ignored.
     with pytest.raises(raised):
         fit(model, tmp_path, data=signalling(number, at=2))
-    assert signal.getsignal(number) is handler
+    assert signal.signal(number, handler) is signal.SIG_DFL
     np.testing.assert_array_equal(saved_arrays(tmp_path, 3)["model/weight"], model.weight[...])
     fit(model, tmp_path)
     assert [r["loss"] for r in records(tmp_path)] == [r["loss"] for r in fit(Line()).history]
@@ -254,18 +256,18 @@ def test_a_model_may_keep_intermediates():
 
 def test_the_next_step_is_queued_before_a_loss_is_read(monkeypatch):
     events = []
-    call = step.Stepper.__call__
+    call = stepper.Stepper.__call__
 
     class Loss:
         def __float__(self):
             events.append("read")
             return 1.0
 
-    def queue(stepper, batch):
+    def queue(self, batch):
         events.append("queue")
-        return call(stepper, batch) | {"loss": Loss()}
+        return call(self, batch) | {"loss": Loss()}
 
-    monkeypatch.setattr(step.Stepper, "__call__", queue)
+    monkeypatch.setattr(stepper.Stepper, "__call__", queue)
     fit(Line(), steps=3)
     assert events == ["queue", "queue", "read", "queue", "read", "read"]
 
@@ -335,3 +337,85 @@ def test_saturation_is_that_of_the_step_itself_and_changes_nothing():
     assert_same_bits(arrays_of(watched), arrays_of(unwatched))
     with pytest.raises(fp8.UserError, match="no FP8 layer to watch"):
         run(None, saturation_every=1)
+
+
+def test_a_callback_an_evaluation_and_a_save_copy_nothing(tmp_path, monkeypatch):
+    copied, copy_to = [], stepper.copy_to
+    monkeypatch.setattr(stepper, "copy_to", lambda x, to: copied.append(x) or copy_to(x, to))
+    model, held = Line(), []
+    options = {"eval_every": 1, "checkpoint_every": 1, "steps": 3}
+    options["evaluate"] = lambda model: {"loss": loss_fn(model, batch_at(99))}
+    fit(model, tmp_path, callback=lambda _: print(model.weight[...].sum()), **options)
+    assert not copied
+    fit(model, callback=lambda _: held.append(model.weight[...]), **options)
+    assert len(copied) == 3  # The weight alone, and none of Adam's arrays.
+
+
+@pytest.mark.parametrize("mesh", [None, "fsdp=2"])
+@pytest.mark.parametrize("role", ["callback", "evaluate"])
+def test_whatever_the_users_code_keeps_stays_valid(role, mesh):
+    model, kept = Line(), []
+    model.rngs = nnx.Rngs(0)
+    annotate(model.weight, "embed")
+    ways = iter(
+        [
+            lambda x: x,
+            lambda x: jax.device_put(x, x.sharding),
+            lambda x: x.addressable_shards[0].data,
+            np.asarray,
+            lambda x: jax.random.key_data(model.rngs.default.key[...]),
+            lambda x: x,
+        ]
+    )
+
+    def keep(_):
+        array = next(ways)(model.weight[...])
+        with jax.set_mesh(None):
+            kept.append((array, array + 0))
+        return {}
+
+    fit(model, mesh=mesh, eval_every=1, **{role: keep})
+    assert len(kept) == 6
+    for array, values in kept:
+        np.testing.assert_array_equal(array, values)
+
+
+def test_a_callback_can_read_the_model_on_a_line_that_only_saturation_logs():
+    model, seen = Net(), []
+    fit(
+        model,
+        steps=3,
+        log_every=9,
+        saturation_every=1,
+        callback=lambda _: seen.append(arrays_of(model)),
+    )
+    assert len({arrays["hidden/kernel"].tobytes() for arrays in seen}) == 3
+
+
+@pytest.mark.parametrize("mesh", [None, "data=2"])
+def test_the_step_is_compiled_once(mesh, caplog):
+    with jax.log_compiles():
+        fit(Line(), mesh=mesh, callback=lambda _: None)
+    assert caplog.text.count("Finished XLA compilation of jit(step)") == 1
+
+
+@pytest.mark.parametrize("weight", [np.nan, np.inf, -1.0])
+def test_a_microbatch_weight_that_makes_no_sense_is_not_taken_for_zero(weight):
+    data = dataset(lambda i: batch_at(i) | {"weight": np.float32([weight, 3] * 4)})
+    options = {"microbatches": 2, "microbatch_weight": lambda batch: batch["weight"].sum()}
+    with pytest.raises(fp8.UserError, match="not been finite since step 1"):
+        fit(Line(), data=data, steps=1, **options)
+
+
+def test_optimizers_that_read_the_loss_get_it():
+    batch, line = batch_at(0), Line()
+    loss, grads = nnx.value_and_grad(loss_fn)(line, batch)
+    gradient = grads["weight"][...]
+    expected = line.weight[...] - loss / jnp.sum(gradient**2) * gradient
+    fit(line, chain=optax.polyak_sgd(max_learning_rate=100), steps=1)
+    np.testing.assert_allclose(line.weight[...], expected, rtol=1e-5)
+
+    plateau = optax.MultiSteps(optax.chain(optax.sgd(0.1), optax.contrib.reduce_on_plateau()), 2)
+    for chain, shrinks_to in [(plateau, 0.9), (optax.lbfgs(), 1e-3)]:
+        history = fit(Line(), chain=chain, data=dataset(lambda _: batch)).history
+        assert history[-1]["loss"] < shrinks_to * history[0]["loss"]

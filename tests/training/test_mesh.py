@@ -10,11 +10,10 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from toy_training import Line, Net, arrays_of, batch_at, dataset, fit
 
-from nnx_fp8 import UserError
+from nnx_fp8 import UserError, sharding
 from nnx_fp8.models import GPT, GPTConfig, ViT, ViTConfig
 from nnx_fp8.recipes import RECIPES
-from nnx_fp8.training import mesh as meshes
-from nnx_fp8.training.config import parse_mesh
+from nnx_fp8.sharding import parse_mesh
 from nnx_fp8.training.step import make_step, state_arrays
 
 CUBE = "data=2,fsdp=2,tensor=2"
@@ -29,8 +28,8 @@ MODELS = {
 
 def test_a_mesh_is_read_from_text():
     assert parse_mesh("tensor=2, fsdp=-1", 8) == {"data": 1, "fsdp": 4, "tensor": 2}
-    assert meshes.make_mesh("data=2").size == 2
-    assert meshes.make_mesh(None) is None
+    assert sharding.make_mesh("data=2").size == 2
+    assert sharding.make_mesh(None) is None
 
 
 @pytest.mark.parametrize(
@@ -53,21 +52,21 @@ def test_a_bad_mesh_is_named(text):
     ],
 )
 def test_each_mesh_axis_goes_to_the_first_array_axis_that_it_divides(shape, names, expected):
-    assert meshes.partition_spec(shape, names, SIZES) == expected
+    assert sharding.partition_spec(shape, names, SIZES) == expected
 
 
 def test_an_activation_is_constrained_only_under_a_mesh():
     x = jnp.ones((8, 4))
-    assert meshes.constrain(x, "batch", "mlp") is x
-    with meshes.using(meshes.make_mesh(CUBE)):
-        y = jax.jit(lambda x: meshes.constrain(x, "batch", "mlp"))(x)
+    assert sharding.constrain(x, "batch", "mlp") is x
+    with sharding.using(sharding.make_mesh(CUBE)):
+        y = jax.jit(lambda x: sharding.constrain(x, "batch", "mlp"))(x)
     assert y.addressable_shards[0].data.shape == (2, 2)
 
 
 def test_parameters_and_optimizer_state_are_born_in_their_shards():
-    mesh = meshes.make_mesh(CUBE)
-    model = meshes.create(Net, mesh=mesh)
-    optimizer = meshes.create(
+    mesh = sharding.make_mesh(CUBE)
+    model = sharding.create(Net, mesh=mesh)
+    optimizer = sharding.create(
         lambda m: nnx.Optimizer(m, optax.adam(1), wrt=nnx.Param), model, mesh=mesh
     )
     for kernel in (model.hidden.kernel, optimizer.opt_state[0].nu["hidden"]["kernel"]):
@@ -79,11 +78,11 @@ def test_the_bare_step_is_lowered_from_shapes_alone():
         model = GPT(MODELS["gpt"][1], rngs=nnx.Rngs(0))
         return model, nnx.Optimizer(model, optax.adam(1), wrt=nnx.Param)
 
-    mesh = meshes.make_mesh("fsdp=8")
-    model, optimizer = meshes.abstract(build, mesh)
+    mesh = sharding.make_mesh("fsdp=8")
+    model, optimizer = sharding.abstract(build, mesh)
     ids = jax.ShapeDtypeStruct((8, 16), jnp.int32, sharding=NamedSharding(mesh, P("fsdp")))
     arrays = state_arrays(model, optimizer)
-    with meshes.using(mesh):
+    with sharding.using(mesh):
         step = jax.jit(make_step(model, optimizer, GPT.loss, assume_warm=True), donate_argnums=0)
         new, metrics = step.lower(arrays, {"inputs": ids, "targets": ids}).out_info
     assert [(x.shape, x.dtype) for x in new] == [(x.shape, x.dtype) for x in arrays]
@@ -120,7 +119,7 @@ def test_a_batch_that_the_mesh_does_not_divide_is_named():
 @functools.cache
 def initial(kind, recipe):
     cls, config = MODELS[kind]
-    return meshes.create(lambda: cls(config, recipe, rngs=nnx.Rngs(0)), mesh=None)
+    return sharding.create(lambda: cls(config, recipe, rngs=nnx.Rngs(0)), mesh=None)
 
 
 @functools.cache

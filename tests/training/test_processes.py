@@ -87,7 +87,7 @@ def test_a_new_process_resumes_bit_for_bit(tmp_path):
 
 
 def test_two_processes_train_stop_together_and_resume_and_one_goes_on(tmp_path):
-    run, alone = tmp_path / "run", tmp_path / "alone"
+    run, alone = tmp_path / "run[1]", tmp_path / "alone"
     flags = ["--dropout=0.1", "--log-every=1", "--decay=constant", "--warmup-steps=1000"]
     with launched_twice(
         *flags, "--out", run, "--steps=100000", "--mesh=data=2,fsdp=2", devices=2
@@ -100,7 +100,14 @@ def test_two_processes_train_stop_together_and_resume_and_one_goes_on(tmp_path):
 
     # With the tensor axis across them, both processes must feed the same rows.
     with launched_twice(
-        *flags, "--out", run, "--steps", paused + 3, "--mesh=tensor=2", devices=1
+        *flags,
+        "--out",
+        run,
+        "--steps",
+        paused + 3,
+        "--mesh=tensor=2",
+        "--checkpoint-every=1",
+        devices=1,
     ) as pair:
         assert f"from step {paused}" in output_of(pair[0])
         output_of(pair[1])
@@ -113,6 +120,15 @@ def test_two_processes_train_stop_together_and_resume_and_one_goes_on(tmp_path):
         [line["loss"] for line in records(alone)],
         rtol=1e-3,
     )
+
+
+def test_sigterm_before_the_first_step_ends_several_processes(tmp_path):
+    with launched_twice("--out", tmp_path, "--steps=100000", devices=1) as pair:
+        wait_for(pair[0], "GPT of")
+        for process in reversed(pair):
+            process.send_signal(signal.SIGTERM)
+        assert "step 1" not in output_of(pair[0], 128 + signal.SIGTERM)
+        output_of(pair[1], 128 + signal.SIGTERM)
 
 
 def test_a_run_survives_being_killed(tmp_path):

@@ -1,3 +1,6 @@
+import errno
+import fcntl
+import os
 import resource
 import shutil
 import struct
@@ -5,7 +8,17 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from toy_training import Line, Net, assert_same_bits, batch_at, dataset, fit, records, saved_arrays
+from toy_training import (
+    Line,
+    Net,
+    assert_same_bits,
+    batch_at,
+    compile_quickly,
+    dataset,
+    fit,
+    records,
+    saved_arrays,
+)
 
 from nnx_fp8 import UserError
 from nnx_fp8.training import read_metadata, restore, save, storage
@@ -13,6 +26,7 @@ from nnx_fp8.training import read_metadata, restore, save, storage
 
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):
+    compile_quickly()
     run = tmp_path_factory.mktemp("finished")
     fit(Line(), run, checkpoint_every=2)
     return run
@@ -215,3 +229,23 @@ def test_tensorboard_gets_what_the_log_does(tmp_path):
         event, data = event_pb2.Event.FromString(data[12 : 12 + length]), data[16 + length :]
         losses += [(event.step, v.simple_value) for v in event.summary.value if v.tag == "loss"]
     assert losses == [(record["step"], record["loss"]) for record in records(tmp_path)]
+
+
+def test_a_save_reads_no_earlier_checkpoint(tmp_path, monkeypatch):
+    read, read_bytes = [], Path.read_bytes
+    monkeypatch.setattr(Path, "read_bytes", lambda path: read.append(path) or read_bytes(path))
+    fit(Line(), tmp_path, steps=3, checkpoint_every=1)
+    assert not [path for path in read if path.name == "metadata.json"]
+    read_metadata(tmp_path)
+    assert [path for path in read if path.name == "metadata.json"]
+
+
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
+def test_a_file_system_without_locks_gets_a_warning(run, monkeypatch, capsys, code):
+    def flock(*_):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    (run / "checkpoints" / ".lock").touch()  # As a killed run leaves it.
+    assert fit(Line(), run).step == 6
+    assert "has no locks" in capsys.readouterr().err

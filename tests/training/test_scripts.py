@@ -2,9 +2,16 @@ import shutil
 
 import numpy as np
 import pytest
-from toy_training import SMALL_GPT, assert_same_bits, records, saved_arrays
+from toy_training import (
+    SMALL_GPT,
+    assert_same_bits,
+    compile_quickly,
+    records,
+    rewrite_metadata,
+    saved_arrays,
+)
 
-from nnx_fp8.scripts import train_gpt, train_vit
+from nnx_fp8.scripts import diagnose, eval_model, export, train_gpt, train_vit
 from nnx_fp8.training import read_metadata
 
 TEXT = "the quick brown fox jumps over the lazy dog\n" * 50
@@ -20,6 +27,7 @@ def gpt(folder, *flags):
 
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):
+    compile_quickly()
     folder = tmp_path_factory.mktemp("finished")
     (folder / "text.txt").write_text(TEXT)
     gpt(folder, "--checkpoint-every=2")
@@ -155,6 +163,8 @@ def test_init_optimizer_keeps_adams_moments_and_restarts_the_schedule(moved):
         (TEXT, ["--mesh=data=8"], "--batch-size (4) must be a multiple"),
         (TEXT, ["--vocab-size=5"], "The tokenizer has 28 ids"),
         (TEXT, ["--learning-rate=nan"], "learning_rate must be"),
+        (TEXT, ["--exclude", "mlp"], "--exclude 'mlp' matches no layer"),
+        (TEXT, ["--exclude", "*.up", "--exclude", "*.down"], "--exclude once"),
         (TEXT, ["--processes=2"], "--coordinator"),
         (TEXT, ["--init-optimizer"], "--init-from"),
     ],
@@ -201,3 +211,49 @@ def test_a_vit_is_fine_tuned_with_a_new_head_and_its_own_normalization(tmp_path,
     assert after["model/head/kernel"].shape == (16, 3)
     body = [name for name in before if name.startswith("model/transformer") and "kernel" in name]
     assert_same_bits({k: after[k] for k in body}, {k: before[k] for k in body})
+
+
+def test_a_setting_that_a_stored_run_lacks_had_its_default(moved, refusal, capsys):
+    def forget(metadata):
+        for name in ("exclude", "margin", "beta1", "layers in FP8"):
+            del metadata["training"]["settings"][name]
+
+    rewrite_metadata(moved / "run", forget)
+    assert "exclude: was [], is now ['*.up']" in refusal(gpt, moved, "--exclude", "*.up")
+    assert "margin: was 0, is now 1" in refusal(gpt, moved, "--margin=1")
+    assert "beta1: was 0.9, is now 0.5" in refusal(gpt, moved, "--beta1=0.5")
+    gpt(moved)
+    assert "already finished" in capsys.readouterr().out
+
+
+def test_a_suggested_flag_survives_the_shell(moved, refusal):
+    odd = moved.rename(moved.with_name("$HOME x"))
+    assert f"--init-from '{odd / 'run'}'" in refusal(gpt, odd, "--seed=1")
+
+
+def test_a_run_inside_its_data_resumes_with_layers_excluded_and_is_scored(tmp_path, capsys):
+    (tmp_path / "text.txt").write_text(TEXT)
+    run = tmp_path / "run"
+    gpt(tmp_path, "--data", tmp_path, "--exclude", "*.mlp", "--stop-at=2")
+    assert "Not in FP8: transformer.blocks.0.mlp.down, " in capsys.readouterr().out
+    train_gpt.main(["--config", str(run / "config.yaml")])
+    assert "from step 2" in capsys.readouterr().out
+    metas = {name.split("/")[4] for name in saved_arrays(run) if name.endswith("_meta")}
+    assert metas == {"attention"}
+    eval_model.main([str(run), "--recipes", "none"])
+    assert "as trained" in capsys.readouterr().out
+
+
+def test_text_that_was_edited_is_not_scored_as_held_out(tmp_path, refusal):
+    (tmp_path / "text.txt").write_text(TEXT)
+    llama = ["--preset=llama-tiny", "--hidden=16", "--recipe=none", "--steps=1"]
+    gpt(tmp_path, *llama)
+    (tmp_path / "text.txt").write_text(TEXT[:1000])  # Now its end was trained on.
+    run = str(tmp_path / "run")
+    for script, flags in [
+        (eval_model, []),
+        (diagnose, []),
+        (export, ["--out", str(tmp_path / "exported"), "--format=fp8"]),
+    ]:
+        message = refusal(script.main, [run, *flags])
+        assert "may have been trained on" in message and "with --data" in message

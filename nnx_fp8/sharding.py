@@ -1,0 +1,212 @@
+"""Device meshes, and the one table that says how arrays are laid out on them.
+
+Models name the axes of their parameters (`annotate`) and activations (`constrain`) by meaning.
+They never see a mesh, so the same model runs on one device or on any shape of mesh.
+"""
+
+import contextlib
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
+
+from nnx_fp8.errors import UserError
+
+T = TypeVar("T")
+
+MESH_AXES = ("data", "fsdp", "tensor")
+LOGICAL_AXES: dict[str, tuple[str, ...]] = {
+    "batch": ("data", "fsdp"),
+    "embed": ("fsdp",),
+    "expert": ("fsdp",),
+    "heads": ("tensor",),
+    "mlp": ("tensor",),
+    "vocab": ("tensor",),
+}
+
+
+def annotate(variable: nnx.Variable, *names: str | None) -> None:
+    """Names a Variable's last axes. The others, such as that of stacked layers, are replicated."""
+    variable.set_metadata(logical_axes=_checked(names))
+
+
+def constrain(x: jax.Array, *names: str | None) -> jax.Array:
+    """Lays an activation out by the names of its last axes. Does nothing without a mesh."""
+    mesh = jax.sharding.get_abstract_mesh()
+    sizes = {axis: mesh.shape[axis] for axis in mesh.auto_axes}
+    spec = partition_spec(x.shape, _checked(names), sizes)
+    return jax.lax.with_sharding_constraint(x, spec) if sizes else x
+
+
+def splits(name: str, mesh: Mesh | None = None) -> int:
+    """Into how many parts a mesh, by default the current one, cuts an axis of this name."""
+    sizes = (jax.sharding.get_abstract_mesh() if mesh is None else mesh).shape
+    return math.prod(sizes.get(axis, 1) for axis in LOGICAL_AXES[name])
+
+
+def _checked(names: tuple[str | None, ...]) -> tuple[str | None, ...]:
+    if unknown := [name for name in names if name is not None and name not in LOGICAL_AXES]:
+        raise ValueError(f"Unknown logical axes {unknown}. Choose from {list(LOGICAL_AXES)}.")
+    return names
+
+
+def partition_spec(
+    shape: Sequence[int], names: Sequence[str | None], sizes: Mapping[str, int]
+) -> PartitionSpec:
+    """Gives each mesh axis to the first array axis that asks for it and that it divides."""
+    if len(names) > len(shape):  # A factored optimizer's state inherits its parameter's names.
+        return PartitionSpec()
+    free = {axis: size for axis, size in sizes.items() if size > 1}
+    spec: list[tuple[str, ...] | None] = [None] * (len(shape) - len(names))
+    for length, name in zip(shape[len(spec) :], names, strict=True):
+        taken = []
+        for axis in LOGICAL_AXES[name] if name else ():
+            if axis in free and length % free[axis] == 0:
+                length //= free.pop(axis)
+                taken.append(axis)
+        spec.append(tuple(taken) or None)
+    return PartitionSpec(*spec)
+
+
+def parse_mesh(spec: str, devices: int, *, use_all: bool = False) -> dict[str, int]:
+    """The size of every mesh axis, from a text such as "data=2,fsdp=-1"."""
+    given: dict[str, int] = {}
+    for part in spec.split(","):
+        axis, _, size = (text.strip() for text in part.partition("="))
+        valid = size == "-1" or (size.isdecimal() and int(size) > 0)
+        if axis not in MESH_AXES or axis in given or not valid:
+            raise UserError(
+                f"Cannot read {part!r} in the mesh {spec!r}. Give each of {', '.join(MESH_AXES)} "
+                "at most once, with a size, as in data=2,fsdp=4."
+            )
+        given[axis] = int(size)
+    if list(given.values()).count(-1) > 1:
+        raise UserError(f"Only one size may be -1 in the mesh {spec!r}.")
+    rest = max(devices // abs(math.prod(given.values())), 1)
+    sizes = {axis: rest if given.get(axis) == -1 else given.get(axis, 1) for axis in MESH_AXES}
+    needed = math.prod(sizes.values())
+    if needed > devices or (use_all and needed != devices):
+        raise UserError(
+            f"The mesh {spec!r} is for {needed} devices, and there are {devices}. "
+            f"Choose sizes whose product is {devices}."
+        )
+    return sizes
+
+
+def make_mesh(spec: str | None, devices: Sequence[Any] | None = None) -> Mesh | None:
+    """The mesh for a text such as "data=2,fsdp=4". None stands for a single device.
+
+    Without a text, one process uses one device, and several split the batch over all of theirs.
+    """
+    if spec is None and jax.process_count() == 1:
+        return None
+    devices = devices or jax.devices()
+    sizes = parse_mesh(spec or "data=-1", len(devices), use_all=jax.process_count() > 1)
+    # In order, not by `jax.make_mesh`: each process must hold consecutive rows of the batch, and
+    # the tensor axis, which talks most, joins neighbours.
+    grid = np.array(devices[: math.prod(sizes.values())]).reshape(tuple(sizes.values()))
+    return Mesh(grid, tuple(sizes), axis_types=(AxisType.Auto,) * len(sizes))
+
+
+def mesh_of(node: Any) -> Mesh | None:
+    """The mesh that a model's arrays lie on, if any."""
+    for array in jax.tree.leaves(nnx.state(node, graph=True)):
+        sharding = getattr(array, "sharding", None)
+        if isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, Mesh):
+            return sharding.mesh
+    return None
+
+
+def using(mesh: Mesh | None) -> contextlib.AbstractContextManager:
+    """The context in which `constrain` acts."""
+    return contextlib.nullcontext() if mesh is None else jax.set_mesh(mesh)
+
+
+def create(factory: Callable[..., T], *args: Any, mesh: Mesh | None) -> T:
+    """Calls `factory(*args)` so that the model or optimizer is born in its shards."""
+    graphdef, state = nnx.split(args, graph=True)
+
+    def build(state: nnx.State) -> tuple[nnx.GraphDef, nnx.State]:
+        graphdef_out, out = nnx.split(factory(*nnx.merge(graphdef, state)), graph=True)
+        if mesh is not None:
+            out = _map_arrays(jax.lax.with_sharding_constraint, out, mesh)
+        return graphdef_out, out
+
+    with using(mesh):
+        return nnx.merge(*jax.jit(build)(state))
+
+
+def abstract(factory: Callable[[], T], mesh: Mesh | None) -> T:
+    """As `create`, with sharded shapes in place of arrays: enough to compile a step."""
+
+    def describe(x: Any, sharding: Sharding) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+
+    graphdef, state = jax.eval_shape(lambda: nnx.split(factory(), graph=True))
+    return nnx.merge(graphdef, state if mesh is None else _map_arrays(describe, state, mesh))
+
+
+def place(node: Any, mesh: Mesh | None) -> None:
+    """Replaces a model's arrays by copies laid out on `mesh`, or else on the device it is on."""
+    state = nnx.state(node, graph=True)
+    layout = mesh or _device_of(state)
+    # One Variable at a time, so that memory never holds two whole models.
+    for _, variable in nnx.to_flat_state(nnx.filter_state(state, nnx.Variable)):
+        variable.set_raw_value(_map_arrays(copy_to, variable, layout).get_raw_value())
+    nnx.update(node, _map_arrays(copy_to, nnx.filter_state(state, nnx.Not(nnx.Variable)), layout))
+
+
+def _device_of(state: nnx.State) -> Sharding:
+    arrays = [x for x in jax.tree.leaves(state) if isinstance(x, jax.Array)]
+    chosen = (x.sharding for x in arrays if x.committed and x.sharding.num_devices == 1)
+    device, *_ = next(chosen, jax.device_put(0).sharding).device_set
+    return jax.sharding.SingleDeviceSharding(device)
+
+
+def copy_to(x: Any, sharding: Sharding) -> jax.Array:
+    """A copy of an array or a number that shares no memory with it."""
+    if not isinstance(x, jax.Array):
+        _check_fits_in_jax(np.asarray(x))
+    if getattr(x, "is_fully_addressable", True):
+        return jax.device_put(x, sharding, may_alias=False)
+    return jax.jit(jnp.copy, out_shardings=sharding)(x)  # `device_put` refuses keys here.
+
+
+def _check_fits_in_jax(x: np.ndarray) -> None:
+    """By default JAX has no 64-bit types, and wraps around what 32 bits cannot hold."""
+    dtype = jax.dtypes.canonicalize_dtype(x.dtype)
+    if dtype == x.dtype:
+        return
+    with np.errstate(over="ignore"):
+        narrow = x.astype(dtype)
+    lost = narrow != x if x.dtype.kind in "iu" else np.isfinite(narrow) != np.isfinite(x)
+    if lost.any():
+        raise UserError(
+            f"The model or its optimizer holds the {x.dtype} value {x[lost][0]}, which does not "
+            f"fit in the {dtype} that JAX would compute with. Set JAX_ENABLE_X64=1, or keep that "
+            "value outside the model."
+        )
+
+
+def _map_arrays(f: Callable[[Any, Sharding], Any], tree: T, layout: Mesh | Sharding) -> T:
+    """Applies `f(array, sharding)` to the arrays of a State or a Variable."""
+
+    def visit(leaf: Any) -> Any:
+        names = leaf.get_metadata("logical_axes", ()) if isinstance(leaf, nnx.Variable) else ()
+        return jax.tree.map(lambda x: f(x, _sharding(x, names, layout)), leaf)
+
+    return jax.tree.map(visit, tree, is_leaf=lambda x: isinstance(x, nnx.Variable))
+
+
+def _sharding(x: Any, names: Sequence[str | None], layout: Mesh | Sharding) -> Sharding:
+    if isinstance(layout, Sharding):
+        return layout
+    own = None if isinstance(x, jax.core.Tracer) else getattr(x, "sharding", None)
+    if not names and isinstance(own, NamedSharding) and own.mesh == layout:
+        return own  # The user's own layout.
+    return NamedSharding(layout, partition_spec(np.shape(x), names, layout.shape))

@@ -1,0 +1,44 @@
+"""Scoring a model on held-out batches."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import jax
+from flax import nnx
+
+from nnx_fp8.errors import UserError
+from nnx_fp8.sharding import mesh_of
+from nnx_fp8.training.batches import to_mesh
+
+Evaluate = Callable[[Any], Mapping[str, Any]]
+
+
+def validate(evaluate: Evaluate, model: nnx.Module) -> dict[str, float]:
+    """What `evaluate` says of the model in `eval()` mode, under the names that are logged."""
+    # New Variables around the same arrays, so that how often a run is evaluated cannot change it.
+    view = nnx.merge(*nnx.split(model, graph=True), copy=True)
+    view.eval()
+    scores = evaluate(view)
+    if not isinstance(scores, Mapping):
+        raise UserError(f'`evaluate` must return a dict such as {{"loss": 0.5}}, not {scores!r}.')
+    return {f"val_{name.removeprefix('val_')}": float(value) for name, value in scores.items()}
+
+
+def total_scores(model: nnx.Module, batches: Iterable[Any]) -> dict[str, float]:
+    """Adds up `model.score(batch)`, which gives "loss", "count" and perhaps "correct"."""
+    mesh = mesh_of(model)
+    graphdef, state = nnx.split(model, graph=True)
+    scores = jax.device_get([_score(graphdef, state, to_mesh(batch, mesh)) for batch in batches])
+    return {name: math.fsum(float(score[name]) for score in scores) for name in scores[0]}
+
+
+def means(totals: Mapping[str, float]) -> dict[str, float]:
+    """The "loss", and for a classifier the "accuracy", from what `total_scores` gave."""
+    names = {"loss": "loss", "correct": "accuracy"}
+    return {mean: totals[name] / totals["count"] for name, mean in names.items() if name in totals}
+
+
+@jax.jit(static_argnums=0)
+def _score(graphdef: nnx.GraphDef, state: nnx.State, batch: Any) -> dict[str, jax.Array]:
+    return nnx.merge(graphdef, state).score(batch)

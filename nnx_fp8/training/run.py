@@ -1,0 +1,271 @@
+"""A run across launches: whether it may resume, from where, and what it stores to that end."""
+
+import dataclasses
+import hashlib
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import grain
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from nnx_fp8.conversion import fp8_part, matmul_layers
+from nnx_fp8.errors import UserError
+from nnx_fp8.recipes import Recipe
+from nnx_fp8.training import checkpoints, positions, processes, storage
+from nnx_fp8.training.batches import Batches, Dataset
+from nnx_fp8.training.config import TrainConfig
+from nnx_fp8.training.metrics import Record
+from nnx_fp8.training.processes import say
+from nnx_fp8.training.run_folder import RunFolder
+
+_ADVICE = (
+    "Change them back, or choose a new `out`. To carry the weights over to a model of the same "
+    "shape, `restore` it from there first."
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """What may not change when a run is resumed."""
+
+    values: Mapping[str, Any]
+    defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """What a run had that was stored before a setting existed. Without one, any value passes."""
+
+
+@dataclasses.dataclass(frozen=True)
+class StoredRun:
+    """The run in a folder, as one of its checkpoints describes it."""
+
+    path: Path
+    step: int
+    state: Mapping[str, Any]
+    """What `Run.save` stored."""
+
+    @classmethod
+    def find(cls, out: str | None) -> "StoredRun | None":
+        """The run that training into `out` would resume, if any. No array is read."""
+        if out is None or not storage.saved_steps(Path(out).expanduser()):
+            return None
+        return cls.read(Path(out).expanduser(), storage.find(out, quiet=True))
+
+    @classmethod
+    def read(cls, path: Path, checkpoint: Path) -> "StoredRun":
+        metadata = storage.read_metadata(checkpoint)
+        if "training" not in metadata:
+            raise UserError(
+                f"The checkpoints in {path} come from `save`, not from a training run. Train into "
+                "a new folder, from a model that has these weights."
+            )
+        return cls(path, metadata["step"], metadata["training"])
+
+    def refuse_changes(self, settings: Settings, advice: str = _ADVICE) -> None:
+        stored = _as_stored({**settings.defaults, **self.state["settings"]})
+        differences = [
+            f"\n  {name}: was {stored[name]!r}, is now {value!r}"
+            for name, value in _as_stored(settings.values).items()
+            if name in stored and stored[name] != value
+        ]
+        if differences:
+            raise UserError(
+                f"{self.path} holds a run with other settings, and cannot be resumed:"
+                f"{''.join(differences)}\n{advice}"
+            )
+
+
+def _as_stored(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Settings as they come back from JSON. NaN becomes text, since it does not equal itself."""
+    return json.loads(json.dumps(settings), parse_constant=str)
+
+
+def settings_of(
+    model: nnx.Module, dataset: Dataset, config: TrainConfig, given: Mapping[str, Any]
+) -> Settings:
+    """The caller's settings, over those that can be seen in the model and the data."""
+    parts = {path: fp8_part(layer) for path, layer in matmul_layers(model).items()}
+    by_layer = {path: part.recipe for path, part in parts.items() if part and part.recipe}
+    recipes: list[Recipe] = list(dict.fromkeys(by_layer.values()))
+    values: dict[str, Any] = {
+        "microbatches": config.microbatches,
+        "recipe": ", ".join(recipe.name for recipe in recipes) or "none",
+    }
+    defaults = {}
+    for number, recipe in enumerate(recipes, 1):
+        suffix = f" of recipe {number}" if number > 1 else ""
+        layers = [path for path in by_layer if by_layer[path] == recipe]
+        values["layers in FP8" + suffix] = f"{len(layers)} layers, {_digest(repr(layers).encode())}"
+        for field in dataclasses.fields(recipe):
+            values[field.name + suffix] = getattr(recipe, field.name)
+            defaults[field.name + suffix] = field.default
+    first_batch = None if "data" in given else _first_batch(dataset)
+    if first_batch:
+        values["first batch"] = first_batch
+    return Settings({**values, **given}, defaults)
+
+
+def _first_batch(dataset: Dataset) -> str | None:
+    """A hash of the first batch, which changes with the data, its order and the batch size.
+
+    None where a second look is costly or differs, or where the batch depends on the process count.
+    """
+
+    def describe() -> str:
+        leaves = [np.asarray(leaf) for leaf in jax.tree.leaves(dataset[0])]
+        content = b"".join(leaf.tobytes() for leaf in leaves)
+        return f"{[leaf.shape for leaf in leaves]} {_digest(content)}"
+
+    if not isinstance(dataset, grain.MapDataset) or jax.process_count() > 1:
+        return None
+    first = describe()
+    return first if first == describe() else None
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:12]
+
+
+@dataclasses.dataclass(kw_only=True)
+class Run:
+    """All that a run carries from one launch to the next. Without a folder, it only counts."""
+
+    model: nnx.Module
+    optimizer: nnx.Optimizer
+    batches: Batches
+    config: TrainConfig
+    folder: RunFolder | None
+    settings: Settings
+    metadata: Mapping[str, Any]
+    step: int = 0
+    skipped: int = 0
+    skipped_in_a_row: int = 0
+    val_loss_finite: bool = True
+    """False if the latest evaluation gave a loss that is not finite."""
+    best_score: float | None = None
+    _best_step: int | None = None
+    _saved_step: int = 0
+
+    @property
+    def last_step(self) -> int:
+        """The step after which this launch ends."""
+        return min(self.config.steps, self.config.stop_at or self.config.steps)
+
+    def start(self) -> bool:
+        """Resumes from the newest whole checkpoint, if any. Returns whether a step is left."""
+        if self.folder is None:
+            return True
+        path = self.folder.path
+        checkpoint = processes.on_leader(lambda: self._choose_checkpoint(path))
+        if checkpoint is not None:
+            self._resume(path, Path(checkpoint))
+            if self.step >= self.config.steps:
+                self.check_ending()
+                say(
+                    f"The run in {path} is already finished, at step {self.step}. "
+                    "To continue it, ask for more steps."
+                )
+                return False
+            if self.step >= self.last_step:
+                say(f"The run is already at step {self.step}. To go on, stop it at a later step.")
+                return False
+            say(f"Resuming {path} from step {self.step}.")
+        self.batches.position()  # So that one that cannot be stored fails now, and not at a save.
+        self.folder.begin(self.step)
+        return True
+
+    def _choose_checkpoint(self, path: Path) -> str | None:
+        steps = storage.saved_steps(path)
+        if not steps:
+            return None
+        checkpoint = storage.find(path, verify=storage.ARRAYS)
+        stored = StoredRun.read(path, checkpoint)
+        stored.refuse_changes(self.settings)
+        for step in steps:
+            if step > stored.step:
+                with storage.writing(path):
+                    aside = storage.set_aside(storage.folder_of(path, step))
+                processes.warn(f"The damaged checkpoint is kept as {aside}.")
+        return str(checkpoint)
+
+    def _resume(self, path: Path, checkpoint: Path) -> None:
+        stored = StoredRun.read(path, checkpoint)
+        state = stored.state
+        checkpoints.load(checkpoint, self.model, self.optimizer)
+        self.batches.seek(state["data"], state.get("data_version", 1))
+        self.step = self._saved_step = stored.step
+        self.skipped, self.skipped_in_a_row = state["skipped"], state["skipped_in_a_row"]
+        self.val_loss_finite = state.get("val_loss_finite", True)
+        self.best_score = state["best_score"]
+        scores = storage.read_scores(path)
+        self._best_step = min(scores, key=scores.__getitem__, default=None)
+
+    def count_step(self, finite: bool) -> None:
+        self.step += 1
+        self.skipped += not finite
+        self.skipped_in_a_row = 0 if finite else self.skipped_in_a_row + 1
+
+    def save_if_due(self, record: Record) -> None:
+        """Saves at the checkpoint interval, and whenever `record` has the best score so far."""
+        if "val_loss" in record:
+            self.val_loss_finite = math.isfinite(record["val_loss"])
+        score = record.get("val_loss", -record.get("val_accuracy", math.nan))
+        best = math.isfinite(score) and (self.best_score is None or score < self.best_score)
+        # While steps are being skipped, new checkpoints would only push out the good ones.
+        healthy = not self.skipped_in_a_row or self.step == self.config.steps
+        if healthy and best:
+            self.best_score, self._best_step = score, self.step
+        if healthy and (best or self.config.is_due(self.step, self.config.checkpoint_every)):
+            self.save(score if math.isfinite(score) else None)
+
+    def save(self, score: float | None = None) -> None:
+        """Starts to write this step's checkpoint, unless it has one."""
+        if self.folder is None or self.step == self._saved_step:
+            return
+        if not self._parameters_are_finite():
+            raise UserError(
+                f"Some parameters are not finite after step {self.step}, so it was not saved. "
+                "Earlier checkpoints are intact. Lower the learning rate."
+            )
+        state = {
+            "settings": self.settings.values,
+            "steps": self.config.steps,
+            "data": self.batches.position(),
+            "data_version": positions.VERSION,
+            "score": score,
+            "best_score": self.best_score,
+            "skipped": self.skipped,
+            "skipped_in_a_row": self.skipped_in_a_row,
+            "val_loss_finite": self.val_loss_finite,
+        }
+        metadata = {**self.metadata, "training": state}
+        self.folder.save(self.model, self.optimizer, self.step, metadata, best=self._best_step)
+        self._saved_step = self.step
+
+    def check_ending(self) -> None:
+        """A run that has made all its steps is a success only if it ended on finite numbers."""
+        if self.skipped_in_a_row:
+            first = self.step - self.skipped_in_a_row + 1
+            what = f"The loss or its gradient has not been finite since step {first}"
+        elif not self.val_loss_finite:
+            what = "The validation loss is not finite"
+        elif not self._parameters_are_finite():
+            what = "Some parameters are not finite"
+        else:
+            return
+        raise UserError(
+            f"{what}, and the run ended that way at step {self.step}. Look for bad data, or lower "
+            "the learning rate."
+        )
+
+    def _parameters_are_finite(self) -> bool:
+        return bool(_all_finite(jax.tree.leaves(nnx.state(self.model, nnx.Param, graph=True))))
+
+
+@jax.jit
+def _all_finite(arrays: list[jax.Array]) -> jax.Array:
+    return jnp.array([jnp.isfinite(array).all() for array in arrays]).all()

@@ -1,0 +1,93 @@
+"""A step bound to a model, which reuses the memory of the model's arrays from call to call."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+from flax import nnx
+from jax.sharding import Mesh
+
+from nnx_fp8.errors import UserError
+from nnx_fp8.sharding import copy_to, place
+from nnx_fp8.training.step import Arrays, LossFn, Metrics, make_step, state_arrays
+
+
+class Stepper:
+    """Runs steps on a model's arrays in place.
+
+    Each step destroys the arrays of the one before, so the model and the optimizer are only
+    valid between `release()` and the next step.
+    """
+
+    def __init__(
+        self,
+        model: nnx.Module,
+        optimizer: nnx.Optimizer,
+        loss_fn: LossFn,
+        mesh: Mesh | None,
+        **grad_options: Any,
+    ) -> None:
+        self._nodes = (model, optimizer)
+        # This copies: the user may hold these arrays too, and two Variables may hold the same one.
+        place(self._nodes, mesh)
+        self._arrays, self._treedef = jax.tree.flatten(nnx.state(self._nodes, graph=True))
+        self._shardings = [array.sharding for array in self._arrays]
+        self._released = True
+        self._step = jax.jit(
+            make_step(model, optimizer, loss_fn, **grad_options),
+            donate_argnums=0,
+            out_shardings=(self._shardings, None),
+        )
+
+    def compile(self, batch: Any) -> None:
+        """Compiles the step without running it, so that an interrupt meanwhile harms nothing."""
+        self._step.lower(self._arrays, batch).compile()
+
+    def __call__(self, batch: Any) -> Metrics:
+        """Starts a step, and returns its metrics without waiting for them."""
+        self._arrays, metrics = self._step(self._arrays, batch)
+        self._released = False
+        return metrics
+
+    def release(self) -> None:
+        """Puts the arrays into the model and the optimizer, to be read until the next step."""
+        if not self._released:
+            nnx.update(self._nodes, jax.tree.unflatten(self._treedef, self._arrays))
+            self._released = True
+
+    @contextlib.contextmanager
+    def lend(self) -> Iterator[None]:
+        """After `release()`, lets the user's code keep or replace any of the arrays.
+
+        The next step gets a copy of each such array, and destroys only the others.
+        """
+        older = {id(array): array for array in jax.live_arrays()}
+        references = _reference_counts(self._arrays)
+        yield
+        # An array is kept if it has gained a reference, or if a new array shares its memory.
+        counts = zip(references, _reference_counts(self._arrays), strict=True)
+        kept = [before != after for before, after in counts]
+        shared = _addresses([array for array in jax.live_arrays() if id(array) not in older])
+
+        current = state_arrays(*self._nodes)
+        if len(current) != len(self._arrays):
+            raise UserError("A callback may change the model's values, but not add or remove any.")
+        for i, array in enumerate(current):
+            # A random key only wraps its array, so a reference to that is not counted.
+            is_key = jax.dtypes.issubdtype(self._arrays[i].dtype, jax.dtypes.prng_key)
+            replaced = array is not self._arrays[i]
+            if replaced or is_key or kept[i] or (shared and shared & _addresses([array])):
+                self._arrays[i] = copy_to(array, self._shardings[i])
+                self._released = False
+
+
+def _reference_counts(arrays: Arrays) -> list[int]:
+    return [sys.getrefcount(array) for array in arrays]
+
+
+def _addresses(arrays: Arrays) -> set[int]:
+    """Where the shards of these arrays lie in their devices' memory."""
+    shards = (shard for array in arrays for shard in array.addressable_shards)
+    return {shard.data.unsafe_buffer_pointer() for shard in shards}

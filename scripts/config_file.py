@@ -1,0 +1,72 @@
+"""The file of flags that --config reads, in YAML or JSON, and that a run writes as config.yaml."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from nnx_fp8.errors import UserError
+
+VERSION = 1
+
+
+class _Loader(yaml.SafeLoader):
+    """Leaves numbers and dates as text, for the flag that they belong to to convert.
+
+    By YAML's own rules, `steps: 0100` is octal, and `out: 1.10` is the folder 1.1.
+    """
+
+    def construct_text(self, node: yaml.ScalarNode) -> str:
+        return re.sub(r"(?i)\.(inf|nan)$", r"\1", node.value)  # Python spells them without a dot.
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        _refuse_repeats(key.value for key, _ in node.value)
+        return super().construct_mapping(node, deep)
+
+
+for _kind in ("int", "float", "timestamp"):
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_kind}", _Loader.construct_text)
+
+
+def read(path: Path) -> dict[Any, Any]:
+    try:
+        values = _parse(path.read_bytes())
+    except OSError as error:
+        raise UserError(f"Cannot read --config {path}: {error.strerror}.") from error
+    except yaml.YAMLError as error:
+        raise UserError(f"--config {path} is neither YAML nor JSON: {error}") from error
+    if not isinstance(values, dict):
+        raise UserError(f"--config {path} must hold lines such as `learning_rate: 3e-4`.")
+    version = values.pop("version", VERSION)
+    if str(version) != str(VERSION):
+        raise UserError(
+            f"{path} has version {version}, and this nnx-fp8 reads version {VERSION}. "
+            "Upgrade nnx-fp8."
+        )
+    return values
+
+
+def to_text(sections: Iterable[Mapping[str, Any]]) -> str:
+    """YAML, with an empty line between the sections."""
+    sections = [{"version": VERSION}, *sections]
+    return "\n".join(yaml.safe_dump(s, sort_keys=False, allow_unicode=True) for s in sections)
+
+
+def _parse(content: bytes) -> Any:
+    def to_dict(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        _refuse_repeats(key for key, _ in pairs)
+        return dict(pairs)
+
+    try:  # JSON comes first, since YAML refuses some of it, such as indenting by tabs.
+        return json.loads(content, parse_float=str, object_pairs_hook=to_dict)
+    except (json.JSONDecodeError, UnicodeDecodeError):
+        return yaml.load(content, _Loader)
+
+
+def _refuse_repeats(keys: Iterable[Any]) -> None:
+    names = [str(key).replace("-", "_") for key in keys]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise UserError(f"The --config file sets {repeated[0]} twice. Remove one of the two.")

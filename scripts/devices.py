@@ -1,0 +1,66 @@
+"""Where a training script computes: its processes, its mesh, and its cache of compiled programs."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+from jax.experimental.compilation_cache import compilation_cache
+from jax.sharding import Mesh
+
+from nnx_fp8.data.cache import cache_dir
+from nnx_fp8.errors import UserError
+from nnx_fp8.scripts.allocator import reuse_freed_memory
+from nnx_fp8.scripts.flags import Cluster, Flags, RunOptions
+from nnx_fp8.sharding import make_mesh
+from nnx_fp8.training.batches import batch_splits
+from nnx_fp8.training.config import TrainConfig
+
+
+def find_mesh(flags: Flags) -> Mesh | None:
+    """Joins the other processes, and lays out the devices so that they divide a batch."""
+    cluster, config = flags.build(Cluster), flags.build(TrainConfig)
+    if cluster.processes > 1:
+        # That service would take SIGTERM for itself, and only wait for a loop to ask about it.
+        jax.config.update("jax_enable_preemption_service", False)
+        jax.distributed.initialize(
+            cluster.coordinator,
+            cluster.processes,
+            cluster.process_id,
+            cluster_detection_method="deactivate",  # The flags say it all.
+        )
+    reuse_freed_memory()
+    mesh = make_mesh(config.mesh)
+    size = flags.build(RunOptions).batch_size
+    parts, splits = config.microbatches, batch_splits(mesh)
+    if size % (parts * splits):
+        over = f" times the mesh's data and fsdp devices ({splits})" if splits > 1 else ""
+        raise UserError(
+            f"--batch-size ({size}) must be a multiple of --microbatches ({parts}){over}."
+        )
+    return mesh
+
+
+@contextlib.contextmanager
+def cached_compiles(cluster: Cluster) -> Iterator[None]:
+    """Keeps compiled programs between launches, unless JAX was told where to keep them.
+
+    Several processes get no cache. Only process 0 would write to it, so without a shared home
+    folder it alone would skip a compilation, while the others wait for its share of the autotuning.
+    """
+    ours = {
+        "jax_compilation_cache_dir": str(cache_dir() / "compiled"),
+        "jax_persistent_cache_min_compile_time_secs": 0.2,
+    }
+    before = {name: getattr(jax.config, name) for name in ours}
+
+    def apply(options: Mapping[str, Any]) -> None:
+        for name, value in options.items():
+            jax.config.update(name, value)
+        compilation_cache.reset_cache()
+
+    apply(before if before["jax_compilation_cache_dir"] or cluster.processes > 1 else ours)
+    try:
+        yield
+    finally:
+        apply(before)

@@ -1,0 +1,88 @@
+"""Finds the layers of a model that FP8 hurts, and prints the training flags that spare them."""
+
+import dataclasses
+import shlex
+from collections.abc import Collection, Sequence
+from typing import Annotated
+
+import tyro
+
+from nnx_fp8 import terminal
+from nnx_fp8.errors import UserError
+from nnx_fp8.recipes import Recipe, resolve
+from nnx_fp8.scripts import arguments
+
+
+def diagnose_model(
+    model: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="MODEL")],
+    data: str | None = None,
+    recipe: str | None = None,
+    context: int | None = None,
+    batch_size: int = 8,
+    encoding: str | None = None,
+    text_field: str | None = None,
+) -> None:
+    """Measures what FP8 does to each layer in one training step, and prints the flags to use.
+
+    Args:
+        model: A run (FOLDER, FOLDER@best or FOLDER@1200), or a Hugging Face name or folder.
+        data: Text or images, whose first batch is used. By default, the run's own held-out split.
+        recipe: Judge every layer under this recipe. By default each keeps the run's own, and a
+            model without FP8 is judged under delayed.
+        context: Tokens in each window. By default the model's context, up to 1024.
+        batch_size: Windows or images in the batch.
+        encoding: The encoding of text files that have no byte order mark. By default, UTF-8.
+        text_field: The JSON Lines field or CSV column that holds the text. By default, "text".
+    """
+    import nnx_fp8 as fp8
+    from nnx_fp8.models import evaluation, open_source
+
+    if recipe is not None and resolve(recipe) is None:
+        raise UserError("--recipe none leaves nothing to diagnose. Name an FP8 recipe.")
+    source = open_source(model)
+    (batch,) = evaluation.held_out_batches(
+        source,
+        data,
+        batch_size=batch_size,
+        max_batches=1,
+        context=context,
+        encoding=encoding,
+        text_field=text_field,
+    )
+    loaded = source.load(recipe or "saved", dropout=0.0, attention_dropout=0.0)
+    report = fp8.diagnose(type(loaded).loss, loaded, batch)
+    terminal.show(repr(report))
+
+    # The flags name one recipe, so a layer that needs any other one leaves FP8.
+    judged = source.recipe if source.recipe and not recipe else report.layers[0].recipe
+    apart = () if recipe else source.other_recipes
+    terminal.show(f"\nFlags for training: {flags_for(judged, {*apart, *report.proposal})}")
+    cures = set(report.proposal.values())
+    cure = cures.pop() if len(cures) == 1 else None
+    if cure is not None:
+        terminal.show(f"Or, to keep the worst layers in FP8: {flags_for(cure, apart)}")
+
+
+def flags_for(recipe: Recipe, excluded: Collection[str]) -> str:
+    """The command line that trains in `recipe`, with the layers at these paths left out of it."""
+    words = ["--recipe", recipe.name]
+    for field in dataclasses.fields(recipe):
+        value = getattr(recipe, field.name)
+        if value == field.default:
+            continue
+        if isinstance(value, bool):
+            words.append(arguments.flag(field.name if value else f"no_{field.name}"))
+        else:
+            words += [arguments.flag(field.name), str(value)]
+    if excluded:
+        words += ["--exclude", *sorted(excluded)]
+    return shlex.join(words)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    with arguments.exit_on_signal():
+        arguments.run(diagnose_model, argv)
+
+
+if __name__ == "__main__":
+    main()
