@@ -321,7 +321,9 @@ def test_progress_is_a_bar_on_a_terminal(monkeypatch):
 
 def test_saturation_is_that_of_the_step_itself_and_changes_nothing():
     x = np.random.default_rng(0).normal(size=(8, 4)).astype(np.float32)
-    data = grain.MapDataset.source([x, 3 * x, 3 * x])
+    faint = 3 * x
+    faint[:, 0] = 1e-9  # Far too small for FP8, beside the other columns.
+    data = grain.MapDataset.source([x, faint, 3 * x])
 
     def run(recipe="delayed", **options):
         layer = fp8.Fp8Linear(4, 4, recipe=recipe, rngs=nnx.Rngs(0))
@@ -329,9 +331,9 @@ def test_saturation_is_that_of_the_step_itself_and_changes_nothing():
         return layer, train(layer, optax.sgd(0.01), lambda m, x: (m(x) ** 2).mean(), data, config)
 
     watched, result = run(saturation_every=2)
-    clipped = {record["step"]: record["input_clipped"] for record in result.history}
-    assert clipped == {2: np.mean(np.abs(3 * x) > np.abs(x).max()), 3: 0}
-    assert clipped[2] > 0
+    shares = {r["step"]: (r["input_flushed"], r["input_clipped"]) for r in result.history}
+    # The input of step 2 outgrows its record, so it is scaled from its own values and not clipped.
+    assert shares == {2: (0.25, 0), 3: (0, 0)}
     unwatched, result = run()
     assert "input_clipped" not in result.history[-1]
     assert_same_bits(arrays_of(watched), arrays_of(unwatched))

@@ -86,7 +86,7 @@ def test_the_bare_step_is_lowered_from_shapes_alone():
         step = jax.jit(make_step(model, optimizer, GPT.loss, assume_warm=True), donate_argnums=0)
         new, metrics = step.lower(arrays, {"inputs": ids, "targets": ids}).out_info
     assert [(x.shape, x.dtype) for x in new] == [(x.shape, x.dtype) for x in arrays]
-    assert set(metrics) == {"loss", "grad_norm", "finite"}
+    assert set(metrics) == {"loss", "grad_norm", "finite", "missed_records"}
     assert model.tokens.embedding.sharding.spec == P(None, "fsdp")
 
 
