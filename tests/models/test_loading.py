@@ -1,6 +1,7 @@
 """Loading our own runs."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
@@ -9,7 +10,7 @@ from zoo import GPT2, VIT, random_model, replace, weights_of
 import nnx_fp8 as fp8
 from nnx_fp8 import sharding
 from nnx_fp8.data import load_tokenizer
-from nnx_fp8.models import GPT, load_run, open_source
+from nnx_fp8.models import GPT, GPTConfig, ViTConfig, export, load_run, open_source
 from nnx_fp8.models.loading import ImageInfo
 from nnx_fp8.training import save
 
@@ -52,6 +53,22 @@ def test_the_step_recipe_and_dtype_can_be_chosen(run):
     model = load_run(folder, step=1, recipe=None, dtype="bfloat16")
     assert (model.recipe, model.config.dtype) == (None, "bfloat16")
     np.testing.assert_equal(weights_of(model), weights[1])
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.dtype("bfloat16"), np.float32], ids=repr)
+def test_a_dtype_object_does_what_its_name_does(tmp_path, dtype):
+    name = jnp.dtype(dtype).name
+    for cls in (GPTConfig, ViTConfig):
+        assert cls(dtype=dtype) == cls(dtype=name)
+    model = random_model(replace(GPT2, layers=1, dtype=dtype))
+    save(tmp_path / "run", model)
+    assert load_run(tmp_path / "run").config.dtype == name
+    assert load_run(tmp_path / "run", dtype=jnp.float32).config.dtype == "float32"
+    export(model, tmp_path / "exported", format=dtype)
+    loaded = GPT.from_pretrained(tmp_path / "exported", dtype=dtype)
+    assert loaded.config.dtype == name
+    for path, weight in weights_of(loaded).items():
+        np.testing.assert_array_equal(weight, weights_of(model)[path].astype(dtype).astype("f4"))
 
 
 def test_weights_go_into_a_scanned_sharded_model_with_a_shorter_context(run):
