@@ -37,7 +37,8 @@ def read(path: Path) -> dict[Any, Any]:
     except OSError as error:
         raise UserError(f"Cannot read --config {path}: {error.strerror}.") from error
     except yaml.YAMLError as error:
-        raise UserError(f"--config {path} is neither YAML nor JSON: {error}") from error
+        cause = str(error).replace('"<byte string>"', path.name)
+        raise UserError(f"--config {path} is neither YAML nor JSON: {cause}") from error
     if not isinstance(values, dict):
         raise UserError(f"--config {path} must hold lines such as `learning_rate: 3e-4`.")
     version = values.pop("version", VERSION)

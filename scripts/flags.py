@@ -5,10 +5,11 @@ Every field of a group's dataclass is a flag, and a key of the config file.
 
 import dataclasses
 import difflib
+import re
 import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_origin
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args, get_origin
 
 import tyro
 
@@ -283,9 +284,14 @@ class _Parser:
             close = difflib.get_close_matches(name, self.names - {"config"}, n=1)
             hint = f"Did you mean {close[0]!r}?" if close else "Its keys are those of --help."
             raise UserError(f"{path} has the unknown key {key!r}. {hint}")
-        if isinstance(value, list) and get_origin(self._types[name]) is tuple:
-            return [flag(name), *map(str, value)]
-        is_switch = self._types[name] is bool
+        kind = self._types[name]
+        if get_origin(kind) is tuple and isinstance(value, list | None):
+            return [flag(name), *map(str, value or [])]
+        if value is None and type(None) not in get_args(kind):  # It would become the text "None".
+            raise UserError(f"In {path}, {key} has no value. Give it one, or remove it.")
+        if kind in (int, int | None) and re.fullmatch(r"\d+\.0", str(value)):
+            value = value.removesuffix(".0")  # Some programs write every number as a float.
+        is_switch = kind is bool
         if isinstance(value, dict | list) or is_switch != isinstance(value, bool):
             wanted = "true or false" if is_switch else f"one value, as after {flag(name)}"
             raise UserError(f"In {path}, {key} must be {wanted}, not {value!r}.")

@@ -1,6 +1,8 @@
 import dataclasses
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import jax
 import pytest
@@ -53,6 +55,16 @@ def test_recipe_fields_are_flags_over_the_chosen_recipes_own_defaults(read):
     assert read("--recipe none").recipe() is None
 
 
+@pytest.mark.parametrize("product", ["forward", "input_grad", "kernel_grad"])
+def test_a_flag_leaves_one_product_out_of_fp8(read, product):
+    flags = read(f"--recipe rowwise --no-quantize-{product.replace('_', '-')}")
+    table = flags.recipe().table()._asdict()
+    assert [name for name, casts in table.items() if casts.lhs is None] == [product]
+    text = flags.to_yaml(flags.build(train_gpt.TextOptions), flags.build(GPTConfig), derived=[])
+    assert read("", text).recipe() == flags.recipe()
+    assert read(f"--quantize_{product}", text).recipe() == RowwiseScaling()
+
+
 def test_the_written_config_reads_back_and_can_be_overridden(read):
     flags = read("--layers 2 --no-fast-forward --mesh data=2 --adam-epsilon 1e-9 --out 123")
     text = flags.to_yaml(flags.build(train_gpt.TextOptions), flags.build(GPTConfig), derived=[])
@@ -80,6 +92,9 @@ def test_fine_tuning_has_a_schedule_of_its_own(read):
         ("steps: many", "from file.yaml"),
         ("steps: [1]", "steps must be one value"),
         ("gated: 1", "true or false"),
+        ("text_field:", "text_field has no value"),
+        ("steps: 1.000", "from file.yaml"),
+        ("steps: 1\n  seed: 2", "in file.yaml, line 2"),
         ("batch_size: 1\nbatch-size: 2", "sets batch_size twice"),
         ('{"steps": 1, "steps": 2}', "sets steps twice"),
         ("version: 2", "Upgrade"),
@@ -122,12 +137,13 @@ def test_a_config_file_means_what_the_same_flags_would(read):
     same = "--steps 0100 --out 1.10 --data 2024-01-02 --val-data 12:30 --grad-clip inf"
     assert flags.given == read(same).given | {"config": "file.yaml"}
     assert flags.build(TrainConfig).steps == 100
+    assert read("", '{"steps": 2000.0, "out": 2.0}').build(TrainConfig) == TrainConfig(2000, "2.0")
     tabs = read("", '{\n\t"steps": 7,\n\t"learning_rate": 1e-3,\n\t"mesh": null\n}')
     assert tabs.given == {"steps": 7, "learning_rate": 1e-3, "mesh": None, "config": "file.yaml"}
 
 
 @pytest.mark.parametrize(
-    ("file", "layers"), [("[a, '*.b']", ("a", "*.b")), ("a", ("a",)), ("[]", ())]
+    ("file", "layers"), [("[a, '*.b']", ("a", "*.b")), ("a", ("a",)), ("[]", ()), ("", ())]
 )
 def test_a_config_file_excludes_one_layer_or_a_list(read, file, layers):
     assert read("", f"exclude: {file}\nsteps: 3").build(RunOptions).exclude == layers
@@ -137,6 +153,14 @@ def test_help_shows_the_defaults_of_the_chosen_preset(read, capsys):
     with pytest.raises(SystemExit, match="0"):
         read("--preset gpt2 --help")
     assert "768" in capsys.readouterr().out
+
+
+def test_the_slurm_example_has_a_cpu_for_each_gpu():
+    page = (Path(__file__).parents[2] / "docs" / "scaling-out.md").read_text("utf-8")
+    cpus, gpus = (
+        re.search(rf"#SBATCH .*--{unit}-per-\w+=(\d+)", page) for unit in ("cpus", "gpus")
+    )
+    assert int(cpus[1]) >= int(gpus[1])
 
 
 def test_only_a_lone_process_gets_the_cache_of_compiled_programs():
