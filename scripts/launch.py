@@ -28,6 +28,11 @@ from nnx_fp8.training.run import Settings, StoredRun
 
 # These decide the result, so a resumed run must have them as they were.
 _FIXED = ("seed", "batch_size", "recipe", "exclude", "init_from", "init_optimizer", "microbatches")
+_READ_OTHERWISE = (
+    "If the data has not changed, the cause is that version 0.1.0 read it otherwise: it trained on "
+    "held-out splits inside --data, for example, and on a table's header. The lines above say what "
+    "is read now. Only that version can continue on the data as it read it."
+)
 
 
 def open_init_from(flags: Flags, kind: type[TransformerConfig]) -> Source | None:
@@ -142,12 +147,15 @@ def _refuse_changes(flags: Flags, settings: Settings) -> None:
         hint = (
             f" (--config {shlex.quote(str(config))} has the run's own)" if config.exists() else ""
         )
-        stored.refuse_changes(
-            settings,
+        advice = (
             f"Change them back{hint}, or choose a new --out. To carry the weights over to a model "
             f"of the same shape, add --init-from {shlex.quote(str(stored.path))}, and "
-            "--init-optimizer for the optimizer's state.",
+            "--init-optimizer for the optimizer's state."
         )
+        data = stored.state["settings"].get("data")
+        if stored.is_from_first_release and settings.values.get("data", data) != data:
+            advice += f"\n{_READ_OTHERWISE}"
+        stored.refuse_changes(settings, advice)
 
 
 def _stored_run(flags: Flags) -> StoredRun | None:

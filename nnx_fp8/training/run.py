@@ -65,6 +65,11 @@ class StoredRun:
             )
         return cls(path, metadata["step"], metadata["training"])
 
+    @property
+    def is_from_first_release(self) -> bool:
+        """Whether version 0.1.0 stored it, whose readers took some data for what it is not."""
+        return "data_version" not in self.state
+
     def refuse_changes(self, settings: Settings, advice: str = _ADVICE) -> None:
         stored = _as_stored({**settings.defaults, **self.state["settings"]})
         differences = [

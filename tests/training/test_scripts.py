@@ -2,6 +2,7 @@ import shutil
 
 import numpy as np
 import pytest
+from PIL import Image
 from toy_training import (
     SMALL_GPT,
     assert_same_bits,
@@ -11,6 +12,8 @@ from toy_training import (
     saved_arrays,
 )
 
+from nnx_fp8 import DelayedScaling
+from nnx_fp8.models import load_run
 from nnx_fp8.scripts import diagnose, eval_model, export, train_gpt, train_vit
 from nnx_fp8.training import read_metadata
 
@@ -60,6 +63,7 @@ def test_a_run_logs_and_is_repeated_from_its_config_with_a_pause(finished, tmp_p
     flags = ["--config", str(finished / "run" / "config.yaml"), "--out", str(tmp_path)]
     train_gpt.main([*flags, "--stop-at=3"])
     said = capsys.readouterr().out
+    assert "text.txt: 1,980 to train on" in said and "220 held out" in said
     assert "emulated" in said and "tokens/s" in said and "Paused at step 3" in said
     train_gpt.main(["--config", str(tmp_path / "config.yaml"), "--sample-tokens=5"])
     sample = capsys.readouterr().out.partition("A sample:\n")[2]
@@ -101,7 +105,14 @@ def test_any_other_change_is_refused_with_the_way_forward(moved, refusal, flag, 
 
 def test_changed_text_is_refused(moved, refusal):
     (moved / "text.txt").write_text(TEXT.replace("fox", "oxf", 1))
-    assert "data: was" in refusal(gpt, moved)
+    message = refusal(gpt, moved)
+    assert "data: was" in message and "0.1.0" not in message
+
+
+def test_a_run_of_the_first_release_is_told_that_its_data_may_be_read_otherwise(moved, refusal):
+    rewrite_metadata(moved / "run", lambda metadata: metadata["training"].pop("data_version"))
+    assert "0.1.0" not in refusal(gpt, moved, "--seed=1")
+    assert "0.1.0 read it otherwise" in refusal(gpt, moved, "--val-fraction=0.2")
 
 
 def test_init_from_takes_the_model_and_tokenizer_and_then_no_longer_needs_them(moved):
@@ -183,12 +194,13 @@ def test_the_wrong_kind_of_model_is_named(finished, tmp_path, refusal):
     assert "is a GPT. Use train_gpt.py" in refusal(train_vit.main, flags)
 
 
-def test_the_vit_trains_offline_and_resumes_its_augmentation_exactly(tmp_path):
+def test_the_vit_trains_offline_and_resumes_its_augmentation_exactly(tmp_path, capsys):
     def vit(out, *flags):
         own = ["--steps=4", "--log-every=1", "--augment=shift", "--microbatches=2"]
         train_vit.main([*SMALL_VIT, *own, "--out", str(tmp_path / out), *flags])
 
     vit("whole")
+    assert "Classes, with their training images: 0 (160), 1 (164)" in capsys.readouterr().out
     vit("parts", "--stop-at=2")
     vit("parts")
     assert records(tmp_path / "parts") == records(tmp_path / "whole")
@@ -224,6 +236,30 @@ def test_a_setting_that_a_stored_run_lacks_had_its_default(moved, refusal, capsy
     assert "beta1: was 0.9, is now 0.5" in refusal(gpt, moved, "--beta1=0.5")
     gpt(moved)
     assert "already finished" in capsys.readouterr().out
+
+
+def test_a_product_left_out_of_fp8_changes_the_run_and_is_stored(finished, tmp_path, refusal):
+    (tmp_path / "text.txt").write_text(TEXT)
+    gpt(tmp_path, "--no-quantize-kernel-grad", "--stop-at=1")
+    ours, usual = records(tmp_path / "run")[0], records(finished / "run")[0]
+    assert ours["loss"] == pytest.approx(usual["loss"], rel=1e-6)
+    assert 1e-5 < abs(ours["grad_norm"] / usual["grad_norm"] - 1) < 0.05
+    assert load_run(tmp_path / "run").recipe == DelayedScaling(quantize_kernel_grad=False)
+    assert "quantize_kernel_grad: was False, is now True" in refusal(gpt, tmp_path)
+
+
+def test_a_run_inside_its_images_is_no_class(tmp_path, capsys):
+    for index in range(20):
+        path = tmp_path / ("cat", "dog")[index % 2] / f"{index}.png"
+        path.parent.mkdir(exist_ok=True)
+        Image.new("L", (8, 8), index).save(path)
+    (tmp_path / "run").mkdir()
+    Image.new("L", (8, 8)).save(tmp_path / "run" / "losses.png")
+    flags = ["--data", str(tmp_path), "--out", str(tmp_path / "run"), "--steps=1", "--recipe=none"]
+    train_vit.main([*SMALL_VIT, *flags])
+    train_vit.main([*SMALL_VIT, *flags])
+    said = capsys.readouterr().out
+    assert said.count("images: cat (9), dog (9)\n") == 2 and "already finished" in said
 
 
 def test_a_suggested_flag_survives_the_shell(moved, refusal):
