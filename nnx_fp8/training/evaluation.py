@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import grain
 import jax
 from flax import nnx
 
@@ -27,6 +28,9 @@ def validate(evaluate: Evaluate, model: nnx.Module) -> dict[str, float]:
 
 def total_scores(model: nnx.Module, batches: Iterable[Any]) -> dict[str, float]:
     """Adds up `model.score(batch)`, which gives "loss", "count" and perhaps "correct"."""
+    if isinstance(batches, grain.MapDataset):
+        # Grain would read 500 batches ahead, and a batch of large images takes 150 MB.
+        batches = batches.to_iter_dataset(grain.ReadOptions(num_threads=8, prefetch_buffer_size=8))
     mesh = mesh_of(model)
     graphdef, state = nnx.split(model, graph=True)
     scores = jax.device_get([_score(graphdef, state, to_mesh(batch, mesh)) for batch in batches])
