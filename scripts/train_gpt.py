@@ -43,7 +43,7 @@ def train_gpt(flags: Flags) -> None:
     result = train(
         model,
         optimizer,
-        GPT.loss,  # The mean cross-entropy of the next token.
+        lambda model, batch: model.loss(task.on_device(batch)),  # The next token's cross-entropy.
         batches,
         config,
         evaluate=lambda model: evaluation.means(evaluation.total_scores(model, held_out)),

@@ -41,7 +41,7 @@ def train_vit(flags: Flags) -> None:
     train(
         model,
         optimizer,
-        ViT.loss,  # The mean cross-entropy of the label.
+        lambda model, batch: model.loss(task.on_device(batch)),  # The label's cross-entropy.
         batches,
         config,
         evaluate=lambda model: evaluation.means(evaluation.total_scores(model, held_out)),

@@ -4,17 +4,16 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Literal, get_args
+from typing import get_args
 
 import grain
 import numpy as np
 
-from nnx_fp8.data import cache, files, labelled, messages, order, pixels
+from nnx_fp8.data import augmentation, cache, files, labelled, messages, order, pixels
+from nnx_fp8.data.augmentation import Augment
 from nnx_fp8.data.files import PathLike
 from nnx_fp8.data.image_split import Labelled
 from nnx_fp8.data.messages import DataError
-
-Augment = Literal["none", "shift", "flip", "shift-flip"]
 
 _LARGEST_DEFAULT_SIZE = 224
 _RESIZE_AHEAD = 256 << 20  # Arrays that stay under this many bytes are resized once, not per batch.
@@ -213,6 +212,14 @@ def image_batches(
     eighth of its size, and "flip" mirrors half of them. Like the order, both depend only on the
     seed and the image's position in the run.
     """
+    batches = pixel_batches(source, batch_size=batch_size, seed=seed, augment=augment, shard=shard)
+    return batches.map(lambda batch: augmentation.on_host(batch, mean, std))
+
+
+def pixel_batches(
+    source: ImageSource, *, batch_size: int, seed: int, augment: Augment, shard: order.Shard
+) -> grain.MapDataset:
+    """The batches of `image_batches` as uint8, with their moves drawn but not yet applied."""
     if augment not in get_args(Augment):
         raise DataError(f"`augment` must be one of {get_args(Augment)}, not {augment!r}.")
     if not len(source):
@@ -223,12 +230,8 @@ def image_batches(
         positions = k * batch_size + rows
         _, chosen = order.shuffled(positions, len(source), seed)
         images = source.read(chosen)
-        if "shift" in augment:
-            images = _shift(images, *(order.uniform(seed, axis, positions) for axis in "yx"))
-        if "flip" in augment:
-            flipped = order.uniform(seed, "flip", positions) < 0.5
-            images[flipped] = images[flipped, :, ::-1]
-        return {"images": _normalize(images, mean, std), "labels": source.labels[chosen]}
+        moves = augmentation.draw(augment, images.shape[1], seed, positions)
+        return {"images": images, "labels": source.labels[chosen], **moves}
 
     return order.dataset(batch)
 
@@ -249,29 +252,8 @@ def image_eval_batches(
     def batch(k: int) -> order.Batch:
         positions = k * batch_size + rows
         chosen = positions % len(source)
-        return {
-            "images": _normalize(source.read(chosen), mean, std),
-            "labels": source.labels[chosen],
-            "mask": (positions < len(source)).astype(np.float32),
-        }
+        mask = (positions < len(source)).astype(np.float32)
+        stored = {"images": source.read(chosen), "labels": source.labels[chosen], "mask": mask}
+        return augmentation.on_host(stored, mean, std)
 
     return order.dataset(batch, -(-len(source) // batch_size))
-
-
-def _shift(images: np.ndarray, down: np.ndarray, across: np.ndarray) -> np.ndarray:
-    """Crops each image out of its edge-padded self, at a place given by two numbers in [0, 1)."""
-    size = images.shape[1]
-    reach = max(size // 8, 1)
-    padded = np.pad(images, ((0, 0), (reach, reach), (reach, reach), (0, 0)), mode="edge")
-    crops = np.lib.stride_tricks.sliding_window_view(padded, (1, *images.shape[1:]))
-    top, left = ((place * (2 * reach + 1)).astype(int) for place in (down, across))
-    return crops[np.arange(len(images)), top, left, 0, 0]
-
-
-def _normalize(images: np.ndarray, mean: Sequence[float], std: Sequence[float]) -> np.ndarray:
-    # Spelled out along a row, since NumPy broadcasts slowly over an axis as short as the channels.
-    shift, scale = (np.full(images.shape[2:], values, np.float32) * 255 for values in (mean, std))
-    result = images.astype(np.float32)
-    result -= shift
-    result /= scale
-    return result

@@ -13,8 +13,11 @@ from nnx_fp8 import data
 
 if TYPE_CHECKING:
     import grain
+    import jax
 
     from nnx_fp8.data.order import Shard
+
+    Batch = Mapping[str, jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,6 +63,10 @@ class Task(abc.ABC):
         self, batch_size: int, *, seed: int, shard: "Shard" = (0, 1)
     ) -> "grain.MapDataset | grain.IterDataset":
         """Endless training batches, with this process's rows of each."""
+
+    def on_device(self, batch: "Batch") -> "Batch":
+        """What the model's loss takes, from a training batch. This runs inside the step."""
+        return batch
 
     @abc.abstractmethod
     def held_out(self, batch_size: int, *, shard: "Shard" = (0, 1)) -> "grain.MapDataset":
@@ -212,17 +219,22 @@ class ImageTask(Task):
     ) -> "grain.IterDataset":
         import grain
 
-        batches = data.image_batches(
+        from nnx_fp8.data.images import pixel_batches
+
+        batches = pixel_batches(
             self._images.train,
             batch_size=batch_size,
             seed=seed,
-            mean=self._mean,
-            std=self._std,
             augment=self.options.augment,
             shard=shard,
         )
         # Files are decoded as they are needed, so a few batches are kept under way.
         return batches.to_iter_dataset(grain.ReadOptions(num_threads=2, prefetch_buffer_size=4))
+
+    def on_device(self, batch: "Batch") -> "Batch":
+        from nnx_fp8.data import augmentation
+
+        return augmentation.on_device(batch, self._mean, self._std)
 
     def held_out(self, batch_size: int, *, shard: "Shard" = (0, 1)) -> "grain.MapDataset":
         return data.image_eval_batches(

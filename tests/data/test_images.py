@@ -6,12 +6,14 @@ import shutil
 import struct
 import zlib
 
+import jax
 import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
 from nnx_fp8 import UserError
 from nnx_fp8.data import image_batches, image_eval_batches, labelled, load_images, pixels
+from nnx_fp8.data.tasks import ImageOptions, ImageTask
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (20, 8, 8, 3), np.uint8)
 LABELS = np.arange(20) % 2
@@ -451,6 +453,25 @@ def test_augmentation_depends_only_on_the_seed_and_the_position(source):
     np.testing.assert_array_equal(np.concatenate(shards), expected)
     np.testing.assert_array_equal(make(3, seed=1)[14]["images"], expected[:3])
     assert not np.array_equal(make(6, seed=2)[7]["images"], expected)
+
+
+def test_augmentation_is_the_same_in_every_release(source):
+    batch = image_batches(source, batch_size=6, seed=1, augment="shift-flip", **PLAIN)[7]
+    assert zlib.crc32(batch["images"].round().astype(np.uint8)) == 2187481907
+
+
+@pytest.mark.parametrize("augment", ["none", "shift", "flip", "shift-flip"])
+def test_a_task_sends_bytes_and_the_device_makes_the_same_batch_of_them(tmp_path, source, augment):
+    mean, std = (0.1, 0.5, 0.9), (0.2, 0.3, 0.4)
+    options = ImageOptions(data=tmp_path / "set.npz", val_fraction=0, augment=augment)
+    task = ImageTask(options, image_size=8, normalization=(mean, std))
+    sent = next(iter(task.batches(60, seed=1)))
+    assert sent["images"].dtype == np.uint8
+    batch = jax.jit(task.on_device)(sent)
+    expected = image_batches(source, batch_size=60, seed=1, mean=mean, std=std, augment=augment)[0]
+    assert batch.keys() == expected.keys() == {"images", "labels"}
+    np.testing.assert_array_equal(batch["labels"], expected["labels"])
+    np.testing.assert_allclose(batch["images"], expected["images"], rtol=3e-7)
 
 
 def test_evaluation_scores_every_image_once(source):
