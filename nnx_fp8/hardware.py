@@ -22,6 +22,8 @@ from nnx_fp8.recipes import (
 )
 
 _FNUZ: dict[FormatName, FormatName] = {"e4m3": "e4m3fnuz", "e5m2": "e5m2fnuz"}
+_KERNEL_BLOCKS = {(1, 128), (128, 128)}
+_KERNELS_NEED_JAX = (0, 11, 2)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +35,7 @@ class Hardware:
     mx: bool = False  # applies E8M0 block scales inside the multiplication
     fnuz: bool = False  # has the FNUZ formats instead of the OCP ones
     attached: bool = False  # False while compiling for a device that is not here
+    kernels: bool = False  # runs our own kernels: see `use_kernels`
 
     @property
     def cudnn_attention(self) -> bool:
@@ -52,7 +55,7 @@ class Hardware:
         return _table(self, recipe)
 
     def multiplies(self, lhs: Cast, rhs: Cast) -> bool:
-        """Whether the device has instructions for a product of operands that were cast so."""
+        """Whether XLA has FP8 instructions here for a product of operands that were cast so."""
         if any(cast.format.endswith("fnuz") != self.fnuz for cast in (lhs, rhs)):
             return False
         if lhs.blocked or rhs.blocked:
@@ -62,13 +65,19 @@ class Hardware:
         return self.fp8 and not all(cast.format.startswith("e5m2") for cast in (lhs, rhs))
 
     def runs_natively(self, recipe: Recipe) -> bool:
-        return all(self.multiplies(lhs, rhs) for lhs, rhs, _ in self.table(recipe) if lhs and rhs)
+        pairs = [(lhs, rhs) for lhs, rhs, _ in self.table(recipe) if lhs and rhs]
+        return all(self.multiplies(*pair) or self._kernels_multiply(*pair) for pair in pairs)
+
+    def _kernels_multiply(self, *casts: Cast) -> bool:
+        served = (c.block in _KERNEL_BLOCKS and c.format in _FNUZ for c in casts)
+        return self.kernels and all(served)
 
     def describe(self, recipe: Recipe) -> str:
         if not any(product.lhs for product in recipe.table()):
             return f"No FP8: this {recipe.name} recipe quantizes none of its three products."
         if self.runs_natively(recipe):
-            return f"FP8 ({recipe.name}): native FP8 matmuls on {self.name}."
+            own = ", with nnx-fp8's kernels" if self.kernels else ""
+            return f"FP8 ({recipe.name}): native FP8 matmuls on {self.name}{own}."
         if self.platform == "cpu":
             return (
                 f"FP8 ({recipe.name}): emulated on the CPU, with the same FP8 values "
@@ -102,6 +111,7 @@ HARDWARE = {
 
 # Part of jit's cache key, so that a trace for one device is never reused for another.
 _target = jax.make_user_context(None)
+_kernels = jax.make_user_context(False)
 
 
 @contextlib.contextmanager
@@ -109,6 +119,27 @@ def target(name: str) -> Iterator[None]:
     """Traces for a device that need not be here, such as "h100" or "gfx942"."""
     with _target(lookup(name)):
         yield
+
+
+def use_kernels(enabled: bool = True) -> contextlib.AbstractContextManager:
+    """Turns the Hopper kernels on or off, in all threads. Other devices ignore the setting.
+
+    It takes effect at once. In a `with` statement, the previous setting returns at the end.
+    A jitted function is traced again when the setting changes.
+
+    >>> with use_kernels(), target("h100"):
+    ...     print(describe("block"))
+    FP8 (block): native FP8 matmuls on sm_90, with nnx-fp8's kernels.
+    """
+    if enabled and jax.__version_info__ < _KERNELS_NEED_JAX:
+        raise UserError(
+            f"The Hopper kernels need jax {'.'.join(map(str, _KERNELS_NEED_JAX))} or later, and "
+            f"this is jax {jax.__version__}. Upgrade it, or leave the kernels off."
+        )
+    undo = contextlib.ExitStack()
+    undo.callback(_kernels.set_global, _kernels.value)
+    _kernels.set_global(bool(enabled))
+    return undo
 
 
 def lookup(name: str) -> Hardware:
@@ -121,6 +152,12 @@ def lookup(name: str) -> Hardware:
 
 def current(operand: jax.Array | None = None) -> Hardware:
     """The `target` if one is set, else the device of the operand's mesh, else the default one."""
+    row = _traced_for(operand)
+    # No other architecture has wgmma, and a compile for one can abort the process.
+    return dataclasses.replace(row, kernels=True) if _kernels.value and row.name == "sm_90" else row
+
+
+def _traced_for(operand: jax.Array | None) -> Hardware:
     if _target.value is not None:
         return _target.value
     device = jax.config.jax_default_device

@@ -7,6 +7,10 @@ from nnx_fp8.hardware import Hardware
 
 def choose(device: Hardware) -> Emulated:
     """The best back end for a device. Each leaves what it cannot serve to the emulation."""
+    if device.kernels:
+        from nnx_fp8.backends import hopper  # Pallas is slow to import, and old JAX lacks parts.
+
+        return hopper.checked(device)
     if device.fp8:
         return Xla(device)
     return Cpu() if device.platform == "cpu" else Emulated()

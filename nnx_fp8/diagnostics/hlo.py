@@ -13,12 +13,16 @@ _NAME = re.compile(r"%([\w.-]+)")
 _FP8_INSTRUCTION = re.compile(r"e4m3|e5m2|f8f6f4")
 _FULL_ACCUMULATION = re.compile(r"operand_precision\W+highest|any_f8_any_f8_f32\b", re.I)
 _KERNELS = {"fusion", "copy", "transpose", "custom-call"}
+# A kernel of ours: compiled, or still waiting to be cut into each device's share.
+_OWN_TARGET = re.compile(r'custom_call_target="(mosaic_gpu_v2|CustomSPMDPartitioning)"')
+_OWN_NAME = re.compile(r'op_name="[^"]*\b(fp8_(?:product|cast)\w*)/[^"/]*"')
+_WGMMA = re.compile(r"wgmma\.mma_async[\w.]*")
 
 
 @dataclasses.dataclass(frozen=True)
 class Matmul:
     dtypes: tuple[str, str]  # of the operands, such as "f8e4m3fn"
-    kind: str  # "cublas", "dot" or "scaled-dot"
+    kind: str  # "cublas", "dot", "scaled-dot", or "mosaic" for a kernel of ours
     full_accumulation: bool
     scope: str  # the named scopes around it in the traced function
     kernel: str  # the name of the GPU kernel that it is part of
@@ -62,8 +66,15 @@ class _Instruction:
     calls: list[str]
 
     @property
+    def own_kernel(self) -> str:
+        """Its name, if this launches one of our Hopper kernels."""
+        name = _OWN_TARGET.search(self.rest) and _OWN_NAME.search(self.rest)
+        return name[1] if name else ""
+
+    @property
     def is_matmul(self) -> bool:
-        return self.op in ("dot", "scaled-dot") or 'target="__cublas' in self.rest
+        by_xla = self.op in ("dot", "scaled-dot") or 'target="__cublas' in self.rest
+        return by_xla or self.own_kernel.startswith("fp8_product")
 
 
 def inspect(compiled: jax.stages.Compiled) -> Program:
@@ -152,6 +163,8 @@ def _kernel_name(i: _Instruction) -> str:
 
 
 def _matmul(i: _Instruction, runs: int, scope: str, kernel: str) -> Matmul:
+    if i.own_kernel:
+        return _own_matmul(i, runs, scope)
     (lhs_dtype, lhs_shape), (rhs_dtype, _) = (_arrays(shape)[0] for shape in i.operands[:2])
     axes = re.search(r"lhs_contracting_dim\w*\W+([\d,\" ]*)", i.rest)
     contracted = [lhs_shape[int(a)] for a in re.findall(r"\d+", axes[1] if axes else "")]
@@ -162,6 +175,22 @@ def _matmul(i: _Instruction, runs: int, scope: str, kernel: str) -> Matmul:
         scope=scope,
         kernel=kernel,
         flops=2.0 * runs * math.prod(contracted) * _size(i.shape),
+    )
+
+
+def _own_matmul(i: _Instruction, runs: int, scope: str) -> Matmul:
+    """Its FP8 operands are stacks that share a contracted axis, and each of the first meets one."""
+    arrays = _arrays(" ".join(i.operands))
+    (lhs_dtype, lhs_shape), (rhs_dtype, _) = (a for a in arrays if a[0].startswith("f8"))
+    return Matmul(
+        dtypes=(lhs_dtype, rhs_dtype),
+        kind="mosaic",
+        full_accumulation=True,
+        scope=scope,
+        kernel=i.own_kernel,
+        flops=2.0 * runs * math.prod(lhs_shape) * _arrays(i.shape)[0][1][-1],
+        # The call carries the kernel's code, in which these are inline assembly.
+        instructions=frozenset(_WGMMA.findall(i.rest)),
     )
 
 

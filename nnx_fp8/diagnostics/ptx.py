@@ -27,8 +27,8 @@ def compile_and_inspect(lowered: jax.stages.Lowered, options: Mapping[str, objec
     }
     program = hlo.inspect(compiled)
     matmuls = [
-        dataclasses.replace(matmul, instructions=instructions.get(matmul.kernel, frozenset()))
-        for matmul in program.matmuls
+        dataclasses.replace(m, instructions=instructions.get(m.kernel, m.instructions))
+        for m in program.matmuls
     ]
     return dataclasses.replace(program, matmuls=matmuls)
 

@@ -148,6 +148,8 @@ def _evidence(matmul: hlo.Matmul) -> str:
     operands = "FP8" if matmul.fp8 else " x ".join(dict.fromkeys(matmul.dtypes))
     if matmul.kind == "cublas":
         return f"cuBLAS call on {operands}"
+    if matmul.kind == "mosaic" and matmul.runs_in_fp8:
+        return "nnx-fp8's kernel, with FP8 wgmma instructions"
     if not (matmul.fp8 and matmul.instructions):
         return f"{operands} operands in the HLO"
     if not matmul.runs_in_fp8:

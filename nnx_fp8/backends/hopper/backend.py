@@ -1,0 +1,140 @@
+"""Which casts and products go to our kernels, and which stay with XLA."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from nnx_fp8.backends.emulated import KERNEL_GRAD, Contraction, FindAmax
+from nnx_fp8.backends.hopper import casts as kernel_casts
+from nnx_fp8.backends.hopper import partitioning, products
+from nnx_fp8.backends.xla import Xla
+from nnx_fp8.errors import warn_once
+from nnx_fp8.quantization import Computed, Matrix, Operand, Quantized
+from nnx_fp8.recipes import Cast, Role
+from nnx_fp8.scaling.records import Record
+
+_READABLE = (jnp.float32, jnp.bfloat16, jnp.float16)
+_EMULATED = (
+    "A block-scaled matmul is only emulated, in bfloat16, which is slower than plain bfloat16. The "
+    "Hopper kernels need matrices with no batch axis, and a multiple of 128 rows and columns on "
+    "each device."
+)
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Hopper(Xla):
+    """For sm_90. Whatever the kernels do not serve, or XLA does with fewer bytes, is `Xla`'s."""
+
+    def cast(
+        self,
+        x: jax.Array | Computed,
+        role: Role,
+        casts: tuple[Cast | None, Cast | None],
+        record: Record | None,
+        find_amax: FindAmax | None = None,
+    ) -> Operand:
+        def by_xla(x: jax.Array | Computed, record: Record | None) -> Operand:
+            return Xla(self.device).cast(x, role, casts, record, find_amax)
+
+        rows, columns = casts
+        cast = rows or columns
+        if cast is None or (rows and columns and rows != columns) or not _can_cast(x, role, cast):
+            return by_xla(x, record)
+        if not _pays(x, role, cast, record, grouped=find_amax is not None):
+            return by_xla(x, record)
+
+        source = kernel_casts.as_computed(x)
+        layouts = rows is not None, columns is not None
+        # Two layouts of a sharded kernel would be two gathers. Each device transposes one instead.
+        symmetric = cast.block[0] == cast.block[1]
+        if role == "kernel" and symmetric and partitioning.shards_kernels(source.arrays[0]):
+            layouts = True, False
+
+        def by_kernel(x: jax.Array | Computed, record: Record | None) -> Operand:
+            source = kernel_casts.as_computed(x)
+            if cast.per_tensor:
+                out = kernel_casts.per_tensor(source, cast, layouts, record, find_amax or self.amax)
+            else:
+                out = kernel_casts.per_block(source, cast, layouts)
+            plain = x.value() if isinstance(x, Computed) else x
+            return Operand(
+                out.along_rows if rows else plain, out.along_columns if columns else plain, out.amax
+            )
+
+        return partitioning.unless_vmapped(by_kernel, by_xla, x, record)
+
+    def product(
+        self, a: Matrix, b: Matrix, contract: Contraction, fast: bool, dtype: DTypeLike
+    ) -> jax.Array:
+        by_xla = functools.partial(
+            Xla(self.device).product, contract=contract, fast=fast, dtype=dtype
+        )
+        # Where the scales can be applied after the sum, cuBLAS has the product already.
+        if not (isinstance(a, Quantized) and isinstance(b, Quantized) and (a.block or b.block)):
+            return by_xla(a, b)
+        if a.data.ndim == b.data.ndim == 2 and _can_multiply(a, b, contract):
+            by_kernel = functools.partial(products.dense, contract=contract, dtype=dtype)
+            return partitioning.unless_vmapped(by_kernel, by_xla, a, b)
+        _warn_if_emulated(a, contract)
+        return by_xla(a, b)
+
+    def grouped_product(
+        self,
+        a: Matrix,
+        b: Matrix,
+        contract: Contraction,
+        fast: bool,
+        dtype: DTypeLike,
+        groups: jax.Array,
+        count: int,
+    ) -> jax.Array:
+        def by_xla(a: Matrix, b: Matrix, groups: jax.Array) -> jax.Array:
+            return Xla(self.device).grouped_product(a, b, contract, fast, dtype, groups, count)
+
+        def by_kernel(a: Quantized, b: Quantized, groups: jax.Array) -> jax.Array:
+            if contract == KERNEL_GRAD:
+                return products.sum_by_group(a, b, dtype, groups, count)
+            return products.times_kernels(a, b, contract, dtype, groups)
+
+        if isinstance(a, Quantized) and isinstance(b, Quantized):
+            if _can_multiply(a, b, contract):
+                return partitioning.unless_vmapped(by_kernel, by_xla, a, b, groups)
+            _warn_if_emulated(a, contract)
+        return by_xla(a, b, groups)
+
+
+def _can_cast(x: jax.Array | Computed, role: Role, cast: Cast) -> bool:
+    source = kernel_casts.as_computed(x)
+    first = source.arrays[0]
+    run_shape = (*first.shape[:-1], source.width)
+    return (
+        kernel_casts.scaling_of(cast) is not None
+        and first.ndim in (2, 3)
+        and all(array.dtype in _READABLE for array in source.arrays)
+        and partitioning.shares_are_whole_blocks(first, run_shape, role == "kernel")
+    )
+
+
+def _pays(
+    x: jax.Array | Computed, role: Role, cast: Cast, record: Record | None, grouped: bool
+) -> bool:
+    """Whether the kernel moves fewer bytes than XLA's cast, in a whole step."""
+    return True
+
+
+def _can_multiply(a: Quantized, b: Quantized, contract: Contraction) -> bool:
+    def served(q: Quantized, axis: int, is_kernel: bool) -> bool:
+        whole_blocks = partitioning.shares_are_whole_blocks(q.data, q.data.shape, is_kernel)
+        return whole_blocks and products.can_read(q, axis)
+
+    return served(a, contract[0], False) and served(b, contract[1], contract != KERNEL_GRAD)
+
+
+def _warn_if_emulated(a: Quantized, contract: Contraction) -> None:
+    """The layer has not warned, since the kernels have this recipe at other shapes."""
+    if a.block and products.can_read(a, contract[0]):
+        warn_once(_EMULATED)

@@ -1,0 +1,193 @@
+"""Running a kernel on each device's share of its operands.
+
+XLA cannot look into a kernel. Left alone, it would gather the operands and have every device
+compute everything. So each call names the axes of its arrays, as an einsum does.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.custom_batching import custom_vmap
+from jax.experimental.custom_partitioning import custom_partitioning
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
+
+from nnx_fp8.backends.hopper.memory import BLOCK
+from nnx_fp8.scaling.transforms import vary_alike
+from nnx_fp8.sharding import LOGICAL_AXES
+
+Arrays = Sequence[jax.Array]
+MeshAxes = tuple[str, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Axes:
+    """A letter for each axis of each array. "." is an axis that every device needs whole.
+
+    A capital letter counts the blocks of the axis with the small one, as in an array of scales.
+    A letter that no result has is summed over.
+    """
+
+    operands: Sequence[str]
+    results: Sequence[str]
+    units: dict[str, int]
+    """How many indivisible parts each small letter has. Earlier ones choose mesh axes first."""
+    spread: str = ""
+    """A letter that also takes the mesh axes that no array is sharded over."""
+
+    @property
+    def summed(self) -> list[str]:
+        return [letter for letter in self.units if letter not in "".join(self.results).lower()]
+
+
+def partitioned(kernel: Callable[..., Arrays], axes: Axes, *operands: jax.Array) -> Arrays:
+    """`kernel(*operands)`, where each device runs the kernel on its own share."""
+    if jax.sharding.get_abstract_mesh().manual_axes:  # The operands are shares already.
+        return vary_alike(kernel(*operands), operands)
+    return _partitioned_by_xla(kernel, axes, operands)
+
+
+def unless_vmapped(function: Callable, otherwise: Callable, *args: Any) -> Any:
+    """`function(*args)`, or under `vmap` `otherwise(*args)`. JAX cannot batch `partitioned`."""
+    call = custom_vmap(function)
+
+    @call.def_vmap
+    def _(size: int, batched: Sequence, *args: Any) -> tuple[Any, Any]:
+        axes = jax.tree.map(lambda is_batched: 0 if is_batched else None, tuple(batched))
+        out = jax.vmap(otherwise, axes, axis_size=size)(*args)
+        return out, jax.tree.map(lambda _: True, out)
+
+    return call(*args)
+
+
+def mesh_sizes(x: jax.Array) -> tuple[int, int]:
+    """Into how many parts the mesh cuts a batch, and into how many its other axes can cut."""
+    mesh = _mesh_of(x)
+    batch = math.prod(mesh.shape[a] for a in mesh.auto_axes if a in LOGICAL_AXES["batch"])
+    return batch, math.prod(mesh.shape[axis] for axis in mesh.auto_axes) // batch
+
+
+def shards_kernels(x: jax.Array) -> bool:
+    """Whether the mesh of `x` has an axis that a layer's kernel may be gathered over."""
+    mesh = _mesh_of(x)
+    return any(mesh.shape[a] > 1 for a in mesh.auto_axes if a not in ("data", "tensor"))
+
+
+def shares_are_whole_blocks(x: jax.Array, shape: Sequence[int], is_kernel: bool) -> bool:
+    """Whether a matrix of this shape, on the mesh of `x`, gives each device whole blocks.
+
+    The compiler chooses the shardings only later, so this goes by the names of the mesh's axes.
+    """
+    mesh = _mesh_of(x)
+    if mesh.explicit_axes or (mesh.manual_axes and mesh.auto_axes):
+        return False
+    batch, other = mesh_sizes(x)
+    if is_kernel:
+        sizes = (mesh.shape[axis] for axis in mesh.auto_axes if axis != "data")
+        parts = (math.lcm(*sizes),) * 2
+    else:  # A stack of tiles is shared out tile by tile.
+        parts = batch if len(shape) == 2 else 1, other
+    pairs = zip(shape[-2:], parts, strict=True)
+    return all(shape) and all(size % (BLOCK * count) == 0 for size, count in pairs)
+
+
+def _mesh_of(x: jax.Array) -> jax.sharding.AbstractMesh:
+    mesh = jax.sharding.get_abstract_mesh()
+    return jax.typeof(x).sharding.mesh if mesh.empty else mesh
+
+
+def _partitioned_by_xla(kernel: Callable[..., Arrays], axes: Axes, operands: Arrays) -> Arrays:
+    def partition(mesh: Mesh, operands: Any, results: Any) -> tuple:
+        chosen = _choose(mesh, axes, operands, results)
+        summed = sum((chosen[letter] for letter in axes.summed), ())
+
+        def on_one_device(*shares: jax.Array) -> Arrays:
+            results = tuple(kernel(*shares))
+            return lax.psum(results, summed) if summed else results
+
+        def shardings(arrays: Sequence[str]) -> tuple[NamedSharding, ...]:
+            specs = ([chosen.get(letter) or None for letter in a.lower()] for a in arrays)
+            return tuple(NamedSharding(mesh, PartitionSpec(*spec)) for spec in specs)
+
+        return mesh, on_one_device, shardings(axes.results), shardings(axes.operands)
+
+    def rule(_: Mesh, operands: Sequence, results: Sequence) -> tuple[str, dict]:
+        return _propagation_rule(axes, [array.shape for array in (*operands, *results)])
+
+    call = custom_partitioning(lambda *operands: tuple(kernel(*operands)))
+    # JAX fails to decode a sharding over part of a mesh axis, so `_mesh_axes` reads them.
+    call.def_partition(partition, decode_shardings=False, sharding_rule=rule)
+    return call(*operands)
+
+
+def _propagation_rule(axes: Axes, shapes: Sequence[Sequence[int]]) -> tuple[str, dict]:
+    """The axes in Shardy's notation, in which each is its units times what is inside a unit."""
+    inside: dict[str, int] = {}
+    whole: list[str] = []
+
+    def factors(letter: str, size: int) -> str:
+        if letter == ".":
+            whole.append(f"whole{len(whole)}")
+            return whole[-1]
+        letter = letter.lower()
+        if size == axes.units[letter]:
+            return letter
+        name = f"{letter}{size // axes.units[letter]}"
+        inside[name] = size // axes.units[letter]
+        return f"({letter} {name})"
+
+    arrays = [
+        " ".join(map(factors, letters, shape))
+        for letters, shape in zip((*axes.operands, *axes.results), shapes, strict=True)
+    ]
+    count, alone = len(axes.operands), " ".join(arrays).split()
+    sizes = {letter: units for letter, units in axes.units.items() if letter not in alone}
+    return f"{', '.join(arrays[:count])} -> {', '.join(arrays[count:])}", {
+        **sizes,
+        **inside,
+        "reduction_factors": tuple(axes.summed),
+        "need_replication_factors": (*whole, *inside),
+    }
+
+
+def _choose(mesh: Mesh, axes: Axes, operands: Sequence, results: Sequence) -> dict[str, MeshAxes]:
+    """The mesh axes of each letter: those that its arrays have already, as far as they fit."""
+    arrays = zip((*axes.operands, *axes.results), (*operands, *results), strict=True)
+    found = [
+        pair
+        for letters, array in arrays
+        for pair in zip(letters, _mesh_axes(mesh, array.sharding, len(letters)), strict=True)
+    ]
+    chosen: dict[str, MeshAxes] = dict.fromkeys(axes.units, ())
+    free = [axis for axis, size in mesh.shape.items() if size > 1]
+
+    def offer(letter: str, wanted: Sequence[str]) -> None:
+        for axis in wanted:
+            parts = math.prod(mesh.shape[name] for name in (*chosen[letter], axis))
+            if axis in free and axes.units[letter] % parts == 0:
+                chosen[letter] += (axis,)
+                free.remove(axis)
+
+    for letter in axes.units:
+        offers = [names for name, names in found if name == letter]
+        if letter in axes.summed:  # If only one operand is cut along the sum, it is gathered.
+            offer(letter, [axis for axis in offers[0] if axis in offers[1]])
+        else:
+            offer(letter, sum(offers, ()))
+    if axes.spread:
+        offer(axes.spread, list(free))
+    return chosen
+
+
+def _mesh_axes(mesh: Mesh, sharding: Sharding, rank: int) -> Iterator[MeshAxes]:
+    """For each axis of an array, the mesh axes along which its shards differ, major first."""
+    slices = sharding.devices_indices_map((mesh.size,) * rank)
+    for axis in range(rank):
+        starts = [slices[device][axis].start or 0 for device in mesh.devices.flat]
+        grid = np.reshape(starts, mesh.devices.shape)
+        strides = {name: np.ptp(grid, i).max() for i, name in enumerate(mesh.axis_names)}
+        yield tuple(sorted(filter(strides.get, strides), key=lambda name: -strides[name]))
