@@ -10,7 +10,14 @@ from flax import nnx
 import nnx_fp8 as fp8
 from nnx_fp8 import hardware
 from nnx_fp8.models.config import GPTConfig, TransformerConfig
-from nnx_fp8.models.layers import annotate_linear, dropout, logits_einsum, normal, residual_init
+from nnx_fp8.models.layers import (
+    annotate_linear,
+    dropout,
+    logits_einsum,
+    narrow_kernel_grads,
+    normal,
+    residual_init,
+)
 from nnx_fp8.recipes import Recipe
 from nnx_fp8.sharding import constrain, splits
 
@@ -59,6 +66,7 @@ class Attention(nnx.Module):
         )
         annotate_linear(self.qkv, "embed", "heads")
         annotate_linear(self.out, "heads", "embed")
+        narrow_kernel_grads(self.qkv, self.out)
 
     def __call__(
         self, x: jax.Array, positions: Positions, cache: KVCache | None, key: jax.Array | None

@@ -9,7 +9,14 @@ from flax import nnx
 import nnx_fp8 as fp8
 from nnx_fp8.layers.norm_mlp import activate
 from nnx_fp8.models.config import TransformerConfig
-from nnx_fp8.models.layers import Projection, annotate_linear, norm_layer, normal, residual_init
+from nnx_fp8.models.layers import (
+    Projection,
+    annotate_linear,
+    narrow_kernel_grads,
+    norm_layer,
+    normal,
+    residual_init,
+)
 from nnx_fp8.recipes import Recipe
 
 
@@ -39,6 +46,7 @@ class MixtureOfExperts(nnx.Module):
         )
         annotate_linear(self.up, "expert", "embed", "mlp")
         annotate_linear(self.down, "expert", "mlp", "embed")
+        narrow_kernel_grads(self.up, self.down)
 
     def __call__(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Returns the mixture, shaped like `x`, and the imbalance, which is 1 for an even load."""

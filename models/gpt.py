@@ -16,6 +16,7 @@ from nnx_fp8.models.config import GPTConfig
 from nnx_fp8.models.layers import normal
 from nnx_fp8.models.transformer import Caches, Output, Transformer
 from nnx_fp8.recipes import Recipe, RecipeLike, resolve
+from nnx_fp8.scaling.records import allow_one_pass
 from nnx_fp8.sharding import annotate
 
 
@@ -66,6 +67,7 @@ class GPT(nnx.Module):
         """Float32 logits, `[batch, tokens, vocab_size]`, for ids of `[batch, tokens]`."""
         return self._logits(self._transform(ids).features)
 
+    @allow_one_pass
     def loss(self, batch: losses.Batch) -> jax.Array:
         """What training minimizes: the mean cross-entropy, and the experts' balancing loss."""
         output = self._transform(batch["inputs"])

@@ -10,6 +10,7 @@ from flax import nnx
 from flax.typing import Initializer
 
 from nnx_fp8.layers.norm_mlp import make_norm
+from nnx_fp8.layers.site import Site
 from nnx_fp8.models.config import TransformerConfig
 from nnx_fp8.sharding import annotate
 
@@ -70,6 +71,12 @@ def annotate_linear(layer: Any, *names: str | None) -> None:
     annotate(layer.kernel, *names)
     if layer.bias is not None:
         annotate(layer.bias, *names[:-2], names[-1])
+
+
+def narrow_kernel_grads(*layers: Site) -> None:
+    """Gives these layers' kernel gradients the precision that they have without FP8."""
+    for layer in layers:
+        layer.narrow_kernel_grad = True
 
 
 def dropout(x: jax.Array, rate: float, key: jax.Array | None) -> jax.Array:

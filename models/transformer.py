@@ -16,6 +16,7 @@ from nnx_fp8.models.experts import MixtureOfExperts
 from nnx_fp8.models.layers import (
     annotate_linear,
     dropout,
+    narrow_kernel_grads,
     norm_layer,
     normal,
     residual_init,
@@ -81,6 +82,7 @@ def _dense_mlp(
     )
     annotate_linear(mlp.up, "embed", "mlp")
     annotate_linear(mlp.down, "mlp", "embed")
+    narrow_kernel_grads(mlp.up, mlp.down)
     return mlp
 
 

@@ -16,6 +16,7 @@ from nnx_fp8.models.config import ViTConfig
 from nnx_fp8.models.layers import Projection, normal
 from nnx_fp8.models.transformer import Transformer
 from nnx_fp8.recipes import Recipe, RecipeLike, resolve
+from nnx_fp8.scaling.records import allow_one_pass
 from nnx_fp8.sharding import annotate
 
 
@@ -67,6 +68,7 @@ class ViT(nnx.Module):
         """Float32 logits, `[batch, classes]`, for normalized NHWC images."""
         return self._classify(images)[0]
 
+    @allow_one_pass
     def loss(self, batch: losses.Batch) -> jax.Array:
         """What training minimizes: the mean cross-entropy, and the experts' balancing loss."""
         logits, balance_loss = self._classify(batch["images"])

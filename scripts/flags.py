@@ -52,6 +52,9 @@ class RunOptions:
     Without --preset, the schedule is a short one for fine-tuning."""
     init_optimizer: bool = False
     """Take Adam's moments from the --init-from run too. The schedule starts anew."""
+    kernels: bool = False
+    """Use nnx-fp8's own kernels on an H100 or H200. They have never been timed: see
+    docs/kernels.md."""
 
     def __post_init__(self) -> None:
         if self.batch_size < 1:
@@ -186,9 +189,10 @@ def run_training(
         flags = Flags(given, defaults)
         flags.check()
 
-        from nnx_fp8.scripts.devices import cached_compiles  # This imports JAX.
+        from nnx_fp8.hardware import use_kernels  # These import JAX.
+        from nnx_fp8.scripts.devices import cached_compiles
 
-        with cached_compiles(flags.build(Cluster)):
+        with cached_compiles(flags.build(Cluster)), use_kernels(flags.build(RunOptions).kernels):
             function(flags)
 
 

@@ -21,6 +21,7 @@ def train_gpt(flags: Flags) -> None:
     from flax import nnx
 
     from nnx_fp8.models import GPT, stream_text
+    from nnx_fp8.scaling.records import allow_one_pass
     from nnx_fp8.scripts import devices, launch
     from nnx_fp8.sharding import create
     from nnx_fp8.training import evaluation, processes, train
@@ -43,7 +44,8 @@ def train_gpt(flags: Flags) -> None:
     result = train(
         model,
         optimizer,
-        lambda model, batch: model.loss(task.on_device(batch)),  # The next token's cross-entropy.
+        # The next token's cross-entropy.
+        allow_one_pass(lambda model, batch: model.loss(task.on_device(batch))),
         batches,
         config,
         evaluate=lambda model: evaluation.means(evaluation.total_scores(model, held_out)),

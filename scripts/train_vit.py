@@ -20,6 +20,7 @@ def train_vit(flags: Flags) -> None:
     from flax import nnx
 
     from nnx_fp8.models import ViT
+    from nnx_fp8.scaling.records import allow_one_pass
     from nnx_fp8.scripts import devices, launch
     from nnx_fp8.sharding import create
     from nnx_fp8.training import evaluation, train
@@ -41,7 +42,8 @@ def train_vit(flags: Flags) -> None:
     train(
         model,
         optimizer,
-        lambda model, batch: model.loss(task.on_device(batch)),  # The label's cross-entropy.
+        # The label's cross-entropy.
+        allow_one_pass(lambda model, batch: model.loss(task.on_device(batch))),
         batches,
         config,
         evaluate=lambda model: evaluation.means(evaluation.total_scores(model, held_out)),

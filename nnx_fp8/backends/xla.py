@@ -7,13 +7,23 @@ import math
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental.layout import Layout, with_layout_constraint
 from jax.typing import DTypeLike
 
-from nnx_fp8.backends.emulated import Contraction, Emulated, apply_scales, dimensions
+from nnx_fp8.backends.emulated import Contraction, Emulated, FindAmax, apply_scales, dimensions
 from nnx_fp8.formats import FORMATS
 from nnx_fp8.hardware import Hardware
-from nnx_fp8.quantization import Matrix, Quantized, pad_to_multiple
-from nnx_fp8.recipes import Cast, ScaleFormat
+from nnx_fp8.quantization import (
+    Computed,
+    Matrix,
+    Operand,
+    Quantized,
+    amax_of,
+    pad_to_multiple,
+    quantize_by,
+)
+from nnx_fp8.recipes import Cast, Role, ScaleFormat
+from nnx_fp8.scaling.records import Record
 
 
 @jax.tree_util.register_static
@@ -22,6 +32,30 @@ class Xla(Emulated):
     """For a GPU with FP8 instructions."""
 
     device: Hardware
+
+    def cast(
+        self,
+        x: jax.Array | Computed,
+        role: Role,
+        casts: tuple[Cast | None, Cast | None],
+        record: Record | None,
+        find_amax: FindAmax | None = None,
+    ) -> Operand:
+        x = _side_by_side(x) if isinstance(x, Computed) else x
+        cast = casts[0]
+        if not (record and record.one_pass and cast and cast == casts[1] and x.size):
+            return super().cast(x, role, casts, record, find_amax)
+
+        find_amax = find_amax or self.amax
+        shape = jax.eval_shape(lambda x: find_amax(x, None), x)
+        q = quantize_by(x, cast, record.amax_to_scale_by(shape, cast.margin))
+        peaks = amax_of(x, [-2 if role == "grad" else -1])
+        # XLA makes the values and their partial amaxes in one pass only if one barrier holds both,
+        # and if the transposed copy that cuBLAS needs is made afterwards.
+        data, peaks = lax.optimization_barrier((row_major(q.data), peaks))
+        amax = find_amax(peaks, None)
+        both = Quantized(row_major(data), record.checked(q.scale, amax, cast.margin))
+        return Operand(both, both, amax)
 
     def product(
         self, a: Matrix, b: Matrix, contract: Contraction, fast: bool, dtype: DTypeLike
@@ -47,6 +81,25 @@ class Xla(Emulated):
         if a.scale.size == b.scale.size == 1:
             return (out * (a.scale * b.scale).astype(result)).astype(dtype)
         return apply_scales(out, a, b, contract).astype(dtype)
+
+
+def row_major(x: jax.Array) -> jax.Array:
+    return with_layout_constraint(x, Layout(tuple(range(x.ndim))))
+
+
+def _side_by_side(x: Computed) -> jax.Array:
+    """`x.value()` as one elementwise operation. XLA stores the parts of a concatenation."""
+    count = len(jax.eval_shape(x.runs))
+    if count == 1:
+        return x.value()
+    # The inputs are repeated for each run. XLA would store the results before repeating those.
+    shape = (*x.arrays[0].shape[:-1], count, x.width)
+    cut = (run for a in x.arrays for run in jnp.split(a, a.shape[-1] // x.width, axis=-1))
+    runs = x.function(
+        *(jnp.broadcast_to(run[..., None, :], shape).astype(jnp.float32) for run in cut)
+    )
+    index = lax.broadcasted_iota(jnp.int32, shape, len(shape) - 2)
+    return lax.collapse(lax.select_n(index, *runs), len(shape) - 2)
 
 
 def _cast_of(q: Quantized, axis: int) -> Cast:

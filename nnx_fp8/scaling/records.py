@@ -1,6 +1,8 @@
 """When a tensor is scaled by its record, the largest amax in its history, and when not."""
 
 import dataclasses
+from collections.abc import Callable
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +17,14 @@ from nnx_fp8.scaling.max_dtype import Rule
 MAX_SHRINKAGE = 16
 # How far a tensor may outgrow its record before a one-pass step has to be taken again.
 HEADROOM = 2
+
+Loss = TypeVar("Loss", bound=Callable)
+
+
+def allow_one_pass(loss_fn: Loss) -> Loss:
+    """Marks a loss that a NaN from any FP8 layer would reach, so that no miss can go unseen."""
+    loss_fn.allows_one_pass = True  # type: ignore[attr-defined]
+    return loss_fn
 
 
 def fits(amax: jax.Array, record: jax.Array, margin: int) -> jax.Array:

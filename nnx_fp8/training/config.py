@@ -36,6 +36,9 @@ class TrainConfig:
     """Give up after this many steps in a row whose loss or gradient is not finite."""
     tensorboard: bool = False
     """Also log to <out>/tensorboard. Needs the `tensorboard` extra."""
+    one_pass: Literal["auto", "always", "never"] = "auto"
+    """Let delayed scaling cast without waiting for the amax, and redo a step in which a tensor
+    missed its record. auto: on a device with FP8 matmuls, for the losses of the zoo's models."""
 
     def __post_init__(self) -> None:
         for name in (
@@ -51,6 +54,8 @@ class TrainConfig:
         ):
             if (value := getattr(self, name)) is not None and value < 1:
                 raise UserError(f"{name} must be at least 1, not {value}.")
+        if self.one_pass not in ("auto", "always", "never"):
+            raise UserError(f"one_pass must be 'auto', 'always' or 'never', not {self.one_pass!r}.")
         if self.out is not None:
             object.__setattr__(self, "out", os.fspath(self.out))
             if not self.out or "://" in self.out:

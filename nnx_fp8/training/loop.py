@@ -12,6 +12,7 @@ import optax
 from flax import nnx
 from jax.sharding import Mesh
 
+from nnx_fp8 import hardware
 from nnx_fp8.diagnostics.taps import saturation_meter
 from nnx_fp8.errors import UserError
 from nnx_fp8.sharding import create, make_mesh, mesh_of, place, using
@@ -101,10 +102,18 @@ def train(
         )
         if not run.start():
             return TrainResult(run.step, [])
-        stepper = Stepper(model, optimizer, loss_fn, mesh, **accumulation)
+        one_pass = _takes_one_pass(config, loss_fn)
+        stepper = Stepper(model, optimizer, loss_fn, mesh, one_pass=one_pass, **accumulation)
         loop = _Loop(run, config, stepper, evaluate, saturation, callback)
         loop.train(mesh, throughput)
     return TrainResult(run.step, loop.history)
+
+
+def _takes_one_pass(config: TrainConfig, loss_fn: LossFn) -> bool:
+    """A miss shows as a NaN, which an unknown loss might hide, as by an `argmax`."""
+    if config.one_pass == "auto":
+        return bool(hardware.current().fp8) and getattr(loss_fn, "allows_one_pass", False)
+    return config.one_pass == "always"
 
 
 def _placed_optimizer(
@@ -134,6 +143,7 @@ class _Loop:
     step_seconds: list[float] = dataclasses.field(default_factory=list)
     clock: float = 0.0
     first_step: int = 1
+    redone: int = 0  # since the last line of the log
     stop_requested: bool = False
 
     def train(self, mesh: Mesh | None, throughput: tuple[str, int] | None) -> None:
@@ -240,6 +250,9 @@ class _Loop:
         self.step_seconds.append(now - self.clock)
         self.clock = now
         self.run.count_step(bool(values.pop("finite")))
+        if "redone" in values:
+            self.redone += int(values.pop("redone"))
+            values["redone_steps"] = self.redone
         return {
             "step": self.run.step,
             "loss": values.pop("loss"),
@@ -258,6 +271,7 @@ class _Loop:
         if logged or step == self.first_step:  # The first step's time is that of compiling.
             self.step_seconds.clear()
         if logged:
+            self.redone = 0
             self.history.append(record)
             if self.run.folder:
                 self.run.folder.log(record)

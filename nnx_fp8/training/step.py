@@ -1,5 +1,6 @@
 """One training step, as a pure function."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -10,11 +11,17 @@ import optax
 from flax import nnx
 
 from nnx_fp8 import autodiff
+from nnx_fp8.backends.xla import row_major
+from nnx_fp8.errors import UserError
 from nnx_fp8.scaling import meta
+from nnx_fp8.scaling.max_dtype import Rule
 
 Arrays = list[jax.Array]
 Metrics = dict[str, jax.Array]
 LossFn = Callable[[Any, Any], Any]
+Step = Callable[[Arrays, Any], tuple[Arrays, Metrics]]
+
+REDO_SCOPE = "redo_step"
 
 
 def state_arrays(model: nnx.Module, optimizer: nnx.Optimizer) -> Arrays:
@@ -23,23 +30,75 @@ def state_arrays(model: nnx.Module, optimizer: nnx.Optimizer) -> Arrays:
 
 
 def make_step(
-    model: nnx.Module, optimizer: nnx.Optimizer, loss_fn: LossFn, **grad_options: Any
-) -> Callable[[Arrays, Any], tuple[Arrays, Metrics]]:
+    model: nnx.Module,
+    optimizer: nnx.Optimizer,
+    loss_fn: LossFn,
+    *,
+    one_pass: bool = False,
+    assume_warm: bool = False,
+    **grad_options: Any,
+) -> Step:
     """The bare step `(state_arrays, batch) -> (state_arrays, metrics)`, ready for `jax.jit`.
 
     Only the structure of the model and the optimizer is read, so they may be abstract.
-    `grad_options` are those of `fp8.value_and_grad`. A step whose loss or gradient is not finite
-    changes nothing but the metas and the random streams, and reports `finite=False`.
+    `assume_warm` and `grad_options` are those of `fp8.value_and_grad`. A step whose loss or
+    gradient is not finite changes nothing but the metas and the random streams, and reports
+    `finite=False`.
+
+    With `one_pass`, delayed scaling casts each tensor without waiting for its amax. A tensor that
+    does not fit its record becomes NaN. The step is then taken again in the safe way, and reports
+    `redone=True`. So a NaN in any FP8 layer's output must reach the loss or its gradient.
     """
+    if one_pass and assume_warm:
+        raise UserError("one_pass never clips a tensor and assume_warm does. Choose one of them.")
+    by_rule = functools.partial(_step_by_rule, model, optimizer, loss_fn, grad_options)
+    step = by_rule("classic" if assume_warm else "safe")
+    return _redone_by(by_rule("checked"), step) if one_pass and meta.metas_in(model) else step
+
+
+def _redone_by(first: Step, second: Step) -> Step:
+    """A step that tries `first`, and takes `second` only where that was not finite."""
+
+    def step(arrays: Arrays, batch: Any) -> tuple[Arrays, Metrics]:
+        arrays, metrics = first(arrays, batch)
+        redone = ~metrics["finite"]
+        # A loop that runs once or never. A `cond` would copy the whole state when it does nothing.
+        with jax.named_scope(REDO_SCOPE):
+            _, arrays, metrics = jax.lax.while_loop(
+                lambda carry: carry[0],
+                lambda carry: (False, *second(_row_major(carry[1]), batch)),
+                (redone, arrays, metrics),
+            )
+        return arrays, {**metrics, "redone": redone}
+
+    return step
+
+
+def _row_major(arrays: Arrays) -> Arrays:
+    """Or XLA would give the loop a transposed copy of each kernel and of its moments."""
+    return [row_major(x) if x.ndim > 1 else x for x in arrays]
+
+
+def _step_by_rule(
+    model: nnx.Module,
+    optimizer: nnx.Optimizer,
+    loss_fn: LossFn,
+    grad_options: dict[str, Any],
+    rule: Rule,
+) -> Step:
     graphdef, state = nnx.split((model, optimizer), graph=True)
     treedef = jax.tree.structure(state)
+    # After an overflow the scales must adapt, and the next step needs new dropout masks. An attempt
+    # that will be redone leaves no trace.
+    always_updated = () if rule == "checked" else (meta.Fp8Meta, nnx.RngState)
 
     def loss_and_extras(model: nnx.Module, batch: Any) -> tuple[jax.Array, Metrics]:
         result = loss_fn(model, batch)
         return result if isinstance(result, tuple) else (result, {})
 
-    differentiate = autodiff.value_and_grad(
-        loss_and_extras, argnums=nnx.DiffState(0, optimizer.wrt), has_aux=True, **grad_options
+    wrt = nnx.DiffState(0, optimizer.wrt)
+    differentiate = autodiff.value_and_grad_by_rule(
+        loss_and_extras, rule=rule, argnums=wrt, has_aux=True, **grad_options
     )
 
     def step(arrays: Arrays, batch: Any) -> tuple[Arrays, Metrics]:
@@ -63,7 +122,8 @@ def make_step(
         metrics = {**extras, "loss": loss, "grad_norm": grad_norm, **_learning_rate(optimizer)}
         if metas:
             metrics["missed_records"] = meta.count_misses(metas, histories)
-        committed = _commit_if(finite, jax.tree.unflatten(treedef, arrays), (model, optimizer))
+        before = jax.tree.unflatten(treedef, arrays)
+        committed = _commit_if(finite, before, (model, optimizer), always_updated)
         return committed, {**metrics, "finite": finite}
 
     return step
@@ -77,13 +137,14 @@ def _accepted(chain: optax.GradientTransformation, offered: dict[str, Any]) -> d
     return {name: value for name, value in offered.items() if name in parameters}
 
 
-def _commit_if(finite: jax.Array, before: nnx.State, nodes: Any) -> Arrays:
+def _commit_if(
+    finite: jax.Array, before: nnx.State, nodes: Any, exempt: tuple[type, ...]
+) -> Arrays:
     after = dict(nnx.to_flat_state(nnx.state(nodes, graph=True)))
 
     def choose(path: tuple[Any, ...], old: Any) -> Arrays:
         pairs = zip(jax.tree.leaves(after[path]), jax.tree.leaves(old), strict=True)
-        # The scales must adapt to what overflowed, and the next step needs new dropout masks.
-        always = isinstance(old, meta.Fp8Meta | nnx.RngState)
+        always = isinstance(old, exempt)
         return [new if always or new is x else jnp.where(finite, new, x) for new, x in pairs]
 
     # Going by the old state's paths leaves out any intermediates that the model has stored.

@@ -45,7 +45,9 @@ def fused_cast(
     # A block's columns span two warpgroups. One alone would run out of registers.
     warpgroups = 1 if scaling == "tensor" else 2
     height, across = warpgroups * HALF, x.width // BLOCK
-    sources = [(i, start) for i, a in enumerate(x.arrays) for start in range(0, a.shape[2], x.width)]
+    sources = [
+        (i, start) for i, a in enumerate(x.arrays) for start in range(0, a.shape[2], x.width)
+    ]
     runs = n // x.width
 
     def kernel(arrays: list[Ref], given: list[Ref], out: dict[str, Ref], *scratch: Any) -> None:

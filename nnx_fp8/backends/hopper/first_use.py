@@ -127,7 +127,9 @@ def _disagreements(device: Hardware) -> list[str]:
     def compare() -> list[str]:
         with jax.default_device(default):
             scores = {case.name: agreement(case, device) for case in cases()}
-        return [f"{name} ({db:.0f} dB)" for name, db in scores.items() if not db >= MIN_AGREEMENT_DB]
+        return [
+            f"{name} ({db:.0f} dB)" for name, db in scores.items() if not db >= MIN_AGREEMENT_DB
+        ]
 
     # The caller is being traced, perhaps under a mesh. A new thread has neither context.
     with concurrent.futures.ThreadPoolExecutor(1) as pool:

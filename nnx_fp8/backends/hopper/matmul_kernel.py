@@ -62,7 +62,9 @@ def times_kernels(
     stack, m, _ = a.shape
     n, steps = b.shape[1], a.shape[2] // BLOCK
 
-    def kernel(a: Ref, b: Ref, a_scale: Ref, b_scale: Ref, groups: Ref, out: Ref, smem: Ref) -> None:
+    def kernel(
+        a: Ref, b: Ref, a_scale: Ref, b_scale: Ref, groups: Ref, out: Ref, smem: Ref
+    ) -> None:
         _, row, j = _tile_of_this_program(stack * m // BLOCK, n // BLOCK)
         t, i = _divmod(row, m // BLOCK)
         group = groups[0][t] if groups else 0
@@ -90,7 +92,9 @@ def sum_by_group(
     _, m, k = a.shape
     n, depth = b.shape[1], k // BLOCK
 
-    def kernel(a: Ref, b: Ref, a_scale: Ref, b_scale: Ref, bounds: Ref, out: Ref, smem: Ref) -> None:
+    def kernel(
+        a: Ref, b: Ref, a_scale: Ref, b_scale: Ref, bounds: Ref, out: Ref, smem: Ref
+    ) -> None:
         group, i, j = _tile_of_this_program(m // BLOCK, n // BLOCK)
         first, end = bounds[group], bounds[group + 1]
 
