@@ -6,6 +6,7 @@ import json
 import time
 import warnings
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,12 +15,12 @@ from nnx_fp8.recipes import RECIPES, resolve
 from nnx_fp8.scripts import arguments
 
 Suite = Literal[
-    "linear", "mlp", "gpt", "vit", "eager", "loop", "depth", "kept", "llama", "accuracy"
+    "step", "linear", "mlp", "gpt", "vit", "eager", "loop", "depth", "kept", "llama", "accuracy"
 ]
 
 
 def benchmark(
-    suites: tuple[Suite, ...] = ("linear", "mlp", "gpt", "vit"),
+    suites: tuple[Suite, ...] = ("step", "linear", "mlp", "gpt", "vit"),
     recipes: tuple[str, ...] = (),
     target: Literal["a100", "l40s", "h100", "h200", "b200"] | None = None,
     shapes: tuple[str, ...] = (),
@@ -27,11 +28,15 @@ def benchmark(
     seconds: float = 5.0,
     minutes: float = 6.0,
     out: Path = Path("runs/benchmark"),
+    kernels: bool = False,
+    paths: tuple[Literal["triton", "cublas"], ...] = ("triton", "cublas"),
+    heaviest: int = 4,
 ) -> None:
     """Prints tables, and writes them to --out as JSON and as a plot.
 
     Args:
-        suites: linear, mlp, gpt and vit time a training step beside the baseline, Flax and Qwix.
+        suites: step times the trainer's step on a Llama, beside the baseline, Flax and Qwix. So do
+            gpt and vit for those models, and linear and mlp for one layer and one block.
             eager, loop and depth time overheads. With --target, kept gives the bytes saved for
             the backward pass, and llama the memory of 8 GPUs. accuracy gives each recipe's error.
         recipes: By default those that the GPU runs natively, or else all.
@@ -41,6 +46,9 @@ def benchmark(
         seconds: How long to time each workload.
         minutes: Start no further workload after this long.
         out: A folder for results.json and ratios.png.
+        kernels: Also measure each recipe with nnx-fp8's Hopper kernels.
+        paths: With --target, which of XLA's two kinds of matmul to compile for.
+        heaviest: With --target, how many of the step's kernels to list for each contender.
     """
     import jax
 
@@ -54,7 +62,12 @@ def benchmark(
     reuse_freed_memory()  # as the training scripts do, and for all contenders alike
     deadline = time.monotonic() + 60 * minutes
     sweep = [_parse_shape(shape) for shape in shapes]
-    device = hardware.lookup(target) if target else hardware.current()
+    with hardware.use_kernels(kernels), hardware.target(target) if target else nullcontext():
+        device = hardware.current()
+    if kernels and not device.kernels:
+        raise UserError("--kernels needs an H100 or an H200. Without one, add --target h100.")
+    if not paths:
+        raise UserError("--paths needs triton, cublas or both.")
     native = [name for name, recipe in RECIPES.items() if device.runs_natively(recipe())]
     chosen = [recipe.name for recipe in map(resolve, recipes or native or RECIPES) if recipe]
     title = (
@@ -71,7 +84,15 @@ def benchmark(
         start = len(rows)
         with warnings.catch_warnings(action="ignore", category=Fp8Warning):  # said above
             for table in runner.run(
-                suite, chosen, target=target, shapes=sweep, seconds=seconds, with_peers=peers
+                suite,
+                chosen,
+                target=target,
+                shapes=sweep,
+                seconds=seconds,
+                with_peers=peers,
+                kernels=kernels,
+                paths=paths,
+                heaviest=heaviest,
             ):
                 print("", report.table(table), sep="\n", flush=True)
                 rows += [{"suite": suite, **row} for row in table]
@@ -86,7 +107,7 @@ def benchmark(
             print(f"\nStopped in {suite!r}, after --minutes {minutes:g}. Raise that for the rest.")
             break
 
-    races = [row for row in rows if row["suite"] in runner.RACES]
+    races = [row for row in rows if row["suite"] in runner.RACES and "ratio" in row]
     if races and importlib.util.find_spec("matplotlib"):
         report.plot(races, title, out / "ratios.png")
     elif races:

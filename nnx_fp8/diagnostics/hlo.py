@@ -7,6 +7,8 @@ from collections.abc import Iterator
 
 import jax
 
+from nnx_fp8.scaling.records import REDO_SCOPE
+
 _INSTRUCTION = re.compile(r"%([\w.-]+) = (.*?) ([a-z][\w-]*)\((.*?)\)(.*)")
 _COMPUTATION = re.compile(r"^(ENTRY )?%([\w.-]+) [^\n]*\{\n(.*?)^\}", re.M | re.S)
 _NAME = re.compile(r"%([\w.-]+)")
@@ -41,15 +43,32 @@ class Matmul:
 
 
 @dataclasses.dataclass(frozen=True)
+class Launch:
+    """One run of a kernel that is no matmul."""
+
+    arrays: str  # its large operands and results, as in "bf16[8,4] -> f8e4m3fn[8,4]"
+    scope: str
+    mib: float
+
+
+@dataclasses.dataclass(frozen=True)
 class Program:
     """What the compiler made of a function. Sizes are per device."""
 
     matmuls: list[Matmul]
     all_gathers: list[tuple[str, tuple[int, ...]]]  # dtype and shape of each result
-    other_kernels: int
-    other_mib: float  # their operands and results
+    launches: list[Launch]
     temp_mib: float
     total_mib: float  # with the arguments and the outputs that do not reuse them
+
+    @property
+    def other_kernels(self) -> int:
+        return len(self.launches)
+
+    @property
+    def other_mib(self) -> float:
+        """What the kernels other than matmuls read and write."""
+        return sum(launch.mib for launch in self.launches)
 
     @property
     def fp8_matmuls(self) -> int:
@@ -72,6 +91,10 @@ class _Instruction:
         return name[1] if name else ""
 
     @property
+    def scope(self) -> str:
+        return "".join(re.findall(r'op_name="([^"]*)"', self.rest))
+
+    @property
     def is_matmul(self) -> bool:
         by_xla = self.op in ("dot", "scaled-dot") or 'target="__cublas' in self.rest
         return by_xla or self.own_kernel.startswith("fp8_product")
@@ -80,20 +103,22 @@ class _Instruction:
 def inspect(compiled: jax.stages.Compiled) -> Program:
     bodies, entry = _parse(compiled.as_text() or "")
 
-    def kernels(name: str) -> list[float]:
-        """Bytes moved by each kernel run, with loops unrolled and the costliest branch taken."""
-        moved: list[float] = []
+    def launches(name: str) -> list[Launch]:
+        """With loops unrolled, and the costliest branch taken."""
+        found: list[Launch] = []
         for i in bodies[name]:
             if i.op == "while":
-                moved += [size for callee in i.calls for size in kernels(callee)] * _trips(i)
+                found += [launch for callee in i.calls for launch in launches(callee)] * _trips(i)
             elif i.op in ("conditional", "call"):
-                moved += max(map(kernels, i.calls), key=sum)
-            elif i.op in _KERNELS and not any(j.is_matmul for j, *_ in _walk([i], bodies)):
-                moved.append(_moved(i, [j for j, *_ in _walk([i], bodies)]))
-        return moved
+                found += max(map(launches, i.calls), key=lambda run: sum(x.mib for x in run))
+            elif i.op in _KERNELS:
+                members = [member for member, *_ in _walk([i], bodies)]
+                if not any(member.is_matmul for member in members):
+                    found.append(_launch(i, members))
+        return found
 
     everything = list(_walk(bodies[entry], bodies))
-    traffic, memory = kernels(entry), compiled.memory_analysis()
+    memory = compiled.memory_analysis()
     assert memory is not None
     resident = memory.argument_size_in_bytes + memory.output_size_in_bytes
     return Program(
@@ -104,8 +129,7 @@ def inspect(compiled: jax.stages.Compiled) -> Program:
             if i.op in ("all-gather", "all-gather-start")
             for array in _arrays(i.shape)[-len(i.operands) :]
         ],
-        other_kernels=len(traffic),
-        other_mib=sum(traffic) / 2**20,
+        launches=launches(entry),
         temp_mib=memory.temp_size_in_bytes / 2**20,
         total_mib=(resident + memory.temp_size_in_bytes - memory.alias_size_in_bytes) / 2**20,
     )
@@ -147,12 +171,11 @@ def _walk(
 ) -> Iterator[tuple[_Instruction, int, str, str]]:
     """Each instruction and all that it calls, with its run count, its scope and its kernel."""
     for i in instructions:
-        own = "".join(re.findall(r'op_name="([^"]*)"', i.rest))
         # Only a call is transparent. A fusion is named after just one of its members.
-        path = f"{scope}/{own}" if not (kernel and own) else own
+        path = f"{scope}/{i.scope}" if not (kernel and i.scope) else i.scope
         inside = kernel or (_kernel_name(i) if i.op in _KERNELS else "")
         yield i, runs, path, inside
-        for callee in i.calls:
+        for callee in i.calls if _trips(i) else ():
             yield from _walk(bodies[callee], bodies, runs * _trips(i), path, inside)
 
 
@@ -194,7 +217,19 @@ def _own_matmul(i: _Instruction, runs: int, scope: str) -> Matmul:
     )
 
 
+def _launch(i: _Instruction, members: list[_Instruction]) -> Launch:
+    def large(shapes: str) -> str:
+        arrays = [a for a in _arrays(shapes) if math.prod(a[1]) * 100 >= largest]
+        return " ".join(f"{dtype}[{','.join(map(str, shape))}]" for dtype, shape in arrays)
+
+    operands = " ".join(i.operands)
+    largest = max((math.prod(shape) for _, shape in _arrays(operands + i.shape)), default=0)
+    return Launch(f"{large(operands)} -> {large(i.shape)}", i.scope, _moved(i, members) / 2**20)
+
+
 def _trips(i: _Instruction) -> int:
+    if i.op == "while" and i.scope.endswith(f"{REDO_SCOPE}/while"):
+        return 0
     found = re.search(r'"known_trip_count":\{"n":"(\d+)"', i.rest) if i.op == "while" else None
     return int(found[1]) if found else 1
 

@@ -15,13 +15,12 @@ from nnx_fp8.backends.xla import row_major
 from nnx_fp8.errors import UserError
 from nnx_fp8.scaling import meta
 from nnx_fp8.scaling.max_dtype import Rule
+from nnx_fp8.scaling.records import REDO_SCOPE
 
 Arrays = list[jax.Array]
 Metrics = dict[str, jax.Array]
 LossFn = Callable[[Any, Any], Any]
 Step = Callable[[Arrays, Any], tuple[Arrays, Metrics]]
-
-REDO_SCOPE = "redo_step"
 
 
 def state_arrays(model: nnx.Module, optimizer: nnx.Optimizer) -> Arrays:

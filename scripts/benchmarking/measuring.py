@@ -1,5 +1,6 @@
 """Timing a workload on this device, or reading its compiled program for another."""
 
+import collections
 import gc
 import time
 import timeit
@@ -11,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from nnx_fp8.diagnostics import hlo, offline, ptx
-from nnx_fp8.scripts.benchmarking.workloads import Workload
+from nnx_fp8.scripts.benchmarking.workloads import Workload, setting_of
 
 Row = dict[str, Any]
 
@@ -88,7 +89,8 @@ def _timed_together(
     runs, memory, flops = {}, {}, 0.0
     for name in contenders:
         step, shapes = workload.step(name)
-        lowered = jax.jit(step, donate_argnums=0).lower(shapes, batch)
+        with setting_of(name):
+            lowered = jax.jit(step, donate_argnums=0).lower(shapes, batch)
         compiled = lowered.compile()
         runs[name] = _repeatable(compiled, workload.state(name), batch)
         memory[name] = hlo.inspect(compiled).total_mib
@@ -132,24 +134,26 @@ def compile_for(
 ) -> dict[str, hlo.Program]:
     step, shapes = workload.step(contender)
     batch = jax.eval_shape(workload.make_batch)
-    lowered = offline.lower_for(target, step, shapes, batch, donate_argnums=0)
+    with setting_of(contender):
+        lowered = offline.lower_for(target, step, shapes, batch, donate_argnums=0)
     return {path: ptx.compile_and_inspect(lowered, offline.PATHS[path]) for path in paths}
 
 
-def modelled(target: str, workload: Workload, contenders: Sequence[str]) -> list[Row]:
-    """The compiled figures, and a roofline: matmuls at peak rate, the rest at peak bandwidth."""
+def roofline_ms(target: str, program: hlo.Program) -> float:
+    """A modelled time: matmuls at the peak rate, and all else at the peak bandwidth."""
     gpu = offline.GPUS[target]
-    programs = {name: compile_for(target, workload, name) for name in contenders}
+    rates = {True: gpu.fp8_tflops or gpu.bf16_tflops, False: gpu.bf16_tflops}
+    matmuls = sum(matmul.flops / rates[matmul.runs_in_fp8] / 1e9 for matmul in program.matmuls)
+    return matmuls + program.other_mib * 2**20 / gpu.bandwidth_gbs / 1e6
 
-    def roofline_ms(program: hlo.Program) -> float:
-        rates = {True: gpu.fp8_tflops or gpu.bf16_tflops, False: gpu.bf16_tflops}
-        matmuls = sum(matmul.flops / rates[matmul.runs_in_fp8] / 1e9 for matmul in program.matmuls)
-        return matmuls + program.other_mib * 2**20 / gpu.bandwidth_gbs / 1e6
 
+def modelled(target: str, name: str, programs: Mapping[str, dict[str, hlo.Program]]) -> list[Row]:
+    """A row for each contender and path. The first contender is the baseline."""
+    baseline = next(iter(programs.values()))
     return [
         {
-            "workload": workload.name,
-            "contender": name,
+            "workload": name,
+            "contender": contender,
             "path": path,
             "fp8_matmuls": program.fp8_matmuls,
             "at_fp8_rate": sum(matmul.runs_in_fp8 for matmul in program.matmuls),
@@ -158,10 +162,27 @@ def modelled(target: str, workload: Workload, contenders: Sequence[str]) -> list
             "other_mib": program.other_mib,
             "temp_mib": program.temp_mib,
             "peak_mib": program.total_mib,
-            "modelled_ms": roofline_ms(program),
-            "ratio": roofline_ms(program) / roofline_ms(programs[contenders[0]][path]),
+            "modelled_ms": roofline_ms(target, program),
+            "ratio": roofline_ms(target, program) / roofline_ms(target, baseline[path]),
         }
-        for path in offline.PATHS
-        for name in contenders
-        for program in [programs[name][path]]
+        for path in baseline
+        for contender, by_path in programs.items()
+        for program in [by_path[path]]
     ]
+
+
+def heaviest(program: hlo.Program, count: int) -> list[Row]:
+    """The kernels outside matmuls that move the most, with those of equal shapes added up."""
+    groups = collections.defaultdict(list)
+    for launch in program.launches:
+        groups[launch.arrays].append(launch)
+    rows = [
+        {
+            "mib": sum(launch.mib for launch in launches),
+            "launches": len(launches),
+            "arrays": arrays,
+            "last_operation": launches[0].scope.rpartition("/")[2],
+        }
+        for arrays, launches in groups.items()
+    ]
+    return sorted(rows, key=lambda row: -row["mib"])[:count]

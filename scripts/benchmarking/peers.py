@@ -19,6 +19,25 @@ class Overwritten(nnx.Variable):
     """Flax's scaling state, whose next value arrives as its gradient."""
 
 
+class Overwriting(nnx.Pytree):
+    """An optimizer for the trainer's step that also takes Flax's state from its gradient."""
+
+    wrt = (nnx.Param, Overwritten)
+
+    def __init__(self, inner: nnx.Optimizer):
+        self.inner = inner
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("tx", "opt_state"):
+            raise AttributeError(name)
+        return getattr(self.inner, name)
+
+    def update(self, model: nnx.Module, grads: nnx.State, **options: Any) -> None:
+        grads, overwritten = nnx.split_state(grads, nnx.Param, ...)
+        nnx.update(model, overwritten)
+        self.inner.update(model, grads, **options)
+
+
 class FlaxDot(nnx.Module):
     """Delayed scaling by `fp8_scaled_dot_general`, with a history as long as ours."""
 

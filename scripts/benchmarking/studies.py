@@ -10,13 +10,13 @@ import numpy as np
 from flax import nnx
 
 import nnx_fp8 as fp8
+from nnx_fp8 import sharding as meshes
 from nnx_fp8.diagnostics import hlo, offline
 from nnx_fp8.diagnostics.selfcheck import decibels
 from nnx_fp8.models import GPT, GPT_PRESETS, GPTConfig
 from nnx_fp8.recipes import RecipeLike
 from nnx_fp8.scripts.benchmarking import workloads
 from nnx_fp8.scripts.benchmarking.measuring import Row, interleaved
-from nnx_fp8.training import mesh as meshes
 from nnx_fp8.training.config import OptimizerConfig
 from nnx_fp8.training.optimizer import adamw
 from nnx_fp8.training.step import make_step, state_arrays

@@ -6,9 +6,9 @@ from nnx_fp8 import hardware
 from nnx_fp8.errors import UserError
 from nnx_fp8.scripts.benchmarking import measuring, peers, studies, workloads
 from nnx_fp8.scripts.benchmarking.measuring import Row
-from nnx_fp8.scripts.benchmarking.workloads import BASELINE, WARM
+from nnx_fp8.scripts.benchmarking.workloads import BASELINE, KERNELS, ONE_PASS, WARM
 
-RACES = ("linear", "mlp", "gpt", "vit")
+RACES = ("step", "linear", "mlp", "gpt", "vit")
 
 
 def run(
@@ -19,6 +19,9 @@ def run(
     shapes: Sequence[tuple[int, int, int]],
     seconds: float,
     with_peers: bool,
+    kernels: bool,
+    paths: Sequence[str],
+    heaviest: int,
 ) -> Iterator[list[Row]]:
     """Yields a table at a time, so that the caller can stop when its time is up."""
     if suite not in RACES:
@@ -28,9 +31,11 @@ def run(
     device = hardware.current()
     small = target is None and device.platform == "cpu"
     dtype = "float32" if small else "bfloat16"
-    contenders = [BASELINE, *recipes]
-    if "delayed" in recipes and not small:  # Flax's rule. On a CPU, one pass saves nothing.
-        contenders.insert(contenders.index("delayed") + 1, WARM)
+    ours = list(recipes)
+    if "delayed" in recipes and not small:  # On a CPU, one pass saves nothing.
+        # Only the trainer can redo a step. Elsewhere, one pass means Flax's rule.
+        ours.insert(ours.index("delayed") + 1, WARM if suite in ("linear", "mlp") else ONE_PASS)
+    contenders = [BASELINE, *ours, *(name + KERNELS for name in ours if kernels)]
     if with_peers and (target or not device.fnuz):
         contenders += peers.installed()
 
@@ -45,19 +50,31 @@ def run(
         cases = [(_whole(suite, small, bool(target)), None)]
     for workload, shape in cases:
         if target:
-            table = measuring.modelled(target, workload, contenders)
+            programs = {n: measuring.compile_for(target, workload, n, paths) for n in contenders}
+            table = measuring.modelled(target, workload.name, programs)
         else:
             torch = with_peers and shape and device.fp8 and peers.torch_matmuls(shape, device.fnuz)
             extra = {"torch, matmuls only": torch} if torch else {}
             table = measuring.timed(workload, contenders, seconds, extra)
         if table:
             yield [{**row, "basis": "modelled" if target else "run"} for row in table]
+        if target and suite == "step" and heaviest:
+            yield [
+                {"contender": name, "path": paths[-1], **row, "basis": "compiled"}
+                for name, by_path in programs.items()
+                for row in measuring.heaviest(by_path[paths[-1]], heaviest)
+            ]
 
 
 _GPU_SWEEP = [(8192, width, 4 * width) for width in (512, 1024, 2048, 4096)]
 
 
 def _whole(suite: str, small: bool, offline: bool) -> workloads.Workload:
+    if suite == "step":
+        narrow = {"width": 128, "heads": 4, "kv_heads": 1, "hidden": 448, "vocab_size": 256}
+        return (
+            workloads.llama(**narrow, context=32, dtype="float32") if small else workloads.llama()
+        )
     if suite == "vit":
         return workloads.vit("tiny", 128) if small else workloads.vit("b16", 128, scan_layers=True)
     if small:

@@ -1,5 +1,6 @@
 """What is measured: a layer, an MLP block and whole models, each as one training step."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable
 from typing import Any
@@ -14,47 +15,54 @@ from nnx_fp8.scaling.meta import metas_in
 from nnx_fp8.scripts.benchmarking import peers
 from nnx_fp8.training.config import OptimizerConfig
 from nnx_fp8.training.optimizer import adamw
+from nnx_fp8.training.step import make_step
 
 BASELINE = "baseline"
 WARM = "delayed, assume_warm"
+ONE_PASS = "delayed, one pass"
+KERNELS = ", kernels"  # after any FP8 contender of ours
 
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
-    """A contender is the baseline, a peer, a recipe or WARM. All get the same model body."""
+    """A contender is the baseline, a peer, a recipe, WARM or ONE_PASS. All get the same body."""
 
     name: str
     tokens: int
     make_model: Callable[[str], nnx.Module]
     make_batch: Callable[[], Any]
     loss: Callable[..., Any]
-    optimized: bool = False  # with AdamW; otherwise the step returns the gradients
+    optimized: bool = False  # the trainer's step, with AdamW; otherwise it returns the gradients
     argnums: tuple[int, ...] = ()  # of the batch too, for a layer's input gradient
 
-    def nodes(self, contender: str) -> tuple[nnx.Module, nnx.Optimizer | None]:
+    def nodes(self, contender: str) -> tuple[nnx.Module, Any]:
+        """The model, and its optimizer or None."""
         model = self.make_model(contender)
         if contender in peers.PEERS:
             peers.install(model, contender)
-        chain = adamw(OptimizerConfig(), 1000)
-        return model, nnx.Optimizer(model, chain, wrt=nnx.Param) if self.optimized else None
+        if not self.optimized:
+            return model, None
+        optimizer = nnx.Optimizer(model, adamw(OptimizerConfig(), 1000), wrt=nnx.Param)
+        return model, peers.Overwriting(optimizer) if contender == "flax" else optimizer
 
     def step(self, contender: str) -> tuple[Callable, Any]:
         """`step(state, batch) -> (state, results)`, and the shapes of its state."""
         graphdef, shapes = jax.eval_shape(lambda: nnx.split(self.nodes(contender)))
         leaves, treedef = jax.tree.flatten(shapes)
+        warm, one_pass = contender.startswith(WARM), contender.startswith(ONE_PASS)
+        if self.optimized:
+            nodes = nnx.merge(graphdef, shapes)
+            return make_step(*nodes, self.loss, assume_warm=warm, one_pass=one_pass), leaves
         wrt = nnx.DiffState(0, (nnx.Param, peers.Overwritten))
 
         def step(state: list[jax.Array], batch: Any) -> tuple[list[jax.Array], Any]:
-            model, optimizer = nnx.merge(graphdef, jax.tree.unflatten(treedef, state))
+            model, _ = nnx.merge(graphdef, jax.tree.unflatten(treedef, state))
             value, (grads, *others) = fp8.value_and_grad(
-                self.loss, argnums=(wrt, *self.argnums), has_aux=True, assume_warm=contender == WARM
+                self.loss, argnums=(wrt, *self.argnums), assume_warm=warm
             )(model, *batch)
             grads, overwritten = nnx.split_state(grads, nnx.Param, ...)
             nnx.update(model, overwritten)
-            if optimizer is not None:
-                optimizer.update(model, grads)
-            results = value if optimizer is not None else (value, grads, others)
-            return jax.tree.leaves(nnx.state((model, optimizer))), results
+            return jax.tree.leaves(nnx.state(model)), (value, grads, others)
 
         return step, leaves
 
@@ -71,17 +79,20 @@ class Workload:
 
 
 def _recipe(contender: str) -> str | None:
-    if contender in (BASELINE, *peers.PEERS):
-        return None
-    return "delayed" if contender == WARM else contender
+    return None if contender in (BASELINE, *peers.PEERS) else contender.partition(",")[0]
+
+
+def setting_of(contender: str) -> contextlib.AbstractContextManager:
+    """The context in which to trace a contender's step."""
+    return fp8.hardware.use_kernels(contender.endswith(KERNELS))
 
 
 def _normal(dtype: str, *shapes: tuple[int, ...]) -> list[jax.Array]:
     return [jax.random.normal(jax.random.key(i), s, dtype) for i, s in enumerate(shapes)]
 
 
-def _weighted_sum(model: Any, x: jax.Array, dy: jax.Array) -> tuple[jax.Array, None]:
-    return jnp.sum((model(x) * dy).astype(jnp.float32)), None
+def _weighted_sum(model: Any, x: jax.Array, dy: jax.Array) -> jax.Array:
+    return jnp.sum((model(x) * dy).astype(jnp.float32))
 
 
 def linear(rows: int, inputs: int, outputs: int, dtype: str) -> Workload:
@@ -128,9 +139,16 @@ def gpt(preset: str, batch_size: int, **changes: Any) -> Workload:
     def batch() -> Any:
         shape = (batch_size, config.context + 1)
         ids = jax.random.randint(jax.random.key(0), shape, 0, config.vocab_size)
-        return [{"inputs": ids[:, :-1], "targets": ids[:, 1:]}]
+        return {"inputs": ids[:, :-1], "targets": ids[:, 1:]}
 
     return _whole(f"gpt {preset}", batch_size * config.context, GPT, config, batch)
+
+
+def llama(**changes: Any) -> Workload:
+    """Two of Llama-3-8B's layers. The vocabulary shrinks with the depth, to keep its share."""
+    shape = {"layers": 2, "vocab_size": 8016, "context": 256, "scan_layers": False, "remat": "none"}
+    workload = gpt("llama3-8b", 32, **shape | changes)
+    return dataclasses.replace(workload, name=f"llama, width {changes.get('width', 4096)}")
 
 
 def vit(preset: str, batch_size: int, **changes: Any) -> Workload:
@@ -139,7 +157,7 @@ def vit(preset: str, batch_size: int, **changes: Any) -> Workload:
     def batch() -> Any:
         shape = (batch_size, config.image_size, config.image_size, config.channels)
         labels = jnp.arange(batch_size) % config.classes
-        return [{"images": _normal("float32", shape)[0], "labels": labels}]
+        return {"images": _normal("float32", shape)[0], "labels": labels}
 
     return _whole(f"vit {preset}", batch_size * (config.patches + 1), ViT, config, batch)
 
@@ -150,6 +168,6 @@ def _whole(name: str, tokens: int, cls: Any, config: Any, batch: Callable) -> Wo
         tokens,
         lambda contender: cls(config, _recipe(contender), rngs=nnx.Rngs(0)),
         batch,
-        lambda model, batch: (model.loss(batch), None),
+        cls.loss,
         optimized=True,
     )
