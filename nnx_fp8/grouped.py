@@ -10,25 +10,35 @@ from jax.typing import DTypeLike
 
 from nnx_fp8 import tiles
 from nnx_fp8.backends.emulated import Contraction, Emulated
+from nnx_fp8.backends.xla import Xla
 from nnx_fp8.errors import UserError
 from nnx_fp8.matmul import Matmul
 from nnx_fp8.quantization import Computed, Matrix, Operand
 from nnx_fp8.recipes import Cast, Role
 from nnx_fp8.scaling.records import Record
 from nnx_fp8.scaling.transforms import sharded_like
+from nnx_fp8.sharding import splits
 
 
 @functools.partial(jax.jit, static_argnames="tile")
 def grouped_dot(
-    x: jax.Array, w: jax.Array, group_sizes: jax.Array, matmul: Matmul | None, *, tile: int
+    x: jax.Array, w: jax.Array, group_sizes: jax.Array, matmul: Matmul | None, *, tile: int | None
 ) -> jax.Array:
-    """`lax.ragged_dot(x, w, group_sizes)`: in FP8, or without a `matmul` in x's dtype."""
+    """`lax.ragged_dot(x, w, group_sizes)`: in FP8, or without a `matmul` in x's dtype.
+
+    Without a `tile`, it is chosen from the number of rows.
+    """
+    # Our kernels take all tiles in one launch, so a larger tile would only add padding.
+    in_one_launch = matmul is not None and _has_kernels(matmul, w)
+    size = tile or (tiles.SMALLEST if in_one_launch else tiles.size_for(len(x), len(w)))
 
     def one_group(x: jax.Array, w: jax.Array, *_: object) -> jax.Array:
         return jnp.zeros_like(x[:, :1], shape=(len(x), w.shape[-1]))
 
     def tiled(x: jax.Array, w: jax.Array, sizes: jax.Array, matmul: Matmul | None) -> jax.Array:
-        layout = tiles.Layout.of(sizes, len(x), tile)
+        layout = tiles.Layout.of(sizes, len(x), size, splits("batch") if in_one_launch else 1)
+        # The FP8 matmul has no forward-mode derivative in any case.
+        layout = dataclasses.replace(layout, reverse_mode_only=matmul is not None)
         padded = layout.to_tiles(x)
         if matmul is None:
             return layout.to_rows(tiles.plain_matmul(padded, w, layout.groups))
@@ -37,13 +47,21 @@ def grouped_dot(
         return layout.to_rows(dataclasses.replace(matmul, backend=backend)(padded, w))
 
     cast = matmul and matmul.table.kernel_grad.lhs
-    if cast and cast.blocked and tile % cast.block[1]:
+    if cast and cast.blocked and size % cast.block[1]:
         raise UserError(
-            f"This recipe needs a tile that is a multiple of {cast.block[1]}, not {tile}."
+            f"This recipe needs a tile that is a multiple of {cast.block[1]}, not {size}."
         )
     if len(x) == 0:
         return jnp.zeros((0, w.shape[-1]), matmul.dtype if matmul else x.dtype)
     return sharded_like(one_group, tiled, x, w, group_sizes, matmul)
+
+
+def _has_kernels(matmul: Matmul, w: jax.Array) -> bool:
+    """Whether the Hopper kernels are on, and take these experts' shape and all their products."""
+    if not (isinstance(matmul.backend, Xla) and matmul.backend.device.kernels):
+        return False
+    served = (cast and cast.scale_format == "float32" for cast, _, _ in matmul.table)
+    return all(served) and not any(size % tiles.SMALLEST for size in w.shape[-2:])
 
 
 @jax.tree_util.register_dataclass

@@ -13,8 +13,20 @@ import jax.numpy as jnp
 from jax import lax
 
 from nnx_fp8.quantization import Matrix, Quantized
+from nnx_fp8.scaling.transforms import vary_alike
 
 Multiply = Callable[[Matrix, Matrix], jax.Array]
+
+SMALLEST = 128
+"""The largest scaling block, and the tile of the Hopper kernels."""
+
+
+def size_for(rows: int, count: int) -> int:
+    """The tile for a loop of matmuls: the largest power of two that pads by at most a quarter.
+
+    Each tile is a launch, and for the kernel's gradient a pass over a float32 sum of that size.
+    """
+    return max(SMALLEST, 2 ** (rows // (4 * count)).bit_length() // 2)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,33 +36,59 @@ class Layout:
     groups: jax.Array  # (tiles,) the group of each tile
     rows: jax.Array  # (tiles, tile) the row in each slot; out of range for padding
     slots: jax.Array  # (rows,) the slot of each row; out of range if it is in no group
+    reverse_mode_only: bool = False  # allows a cheaper gradient
 
     @classmethod
-    def of(cls, group_sizes: jax.Array, rows: int, tile: int) -> "Layout":
+    def of(cls, group_sizes: jax.Array, rows: int, tile: int, multiple: int = 1) -> "Layout":
+        """The number of tiles is rounded up to a `multiple`, so that devices can share them."""
         count = len(group_sizes)
         tiles = (rows + count * (tile - 1)) // tile
-        padded = (group_sizes + tile - 1) // tile * tile
-        ends, padded_ends = jnp.cumsum(group_sizes), jnp.cumsum(padded)
-        shifts = (padded_ends - padded) - (ends - group_sizes)
+        tiles += -tiles % multiple
+        padding = -group_sizes % tile
+        ends, padded_ends = jnp.cumsum(jnp.stack([group_sizes, group_sizes + padding]), axis=1)
+        position = jnp.arange(tiles * tile, dtype=jnp.int32)[:, None]
 
-        def group_of(positions: jax.Array, ends: jax.Array) -> jax.Array:
-            return jnp.minimum((positions[:, None] >= ends).sum(1), count - 1)
-
-        row = jnp.arange(rows, dtype=jnp.int32)
-        slot = jnp.arange(tiles * tile, dtype=jnp.int32).reshape(tiles, tile)
-        groups = group_of(slot[:, 0], padded_ends)
-        source = slot - shifts[groups, None]
-        return cls(
-            groups=groups,
-            rows=jnp.where(source < ends[groups, None], source, rows),
-            slots=jnp.where(row < ends[-1], row + shifts[group_of(row, ends)], tiles * tile),
+        # Each table is one sum over the groups, so that a GPU makes both in one launch.
+        # A row's slot lies further on by the padding of the groups before its own. A position
+        # that has no partner is moved out of range.
+        far, last = 2 * tiles * tile, jnp.arange(count) == count - 1
+        to_slot = jnp.where(position >= ends, jnp.where(last, far, padding), 0)
+        is_padding = (position >= padded_ends - padding) & ((position < padded_ends) | last)
+        to_row = jnp.where(is_padding, far, jnp.where(position >= padded_ends, -padding, 0))
+        slots, sources = (
+            position[:, 0] + shift.sum(1, dtype=jnp.int32) for shift in (to_slot, to_row)
         )
+        groups = ((position[::tile] >= padded_ends) & ~last).sum(1, dtype=jnp.int32)
+        return cls(groups, sources.reshape(tiles, tile), slots[:rows])
 
     def to_tiles(self, x: jax.Array) -> jax.Array:
-        return jnp.take(x, self.rows, axis=0, fill_value=0)
+        rows = self._move(x, self.rows.ravel(), self.slots)
+        return rows.reshape(*self.rows.shape, *x.shape[1:])
 
     def to_rows(self, tiles: jax.Array) -> jax.Array:
-        return jnp.take(lax.collapse(tiles, 0, 2), self.slots, axis=0, fill_value=0)
+        return self._move(lax.collapse(tiles, 0, 2), self.slots, self.rows.ravel())
+
+    def _move(self, x: jax.Array, sources: jax.Array, targets: jax.Array) -> jax.Array:
+        if self.reverse_mode_only:
+            return _permute(vary_alike(x, sources), sources, targets)
+        return _take(x, sources)
+
+
+def _take(x: jax.Array, sources: jax.Array) -> jax.Array:
+    """Zeros for a source past the end. XLA gives `take`'s own check a launch to itself."""
+    return jnp.where((sources < len(x))[:, None], jnp.take(x, sources, axis=0, mode="clip"), 0)
+
+
+@jax.custom_vjp
+def _permute(x: jax.Array, sources: jax.Array, targets: jax.Array) -> jax.Array:
+    """No row is taken twice, so the gradient is a gather too. JAX would add into zeros."""
+    return _take(x, sources)
+
+
+_permute.defvjp(
+    lambda x, sources, targets: (_take(x, sources), targets),
+    lambda targets, dy: (_take(dy, targets), None, None),
+)
 
 
 def group_max(values: jax.Array, groups: jax.Array) -> jax.Array:

@@ -25,7 +25,8 @@ class Fp8GroupedLinear(Site):
     The first `group_sizes[0]` rows meet `kernel[0]`, the next `group_sizes[1]` meet
     `kernel[1]`, and so on. The sizes must add up to the number of rows, and may change from
     call to call without a recompile. Each group is padded to a multiple of `tile` rows: a larger
-    tile wastes more rows, and runs fewer and larger matmuls. Kernel scales are per expert.
+    tile wastes more rows, and runs fewer and larger matmuls. By default it follows the rows per
+    expert. Kernel scales are per expert.
 
     >>> experts = Fp8GroupedLinear(3, 8, 16, rngs=nnx.Rngs(0))
     >>> experts(jnp.ones((10, 8)), jnp.array([4, 0, 6])).shape
@@ -40,7 +41,7 @@ class Fp8GroupedLinear(Site):
         *,
         recipe: RecipeLike = "delayed",
         use_bias: bool = True,
-        tile: int = 128,
+        tile: int | None = None,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
         kernel_init: Initializer = _LECUN_NORMAL,
@@ -49,7 +50,7 @@ class Fp8GroupedLinear(Site):
     ):
         if num_groups < 1:
             raise UserError(f"num_groups must be at least 1, not {num_groups}.")
-        if tile < 1 or tile % BlockScaling.block:
+        if tile is not None and (tile < 1 or tile % BlockScaling.block):
             raise UserError(f"tile must be a multiple of 128, the largest block, not {tile}.")
 
         def stacked(init: Initializer, *shape: int) -> nnx.Param:

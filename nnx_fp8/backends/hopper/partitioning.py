@@ -127,7 +127,7 @@ def _partitioned_by_xla(kernel: Callable[..., Arrays], axes: Axes, operands: Arr
 def _propagation_rule(axes: Axes, shapes: Sequence[Sequence[int]]) -> tuple[str, dict]:
     """The axes in Shardy's notation, in which each is its units times what is inside a unit."""
     inside: dict[str, int] = {}
-    whole: list[str] = []
+    whole: list[str] = []  # In order of appearance, which Shardy insists on.
 
     def factors(letter: str, size: int) -> str:
         if letter == ".":
@@ -137,7 +137,9 @@ def _propagation_rule(axes: Axes, shapes: Sequence[Sequence[int]]) -> tuple[str,
         if size == axes.units[letter]:
             return letter
         name = f"{letter}{size // axes.units[letter]}"
-        inside[name] = size // axes.units[letter]
+        if name not in inside:
+            inside[name] = size // axes.units[letter]
+            whole.append(name)
         return f"({letter} {name})"
 
     arrays = [
@@ -150,7 +152,7 @@ def _propagation_rule(axes: Axes, shapes: Sequence[Sequence[int]]) -> tuple[str,
         **sizes,
         **inside,
         "reduction_factors": tuple(axes.summed),
-        "need_replication_factors": (*whole, *inside),
+        "need_replication_factors": tuple(whole),
     }
 
 
