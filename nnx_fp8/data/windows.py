@@ -8,6 +8,8 @@ from nnx_fp8.data.messages import DataError
 
 # Multiples of the golden ratio, modulo 1, spread evenly and never repeat.
 _GOLDEN = (5**0.5 - 1) / 2
+# A shuffle's cost is that of its many NumPy calls, so this many batches share one.
+_BATCHES_PER_SHUFFLE = 64
 
 
 def text_batches(
@@ -31,10 +33,24 @@ def text_batches(
     phase = order.uniform(seed, "offset", np.zeros(1))
     span = np.arange(context + 1)
 
-    def batch(k: int) -> order.Batch:
-        epochs, chosen = order.shuffled(k * batch_size + rows, windows, seed)
+    def starts_of(group: int) -> np.ndarray:
+        """Where the windows of a group of batches start: `[batches, rows]`."""
+        numbers = group * _BATCHES_PER_SHUFFLE + np.arange(_BATCHES_PER_SHUFFLE)
+        positions = numbers[:, None] * batch_size + rows
+        epochs, chosen = order.shuffled(positions.ravel(), windows, seed)
         starts = chosen * context + ((phase + epochs * _GOLDEN) % 1 * offsets).astype(np.int64)
-        return _shifted(tokens[starts[:, None] + span])
+        return starts.reshape(positions.shape)
+
+    # Not `functools.lru_cache`, which Grain could not send to its worker processes.
+    latest: dict[int, np.ndarray] = {}
+
+    def batch(k: int) -> order.Batch:
+        group, place = divmod(k, _BATCHES_PER_SHUFFLE)
+        starts = latest.get(group)
+        if starts is None:
+            latest.clear()
+            starts = latest[group] = starts_of(group)
+        return _shifted(tokens[starts[place, :, None] + span])
 
     return order.dataset(batch)
 

@@ -46,14 +46,26 @@ def test_targets_follow_inputs(length):
     np.testing.assert_array_equal(batch["targets"], batch["inputs"] + 1)
 
 
-def test_a_resume_at_a_late_step_computes_only_that_batch(monkeypatch):
-    batches = text_batches(TOKENS, context=8, batch_size=4, seed=0)
-    expected, asked, shuffled = batches[1_000_000], [], order.shuffled
+def test_a_resume_at_a_late_step_replays_no_batch(monkeypatch):
+    first, batches = (text_batches(TOKENS, context=8, batch_size=4, seed=0) for _ in range(2))
+    expected, asked, shuffled = first[1_000_000], [], order.shuffled
     monkeypatch.setattr(order, "shuffled", lambda p, *a: asked.extend(p) or shuffled(p, *a))
     iterator = iter(batches.to_iter_dataset(grain.ReadOptions(0, 0)))
     iterator.set_state({"next_index": 1_000_000})
     np.testing.assert_equal(next(iterator), expected)
-    assert asked == list(range(4_000_000, 4_000_004))
+    assert min(asked) == 4_000_000 and len(asked) < 1000
+
+
+def test_text_batches_are_the_same_in_every_release_and_in_any_order():
+    batches = text_batches(np.arange(1000), context=8, batch_size=4, seed=3, shard=(1, 2))
+    starts = {k: batches[k]["inputs"][:, 0].tolist() for k in (64, 0, 10**6 + 5, 63, 65)}
+    assert starts == {
+        0: [809, 969],
+        63: [579, 691],
+        64: [219, 227],
+        65: [11, 323],
+        1000005: [909, 589],
+    }
 
 
 def test_a_corpus_of_a_trillion_tokens_needs_no_index():
