@@ -108,7 +108,16 @@ def test_ctrl_c_outside_the_loop_ends_a_script_at_once(busy):
             process.kill()
 
 
+@pytest.fixture
+def heeded_hangups():
+    """Under nohup, the tests' own processes would ignore SIGHUP too."""
+    handler = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    yield
+    signal.signal(signal.SIGHUP, handler)
+
+
 @pytest.mark.slow
+@pytest.mark.usefixtures("heeded_hangups")
 def test_a_terminal_that_hangs_up_leaves_a_checkpoint(tmp_path):
     ours, theirs = pty.openpty()
     command = train_gpt_command("--out", tmp_path, "--steps=100000", "--checkpoint-every=100000")
