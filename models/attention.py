@@ -1,5 +1,6 @@
 """Self-attention: grouped queries, rotary positions and a cache for generation."""
 
+import functools
 from typing import NamedTuple, Self
 
 import jax
@@ -77,7 +78,7 @@ class Attention(nnx.Module):
             q, k = rotate(q, positions.angles), rotate(k, positions.angles)
         rate = 0.0 if key is None else self.config.attention_dropout
         if cache is None and not rate and _cudnn_fits(k):
-            y = jax.nn.dot_product_attention(q, k, v, is_causal=self.causal, implementation="cudnn")
+            y = _attend_with_cudnn(q, k, v, self.causal)
         else:
             q, k, v = (a.swapaxes(1, 2) for a in (q, k, v))
             if cache is not None:
@@ -96,15 +97,40 @@ class Attention(nnx.Module):
 
 
 def _cudnn_fits(keys: jax.Array) -> bool:
-    _, tokens, heads, head_size = keys.shape
+    _, _, heads, head_size = keys.shape
     return (
         hardware.current().cudnn_attention
         and keys.dtype == jnp.bfloat16
         and head_size % 8 == 0
         and head_size <= 128
-        and tokens % 2 == 0  # or JAX refuses the gradient
         and heads % splits("heads") == 0  # or JAX cannot partition it
     )
+
+
+def _attend_with_cudnn(q: jax.Array, k: jax.Array, v: jax.Array, causal: bool) -> jax.Array:
+    """Attention on `[batch, tokens, heads, head_size]`, which never holds all the scores.
+
+    JAX refuses the gradient for an odd number of tokens, such as a ViT's 197, so one is added. That
+    is done here and not to the model's input, so that no FP8 scale or dropout mask depends on it.
+    """
+    batch, tokens = q.shape[:2]
+    attend = functools.partial(
+        jax.nn.dot_product_attention, is_causal=causal, implementation="cudnn"
+    )
+    if tokens % 2 == 0:
+        return attend(q, k, v)
+
+    def lengths(count: int) -> jax.Array:
+        # JAX's partitioning would not split these along with the batch.
+        return constrain(jnp.full(batch, count, jnp.int32), "batch")
+
+    q, k, v = (jnp.pad(a, ((0, 0), (0, 1), (0, 0), (0, 0))) for a in (q, k, v))
+    if causal:  # The causal mask already hides the added key from every real query.
+        return attend(q, k, v)[:, :tokens]
+    y = attend(
+        q, k, v, query_seq_lengths=lengths(tokens + 1), key_value_seq_lengths=lengths(tokens)
+    )
+    return y[:, :tokens]
 
 
 def _attend(

@@ -17,7 +17,7 @@ from nnx_fp8.models.layers import normal
 from nnx_fp8.models.transformer import Caches, Output, Transformer
 from nnx_fp8.recipes import Recipe, RecipeLike, resolve
 from nnx_fp8.scaling.records import allow_one_pass
-from nnx_fp8.sharding import annotate
+from nnx_fp8.sharding import annotate, constrain
 
 
 class GPT(nnx.Module):
@@ -101,13 +101,21 @@ class GPT(nnx.Module):
             )
         # An id outside the vocabulary reads NaN, not a padding row or a row from the end.
         known = (ids >= 0) & (ids < self.config.vocab_size)
-        x = jnp.where(known[..., None], self.tokens(ids), jnp.nan)
+        x = jnp.where(known[..., None], self._look_up(ids), jnp.nan)
         indices, angles = start + jnp.arange(ids.shape[1]), None
         if self.positions is None:
             angles = indices[:, None].astype(jnp.float32) * rotary_frequencies(self.config)[None]
         else:
             x += self.positions(indices[None])
         return self.transformer(x, Positions(start, angles), caches)
+
+    def _look_up(self, ids: jax.Array) -> jax.Array:
+        """The tokens' embeddings. Each device reads its own columns, and then they are exchanged.
+
+        Left to itself, XLA gathers the whole batch's gradient on every device to add it up.
+        """
+        columns = constrain(self.tokens(ids), "replica", None, "embed")
+        return constrain(columns, "batch", None, None)
 
     def _logits(self, features: jax.Array) -> jax.Array:
         vocab_size = self.config.vocab_size

@@ -17,7 +17,7 @@ from nnx_fp8.models.layers import Projection, normal
 from nnx_fp8.models.transformer import Transformer
 from nnx_fp8.recipes import Recipe, RecipeLike, resolve
 from nnx_fp8.scaling.records import allow_one_pass
-from nnx_fp8.sharding import annotate
+from nnx_fp8.sharding import annotate, constrain
 
 
 class ViT(nnx.Module):
@@ -84,7 +84,9 @@ class ViT(nnx.Module):
         class_token = jnp.broadcast_to(self.class_token[...], (len(x), 1, self.config.width))
         x = jnp.concatenate([class_token, x.astype(class_token.dtype)], axis=1)
         output = self.transformer(x + self.positions[...][None], Positions())
-        return self.head(output.features[:, 0].astype(jnp.float32)), output.balance_loss
+        # Or the gradient would take the layout of the head's kernel, and be gathered whole.
+        features = constrain(output.features[:, 0].astype(jnp.float32), "batch", None)
+        return self.head(features), output.balance_loss
 
     def _cut_patches(self, images: jax.Array) -> jax.Array:
         """`[batch, patches, pixels]`, row by row. A matmul on these is the strided convolution."""

@@ -22,6 +22,7 @@ T = TypeVar("T")
 MESH_AXES = ("data", "fsdp", "tensor")
 LOGICAL_AXES: dict[str, tuple[str, ...]] = {
     "batch": ("data", "fsdp"),
+    "replica": ("data",),  # A batch axis that leaves "fsdp" to another axis of the array.
     "embed": ("fsdp",),
     "expert": ("fsdp",),
     "heads": ("tensor",),

@@ -9,6 +9,7 @@ from flax import nnx
 from zoo import GPT2, LLAMA, MOE, VIT, logits_of, random_batch, random_model, replace, weights_of
 
 from nnx_fp8 import UserError, hardware
+from nnx_fp8.models.attention import Positions
 from nnx_fp8.sharding import make_mesh, using
 
 ACTIVATIONS = {
@@ -151,20 +152,33 @@ def test_bfloat16_stays_near_float32():
     assert 1e-4 < np.linalg.norm(logits - expected) / np.linalg.norm(expected) < 0.03
 
 
-def test_cudnn_is_asked_for_the_same_attention(monkeypatch):
+@pytest.mark.parametrize(
+    ("config", "tokens"),
+    [(LLAMA, 16), (replace(LLAMA, context=3), 4), (VIT, 6)],
+    ids=["even", "odd and causal", "odd, like ViT-B/16's 197"],
+)
+def test_cudnn_is_asked_for_the_same_attention(config, tokens, monkeypatch):
     """XLA's implementation of the same JAX function stands in for it."""
-    model = random_model(replace(LLAMA, dtype="bfloat16", layers=1))
-    ids, stock, asked = random_batch(LLAMA)["inputs"], jax.nn.dot_product_attention, []
+    model = random_model(replace(config, dtype="bfloat16", layers=1))
+    layer, stock, asked = model.transformer.blocks[0].attention, jax.nn.dot_product_attention, []
+    length = config.patches + 1 if config is VIT else config.context
+    x, dy = np.random.default_rng(0).normal(size=(2, 4, length, config.width))
 
     def attention(*qkv, implementation, **options):
-        asked.append(implementation)
+        asked.append((implementation, qkv[0].shape[1]))
         return stock(*(x.astype(np.float32) for x in qkv), **options).astype(qkv[0].dtype)
 
+    def output_and_gradient():
+        y, pull_back = jax.vjp(lambda x: layer(x, Positions(), None, None)[0], x)
+        return y.astype(np.float32), *pull_back(dy.astype(y.dtype))
+
+    expected = jax.jit(lambda: output_and_gradient())()
     monkeypatch.setattr(hardware.Hardware, "cudnn_attention", True)
     monkeypatch.setattr(jax.nn, "dot_product_attention", attention)
-    logits, expected = jax.jit(lambda: model(ids))(), np.array([Oracle(model).gpt(x) for x in ids])
-    assert asked == ["cudnn"]
-    assert np.linalg.norm(logits - expected) / np.linalg.norm(expected) < 0.03
+    results = jax.jit(lambda: output_and_gradient())()
+    assert asked == [("cudnn", tokens)]
+    for ours, theirs in zip(results, expected, strict=True):
+        assert np.linalg.norm(ours - theirs) / np.linalg.norm(theirs) < 0.015
 
 
 @pytest.mark.parametrize(
@@ -172,9 +186,9 @@ def test_cudnn_is_asked_for_the_same_attention(monkeypatch):
     [
         (replace(LLAMA, scan_layers=True, remat="full"), "tensor=2", True),
         (LLAMA, "tensor=4", False),  # more devices than key heads
-        (replace(GPT2, context=15), None, False),
+        (replace(GPT2, context=15), None, True),
         (replace(VIT, image_size=12), None, True),  # 9 patches and the class token
-        (VIT, None, False),  # an odd count, like ViT-B/16's 197
+        (VIT, "data=2,tensor=2", True),  # an odd count, like ViT-B/16's 197
     ],
 )
 def test_jax_accepts_the_gradient_that_cudnn_is_asked_for(config, mesh, fused, monkeypatch):
