@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 
 from nnx_fp8.quantization import Computed
 
@@ -28,7 +29,8 @@ def _gelu_tanh_slope(x: jax.Array) -> jax.Array:
 
 
 def _silu_slope(x: jax.Array) -> jax.Array:
-    gate = jax.nn.sigmoid(x)
+    # With jax.nn.sigmoid, XLA finds the gradient too costly to fuse with its cast, and stores it.
+    gate = 1 / (1 + jnp.exp(-x))
     return gate * (1 + x * (1 - gate))
 
 

@@ -66,9 +66,10 @@ class Hardware:
 
     def runs_natively(self, recipe: Recipe) -> bool:
         pairs = [(lhs, rhs) for lhs, rhs, _ in self.table(recipe) if lhs and rhs]
-        return all(self.multiplies(*pair) or self._kernels_multiply(*pair) for pair in pairs)
+        return all(self.multiplies(*pair) or self.kernels_multiply(*pair) for pair in pairs)
 
-    def _kernels_multiply(self, *casts: Cast) -> bool:
+    def kernels_multiply(self, *casts: Cast) -> bool:
+        """Whether our own kernels are on, and have these block-scaled casts."""
         served = (c.block in _KERNEL_BLOCKS and c.format in _FNUZ for c in casts)
         return self.kernels and all(served)
 

@@ -205,7 +205,11 @@ def _forward(
 def _backward(static: _Static, saved: tuple, cotangents: tuple[jax.Array, ...]) -> tuple:
     x_dtype, w_dtype, gate = static
     matmul, x, w, x_amax, w_amax, histories, y = saved
-    dy = matmul.cast(gate.gradient(y, cotangents[0]) if gate else cotangents[0], "grad")
+    cotangent: jax.Array | Computed = cotangents[0]
+    if gate:
+        # Or XLA would store parts of the activation in the forward pass, to reuse them here.
+        cotangent = gate.gradient(*jax.lax.optimization_barrier((y, cotangents[0])))
+    dy = matmul.cast(cotangent, "grad")
 
     dx = None if x_dtype is None else matmul.product("input_grad", dy.along_rows, w, x_dtype)
     dw = None if w_dtype is None else matmul.product("kernel_grad", x, dy.along_columns, w_dtype)

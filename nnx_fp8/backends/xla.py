@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -41,20 +42,33 @@ class Xla(Emulated):
         record: Record | None,
         find_amax: FindAmax | None = None,
     ) -> Operand:
-        x = _side_by_side(x) if isinstance(x, Computed) else x
-        cast = casts[0]
-        if not (record and record.one_pass and cast and cast == casts[1] and x.size):
+        cast, one_pass = casts[0], record is not None and record.one_pass
+        single_scale = cast is not None and cast.per_tensor and cast == casts[1]
+        if not (single_scale and (one_pass or isinstance(x, Computed))):
             return super().cast(x, role, casts, record, find_amax)
-
+        assert cast is not None
         find_amax = find_amax or self.amax
-        shape = jax.eval_shape(lambda x: find_amax(x, None), x)
-        q = quantize_by(x, cast, record.amax_to_scale_by(shape, cast.margin))
-        peaks = amax_of(x, [-2 if role == "grad" else -1])
+
+        def runs(x: jax.Array | Computed) -> tuple[jax.Array, ...]:
+            """Each is cast by itself, since XLA would store them in float32 to join them."""
+            return x.runs() if isinstance(x, Computed) else (x,)
+
+        def largest(parts: Sequence[jax.Array]) -> jax.Array:
+            return functools.reduce(jnp.maximum, (find_amax(part, None) for part in parts))
+
+        amax = largest(runs(x))  # In one pass only its shape is read.
+        if not one_pass:  # It is cheaper to compute the runs twice than to store them.
+            x, amax = lax.optimization_barrier((x, amax))
+        scaled_by = amax if record is None else record.amax_to_scale_by(amax, cast.margin)
+        parts = runs(x)
+        quantized = [quantize_by(part, cast, scaled_by) for part in parts]
+        peaks = [amax_of(part, [-2 if role == "grad" else -1]) for part in parts if one_pass]
         # XLA makes the values and their partial amaxes in one pass only if one barrier holds both,
         # and if the transposed copy that cuBLAS needs is made afterwards.
-        data, peaks = lax.optimization_barrier((row_major(q.data), peaks))
-        amax = find_amax(peaks, None)
-        both = Quantized(row_major(data), record.checked(q.scale, amax, cast.margin))
+        data, peaks = lax.optimization_barrier(([row_major(q.data) for q in quantized], peaks))
+        amax, scale = largest(peaks) if one_pass else amax, quantized[0].scale
+        scale = scale if record is None else record.checked(scale, amax, cast.margin)
+        both = Quantized(row_major(jnp.concatenate(data, axis=-1)), scale)
         return Operand(both, both, amax)
 
     def product(
@@ -85,21 +99,6 @@ class Xla(Emulated):
 
 def row_major(x: jax.Array) -> jax.Array:
     return with_layout_constraint(x, Layout(tuple(range(x.ndim))))
-
-
-def _side_by_side(x: Computed) -> jax.Array:
-    """`x.value()` as one elementwise operation. XLA stores the parts of a concatenation."""
-    count = len(jax.eval_shape(x.runs))
-    if count == 1:
-        return x.value()
-    # The inputs are repeated for each run. XLA would store the results before repeating those.
-    shape = (*x.arrays[0].shape[:-1], count, x.width)
-    cut = (run for a in x.arrays for run in jnp.split(a, a.shape[-1] // x.width, axis=-1))
-    runs = x.function(
-        *(jnp.broadcast_to(run[..., None, :], shape).astype(jnp.float32) for run in cut)
-    )
-    index = lax.broadcasted_iota(jnp.int32, shape, len(shape) - 2)
-    return lax.collapse(lax.select_n(index, *runs), len(shape) - 2)
 
 
 def _cast_of(q: Quantized, axis: int) -> Cast:

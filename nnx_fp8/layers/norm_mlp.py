@@ -10,11 +10,11 @@ from flax import nnx
 from flax.typing import Initializer
 from jax.typing import DTypeLike
 
-from nnx_fp8 import dots
+from nnx_fp8 import dots, hardware
 from nnx_fp8.activations import ACTIVATIONS, SLOPES, Gated
 from nnx_fp8.errors import UserError
 from nnx_fp8.layers.linear import Fp8Linear
-from nnx_fp8.recipes import Recipe, RecipeLike
+from nnx_fp8.recipes import Cast, Recipe, RecipeLike
 
 Norm = Literal["layernorm", "rmsnorm"]
 Activation = str | Callable[[jax.Array], jax.Array]
@@ -99,12 +99,17 @@ class Fp8NormMLP(nnx.Module):
 
     def _can_fuse(self, x: jax.Array) -> bool:
         """Whether nothing but a gated activation lies between two matmuls that are wholly FP8."""
+        device = hardware.current(x)
+
+        def fuses(cast: Cast | None) -> bool:
+            # For finer scales, XLA would store the activation in float32.
+            return cast is not None and (cast.per_tensor or device.kernels_multiply(cast))
 
         def is_bare(layer: nnx.Module) -> bool:
             return (
                 type(layer) is Fp8Linear
                 and layer.recipe is not None
-                and all(product.lhs for product in layer.recipe.table())
+                and all(fuses(product.lhs) for product in layer.recipe.table())
                 and layer.bias is None
                 and layer.observer is None
                 and layer.preferred_element_type is None

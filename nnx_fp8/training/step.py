@@ -65,7 +65,7 @@ def _redone_by(first: Step, second: Step) -> Step:
         with jax.named_scope(REDO_SCOPE):
             _, arrays, metrics = jax.lax.while_loop(
                 lambda carry: carry[0],
-                lambda carry: (False, *second(_row_major(carry[1]), batch)),
+                lambda carry: (jnp.bool_(False), *second(_row_major(carry[1]), batch)),
                 (redone, arrays, metrics),
             )
         return arrays, {**metrics, "redone": redone}

@@ -176,7 +176,7 @@ def heaviest(program: hlo.Program, count: int) -> list[Row]:
     groups = collections.defaultdict(list)
     for launch in program.launches:
         groups[launch.arrays].append(launch)
-    rows = [
+    rows: list[Row] = [
         {
             "mib": sum(launch.mib for launch in launches),
             "launches": len(launches),

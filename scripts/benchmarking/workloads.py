@@ -51,8 +51,10 @@ class Workload:
         leaves, treedef = jax.tree.flatten(shapes)
         warm, one_pass = contender.startswith(WARM), contender.startswith(ONE_PASS)
         if self.optimized:
-            nodes = nnx.merge(graphdef, shapes)
-            return make_step(*nodes, self.loss, assume_warm=warm, one_pass=one_pass), leaves
+            model, optimizer = nnx.merge(graphdef, shapes)
+            return make_step(
+                model, optimizer, self.loss, assume_warm=warm, one_pass=one_pass
+            ), leaves
         wrt = nnx.DiffState(0, (nnx.Param, peers.Overwritten))
 
         def step(state: list[jax.Array], batch: Any) -> tuple[list[jax.Array], Any]:

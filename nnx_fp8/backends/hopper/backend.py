@@ -44,7 +44,9 @@ class Hopper(Xla):
         cast = rows or columns
         if cast is None or (rows and columns and rows != columns) or not _can_cast(x, role, cast):
             return by_xla(x, record)
-        if not _pays(x, role, cast, record, grouped=find_amax is not None):
+        # XLA fuses an input's per-tensor cast into what makes it, such as a norm, and a kernel
+        # cannot. Experts, which bring their own `find_amax`, need the kernel's two layouts.
+        if cast.per_tensor and role == "input" and not (isinstance(x, Computed) or find_amax):
             return by_xla(x, record)
 
         source = kernel_casts.as_computed(x)
@@ -117,13 +119,6 @@ def _can_cast(x: jax.Array | Computed, role: Role, cast: Cast) -> bool:
         and all(array.dtype in _READABLE for array in source.arrays)
         and partitioning.shares_are_whole_blocks(first, run_shape, role == "kernel")
     )
-
-
-def _pays(
-    x: jax.Array | Computed, role: Role, cast: Cast, record: Record | None, grouped: bool
-) -> bool:
-    """Whether the kernel moves fewer bytes than XLA's cast, in a whole step."""
-    return True
 
 
 def _can_multiply(a: Quantized, b: Quantized, contract: Contraction) -> bool:

@@ -181,7 +181,7 @@ def _multiply(lhs: _Side, rhs: _Side, steps: Index, out: Ref, out_smem: Ref) -> 
         return plgpu.BlockSpec((None, None, BLOCK), lambda step: (*side.position(step), side.block))
 
     plgpu.emit_pipeline_warp_specialized(
-        step,
+        step,  # type: ignore[arg-type]
         grid=(steps,),
         in_specs=[values(lhs), values(rhs), *map(scales, by_row)],
         max_concurrent_steps=_STAGES,

@@ -14,7 +14,7 @@ WGMMA = plgpu.Layout.WGMMA
 def swizzled(dtype: DTypeLike, row_bytes: int = 128) -> tuple:
     """The layout of shared memory that wgmma reads, and that has no bank conflicts."""
     tiling = 8, row_bytes // jnp.dtype(dtype).itemsize
-    return plgpu.TilingTransform(tiling), plgpu.SwizzleTransform(row_bytes)
+    return plgpu.TilingTransform(tiling), plgpu.SwizzleTransform(row_bytes)  # type: ignore[abstract]
 
 
 def require_whole_blocks(*sizes: int) -> None:
