@@ -16,7 +16,7 @@ leave as the cotangents of their histories, where `max_dtype` merges those of se
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 from jax.ad_checkpoint import checkpoint_name
@@ -34,6 +34,8 @@ from nnx_fp8.scaling.records import Record
 _SAVED = "fp8_operand"
 SAVE_FP8 = jax.checkpoint_policies.save_only_these_names(_SAVED)
 """A `jax.checkpoint` policy that keeps each matmul's FP8 input and recomputes the rest."""
+CAST_KERNEL = "fp8_kernel"
+"""The `checkpoint_name` of a kernel that has been cast."""
 
 _CONTRACTIONS = {"forward": (-1, -2), "input_grad": (-1, -1), "kernel_grad": KERNEL_GRAD}
 _STATIC = {"static": True}
@@ -128,7 +130,8 @@ class Matmul:
         values = jax.tree.map(lambda array: transforms.detach(array, warning), x)
         casts = self.table.casts(role)
         operand = self.backend.cast(values, role, casts, record and record.detached())
-        operand = _saveable(operand) if role == "input" else operand
+        if role != "grad":
+            operand = _saveable(operand) if role == "input" else _named_kernel(operand)
         return operand if isinstance(x, Computed) else dataclasses.replace(operand, handle=x)
 
     def _adopt(self, q: Quantized, role: Role) -> Operand:
@@ -230,6 +233,15 @@ def _saveable(x: Operand) -> Operand:
         return x
     columns, amax = jax.tree.map(lambda a: checkpoint_name(a, _SAVED), (x.along_columns, x.amax))
     return Operand(columns if x.along_rows is x.along_columns else x.along_rows, columns, amax)
+
+
+def _named_kernel(w: Operand) -> Operand:
+    def named(part: Any) -> Any:
+        return jax.tree.map(lambda array: checkpoint_name(array, CAST_KERNEL), part)
+
+    rows, columns = w.along_rows, w.along_columns
+    once = {id(m): named(m) if isinstance(m, Quantized) else m for m in (rows, columns)}
+    return Operand(once[id(rows)], once[id(columns)], named(w.amax))
 
 
 def _plain(x: Matrix, dtype: DTypeLike) -> jax.Array:

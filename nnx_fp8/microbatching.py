@@ -10,6 +10,7 @@ from flax import nnx
 from jax import lax
 
 from nnx_fp8.errors import UserError
+from nnx_fp8.hoisting import cast_kernels_once
 
 
 class Result(NamedTuple):
@@ -38,7 +39,8 @@ def accumulate(
     graphdef, state = nnx.split(arguments.nodes, graph=True)
     untouched: set[tuple] = set()  # plain arrays, which may lie in a tuple that cannot be updated
 
-    def run(state: Any, share: jax.Array, slices: list) -> tuple[Any, Result]:
+    def run(state: Any, inputs: tuple[jax.Array, list]) -> tuple[Any, Result]:
+        share, slices = inputs
         nodes = nnx.merge(graphdef, state, copy=True)
         result = step(share, *arguments.rebuild(nodes, slices))
         if weight is not None:  # the mean over a fully masked microbatch is 0 / 0
@@ -51,13 +53,13 @@ def accumulate(
 
     def body(carry: Any, inputs: Any) -> tuple[Any, Any]:
         state, grads, observed = carry
-        state, result = run(state, *inputs)
+        state, result = hoisted(state, inputs)
         grads = jax.tree.map(lambda total, g: total + g.astype(total.dtype), grads, result.grads)
         observed = jax.tree.map(jnp.maximum, observed, result.observed)
         return (state, grads, observed), (result.loss, result.aux)
 
     inputs = shares, arguments.stacks
-    after, first = jax.eval_shape(lambda s, i: run(s, *jax.tree.map(_first, i)), state, inputs)
+    hoisted, (after, first) = cast_kernels_once(run, state, jax.tree.map(_first, inputs))
     if len(jax.tree.leaves(after)) != len(jax.tree.leaves(state)):
         raise UserError(
             "With microbatches, the loss function must not add variables to the model. "

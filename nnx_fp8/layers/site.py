@@ -17,6 +17,7 @@ from nnx_fp8.recipes import ROLES, Recipe, RecipeLike, Role, Table, resolve
 from nnx_fp8.scaling import max_dtype
 from nnx_fp8.scaling.meta import Fp8Meta
 from nnx_fp8.scaling.records import Record
+from nnx_fp8.scaling.shared_inputs import shared
 
 _NOT_RECORDED = (
     "This gradient is accurate, but delayed scaling recorded no history, so it scaled each tensor "
@@ -137,12 +138,16 @@ class Site(nnx.Module):
         if device.platform != "cpu" and not device.runs_natively(self.recipe):
             warn_once(device.describe(self.recipe))
         table, backend = device.table(self.recipe), backends.choose(device)
+        records, warnings = self._records()
+        if records.input is not None:
+            records = records._replace(input=shared(x, records.input, table.forward.lhs))
         matmul = Matmul(
             table,
             backend,
             dtype,
             jnp.dtype(compute_dtype),
-            *self._records(),
+            records,
+            warnings,
             narrow_kernel_grad=self.narrow_kernel_grad,
         )
         return matmul if self.observer is None else self.observer(matmul)

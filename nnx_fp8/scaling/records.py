@@ -48,10 +48,13 @@ class Record:
 
     history: jax.Array
     rule: Rule = dataclasses.field(metadata={"static": True})
+    borrowed: jax.Array | None = None
+    """Another layer's history of the same tensor, to scale by. The amax still goes to `history`."""
 
     def detached(self) -> "Record":
         """The same as plain floats, which no gradient reaches."""
-        return Record(lax.stop_gradient(max_dtype.unwrap(self.history)), self.rule)
+        history = self.history if self.borrowed is None else self.borrowed
+        return Record(lax.stop_gradient(max_dtype.unwrap(history)), self.rule)
 
     @property
     def one_pass(self) -> bool:

@@ -134,10 +134,15 @@ def llama(target: str, recipes: Sequence[str]) -> Iterator[Row]:
 
 
 def lowered_step(
-    target: str, config: GPTConfig, recipe: RecipeLike, devices: int = 1
+    target: str,
+    config: GPTConfig,
+    recipe: RecipeLike,
+    devices: int = 1,
+    layout: str = "fsdp=-1",
+    sequences: int | None = None,
 ) -> jax.stages.Lowered:
-    """The trainer's own step, with one sequence for each GPU."""
-    mesh = meshes.make_mesh(f"fsdp={devices}", offline.gpu_devices(target, devices))
+    """The trainer's own step, by default with one sequence for each GPU."""
+    mesh = meshes.make_mesh(layout, offline.gpu_devices(target, devices))
     assert mesh is not None
 
     def build() -> tuple[GPT, nnx.Optimizer]:
@@ -145,8 +150,8 @@ def lowered_step(
         return model, nnx.Optimizer(model, adamw(OptimizerConfig(), 1000), wrt=nnx.Param)
 
     model, optimizer = meshes.abstract(build, mesh)
-    sharding = jax.NamedSharding(mesh, jax.P("fsdp"))
-    ids = jax.ShapeDtypeStruct((devices, config.context), jnp.int32, sharding=sharding)
+    sharding = jax.NamedSharding(mesh, jax.P(("data", "fsdp")))
+    ids = jax.ShapeDtypeStruct((sequences or devices, config.context), jnp.int32, sharding=sharding)
     step = jax.jit(make_step(model, optimizer, GPT.loss), donate_argnums=0)
     with meshes.using(mesh):
         return step.lower(state_arrays(model, optimizer), {"inputs": ids, "targets": ids})

@@ -1,0 +1,135 @@
+"""The step that casts in one pass, and is taken again where a tensor missed its record."""
+
+import contextlib
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from fp8_helpers import linear
+from oracle import normal
+from toy_training import Net, arrays_of, assert_same_bits, batch_at, dataset, fit, loss_fn, records
+
+import nnx_fp8 as fp8
+from nnx_fp8.models import GPT, GPTConfig
+from nnx_fp8.training import TrainConfig, loop
+from nnx_fp8.training.step import make_step, state_arrays
+
+# The inputs outgrow the headroom twice and collapse once. The first step has no record.
+SIZES = [1, 1, 1, 30, 1, 1, 1000, 1e-3, 1e3, 1e3]
+# "h100" traces the casts that a GPU gets, and the CPU then runs them.
+on_both_back_ends = pytest.mark.parametrize("target", ["cpu", "h100"])
+
+
+def jumpy(index):
+    x = np.float32(SIZES[index % len(SIZES)]) * normal(index, 64, 32)
+    return {"x": x, "y": np.roll(x, 1, axis=1)}
+
+
+def relative_loss(model, batch):
+    return loss_fn(model, batch) / jnp.mean(batch["y"] ** 2)
+
+
+def losses(recipe, **options):
+    model = linear(normal(0, 32, 32) / 6, recipe)
+    settings = {"data": dataset(jumpy), "loss": relative_loss, "chain": optax.sgd(3.0)}
+    history = fit(model, steps=len(SIZES), **settings, **options).history
+    return np.array([line["loss"] for line in history]), history
+
+
+@on_both_back_ends
+def test_forced_misses_leave_the_losses_as_near_to_currents_as_the_safe_modes(target):
+    with fp8.hardware.target(target):
+        current, _ = losses("current")
+        safe, _ = losses("delayed", one_pass="never")
+        one_pass, history = losses("delayed", one_pass="always")
+    assert [line["step"] for line in history if line["redone_steps"]][:2] == [1, 4]
+    assert 3 < sum(line["redone_steps"] for line in history) < len(SIZES)
+    assert history[-1]["skipped_steps"] == 0
+    assert np.abs(one_pass / current - 1).max() <= 1.25 * np.abs(safe / current - 1).max() < 0.04
+
+
+def test_the_classic_rule_would_fail_that_check():
+    model = linear(normal(0, 32, 32) / 6)
+    step = fp8.value_and_grad(relative_loss)
+    step(model, jumpy(0))
+    clipped, _ = fp8.value_and_grad(relative_loss, assume_warm=True)(nnx.clone(model), jumpy(3))
+    assert abs(clipped / step(model, jumpy(3))[0] - 1) > 0.2
+
+
+@pytest.mark.parametrize("microbatches", [1, 2])
+def test_a_redone_step_is_the_safe_step_and_its_first_attempt_leaves_no_trace(microbatches):
+    model = Net()
+    optimizer = nnx.Optimizer(model, optax.adam(0.05), wrt=nnx.Param)
+    safe, one_pass = (
+        jax.jit(make_step(model, optimizer, loss_fn, one_pass=flag, microbatches=microbatches))
+        for flag in (False, True)
+    )
+    warm, _ = safe(state_arrays(model, optimizer), batch_at(0))
+    assert not one_pass(warm, batch_at(0))[1]["redone"]
+    outlier = jax.tree.map(lambda x: 100 * x, batch_at(1))
+    (ours, metrics), (expected, _) = one_pass(warm, outlier), safe(warm, outlier)
+    assert metrics["redone"] and metrics["finite"] and metrics["missed_records"] > 0
+    for a, b in zip(ours, expected, strict=True):
+        is_key = jax.dtypes.issubdtype(a.dtype, jax.dtypes.prng_key)
+        assert (a == b).all() if is_key else np.allclose(a, b, rtol=1e-5, atol=1e-7)
+
+
+def test_a_batch_that_is_really_bad_is_redone_and_then_skipped():
+    def bad_second(index):
+        return jax.tree.map(lambda x: x * np.float32(np.nan if index == 1 else 1), batch_at(0))
+
+    history = fit(Net(), data=dataset(bad_second), steps=3, one_pass="always").history
+    assert history[1]["redone_steps"] == history[-1]["skipped_steps"] == 1
+    assert np.isfinite(history[-1]["loss"])
+
+
+def test_it_resumes_bit_for_bit(tmp_path):
+    def run(out, **options):
+        def make(index):
+            return jax.tree.map(lambda x: x * np.float32(SIZES[index % 10]), batch_at(index))
+
+        model = Net()
+        fit(model, tmp_path / out, data=dataset(make), steps=9, one_pass="always", **options)
+        return arrays_of(model)
+
+    whole = run("whole")
+    run("parts", stop_at=3)  # The next step misses.
+    run("parts", stop_at=5)
+    assert_same_bits(run("parts"), whole)
+    assert records(tmp_path / "parts") == records(tmp_path / "whole")
+
+
+@pytest.mark.parametrize(
+    ("target", "loss", "expected"),
+    [
+        ("h100", GPT.loss, True),
+        ("h100", loss_fn, False),
+        ("a100", GPT.loss, False),
+        (None, GPT.loss, False),
+    ],
+)
+def test_by_default_it_needs_an_fp8_gpu_and_a_loss_that_shows_a_miss(target, loss, expected):
+    with fp8.hardware.target(target) if target else contextlib.nullcontext():
+        assert loop._takes_one_pass(TrainConfig(steps=1), loss) == expected
+
+
+@pytest.mark.slow
+def test_a_miss_in_any_tensor_of_a_gpt_is_seen():
+    shape = {"layers": 1, "width": 16, "heads": 2, "context": 8, "vocab_size": 16}
+    model = GPT(GPTConfig(**shape, experts=2, gated=True), rngs=nnx.Rngs(0))
+    optimizer = nnx.Optimizer(model, optax.sgd(0.0), wrt=nnx.Param)
+    step = jax.jit(make_step(model, optimizer, GPT.loss, one_pass=True))
+    ids = np.random.default_rng(0).integers(0, 16, (4, 9))
+    batch = {"inputs": ids[:, :-1], "targets": ids[:, 1:]}
+    warm, _ = step(state_arrays(model, optimizer), batch)
+    assert not step(warm, batch)[1]["redone"]
+    state = jax.tree.leaves(nnx.state((model, optimizer)), is_leaf=nnx.graph.is_node_leaf)
+    metas = [i for i, variable in enumerate(state) if isinstance(variable, fp8.Fp8Meta)]
+    assert len(metas) == 4 * 3
+    for i in metas:
+        for factor in (1 / 3, 10):
+            stale = [factor * x if j == i else x for j, x in enumerate(warm)]
+            assert step(stale, batch)[1]["redone"], (i, factor)
