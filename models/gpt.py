@@ -17,7 +17,7 @@ from nnx_fp8.models.layers import normal
 from nnx_fp8.models.transformer import Caches, Output, Transformer
 from nnx_fp8.recipes import Recipe, RecipeLike, resolve
 from nnx_fp8.scaling.records import allow_one_pass
-from nnx_fp8.sharding import annotate, constrain
+from nnx_fp8.sharding import annotate, constrain, splits
 
 
 class GPT(nnx.Module):
@@ -110,12 +110,11 @@ class GPT(nnx.Module):
         return self.transformer(x, Positions(start, angles), caches)
 
     def _look_up(self, ids: jax.Array) -> jax.Array:
-        """The tokens' embeddings. Each device reads its own columns, and then they are exchanged.
-
-        Left to itself, XLA gathers the whole batch's gradient on every device to add it up.
-        """
-        columns = constrain(self.tokens(ids), "replica", None, "embed")
-        return constrain(columns, "batch", None, None)
+        table = self.tokens.embedding[...]
+        if splits("embed") > 1 and splits("vocab") > 1:
+            # With a table cut both ways, XLA would give every device the whole batch's embeddings.
+            table = constrain(table, "vocab", None)
+        return constrain(jnp.take(table, ids, axis=0), "batch", None, None)
 
     def _logits(self, features: jax.Array) -> jax.Array:
         vocab_size = self.config.vocab_size

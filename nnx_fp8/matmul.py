@@ -30,6 +30,7 @@ from nnx_fp8.quantization import Computed, Matrix, Operand, Quantized
 from nnx_fp8.recipes import Cast, Role, Table
 from nnx_fp8.scaling import max_dtype, transforms
 from nnx_fp8.scaling.records import Record
+from nnx_fp8.sharding import constrain, splits
 
 _SAVED = "fp8_operand"
 SAVE_FP8 = jax.checkpoint_policies.save_only_these_names(_SAVED)
@@ -82,6 +83,10 @@ class Matmul:
     """The dtype of a product that stays out of FP8."""
     narrow_kernel_grad: bool = dataclasses.field(default=False, metadata=_STATIC, kw_only=True)
     """Whether the kernel's gradient is rounded to the compute dtype, as a plain layer's is."""
+    kernel_axes: tuple[str | None, ...] = dataclasses.field(
+        default=(), metadata=_STATIC, kw_only=True
+    )
+    """The names that `sharding.annotate` gave the kernel's axes, if any."""
     records: Records = dataclasses.field(default_factory=Records)
     warnings: tuple[str | None, str | None] = dataclasses.field(
         default=(None, None), metadata=_STATIC
@@ -108,7 +113,7 @@ class Matmul:
         transforms.refuse_unchecked_shard_map(histories)
         x, w = transforms.vary_alike((x, w), self)
         x = x if isinstance(x, Operand) else self.cast(x, "input")
-        w = w if isinstance(w, Operand) else self.cast(w, "kernel")
+        w = w if isinstance(w, Operand) else _gathered(self.cast(w, "kernel"), self.kernel_axes)
 
         tracked = [history if max_dtype.is_tracked(history) else None for history in histories]
         records = Records(*(record and record.detached() for record in self.records))
@@ -242,6 +247,18 @@ def _named_kernel(w: Operand) -> Operand:
     rows, columns = w.along_rows, w.along_columns
     once = {id(m): named(m) if isinstance(m, Quantized) else m for m in (rows, columns)}
     return Operand(once[id(rows)], once[id(columns)], named(w.amax))
+
+
+def _gathered(w: Operand, axes: tuple[str | None, ...]) -> Operand:
+    """On a mesh with an fsdp and a tensor axis, XLA would gather the kernel for each product."""
+    q = w.along_rows
+    if not (isinstance(q, Quantized) and q is w.along_columns and len(axes) == q.data.ndim == 2):
+        return w
+    if splits("embed") == 1 or splits("mlp") == 1:
+        return w
+    data = constrain(q.data, *(None if name == "embed" else name for name in axes))
+    both = dataclasses.replace(q, data=data)
+    return dataclasses.replace(w, along_rows=both, along_columns=both)
 
 
 def _plain(x: Matrix, dtype: DTypeLike) -> jax.Array:

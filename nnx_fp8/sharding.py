@@ -22,7 +22,6 @@ T = TypeVar("T")
 MESH_AXES = ("data", "fsdp", "tensor")
 LOGICAL_AXES: dict[str, tuple[str, ...]] = {
     "batch": ("data", "fsdp"),
-    "replica": ("data",),  # A batch axis that leaves "fsdp" to another axis of the array.
     "embed": ("fsdp",),
     "expert": ("fsdp",),
     "heads": ("tensor",),

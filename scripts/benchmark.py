@@ -15,7 +15,18 @@ from nnx_fp8.recipes import RECIPES, resolve
 from nnx_fp8.scripts import arguments
 
 Suite = Literal[
-    "step", "linear", "mlp", "gpt", "vit", "eager", "loop", "depth", "kept", "llama", "accuracy"
+    "step",
+    "linear",
+    "mlp",
+    "gpt",
+    "vit",
+    "kernels",
+    "eager",
+    "loop",
+    "depth",
+    "kept",
+    "llama",
+    "accuracy",
 ]
 
 
@@ -37,6 +48,7 @@ def benchmark(
     Args:
         suites: step times the trainer's step on a Llama, beside the baseline, Flax and Qwix. So do
             gpt and vit for those models, and linear and mlp for one layer and one block.
+            kernels times each Hopper kernel alone, and needs --kernels.
             eager, loop and depth time overheads. With --target, kept gives the bytes saved for
             the backward pass, and llama the memory of 8 GPUs. accuracy gives each recipe's error.
         recipes: By default those that the GPU runs natively, or else all.
@@ -46,7 +58,7 @@ def benchmark(
         seconds: How long to time each workload.
         minutes: Start no further workload after this long.
         out: A folder for results.json and ratios.png.
-        kernels: Also measure each recipe with nnx-fp8's Hopper kernels.
+        kernels: Also measure each recipe with nnx-fp8's Hopper kernels, and on a GPU each alone.
         paths: With --target, which of XLA's two kinds of matmul to compile for.
         heaviest: With --target, how many of the step's kernels to list for each contender.
     """
@@ -66,6 +78,10 @@ def benchmark(
         device = hardware.current()
     if kernels and not device.kernels:
         raise UserError("--kernels needs an H100 or an H200. Without one, add --target h100.")
+    if "kernels" in suites and (target or not kernels):
+        raise UserError("The suite 'kernels' needs --kernels, and a real H100 or H200.")
+    if kernels and not target and "kernels" not in suites:
+        suites = (*suites, "kernels")
     if not paths:
         raise UserError("--paths needs triton, cublas or both.")
     native = [name for name, recipe in RECIPES.items() if device.runs_natively(recipe())]

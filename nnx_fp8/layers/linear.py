@@ -34,6 +34,9 @@ class Fp8Linear(Site, nnx.Linear):
     def stack_shape(self) -> tuple[int, ...]:
         return self.kernel.shape[:-2]
 
+    def _kernel_axes(self) -> tuple[str | None, ...]:
+        return self.kernel.get_metadata("logical_axes", ())
+
     def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
         if self.recipe is None:
             return super().__call__(inputs, out_sharding)

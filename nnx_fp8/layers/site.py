@@ -89,6 +89,9 @@ class Site(nnx.Module):
     def _scale_shape(self, role: Role) -> tuple[int, ...]:
         return ()
 
+    def _kernel_axes(self) -> tuple[str | None, ...]:
+        return ()
+
     def metas(self) -> dict[Role, Fp8Meta]:
         return {
             role: getattr(self, f"{role}_meta") for role in ROLES if f"{role}_meta" in vars(self)
@@ -149,6 +152,7 @@ class Site(nnx.Module):
             records,
             warnings,
             narrow_kernel_grad=self.narrow_kernel_grad,
+            kernel_axes=self._kernel_axes(),
         )
         return matmul if self.observer is None else self.observer(matmul)
 

@@ -81,9 +81,9 @@ def install(model: nnx.Module, peer: str) -> None:
 
 
 def torch_matmuls(
-    shape: tuple[int, ...], fnuz: bool = False, device: str = "cuda"
+    shape: tuple[int, ...], fnuz: bool = False, device: str = "cuda", products: slice = slice(3)
 ) -> Callable[[], object] | None:
-    """A layer's three `torch._scaled_mm` calls, if PyTorch has that device.
+    """Some or all of a layer's three `torch._scaled_mm` calls, if PyTorch has that device.
 
     The operands are cast and laid out beforehand, so this is a floor, not a layer.
     """
@@ -103,10 +103,10 @@ def torch_matmuls(
         return a, b.t()
 
     sizes = (rows, inputs, outputs), (rows, outputs, inputs), (inputs, rows, outputs)
-    pairs = [operands(*size) for size in sizes]
+    pairs = [operands(*size) for size in sizes][products]
 
     def run() -> object:
-        for i, (a, b) in enumerate(pairs):
+        for i, (a, b) in zip(range(3)[products], pairs, strict=True):
             torch._scaled_mm(a, b, one, one, out_dtype=torch.bfloat16, use_fast_accum=i == 0)
         # The timer waits on this once for each sample, as it does on the others' arrays.
         return types.SimpleNamespace(block_until_ready=backend.synchronize)

@@ -139,9 +139,8 @@ def lowered_step(
     recipe: RecipeLike,
     devices: int = 1,
     layout: str = "fsdp=-1",
-    sequences: int | None = None,
 ) -> jax.stages.Lowered:
-    """The trainer's own step, by default with one sequence for each GPU."""
+    """The trainer's own step, with one sequence for each GPU."""
     mesh = meshes.make_mesh(layout, offline.gpu_devices(target, devices))
     assert mesh is not None
 
@@ -151,7 +150,7 @@ def lowered_step(
 
     model, optimizer = meshes.abstract(build, mesh)
     sharding = jax.NamedSharding(mesh, jax.P(("data", "fsdp")))
-    ids = jax.ShapeDtypeStruct((sequences or devices, config.context), jnp.int32, sharding=sharding)
+    ids = jax.ShapeDtypeStruct((devices, config.context), jnp.int32, sharding=sharding)
     step = jax.jit(make_step(model, optimizer, GPT.loss), donate_argnums=0)
     with meshes.using(mesh):
         return step.lower(state_arrays(model, optimizer), {"inputs": ids, "targets": ids})

@@ -24,6 +24,11 @@ def run(
     heaviest: int,
 ) -> Iterator[list[Row]]:
     """Yields a table at a time, so that the caller can stop when its time is up."""
+    if suite == "kernels":
+        from nnx_fp8.scripts.benchmarking.kernels import timed_alone  # Pallas is slow to import.
+
+        yield [{**row, "basis": "run"} for row in timed_alone(seconds, with_peers)]
+        return
     if suite not in RACES:
         table = list(_study(suite, recipes, target, seconds))
         yield [{**row, "basis": "compiled" if target else "run"} for row in table]

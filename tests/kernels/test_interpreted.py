@@ -21,7 +21,7 @@ if jax.__version_info__ < (0, 11, 2):
 from jax._src.pallas.mosaic_gpu.interpret import interpret_pallas_call as interpreter
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from nnx_fp8.backends.hopper import cast_kernel, first_use, matmul_kernel
+from nnx_fp8.backends.hopper import cast_kernel, first_use, matmul_kernel, partitioning
 from nnx_fp8.backends.hopper.casts import as_computed
 from nnx_fp8.formats import FORMATS
 
@@ -54,10 +54,13 @@ def interpreted(monkeypatch, capsys):
                     raise
                 raise Race from error
         # jax 0.11 only prints a race, and forgets it when the next kernel starts.
-        if "RACE DETECTED" in capsys.readouterr().out or interpreter.get_races().races_found:
+        printed = "RACE DETECTED" in capsys.readouterr().out
+        if printed or (launched and interpreter.get_races().races_found):
             raise Race
 
     monkeypatch.setattr(plgpu, "kernel", noting)
+    # The interpreter cannot run inside `custom_partitioning`, which test_meshes.py covers.
+    monkeypatch.setattr(partitioning, "partitioned", lambda kernel, _, *arrays: kernel(*arrays))
     jax.clear_caches()
     yield context
     jax.clear_caches()

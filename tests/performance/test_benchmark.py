@@ -54,7 +54,9 @@ def test_break_even_is_where_the_last_winning_run_begins():
     ]
 
 
-@pytest.mark.parametrize("flags", ["--shapes 3x4", "--recipes fp9", "--suites kept"])
+@pytest.mark.parametrize(
+    "flags", ["--shapes 3x4", "--recipes fp9", "--suites kept", "--kernels", "--suites kernels"]
+)
 def test_bad_flags_get_a_short_error(flags, capsys):
     with pytest.raises(SystemExit, match="2"):
         benchmark.main(flags.split())

@@ -1,6 +1,8 @@
 """What XLA makes of our programs for an H100. Deterministic, so the targets are guarded here."""
 
+import functools
 import math
+import re
 
 import jax
 import jax.numpy as jnp
@@ -49,6 +51,32 @@ def test_dequantizing_first_would_fail_that_check(monkeypatch):
     assert program.fp8_matmuls < 4 * 3 <= len(program.matmuls)
 
 
+@functools.cache
+def llama_step(contender):
+    return measuring.compile_for("h100", workloads.llama(), contender, ["cublas"])["cublas"]
+
+
+needs_kernels = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="needs jax 0.11.2")
+
+
+@pytest.mark.parametrize(
+    ("contender", "most_bytes", "least_speed"),
+    [
+        ("delayed", 1.30, 1.33),
+        (workloads.ONE_PASS, 1.12, 1.42),
+        pytest.param(workloads.ONE_PASS + workloads.KERNELS, 1.05, 1.45, marks=needs_kernels),
+        pytest.param("block" + workloads.KERNELS, 1.08, 1.45, marks=needs_kernels),
+    ],
+)
+def test_the_llama_step_beside_bf16s(contender, most_bytes, least_speed):
+    ours, bf16 = llama_step(contender), llama_step(workloads.BASELINE)
+    assert sum(matmul.runs_in_fp8 for matmul in ours.matmuls) == 2 * 4 * 3
+    assert sum(m.flops for m in ours.matmuls) == sum(m.flops for m in bf16.matmuls)
+    assert ours.other_mib <= most_bytes * bf16.other_mib
+    assert measuring.roofline_ms("h100", bf16) >= least_speed * measuring.roofline_ms("h100", ours)
+    assert ours.total_mib <= 0.93 * bf16.total_mib
+
+
 def mlp_programs(*contenders, stock=False):
     workload = workloads.mlp(16384, 4096, "bfloat16", stock=stock)
     return [measuring.compile_for("h100", workload, name) for name in contenders]
@@ -56,9 +84,9 @@ def mlp_programs(*contenders, stock=False):
 
 def test_the_mlp_beside_flax_and_bf16_in_the_same_body():
     safe, warm, flax, bf16 = mlp_programs("delayed", workloads.WARM, "flax", "baseline")
-    assert warm["cublas"].other_mib <= 0.92 * flax["cublas"].other_mib
+    assert warm["cublas"].other_mib <= 0.78 * flax["cublas"].other_mib
     assert safe["cublas"].other_mib <= 0.94 * flax["cublas"].other_mib
-    assert warm["triton"].other_mib <= 1.001 * flax["triton"].other_mib
+    assert warm["triton"].other_mib <= 0.96 * flax["triton"].other_mib
     assert safe["triton"].other_mib <= 1.17 * flax["triton"].other_mib
     for ours in (safe, warm):
         assert [matmul.runs_in_fp8 for matmul in ours["cublas"].matmuls] == [True] * 6
@@ -66,9 +94,27 @@ def test_the_mlp_beside_flax_and_bf16_in_the_same_body():
         assert ours["cublas"].temp_mib <= 1.04 * bf16["cublas"].temp_mib
 
 
-def test_a_converted_stock_mlp_moves_less_than_flaxs_on_the_cublas_path():
-    ours, flax = mlp_programs("delayed", "flax", stock=True)
-    assert ours["cublas"].other_mib <= 0.84 * flax["cublas"].other_mib
+def test_a_converted_stock_mlp_moves_less_than_flaxs():
+    safe, warm, flax = mlp_programs("delayed", workloads.WARM, "flax", stock=True)
+    assert safe["cublas"].other_mib <= 0.84 * flax["cublas"].other_mib
+    # Flax's rule is the classic one. The safe mode's second pass loses to it on Triton's path.
+    assert warm["cublas"].other_mib <= 0.76 * flax["cublas"].other_mib
+    assert warm["triton"].other_mib <= 0.97 * flax["triton"].other_mib
+
+
+def test_layers_that_share_an_input_cast_it_once():
+    def build():
+        layer = nnx.MultiHeadAttention(
+            4, 512, 256, dtype="bfloat16", decode=False, rngs=nnx.Rngs(0)
+        )
+        fp8.convert(layer, "delayed")
+        return layer
+
+    step = fp8.grad(lambda layer, x: (layer(x) ** 2).sum())
+    x = jax.ShapeDtypeStruct((8, 128, 512), jnp.bfloat16)
+    program = hlo.inspect(offline.lower_for("h100", step, nnx.eval_shape(build), x).compile())
+    written = " ".join(launch.arrays.partition("->")[2] for launch in program.launches)
+    assert len(re.findall(r"f8e4m3fn\[(?:8,128|1024),512\]", written)) == 1
 
 
 def test_about_half_of_bf16s_bytes_are_handed_to_the_backward_pass():

@@ -47,6 +47,14 @@ def test_the_autotuned_program_has_fp8_instructions():
     assert report.ok, report
 
 
+@pytest.mark.gpu
+@pytest.mark.skipif(fp8.hardware.current().name != "sm_90", reason="needs a Hopper GPU")
+@pytest.mark.parametrize("recipe", ["delayed", "block"])
+def test_our_kernels_pass_their_own_check_and_agree_with_the_emulation(recipe):
+    with fp8.hardware.use_kernels():
+        assert agreement(recipe, (256, 512, 384), "bfloat16", jax.devices()[0]) >= MIN_AGREEMENT_DB
+
+
 def second_cpu_as(name, monkeypatch):
     device = jax.devices("cpu")[1]
     gpu, real = fp8.hardware.lookup(name), fp8.hardware.current

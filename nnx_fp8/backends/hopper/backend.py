@@ -53,7 +53,10 @@ class Hopper(Xla):
         layouts = rows is not None, columns is not None
         # Two layouts of a sharded kernel would be two gathers. Each device transposes one instead.
         symmetric = cast.block[0] == cast.block[1]
-        if role == "kernel" and symmetric and partitioning.shards_kernels(source.arrays[0]):
+        one_layout = (
+            role == "kernel" and symmetric and partitioning.shards_kernels(source.arrays[0])
+        )
+        if one_layout:
             layouts = True, False
 
         def by_kernel(x: jax.Array | Computed, record: Record | None) -> Operand:
@@ -67,7 +70,10 @@ class Hopper(Xla):
                 out.along_rows if rows else plain, out.along_columns if columns else plain, out.amax
             )
 
-        return partitioning.unless_vmapped(by_kernel, by_xla, x, record)
+        operand = partitioning.unless_vmapped(by_kernel, by_xla, x, record)
+        if one_layout and rows and columns:
+            return dataclasses.replace(operand, along_columns=operand.along_rows)
+        return operand
 
     def product(
         self, a: Matrix, b: Matrix, contract: Contraction, fast: bool, dtype: DTypeLike

@@ -130,10 +130,10 @@ def _propagation_rule(axes: Axes, shapes: Sequence[Sequence[int]]) -> tuple[str,
     whole: list[str] = []  # In order of appearance, which Shardy insists on.
 
     def factors(letter: str, size: int) -> str:
-        if letter == ".":
+        letter = letter.lower()
+        if letter == "." or axes.units[letter] == 1:  # Shardy refuses a factor of 1.
             whole.append(f"whole{len(whole)}")
             return whole[-1]
-        letter = letter.lower()
         if size == axes.units[letter]:
             return letter
         name = f"{letter}{size // axes.units[letter]}"
@@ -147,11 +147,12 @@ def _propagation_rule(axes: Axes, shapes: Sequence[Sequence[int]]) -> tuple[str,
         for letters, shape in zip((*axes.operands, *axes.results), shapes, strict=True)
     ]
     count, alone = len(axes.operands), " ".join(arrays).split()
-    sizes = {letter: units for letter, units in axes.units.items() if letter not in alone}
+    cut = {letter: units for letter, units in axes.units.items() if units > 1}
+    sizes = {letter: units for letter, units in cut.items() if letter not in alone}
     return f"{', '.join(arrays[:count])} -> {', '.join(arrays[count:])}", {
         **sizes,
         **inside,
-        "reduction_factors": tuple(axes.summed),
+        "reduction_factors": tuple(letter for letter in axes.summed if letter in cut),
         "need_replication_factors": tuple(whole),
     }
 

@@ -1,0 +1,52 @@
+"""Timing each Hopper kernel alone, beside what would do its work otherwise."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from nnx_fp8 import hardware
+from nnx_fp8.backends.hopper import checked, first_use
+from nnx_fp8.backends.xla import Xla
+from nnx_fp8.diagnostics.offline import PATHS
+from nnx_fp8.scripts.benchmarking import peers
+from nnx_fp8.scripts.benchmarking.measuring import Row, interleaved
+
+
+def timed_alone(
+    seconds: float, with_peers: bool, shape: tuple[int, int, int] = (8192, 4096, 4096)
+) -> Iterator[Row]:
+    """Each ratio is over XLA's time for the same cast or product. `shape` is rows x in x out."""
+    device = dataclasses.replace(hardware.current(), kernels=True)
+    backends = {"XLA": Xla(device), "our kernel": checked(device)}
+    cases = list(first_use.cases(*shape, count=8))
+    floors = _dense_products(shape, with_peers)
+    for case in cases:
+        operands = case.operands()
+        runs: dict[str, Callable[[], Any]] = {
+            name: functools.partial(jax.jit(functools.partial(case.run, backend)), *operands)
+            for name, backend in backends.items()
+        }
+        results = interleaved(runs | floors if case.flops else runs, seconds / len(cases))
+        for name, times in results.items():
+            tflops = case.flops / times["ms"] / 1e9 if case.flops else None
+            yield {"workload": case.name, "contender": name, **times, "tflops": tflops}
+
+
+def _dense_products(shape: tuple[int, int, int], with_peers: bool) -> dict[str, Callable[[], Any]]:
+    """The same FLOPs as one plain product, with no blocks and no groups, and full accumulation."""
+    rows, inputs, outputs = shape
+    options = PATHS["cublas"] if jax.default_backend() == "gpu" else None
+    product = jax.jit(
+        lambda a, b: jnp.dot(a, b.T, precision="highest", preferred_element_type=jnp.bfloat16),
+        compiler_options=options,
+    )
+    runs: dict[str, Callable[[], Any]] = {}
+    for name, dtype in {"BF16": jnp.bfloat16, "FP8 per tensor": jnp.float8_e4m3fn}.items():
+        a, b = (jax.random.normal(jax.random.key(n), (n, inputs)) for n in (rows, outputs))
+        runs[f"cuBLAS, {name}"] = functools.partial(product, a.astype(dtype), b.astype(dtype))
+    torch = with_peers and peers.torch_matmuls(shape, products=slice(1, 2))
+    return runs | {"torch, FP8 per tensor": torch} if torch else runs
