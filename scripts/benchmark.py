@@ -42,6 +42,7 @@ def benchmark(
     kernels: bool = False,
     paths: tuple[Literal["triton", "cublas"], ...] = ("triton", "cublas"),
     heaviest: int = 4,
+    reuse_memory: bool = True,
 ) -> None:
     """Prints tables, and writes them to --out as JSON and as a plot.
 
@@ -61,6 +62,8 @@ def benchmark(
         kernels: Also measure each recipe with nnx-fp8's Hopper kernels, and on a GPU each alone.
         paths: With --target, which of XLA's two kinds of matmul to compile for.
         heaviest: With --target, how many of the step's kernels to list for each contender.
+        reuse_memory: On a CPU, keep freed memory as the training scripts do. A program of your own
+            runs without this.
     """
     import jax
 
@@ -71,7 +74,8 @@ def benchmark(
     from nnx_fp8.scripts.benchmarking import suites as runner
 
     keep_the_cpu()
-    reuse_freed_memory()  # as the training scripts do, and for all contenders alike
+    if reuse_memory:
+        reuse_freed_memory()  # for all contenders alike
     deadline = time.monotonic() + 60 * minutes
     sweep = [_parse_shape(shape) for shape in shapes]
     with hardware.use_kernels(kernels), hardware.target(target) if target else nullcontext():

@@ -40,7 +40,7 @@ def eager(recipes: Sequence[str], seconds: float) -> Iterator[Row]:
             yield {"workload": f"eager {make.__name__} 64x256x256", "contender": name, **times}
 
 
-def loop(steps: int = 100) -> Iterator[Row]:
+def loop(steps: int = 10, turns: int = 120) -> Iterator[Row]:
     """Steps of `train` on the tiny GPT, in turn with as many bare steps. This needs Grain.
 
     The turns change in a callback, so each of `train`'s includes handing the model over once.
@@ -64,7 +64,7 @@ def loop(steps: int = 100) -> Iterator[Row]:
         jax.block_until_ready(state)
         marks.append((start, time.perf_counter()))
 
-    config = training.TrainConfig(steps=12 * steps, log_every=steps)
+    config = training.TrainConfig(steps=turns * steps, log_every=steps)
     training.train(model, optimizer, GPT.loss, dataset, config, callback=run_bare)
     starts, ends = np.array(marks).T
     times = {"bare step": (ends - starts)[1:], "train": starts[1:] - ends[:-1]}

@@ -160,3 +160,26 @@ def test_a_mesh_gives_the_one_device_loss_and_gradients(kind, recipe, mesh):
     assert loss == pytest.approx(expected_loss, rel=1e-4)
     errors = {k: np.linalg.norm(grads[k] - v) / np.linalg.norm(v) for k, v in expected.items()}
     assert all(error < 10 ** (-30 / 20) for error in errors.values()), errors  # 30 dB each.
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", MODELS)
+def test_xla_finds_no_array_that_it_must_replicate_to_lay_it_out_anew(name, capfd):
+    cls, config = MODELS[name]
+    mesh = sharding.make_mesh("fsdp=4,tensor=2")
+
+    def build():
+        model = cls(config, rngs=nnx.Rngs(0))
+        return model, nnx.Optimizer(model, optax.sgd(1), wrt=nnx.Param)
+
+    def rows(*shape, dtype="int32"):
+        return jax.ShapeDtypeStruct((8, *shape), dtype, sharding=NamedSharding(mesh, P("fsdp")))
+
+    batch = {"inputs": rows(16), "targets": rows(16)}
+    if cls is ViT:
+        batch = {"images": rows(8, 8, config.channels, dtype="float32"), "labels": rows()}
+    model, optimizer = sharding.abstract(build, mesh)
+    with sharding.using(mesh):
+        step = jax.jit(make_step(model, optimizer, cls.loss))
+        step.lower(state_arrays(model, optimizer), batch).compile()
+    assert "Involuntary full rematerialization" not in capfd.readouterr().err
