@@ -7,6 +7,7 @@ from typing import Any
 from flax import nnx
 
 from nnx_fp8.conversion import convert, fp8_part, matmul_layers
+from nnx_fp8.layers.own_params import ParamSite
 from nnx_fp8.models.config import GPTConfig, TransformerConfig, ViTConfig
 from nnx_fp8.recipes import RECIPES, Recipe
 
@@ -24,7 +25,9 @@ class Card:
     @classmethod
     def of(cls, model: Any) -> "Card":
         parts = {path: fp8_part(layer) for path, layer in matmul_layers(model).items()}
-        recipes = {path: part.recipe for path, part in parts.items() if part is not None}
+        # A site that `convert(trace=...)` added is not in the model that the config builds.
+        built = {path: p for path, p in parts.items() if p and not isinstance(p, ParamSite)}
+        recipes = {path: part.recipe for path, part in built.items()}
         first = next((recipe for recipe in recipes.values() if recipe is not None), None)
         others = {path: recipe for path, recipe in recipes.items() if recipe != first}
         return cls(model.config, first, others)

@@ -10,6 +10,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from nnx_fp8 import tiles
+from nnx_fp8.backends.cpu_guard import only_on_a_cpu
 from nnx_fp8.quantization import (
     Computed,
     Matrix,
@@ -132,6 +133,13 @@ class Cpu(Emulated):
 
     def materialize(self, by_axis: dict[int, Quantized]) -> dict[int, Quantized]:
         return by_axis
+
+    def product(
+        self, a: Matrix, b: Matrix, contract: Contraction, fast: bool, dtype: DTypeLike
+    ) -> jax.Array:
+        if isinstance(a, Quantized):
+            a = dataclasses.replace(a, scale=only_on_a_cpu(a.scale))
+        return super().product(a, b, contract, fast, dtype)
 
 
 def dimensions(a: jax.Array, contract: Contraction) -> lax.DotDimensionNumbers:

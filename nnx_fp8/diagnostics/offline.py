@@ -82,19 +82,29 @@ def gpu_devices(name: str, count: int = 1) -> list[jax.Device]:
 
 
 def lower_for(gpu: str, function: Callable, *args: Any, **jit_options: Any) -> jax.stages.Lowered:
-    """Lowers `function` for one such GPU. `args` are pytrees of arrays, or of their shapes."""
-    mesh = jax.sharding.Mesh(np.array(gpu_devices(gpu)), ("device",))
+    """Lowers `function` for such GPUs. `args` are pytrees of arrays, or of their shapes."""
+    return trace_for(gpu, function, *args, **jit_options).lower()
+
+
+def trace_for(gpu: str, function: Callable, *args: Any, **jit_options: Any) -> jax.stages.Traced:
+    """The GPUs are laid out as the current mesh is, or else the arguments'. Without one, one GPU."""
+    shardings = [getattr(x, "sharding", None) for x in jax.tree.leaves(args)]
+    meshes = [s.mesh.abstract_mesh for s in shardings if isinstance(s, jax.NamedSharding)]
+    like = next((m for m in (jax.sharding.get_abstract_mesh(), *meshes) if not m.empty), None)
+    like = like or jax.sharding.AbstractMesh((1,), ("device",), (jax.sharding.AxisType.Auto,))
+    devices = np.array(gpu_devices(gpu, like.size)).reshape(like.axis_sizes)
+    mesh = jax.sharding.Mesh(devices, like.axis_names, axis_types=like.axis_types)
 
     def placed(x: Any) -> jax.ShapeDtypeStruct:
-        like = jax.eval_shape(lambda x: x, x)
-        sharding = jax.NamedSharding(mesh, jax.P())
+        shape = x if isinstance(x, jax.ShapeDtypeStruct) else jax.typeof(x)
+        own = getattr(x, "sharding", None)
+        sharding = jax.NamedSharding(mesh, getattr(own, "spec", jax.P()))
         return jax.ShapeDtypeStruct(
-            like.shape, like.dtype, sharding=sharding, weak_type=like.weak_type
+            shape.shape, shape.dtype, sharding=sharding, weak_type=shape.weak_type
         )
 
-    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        traced = jax.jit(function, **jit_options).trace(*jax.tree.map(placed, args))
-    return traced.lower()
+    with jax.set_mesh(mesh):
+        return jax.jit(function, **jit_options).trace(*jax.tree.map(placed, args))
 
 
 def _require_plugin() -> None:

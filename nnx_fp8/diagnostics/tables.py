@@ -11,7 +11,10 @@ from rich.text import Text
 
 
 class Tabular:
-    """A report: a header row and body rows, then a few sentences."""
+    """A report: its verdict, a header row and body rows, then a few sentences."""
+
+    def _verdict(self) -> Sequence[str]:
+        raise NotImplementedError
 
     def _rows(self) -> Sequence[Sequence[str]]:
         raise NotImplementedError
@@ -20,7 +23,7 @@ class Tabular:
         raise NotImplementedError
 
     def __repr__(self) -> str:
-        return "\n".join([as_text(self._rows()), "", *self._sentences()])
+        return "\n".join([*self._verdict(), "", as_text(self._rows()), "", *self._sentences()])
 
     def _repr_html_(self) -> str:
         def line(tag: str, cells: Sequence[str]) -> str:
@@ -30,10 +33,13 @@ class Tabular:
             )
             return f"<tr>{''.join(styled)}</tr>"
 
+        def paragraphs(sentences: Sequence[str]) -> str:
+            return "".join(f"<p>{html.escape(sentence)}</p>" for sentence in sentences)
+
         rows = self._rows()
         body = "".join(line("td", row) for row in rows[1:])
-        notes = "".join(f"<p>{html.escape(sentence)}</p>" for sentence in self._sentences())
-        return f"<table><thead>{line('th', rows[0])}</thead><tbody>{body}</tbody></table>{notes}"
+        table = f"<table><thead>{line('th', rows[0])}</thead><tbody>{body}</tbody></table>"
+        return paragraphs(self._verdict()) + table + paragraphs(self._sentences())
 
 
 def as_text(rows: Sequence[Sequence[str]]) -> str:

@@ -8,15 +8,18 @@ from typing import Any, Literal
 
 import jax
 from flax import nnx
+from jax.interpreters import partial_eval
 
-from nnx_fp8 import conversion, hardware
+from nnx_fp8 import conversion, hardware, jaxprs
+from nnx_fp8.conversion.layers import label
+from nnx_fp8.conversion.report import collapsed
 from nnx_fp8.diagnostics import hlo, offline, ptx
 from nnx_fp8.diagnostics.tables import Tabular
-from nnx_fp8.layers.hooks import hook_name
 from nnx_fp8.microbatching import is_node
 
 Status = Literal["fp8", "fallback", "unconfirmed", "not meant"]
 
+_SHOWN = 12
 _LABEL = re.compile(r"layer(\d+)_label")
 _PLAIN_PRODUCT = re.compile(r"plain_(forward|input_grad|kernel_grad)")
 
@@ -32,11 +35,26 @@ class LayerCheck:
     evidence: str
 
 
+@dataclasses.dataclass(frozen=True)
+class OtherMatmul:
+    """Matmuls that did not ask for FP8, and have the same shapes and source."""
+
+    shapes: str
+    source: str
+    """The file, the line and the function."""
+    count: int
+    flops: int
+
+
 @dataclasses.dataclass(frozen=True, repr=False)
 class Verification(Tabular):
     target: str
     layers: list[LayerCheck]
     note: str
+    flop_share: float = 0.0
+    """The share of the compiled program's matmul FLOPs that have FP8 instructions."""
+    others: list[OtherMatmul] = dataclasses.field(default_factory=list)
+    """The largest first."""
 
     @property
     def fallbacks(self) -> list[str]:
@@ -47,14 +65,26 @@ class Verification(Tabular):
         """Whether something asked for FP8, and all of that is proven to have got it."""
         return {layer.status for layer in self.layers} - {"not meant"} == {"fp8"}
 
+    def _verdict(self) -> list[str]:
+        counts = collections.Counter(layer.status for layer in self.layers)
+        summary = ", ".join(f"{count} {status}" for status, count in counts.items())
+        return [
+            f"Compiled for {self.target}, not run: {summary or 'no matmul'}.",
+            f"{self.flop_share:.1%} of the matmul FLOPs are in FP8.",
+        ]
+
     def _rows(self) -> list[list[str]]:
-        body = [[x.name, x.status, str(x.matmuls), x.evidence] for x in self.layers]
+        alike = collections.defaultdict(list)
+        for x in self.layers:
+            alike[x.status, str(x.matmuls), x.evidence].append(x.name)
+        body = [[name, *cells] for cells, names in alike.items() for name in collapsed(names)]
         return [["Layer", "Status", "Matmuls", "Evidence"], *body]
 
     def _sentences(self) -> list[str]:
-        counts = collections.Counter(layer.status for layer in self.layers)
-        summary = ", ".join(f"{count} {status}" for status, count in counts.items())
-        return [f"Compiled for {self.target}, not run: {summary or 'no matmul'}.", self.note]
+        lines = [f"  {x.count} of {x.shapes}, from {x.source}" for x in self.others[:_SHOWN]]
+        if self.others[_SHOWN:]:
+            lines.append(f"  and {len(self.others) - _SHOWN} smaller kinds, which .others lists")
+        return ["Matmuls that did not ask for FP8:"] * bool(lines) + [*lines, self.note]
 
 
 def verify(fn: Callable[..., Any], *args: Any, target: str | None = None) -> Verification:
@@ -64,12 +94,14 @@ def verify(fn: Callable[..., Any], *args: Any, target: str | None = None) -> Ver
         fn: A model, or any function of one, such as a training step or `fp8.grad(loss_fn)`.
         *args: Its arguments, or their shapes. Layers are known by path only in these models.
         target: "h100", "h200", "b200", "l40s" or "a100", which need not be present. By default,
-            this machine's device.
+            this machine's device. Under a mesh, or for arguments on one, as many are compiled for.
     """
-    lowered, names = _lower(fn, args, target)
+    traced, names = _trace(fn, args, target)
+    lowered = traced.lower()
     requested = _by_layer(hlo.requested_matmuls(lowered), names)
     paths = offline.PATHS.values() if target else [{}]
-    compiles = [_by_layer(ptx.compile_and_inspect(lowered, o).matmuls, names) for o in paths]
+    programs = [ptx.compile_and_inspect(lowered, options).matmuls for options in paths]
+    compiles = [_by_layer(matmuls, names) for matmuls in programs]
     device = target or hardware.current().name
     checks = [_check(name, asked, [c[name] for c in compiles]) for name, asked in requested.items()]
     note = (
@@ -80,10 +112,30 @@ def verify(fn: Callable[..., Any], *args: Any, target: str | None = None) -> Ver
         if device == "cpu"
         else "This is the program that the device's autotuner chose."
     )
-    return Verification(device, sorted(checks, key=lambda x: x.status == "not meant"), note)
+    checks.sort(key=lambda x: x.status == "not meant")
+    return Verification(device, checks, note, max(map(_fp8_share, programs)), _others(traced))
 
 
-def _lower(fn: Callable, args: tuple, target: str | None) -> tuple[jax.stages.Lowered, list[str]]:
+def _fp8_share(matmuls: list[hlo.Matmul]) -> float:
+    return sum(m.flops for m in matmuls if m.runs_in_fp8) / (sum(m.flops for m in matmuls) or 1)
+
+
+def _others(traced: jax.stages.Traced) -> list[OtherMatmul]:
+    jaxpr = traced.jaxpr.jaxpr
+    needed, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
+    alike = collections.defaultdict(list)
+    for dot in jaxprs.dots_in(needed):
+        if not _asks_for_fp8(dot.scope):
+            alike[dot.shapes, dot.source].append(dot.flops)
+    others = [OtherMatmul(*key, len(flops), sum(flops)) for key, flops in alike.items()]
+    return sorted(others, key=lambda x: -x.flops)
+
+
+def _asks_for_fp8(scope: str) -> bool:
+    return "fp8_matmul" in scope and not _PLAIN_PRODUCT.search(scope)
+
+
+def _trace(fn: Callable, args: tuple, target: str | None) -> tuple[jax.stages.Traced, list[str]]:
     if isinstance(owner := getattr(fn, "__self__", None), nnx.Module):
         fn, args = fn.__func__, (owner, *args)  # type: ignore[attr-defined]
     elif isinstance(fn, nnx.Module):
@@ -101,29 +153,18 @@ def _lower(fn: Callable, args: tuple, target: str | None) -> tuple[jax.stages.Lo
         models = [arg for arg in args if conversion.matmul_layers(arg)]
         layers = conversion.matmul_layers(models[0] if len(models) == 1 else models)
         for path, layer in layers.items():
-            _label(layer, f"layer{len(names)}_label")
+            label(layer, f"layer{len(names)}_label")
             names.append(path or "(the model)")
         # With the new state, or a step that returns only its loss would lose its backward pass.
         return fn(*args), nnx.state(args, graph=True)
 
     if target is None:
-        return jax.jit(labelled).lower(state), names
-    return offline.lower_for(target, labelled, state), names
+        return jax.jit(labelled).trace(state), names
+    return offline.trace_for(target, labelled, state), names
 
 
 class _Shape(nnx.Variable):
     """Holds an argument that is only a shape."""
-
-
-def _label(layer: Any, label: str) -> None:
-    """Puts a layer's matmul in a named scope, which the compiler carries along."""
-    part = conversion.fp8_part(layer)
-    if part is not None:
-        part.scope = label
-    hook = hook_name(layer)
-    if part in (None, layer) and hasattr(layer, hook):
-        plain = getattr(layer, hook) or jax.lax.dot_general
-        setattr(layer, hook, nnx.static(jax.named_call(plain, name=label)))
 
 
 def _by_layer(matmuls: list[hlo.Matmul], names: list[str]) -> dict[str, list[hlo.Matmul]]:
@@ -160,7 +201,7 @@ def _evidence(matmul: hlo.Matmul) -> str:
 
 def _check(name: str, asked: list[hlo.Matmul], paths: list[list[hlo.Matmul]]) -> LayerCheck:
     """Compares a layer's matmuls as it asked for them with those that each compile gave it."""
-    wanted = [m for m in asked if "fp8_matmul" in m.scope and not _PLAIN_PRODUCT.search(m.scope)]
+    wanted = [m for m in asked if _asks_for_fp8(m.scope)]
     if wanted:  # The products that the recipe leaves out of FP8 are no fallbacks.
         paths = [[m for m in path if not _PLAIN_PRODUCT.search(m.scope)] for path in paths]
     verdicts = sorted(((m.runs_in_fp8, _evidence(m)) for path in paths for m in path), reverse=True)

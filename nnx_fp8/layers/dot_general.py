@@ -3,11 +3,10 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from nnx_fp8.layers.site import Site
+from nnx_fp8.layers.site import Site, common_dtype
 from nnx_fp8.recipes import RecipeLike, resolve
 
 
@@ -48,8 +47,7 @@ class Fp8DotGeneral(Site):
         return self._dot(lhs, rhs, dimension_numbers, dtype, preferred_element_type, out_sharding)
 
     def _compute_dtype(self, lhs: jax.Array, rhs: jax.Array) -> DTypeLike:
-        with jax.numpy_dtype_promotion("standard"):  # `lax.dot_general` takes mixed dtypes too.
-            return jnp.result_type(lhs, rhs)
+        return common_dtype(lhs, rhs)
 
     def set_recipe(self, recipe: RecipeLike, stack: tuple[int, ...] | None = None) -> None:
         changes = "recipe" in vars(self) and resolve(recipe) != self.recipe

@@ -29,6 +29,16 @@ _TRAINED_WHILE_FROZEN = (
     "them are clipped. Call fp8.freeze(model, False), or use fp8.grad in train() mode."
 )
 
+# The attribute in which a module keeps the sites of its own Params.
+OWN_SITES = "fp8_sites"
+# The attribute that Qwix gives each module of a model that it wraps.
+QWIX_MARK = "qwix_path"
+QWIX_REFUSAL = (
+    "Qwix's LoRA and quantization cannot be combined with nnx-fp8. Each takes over the model's "
+    "matmuls, so Qwix's adapters would get no gradient. Use nnx.LoRA beside the FP8 layers, or "
+    "leave this model out of FP8, as by fp8.convert(model, None)."
+)
+
 
 class Site(nnx.Module):
     """The base of every FP8 layer and hook. With delayed scaling it has a meta for each operand."""
@@ -52,6 +62,8 @@ class Site(nnx.Module):
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "recipe":  # The metas must follow.
             self.set_recipe(value)
+        elif name == QWIX_MARK and self.recipe is not None:
+            raise UserError(QWIX_REFUSAL)
         else:
             super().__setattr__(name, value)
 
@@ -180,6 +192,11 @@ class Site(nnx.Module):
         )
 
 
+def common_dtype(x: jax.Array, w: jax.Array) -> DTypeLike:
+    with jax.numpy_dtype_promotion("standard"):  # `lax.dot_general` takes mixed dtypes too.
+        return jnp.result_type(x, w)
+
+
 def sites_in(node: Any) -> Iterator[tuple[str, Site]]:
     """Each site under `node` that has a recipe, with its path."""
     for path, site in nnx.iter_graph(node, graph=True):
@@ -188,7 +205,7 @@ def sites_in(node: Any) -> Iterator[tuple[str, Site]]:
 
 
 def path_name(path: tuple) -> str:
-    """A path as users write it: "blocks.0.mlp.up". A hook goes by the name of its layer."""
+    """A path as users write it: "blocks.0.mlp.up". A site goes by its layer's or its Param's."""
     if path and path[-1] in ("dot_general", "einsum_op"):
         path = path[:-1]
-    return ".".join(map(str, path))
+    return ".".join(str(key) for key in path if key != OWN_SITES)

@@ -1,0 +1,52 @@
+"""Which layers `include=` and `exclude=` name."""
+
+import fnmatch
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from flax import nnx
+
+from nnx_fp8.conversion.report import collapsed
+from nnx_fp8.errors import UserError
+from nnx_fp8.layers.site import path_name
+
+Filter = str | Sequence[str] | Callable[[str, nnx.Module], bool] | None
+
+
+def matching(
+    name: str, wanted: Filter, layers: dict[str, nnx.Module], aliases: dict[int, list[str]]
+) -> set[str]:
+    tests = [wanted] if isinstance(wanted, str) or callable(wanted) else list(wanted or ())
+
+    def matches(test: Any, path: str, layer: nnx.Module) -> bool:
+        if callable(test):
+            return test(path, layer)
+        # The further sites of a Param have its path, and then "@2" and so on.
+        return any(fnmatch.fnmatchcase(path, glob) for glob in (test, f"{test}[.@]*"))
+
+    found: set[str] = set()
+    for test in tests:
+        hits = {
+            path
+            for path, layer in layers.items()
+            if any(matches(test, alias, layer) for alias in aliases.get(id(layer), [path]))
+        }
+        if not hits:
+            known = collapsed(layers) if len(layers) > 20 else layers
+            raise UserError(f"{name}={test!r} matches no layer. The layers: {', '.join(known)}.")
+        found |= hits
+    return found
+
+
+def aliases_in(model: nnx.Module) -> dict[int, list[str]]:
+    """Every path of each module, since a filter may name a shared layer by any of them."""
+    paths: dict[int, list[str]] = {}
+
+    def visit(node: Any, path: tuple, ancestors: frozenset[int]) -> None:
+        paths.setdefault(id(node), []).append(path_name(path))
+        for key, child in nnx.iter_children(node, graph=True):
+            if isinstance(child, nnx.Pytree) and id(child) not in ancestors:
+                visit(child, (*path, key), ancestors | {id(child)})
+
+    visit(model, (), frozenset([id(model)]))
+    return paths

@@ -1,0 +1,91 @@
+"""Reading a traced function: its matmuls, where they come from, and which inputs they read."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from jax.extend import core, source_info_util
+
+# The result of one of these is no longer the weights that went in, whatever its size.
+_CONSUMING = ("gather", "scatter", "reduce_", "arg", "conv_general", "pallas_call")
+
+
+@dataclasses.dataclass(frozen=True)
+class Dot:
+    shapes: str  # as in "[8,16] x [16,4]"
+    flops: int  # over all turns of the scans around it
+    scope: str  # the named scopes around it
+    source: str  # the user's file, line and function
+    operands: tuple[frozenset[int], frozenset[int]]
+    """For each side, the numbers of the function's inputs that it is a cast or changed copy of."""
+
+
+def dots_in(jaxpr: Any) -> list[Dot]:
+    """A `while` loop counts once, and so does each branch of a `cond`."""
+    dots: list[Dot] = []
+    inputs = [frozenset([i]) for i in range(len(jaxpr.invars))]
+    _walk(jaxpr, inputs, dots, runs=1, scope="", source="")
+    return dots
+
+
+def _walk(
+    jaxpr: Any, inputs: Sequence[frozenset], dots: list[Dot], runs: int, scope: str, source: str
+) -> list[frozenset]:
+    """Adds to `dots`, and returns which inputs each result is a copy of."""
+    # Where an operation has more operands than its body, as a `cond` has, they come first.
+    origins = dict(zip(jaxpr.invars[::-1], inputs[::-1], strict=False))
+
+    def origin(variable: Any) -> frozenset:
+        return (
+            frozenset()
+            if isinstance(variable, core.Literal)
+            else origins.get(variable, frozenset())
+        )
+
+    for equation in jaxpr.eqns:
+        name, operands = equation.primitive.name, list(map(origin, equation.invars))
+        bodies = [] if name == "pallas_call" else list(core.jaxprs_in_params(equation.params))
+        results = [frozenset[int]()] * len(equation.outvars)
+        is_dot = name in ("dot_general", "ragged_dot_general")
+        if is_dot or bodies:
+            where = f"{scope}/{equation.source_info.name_stack}"
+            line = source_info_util.summarize(equation.source_info) or source
+        if is_dot:
+            sizes = (",".join(map(str, v.aval.shape)) for v in equation.invars[:2])
+            shapes = " x ".join(f"[{size}]" for size in sizes)
+            dots.append(
+                Dot(shapes, runs * _flops(equation), where, line, (operands[0], operands[1]))
+            )
+        elif bodies:
+            for body in bodies:
+                found = _walk(body, operands, dots, runs * _turns(equation), where, line)
+                results = found if len(found) == len(results) else results
+        elif not name.startswith(_CONSUMING):
+            results = list(_copies(equation, operands))
+        origins.update(zip(equation.outvars, results, strict=True))
+    return list(map(origin, jaxpr.outvars))
+
+
+def _copies(equation: Any, operands: Sequence[frozenset]) -> Iterator[frozenset]:
+    """A result that is larger than an operand, as with a bias or a norm's scale, is none of it."""
+    sizes = [getattr(variable.aval, "size", 0) for variable in equation.invars]
+    for result in equation.outvars:
+        size = getattr(result.aval, "size", 0)
+        yield frozenset().union(*(o for o, n in zip(operands, sizes, strict=True) if n >= size))
+
+
+def _flops(equation: Any) -> int:
+    lhs, rhs = (variable.aval.shape for variable in equation.invars[:2])
+    ragged = equation.params.get("ragged_dot_dimension_numbers")
+    numbers = ragged.dot_dimension_numbers if ragged else equation.params["dimension_numbers"]
+    (_, summed), (_, batch) = numbers
+    shared = {*summed, *batch, *(ragged.rhs_group_dimensions if ragged else ())}
+    return 2 * math.prod(lhs) * math.prod(n for axis, n in enumerate(rhs) if axis not in shared)
+
+
+def _turns(equation: Any) -> int:
+    if equation.primitive.name == "shard_map":
+        axes = equation.params.get("newly_manual_axes") or equation.params.get("manual_axes", ())
+        return math.prod(equation.params["mesh"].shape[axis] for axis in axes)
+    return equation.params["length"] if equation.primitive.name == "scan" else 1

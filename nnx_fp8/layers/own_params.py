@@ -1,0 +1,136 @@
+"""FP8 for a module that multiplies by its Params by hand, as in `x @ self.w[...]`.
+
+Such a module gets a site for each of those Params, in `module.fp8_sites`. It also becomes an
+instance of a subclass of its class, whose methods run under `interception.following`.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from nnx_fp8 import grouped
+from nnx_fp8.layers import interception
+from nnx_fp8.layers.site import OWN_SITES, Site, common_dtype
+from nnx_fp8.recipes import Role
+
+# The attributes and indices that lead from a module to one of its Params.
+Keys = tuple[str | int, ...]
+# The attribute in which `convert` leaves stand-ins for sites, on the copy that it traces.
+PROBES = "fp8_probes"
+
+
+class ParamSite(Site):
+    """The site of the matmuls that a module's methods apply to one Param.
+
+    `stack` is the leading shape that `nnx.vmap` gave the module. `groups` is the number of kernels
+    in a `lax.ragged_dot`, and None for any other matmul.
+    """
+
+    def __init__(self, keys: Keys, stack: tuple[int, ...], groups: int | None, sides: tuple):
+        self.keys, self.stack, self.groups = keys, stack, groups
+        self.sides = sides  # the numbers of input and output features
+        self._init_site(None)
+
+    def stack_shape(self) -> tuple[int, ...]:
+        return self.stack
+
+    def _scale_shape(self, role: Role) -> tuple[int, ...]:
+        return (self.groups,) if self.groups and role == "kernel" else ()
+
+    def value_in(self, module: nnx.Module) -> jax.Array:
+        param = param_at(module, self.keys)
+        if not isinstance(param.get_raw_value(), jax.Array):  # A NumPy array cannot be followed.
+            param.set_value(jnp.asarray(param.get_value()))
+        return param.get_raw_value()
+
+    def takes(self, groups: int | None) -> bool:
+        return self.recipe is not None and groups == self.groups
+
+    def dense(
+        self, x: jax.Array, w: jax.Array, dimensions: Any, dtype: Any, out_sharding: Any
+    ) -> jax.Array:
+        return self._dot(x, w, dimensions, common_dtype(x, w), dtype, out_sharding)
+
+    def ragged(self, x: jax.Array, w: jax.Array, sizes: jax.Array, dtype: Any) -> jax.Array:
+        matmul = self.matmul(x, w, common_dtype(x, w), dtype)
+        with jax.named_scope(self.scope_name()):
+            return grouped.grouped_dot(x, w, sizes.astype(jnp.int32), matmul, tile=None)
+
+
+def param_at(module: Any, keys: Keys) -> nnx.Param:
+    for key in keys:
+        by_name = isinstance(key, str) and not isinstance(module, dict)
+        module = getattr(module, str(key)) if by_name else module[key]
+    return module
+
+
+def sites_of(module: Any) -> dict[str, ParamSite]:
+    return dict(vars(module).get(OWN_SITES, {}))
+
+
+def install(module: Any, name: str, site: ParamSite) -> None:
+    setattr(module, OWN_SITES, nnx.data(nnx.Dict(sites_of(module) | {name: site})))
+    intercept(module)
+
+
+def remove(module: Any, site: ParamSite) -> None:
+    """The module gets its own class back when its last site is gone."""
+    rest = {name: other for name, other in sites_of(module).items() if other is not site}
+    if rest:
+        setattr(module, OWN_SITES, nnx.data(nnx.Dict(rest)))
+    else:
+        delattr(module, OWN_SITES)
+        object.__setattr__(module, "__class__", own_class(module))
+
+
+def intercept(module: nnx.Module) -> None:
+    object.__setattr__(module, "__class__", _intercepting(own_class(module)))
+
+
+def own_class(module: nnx.Module) -> type:
+    """The class that the module had before it was intercepted."""
+    return vars(type(module)).get("_fp8_own_class", type(module))
+
+
+@functools.cache
+def _intercepting(cls: Any) -> type:
+    methods = {name: _intercepted(name, cls) for name in _method_names(cls)}
+    names = {name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")}
+    members = methods | names | {"_fp8_own_class": cls, "__reduce_ex__": _reduce}
+    return type(cls)(cls.__name__, (cls,), members, pytree=cls._pytree__is_pytree)
+
+
+def _method_names(cls: type) -> Iterable[str]:
+    """All but NNX's own. A method may be a function, or a function under `jax.jit`."""
+    for name in dir(cls):
+        member = inspect.getattr_static(cls, name)
+        is_method = callable(member) and hasattr(member, "__get__")
+        if is_method and not isinstance(member, staticmethod | type):
+            special = name.startswith("__") or hasattr(nnx.Module, name)
+            if name == "__call__" or not special:
+                yield name
+
+
+def _intercepted(name: str, cls: type) -> Callable:
+    @functools.wraps(getattr(cls, name), updated=())
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        sites = [*sites_of(self).values(), *vars(self).get(PROBES, ())]
+        with interception.following([(site.value_in(self), [site]) for site in sites]):
+            return getattr(cls, name)(self, *args, **kwargs)
+
+    return method
+
+
+def _reduce(module: Any, protocol: int) -> tuple:
+    """Pickle finds a class by its name, which is that of the module's own class."""
+    return _empty, (own_class(module),), module.__getstate__()
+
+
+def _empty(cls: type) -> nnx.Module:
+    """Pickles name this function, so it must stay here."""
+    return object.__new__(_intercepting(cls))
