@@ -53,13 +53,18 @@ def diagnose_model(
     report = fp8.diagnose(type(loaded).loss, loaded, batch)
     terminal.show(repr(report))
 
-    # The flags name one recipe: the finer one if any is proposed. Layers that need more leave FP8.
     judged = source.recipe if source.recipe and not recipe else report.layers[0].recipe
-    finer = [r for r in report.proposal.values() if r and all(p.lhs for p in r.table())]
-    chosen = max(finer, key=finer.count, default=judged)
-    apart = {path for path, cure in report.proposal.items() if cure != chosen}
-    apart |= set(() if recipe else source.other_recipes)
-    terminal.show(f"\nFlags for training: {flags_for(chosen, apart)}")
+    apart = set(() if recipe else source.other_recipes)
+    wanted = {x.path: report.proposal.get(x.path, judged) for x in report.layers}
+    whole = [r for r in wanted.values() if r and (r == judged or all(p.lhs for p in r.table()))]
+    # The flags name one recipe, so a layer that needs any other one leaves FP8.
+    usual = max(whole, key=whole.count, default=judged)
+    excluded = apart | {path for path, own in wanted.items() if own != usual}
+    terminal.show(f"\nFlags for training: {flags_for(usual, excluded)}")
+    cures = set(report.proposal.values()) - {usual}
+    cure = cures.pop() if len(cures) == 1 else None
+    if cure and cure in whole:
+        terminal.show(f"Or, to keep the worst layers in FP8: {flags_for(cure, apart)}")
 
 
 def flags_for(recipe: Recipe, excluded: Collection[str]) -> str:

@@ -36,8 +36,9 @@ def kernels_in(model: Any) -> dict[int, nnx.Param]:
     """The Param that each layer multiplies by, by the layer's id. A bare hook has none."""
     kernels = {}
     for _, module in nnx.iter_modules(model, graph=True):
-        if isinstance(getattr(module, "kernel", None), nnx.Param):
-            kernels[id(module)] = module.kernel
+        kernel = getattr(module, "kernel", None)
+        if isinstance(kernel, nnx.Param):
+            kernels[id(module)] = kernel
         for site in own_params.sites_of(module).values():
             kernels[id(site)] = own_params.param_at(module, site.keys)
     return kernels

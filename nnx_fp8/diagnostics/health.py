@@ -28,9 +28,9 @@ class Diagnosis(Tabular):
     layers: list[LayerHealth]
     """The layers that ran, the worst first."""
     worst: list[str]
-    """The names of those that are damaged or, if the losses are far apart, add the most to that."""
+    """The names of those that are damaged or, where rounding adds up, add the most to it."""
     proposal: dict[str, Recipe | None]
-    """A better recipe for some layers, by path. None means no FP8. It is empty for a sound model."""
+    """A better recipe for some layers, by path. None means no FP8. A sound model has none."""
     loss: float
     fp8_loss: float
     proposed_loss: float | None = None
@@ -73,25 +73,33 @@ class Diagnosis(Tabular):
         return [x.name, x.recipe.name, f"{x.error:.3f}", f"{share:.1%}", cosine]
 
     def _verdict(self) -> list[str]:
-        losses = f"The loss is {self.loss:.5g} in full precision and {self.fp8_loss:.5g} in FP8."
+        losses = (
+            f"The loss is {self.loss:.5g} in full precision and {self.fp8_loss:.5g} in FP8, give or "
+            f"take {remedies.chance(self.layers):.2g} by the luck of rounding."
+        )
         if not math.isfinite(self.loss):
             return ["The loss is not finite even without FP8. Mend that first.", losses]
         damaged = [x.name for x in self.layers if remedies.is_damaged(x)]
         verdict = [f"FP8 damages {len(damaged)} of {len(self.layers)} layers."] if damaged else []
         if remedies.far_apart(self.loss, self.fp8_loss):
-            verdict.append(f"The two losses are far apart: by {self.fp8_loss - self.loss:+.3g}.")
+            verdict.append(f"The two losses are far apart, by {self.fp8_loss - self.loss:+.3g}.")
+        if self.proposal and not damaged:
+            cosine = remedies.mean_cosine(self.layers)
+            verdict.append(f"Rounding adds up over the layers: their mean cosine is {cosine:.3f}.")
+        elif verdict and not damaged:
+            verdict.append("That may be chance: try a larger batch. No layer stands out.")
         healthy = "FP8 does this model no harm on this batch. No layer stands out."
-        return [" ".join(verdict) or healthy, losses, *self._advice(bool(verdict))]
+        return [" ".join(verdict) or healthy, losses, *(self._advice() if self.proposal else ())]
 
-    def _advice(self, needed: bool) -> list[str]:
-        if not self.proposal:
-            return ["No other recipe brings them much closer, so none is proposed."] * needed
+    def _advice(self) -> list[str]:
         changed = collections.Counter(
             self.proposal[x.path] for x in self.layers if x.path in self.proposal
         )
+        in_part = sum(n for r, n in changed.items() if r and not all(p.lhs for p in r.table()))
         lines = [
             f".apply(model) would give a loss of {self.proposed_loss:.5g}, and keep "
-            f"{len(self.layers) - changed[None]} of {len(self.layers)} layers in FP8:"
+            f"{len(self.layers) - changed[None]} of {len(self.layers)} layers in FP8, "
+            f"{in_part} of them only in part:"
         ]
         for recipe, count in changed.items():
             paths = [path for path, chosen in self.proposal.items() if chosen == recipe]
@@ -100,6 +108,8 @@ class Diagnosis(Tabular):
                 [path or "(the model)" for path in names[:4]] + ["..."] * (len(names) > 4)
             )
             lines.append(f"  {count} to {_spelled(recipe)}: {shown}")
+        if any(recipe and recipe.name == "block" for recipe in changed):
+            lines.append("On an H100, block scaling is fast only with fp8.hardware.use_kernels().")
         return lines
 
     def _rows(self) -> list[list[str]]:
@@ -133,8 +143,7 @@ def diagnose(
         recipe: Judge all layers under this recipe. By default each keeps its own, and a model
             without FP8 layers is judged under "delayed".
         candidates: Recipes to measure as well, and to propose, in order of preference. By default
-            rowwise and MXFP8 on a CPU, and on an accelerator those of the finer recipes that are
-            native there.
+            rowwise, MXFP8 and block, on an accelerator only where they are native.
     """
     subject = nnx.clone(model, graph=True)
     if recipe is not None or not any(sites_in(subject)):
@@ -144,12 +153,12 @@ def diagnose(
         raise UserError("The loss depends on no FP8 layer of the model that loss_fn is given.")
     layers.sort(key=lambda x: (x.error * remedies.is_damaged(x), x.loss_noise), reverse=True)
 
-    def loss_with(proposal: Mapping[str, Recipe | None]) -> float:
+    worst, proposal = remedies.propose(layers, loss, fp8_loss)
+    proposed_loss = None
+    if proposal:
         trial = nnx.clone(subject, graph=True)
         _give(trial, proposal)
-        return float(taps.run(loss_fn, trial, *batch, wrt=nnx.Nothing())[0])
-
-    worst, proposal, proposed_loss = remedies.propose(layers, loss, fp8_loss, loss_with)
+        proposed_loss = float(taps.run(loss_fn, trial, *batch, wrt=nnx.Nothing())[0])
     share = coverage.weight_share(subject)
     return Diagnosis(layers, worst, proposal, loss, fp8_loss, proposed_loss, share)
 
@@ -180,9 +189,8 @@ def _candidates(given: Sequence[RecipeLike] | None) -> list[Recipe]:
     if given is not None:
         return [r for r in map(resolve, [given] if isinstance(given, str | Recipe) else given) if r]
     device = hardware.current()
-    if device.platform == "cpu":
-        return _candidates(["rowwise", "mxfp8"])
-    return [r for r in _candidates(["rowwise", "mxfp8", "block"]) if device.runs_natively(r)]
+    finer = _candidates(["rowwise", "mxfp8", "block"])
+    return [r for r in finer if device.platform == "cpu" or device.runs_natively(r)]
 
 
 def _give(model: nnx.Module, recipes: Mapping[str, Recipe | None]) -> None:

@@ -87,7 +87,7 @@ def lower_for(gpu: str, function: Callable, *args: Any, **jit_options: Any) -> j
 
 
 def trace_for(gpu: str, function: Callable, *args: Any, **jit_options: Any) -> jax.stages.Traced:
-    """The GPUs are laid out as the current mesh is, or else the arguments'. Without one, one GPU."""
+    """For as many GPUs as the current mesh has devices, or else the arguments' mesh, or one."""
     shardings = [getattr(x, "sharding", None) for x in jax.tree.leaves(args)]
     meshes = [s.mesh.abstract_mesh for s in shardings if isinstance(s, jax.NamedSharding)]
     like = next((m for m in (jax.sharding.get_abstract_mesh(), *meshes) if not m.empty), None)

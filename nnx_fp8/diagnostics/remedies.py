@@ -3,19 +3,21 @@
 import collections
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Mapping, Sequence
 
 from nnx_fp8.diagnostics.measurements import LayerHealth, Measurement
 from nnx_fp8.recipes import Recipe
 
 # Rounding alone gives a product a relative error of 0.04 to 0.08.
 _DAMAGED = 0.15
-# Two losses are far apart if they differ by this share.
+# A gap between the two losses of this share is large. A quarter of it counts too, if the gradients
+# have turned as well: by itself, one batch's gap is mostly noise.
 _FAR_APART = 0.01
-# A layer is sensitive if it adds this many times the mean layer's noise to the loss.
-_SENSITIVE = 2
-# The share of sound layers whose forward product a proposal may take out of FP8.
-_SPARED = 0.1
+_TURNED = 0.98
+# A proposal for sound layers leaves at most this share of their noise in the loss.
+_GOAL = 0.4
+# A finer recipe for all layers is worth proposing if it leaves at most this share.
+_WORTHWHILE = 0.8
 _SWITCHES = ("quantize_forward", "quantize_input_grad", "quantize_kernel_grad")
 
 Proposal = dict[str, Recipe | None]
@@ -31,39 +33,39 @@ def far_apart(loss: float, fp8_loss: float) -> bool:
     return not abs(fp8_loss - loss) <= _FAR_APART * abs(loss)
 
 
+def mean_cosine(layers: Sequence[LayerHealth]) -> float:
+    cosines = [layer.cosine for layer in layers if layer.cosine is not None]
+    return sum(cosines) / len(cosines) if cosines else 1.0
+
+
+def chance(layers: Sequence[LayerHealth]) -> float:
+    """The standard deviation that the luck of rounding gives this batch's loss in FP8."""
+    return math.sqrt(sum(layer.loss_noise for layer in layers))
+
+
+def rounding_adds_up(layers: Sequence[LayerHealth], loss: float, fp8_loss: float) -> bool:
+    """Whether FP8 raises the loss by more than chance would, though no single layer may show it."""
+    gap = fp8_loss - loss
+    if mean_cosine(layers) < _TURNED:
+        return gap > _FAR_APART / 4 * abs(loss)
+    return far_apart(loss, fp8_loss) and gap > 2 * chance(layers)
+
+
 def propose(
-    layers: Sequence[LayerHealth],
-    loss: float,
-    fp8_loss: float,
-    loss_with: Callable[[Proposal], float],
-) -> tuple[list[str], Proposal, float | None]:
-    """The names of the worst layers, a proposal, and the loss that `loss_with` measured for it."""
+    layers: Sequence[LayerHealth], loss: float, fp8_loss: float
+) -> tuple[list[str], Proposal]:
+    """The names of the worst layers, and better recipes. Damage is mended before anything else."""
     stacks: _Stacks = collections.defaultdict(list)
     for layer in layers:
         stacks[layer.path].append(layer)
-    worst = [x.name for x in layers if is_damaged(x)]
     if not math.isfinite(loss):
-        return worst, {}, None
-    cures = {path: _cure(stack) for path, stack in stacks.items() if any(map(is_damaged, stack))}
-    cured_loss = loss_with(cures) if cures else fp8_loss
-    gap = cured_loss - loss
-    if not (far_apart(loss, cured_loss) and gap > 0):
-        return worst, cures, cured_loss if cures else None
-
-    # The measured noise predicts the loss only roughly, so each step is tried on the batch.
-    tolerated = _SENSITIVE * sum(x.loss_noise for x in layers) / len(layers)
-    sensitive = [x for x in layers if x.loss_noise > tolerated]
-    worst += [x.name for x in sensitive if not is_damaged(x)]
-    tried: list[tuple[float, Proposal]] = []
-    for step in _steps(stacks, {x.path for x in sensitive}):
-        if all(step | cures != earlier for _, earlier in tried) and step.keys() - cures.keys():
-            tried.append((loss_with(step | cures), step | cures))
-            if tried[-1][0] - loss <= gap / 3:
-                break
-    best_loss, best = min(tried, key=lambda trial: trial[0], default=(cured_loss, cures))
-    if best_loss - loss <= gap / 2:
-        return worst, best, best_loss
-    return worst, cures, cured_loss if cures else None
+        return [], {}
+    if damaged := [layer for layer in layers if is_damaged(layer)]:
+        return [x.name for x in damaged], {x.path: _cure(stacks[x.path]) for x in damaged}
+    if not rounding_adds_up(layers, loss, fp8_loss):
+        return [], {}
+    mean = sum(layer.loss_noise for layer in layers) / len(layers)
+    return [x.name for x in layers if x.loss_noise > 2 * mean], _quieter(stacks)
 
 
 def _cure(stack: list[LayerHealth]) -> Recipe | None:
@@ -81,23 +83,25 @@ def _without(recipe: Recipe, switches: Sequence[str]) -> Recipe | None:
     return rest if any(product.lhs for product in rest.table()) else None
 
 
-def _steps(stacks: _Stacks, sensitive: set[str]) -> Iterator[Proposal]:
-    """Proposals for layers that are sound one by one, from the smallest change to the largest."""
-    layers = [layer for stack in stacks.values() for layer in stack]
-    finer: list[Proposal] = [
-        {path: candidate.recipe for path, s in stacks.items() if s[0].recipe != candidate.recipe}
-        for candidate in layers[0].candidates
-    ]
-    for everywhere in finer:
-        yield {path: recipe for path, recipe in everywhere.items() if path in sensitive}
-        yield everywhere
+def _quieter(stacks: _Stacks) -> Proposal:
+    """A finer recipe everywhere if that helps, and then the noisiest forward products out of FP8.
 
-    # Only the forward product bears on the loss, so the other two stay in FP8.
-    room, spared = _SPARED * len(layers), []
-    for path in sorted(sensitive, key=lambda p: -sum(x.loss_noise for x in stacks[p])):
-        if len(stacks[path]) <= room:
-            room -= len(stacks[path])
-            spared.append(path)
-    for base in [{}, *finer[:1]]:
-        recipes = {path: base.get(path) or stacks[path][0].recipe for path in spared}
-        yield base | {path: _without(r, _SWITCHES[:1]) for path, r in recipes.items()}
+    Only the forward product bears on the loss, so the other two stay in FP8.
+    """
+
+    def noise(measured: Mapping[str, Sequence[Measurement]]) -> dict[str, float]:
+        return {path: sum(x.loss_noise for x in stack) for path, stack in measured.items()}
+
+    count = len(next(iter(stacks.values()))[0].candidates)
+    finer = [{p: [x.candidates[i] for x in s] for p, s in stacks.items()} for i in range(count)]
+    before = sum(noise(stacks).values())
+    # Of those that reach the goal, the first is preferred.
+    best = min(finer, key=lambda m: max(sum(noise(m).values()), _GOAL * before), default=stacks)
+    chosen = best if sum(noise(best).values()) <= _WORTHWHILE * before else stacks
+
+    recipes: Proposal = {path: stack[0].recipe for path, stack in chosen.items()}
+    left = noise(chosen)
+    for path in sorted(left, key=lambda path: -left[path] / len(stacks[path])):
+        if sum(left.values()) > _GOAL * before:
+            recipes[path], left[path] = _without(chosen[path][0].recipe, _SWITCHES[:1]), 0
+    return {path: recipe for path, recipe in recipes.items() if recipe != stacks[path][0].recipe}

@@ -22,17 +22,29 @@ from nnx_fp8.training.optimizer import adamw
 from nnx_fp8.training.step import make_step, state_arrays
 
 
+class _ByHand(nnx.Module):
+    def __init__(self, like: nnx.Linear):
+        self.kernel, self.bias = nnx.clone((like.kernel, like.bias))
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return x @ self.kernel[...] + self.bias[...]
+
+
 def eager(recipes: Sequence[str], seconds: float) -> Iterator[Row]:
     """A layer's call and gradient without jit, beside `nnx.Linear`'s."""
     x = jax.random.normal(jax.random.key(0), (64, 256))
-    layers = {"nnx.Linear": nnx.Linear(256, 256, rngs=nnx.Rngs(0))}
+    layers: dict[str, Any] = {"nnx.Linear": nnx.Linear(256, 256, rngs=nnx.Rngs(0))}
     layers |= {r: fp8.Fp8Linear(256, 256, recipe=r, rngs=nnx.Rngs(0)) for r in recipes}
+
+    by_hand = _ByHand(layers["nnx.Linear"])
+    fp8.convert(by_hand, recipes[0], trace=lambda layer: layer(x))
+    layers[f"{recipes[0]}, own Param"] = by_hand
 
     def call(layer: Any) -> Any:
         return lambda: layer(x)
 
     def gradient(layer: Any) -> Any:
-        grad = fp8.grad if isinstance(layer, fp8.Fp8Linear) else nnx.grad
+        grad = nnx.grad if type(layer) is nnx.Linear else fp8.grad
         return lambda: grad(lambda layer: layer(x).sum())(layer)
 
     for make in (call, gradient):

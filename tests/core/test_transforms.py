@@ -6,7 +6,8 @@ import numpy as np
 import oracle
 import pytest
 from flax import nnx
-from fp8_helpers import eager_and_jitted, entries, histories, linear
+from fp8_helpers import eager_and_jitted, entries, histories
+from fp8_helpers import linear as built
 from jax import P, lax
 from jax.sharding import AxisType
 from oracle import E4M3, E5M2, assert_same, normal
@@ -22,7 +23,32 @@ EXPECTED = oracle.round_trip(XS, E4M3, 64).reshape(32, 16).T @ oracle.round_trip
 ).reshape(32, 4)
 
 
-def warm_layer():
+class ByHand(nnx.Module):
+    """Has the names of an `Fp8Linear`, once it is converted."""
+
+    def __init__(self, kernel):
+        self.kernel = nnx.Param(jnp.asarray(kernel))
+
+    def __call__(self, x, out_sharding=None):
+        return jnp.einsum("io,...i->...o", self.kernel[...], x, out_sharding=out_sharding)
+
+    input_meta = property(lambda self: self.fp8_sites["kernel"].input_meta)
+    kernel_meta = property(lambda self: self.fp8_sites["kernel"].kernel_meta)
+    grad_meta = property(lambda self: self.fp8_sites["kernel"].grad_meta)
+
+
+def by_hand(kernel, recipe="delayed"):
+    layer = ByHand(kernel)
+    fp8.convert(layer, recipe, trace=lambda layer: layer(XS[0]))
+    return layer
+
+
+@pytest.fixture(params=[built, pytest.param(by_hand, marks=pytest.mark.slow)])
+def linear(request):
+    return request.param
+
+
+def warm_layer(linear):
     layer = linear(W)
     for meta, amax in [(layer.input_meta, 64), (layer.grad_meta, 16), (layer.kernel_meta, 8)]:
         meta[...] = meta[...].at[0].set(amax)
@@ -110,14 +136,14 @@ LOSSES = {
 
 @eager_and_jitted
 @pytest.mark.parametrize("name", LOSSES)
-def test_one_entry_and_right_gradients(jit, name):
-    layer = warm_layer()
+def test_one_entry_and_right_gradients(linear, jit, name):
+    layer = warm_layer(linear)
     check(layer, jit(fp8.grad(LOSSES[name]))(layer, XS, DYS)["kernel"][...])
 
 
 @eager_and_jitted
-def test_microbatches(jit):
-    layer = warm_layer()
+def test_microbatches(linear, jit):
+    layer = warm_layer(linear)
     grads = jit(fp8.grad(lambda *args: 4 * one(*args), microbatches=4))(layer, XS, DYS)
     check(layer, grads["kernel"][...])
 
@@ -125,9 +151,9 @@ def test_microbatches(jit):
 @eager_and_jitted
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("microbatches", [1, 2])
-def test_meshes(jit, kind, microbatches):
+def test_meshes(linear, jit, kind, microbatches):
     with jax.set_mesh(mesh_of(kind, (2, 2), ("data", "model"))):
-        layer = warm_layer()
+        layer = warm_layer(linear)
         layer.kernel.set_value(jax.device_put(W, P(None, "model")))
         xs, dys = jax.device_put(XS, P("data")), jax.device_put(DYS, P("data", None, "model"))
         step = fp8.grad(lambda *args: microbatches * one(*args), microbatches=microbatches)
@@ -138,8 +164,8 @@ def test_meshes(jit, kind, microbatches):
 
 
 @eager_and_jitted
-def test_per_example_gradients(jit):
-    layer = warm_layer()
+def test_per_example_gradients(linear, jit):
+    layer = warm_layer(linear)
     grads = jit(nnx.vmap(fp8.grad(one), in_axes=(None, 0, 0)))(layer, XS, DYS)
     assert grads["kernel"].shape == (4, 16, 4)
     check(layer, grads["kernel"][...].sum(0))
@@ -147,13 +173,13 @@ def test_per_example_gradients(jit):
 
 @eager_and_jitted
 @pytest.mark.parametrize(("check_vma", "microbatches"), [(True, 1), (False, 1), (True, 2)])
-def test_grad_inside_shard_map(jit, check_vma, microbatches):
+def test_grad_inside_shard_map(linear, jit, check_vma, microbatches):
     def step(layer, x, dy):
         loss = lambda *args: microbatches * one(*args)  # noqa: E731
         grad = fp8.grad(loss, microbatches=microbatches)(layer, x[0], dy[0])["kernel"][...]
         return grad if check_vma else lax.psum(grad, "data"), layer.input_meta[...][None, 0]
 
-    layer = warm_layer()
+    layer = warm_layer(linear)
     grad, newest = jit(
         nnx.shard_map(
             step,
@@ -167,15 +193,14 @@ def test_grad_inside_shard_map(jit, check_vma, microbatches):
     assert newest.tolist() == [50] * 4
 
 
-def stacked(count, inputs, outputs):
-    make = nnx.vmap(lambda key: fp8.Fp8Linear(inputs, outputs, rngs=nnx.Rngs(key)))
-    return make(jax.random.split(jax.random.key(0), count))
+def stacked(linear, count, inputs, outputs):
+    return nnx.vmap(lambda kernel: linear(kernel))(normal(9, count, inputs, outputs) / 4)
 
 
 @eager_and_jitted
 @pytest.mark.parametrize("grad_inside", [True, False])
-def test_an_ensemble_keeps_a_history_per_member(jit, grad_inside):
-    ensemble = stacked(4, 16, 4)
+def test_an_ensemble_keeps_a_history_per_member(linear, jit, grad_inside):
+    ensemble = stacked(linear, 4, 16, 4)
     step = nnx.vmap(fp8.grad(one)) if grad_inside else fp8.grad(lambda *a: nnx.vmap(one)(*a).sum())
     jit(step)(ensemble, XS, DYS)
     assert ensemble.input_meta.amax_history[:, :2].tolist() == [[20, 0], [50, 0], [30, 0], [40, 0]]
@@ -183,8 +208,8 @@ def test_an_ensemble_keeps_a_history_per_member(jit, grad_inside):
 
 
 @eager_and_jitted
-def test_scanned_layers_equal_unrolled_ones(jit):
-    stack = stacked(3, 16, 16)
+def test_scanned_layers_equal_unrolled_ones(linear, jit):
+    stack = stacked(linear, 3, 16, 16)
     unrolled = nnx.Sequential(*(jax.tree.map(lambda a, i=i: a[i], stack) for i in range(3)))
     scan = nnx.scan(lambda x, layer: layer(x), in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)
     step = jit(fp8.grad(lambda m, x: (scan(x, m) ** 2).sum()))
@@ -198,25 +223,25 @@ def test_scanned_layers_equal_unrolled_ones(jit):
 
 
 @eager_and_jitted
-def test_vmap_of_a_batched_cond_is_refused(jit):
+def test_vmap_of_a_batched_cond_is_refused(linear, jit):
     def loss(layer, xs, dys):
         branch = lambda x, dy: lax.cond(x.max() > 30, lambda: one(layer, x, dy), lambda: 0.0)  # noqa: E731
         return jax.vmap(branch)(xs, dys).sum()
 
-    layer = warm_layer()
+    layer = warm_layer(linear)
     with pytest.raises(fp8.UserError, match="vmap of a cond"):
         jit(fp8.grad(loss))(layer, XS, DYS)
     assert entries(layer.input_meta) == [64]
 
 
 @eager_and_jitted
-def test_a_gradient_outside_unchecked_shard_map_is_refused(jit):
+def test_a_gradient_outside_unchecked_shard_map_is_refused(linear, jit):
     with pytest.raises(fp8.UserError, match=r"outside shard_map\(check_vma=False\)"):
-        jit(fp8.grad(lambda *a: shard_map(*a, check_vma=False)))(warm_layer(), XS, DYS)
+        jit(fp8.grad(lambda *a: shard_map(*a, check_vma=False)))(warm_layer(linear), XS, DYS)
 
 
 @pytest.mark.parametrize("jit", [lambda f: f, jax.jit], ids=["eager", "jit"])
-def test_forward_mode_and_second_derivatives_are_refused(jit):
+def test_forward_mode_and_second_derivatives_are_refused(linear, jit):
     layer, x = linear(W, "current"), XS[0]
     with pytest.raises(TypeError, match="forward-mode"):
         jit(lambda x: jax.jvp(layer, (x,), (x,)))(x)
@@ -225,14 +250,14 @@ def test_forward_mode_and_second_derivatives_are_refused(jit):
         jit(jax.grad(lambda x: first(x).sum()))(x)
 
 
-def test_a_use_under_stop_gradient_is_not_observed():
+def test_a_use_under_stop_gradient_is_not_observed(linear):
     layer = linear(W)
     fp8.grad(lambda m: (m(XS[0]) * lax.stop_gradient(m(XS[1]))).sum())(layer)
     assert entries(layer.input_meta) == [20]
 
 
 @pytest.mark.parametrize("recipe", ["delayed", "mxfp8"])
-def test_an_explicitly_sharded_contraction_takes_out_sharding(recipe):
+def test_an_explicitly_sharded_contraction_takes_out_sharding(linear, recipe):
     def step(layer, x, **options):
         return fp8.value_and_grad(lambda m, x: (m(x, **options) ** 2).sum(), argnums=(0, 1))(
             layer, x

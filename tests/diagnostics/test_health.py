@@ -124,3 +124,56 @@ def test_a_sound_model_gets_no_proposal_and_names_are_escaped():
 def test_a_loss_that_ignores_the_model_is_refused():
     with pytest.raises(fp8.UserError, match="depends on no FP8 layer"):
         fp8.diagnose(lambda m: jnp.float32(1), Planted())
+
+
+def test_layers_that_only_matter_more_than_others_get_no_proposal():
+    model = nnx.Dict({name: linear(normal(2, 32, 32) / 6, "current") for name in "abcd"})
+    weights = {"a": 1, "b": 0.01, "c": 0.01, "d": 0.01}
+    report = fp8.diagnose(lambda m: sum(w * loss(m[n], X) for n, w in weights.items()), model)
+    assert report.layers[0].loss_noise > 100 * report.layers[1].loss_noise
+    assert not report.proposal and str(report).startswith("FP8 does this model no harm")
+
+
+def test_a_product_leaves_fp8_before_its_layer_does():
+    # One huge token, whose gradient is as small: only the kernel's gradient sums over tokens.
+    row = np.where(np.arange(64) == 5, 1e9, 1).astype(np.float32)[:, None]
+    layer = linear(normal(2, 32, 32), "rowwise")
+    report = fp8.diagnose(lambda m: (m(X * row) * TARGET / row).sum(), layer, candidates=[])
+    assert report.proposal == {"": fp8.RowwiseScaling(quantize_kernel_grad=False)}
+    assert "keep 1 of 1 layers in FP8" in str(report)
+    report.apply(layer)
+    dw = products(layer, X * row, TARGET / row)[2]
+    assert decibels(dw, X.T @ TARGET) > 100
+
+
+@pytest.mark.slow
+def test_rounding_that_adds_up_is_flagged_and_mended_without_leaving_fp8():
+    kernels = np.linalg.qr(normal(2, 2, 20, 32, 32))[0]
+    make = nnx.vmap(lambda kernel: linear(kernel, "current"))
+    model = nnx.Dict(loud=make(kernels[0]), quiet=make(kernels[1]))
+
+    def through(stack):
+        return jax.lax.scan(lambda x, layer: (layer(x), None), X, stack)[0]
+
+    targets = [X @ np.linalg.multi_dot(stack) + 0.2 * TARGET for stack in kernels]
+
+    def total(model):
+        loud, quiet = (
+            through(model[name]) - t for name, t in zip(("loud", "quiet"), targets, strict=True)
+        )
+        return (loud**2).mean() + 0.1 * (quiet**2).mean()
+
+    report = fp8.diagnose(total, model, candidates=["rowwise"])
+    text = str(report).splitlines()
+    assert text[0].startswith("The two losses are far apart") and len(text) < 24
+    assert len(report.details().splitlines()) == 2 + 3 * 40
+    assert report.proposal == {"loud": fp8.CurrentScaling(quantize_forward=False)}
+    report.apply(model)
+    assert total(model) == pytest.approx(report.proposed_loss, rel=1e-3)
+    assert report.proposed_loss - report.loss < 0.2 * (report.fp8_loss - report.loss)
+
+
+def test_it_says_how_much_of_the_model_it_saw():
+    model = nnx.Dict(layer=linear(normal(2, 32, 32)), other=nnx.Param(jnp.ones((96, 32))))
+    report = fp8.diagnose(lambda m: loss(m["layer"], X), model, candidates=[])
+    assert "They hold 25% of the weights" in str(report)

@@ -143,3 +143,38 @@ def test_odd_shapes_and_experts_stay_fp8():
     for recipe, gpu in [("delayed", "h100"), ("mxfp8", "b200")]:
         report = fp8.verify(STEP, Model(recipe), x, target=gpu)
         assert report.ok, report
+
+
+class Sharded(nnx.Module):
+    def __init__(self):
+        self.layer, self.w = layer("delayed"), nnx.Param(jnp.ones((256, 768), jnp.bfloat16))
+
+    def __call__(self, x):
+        return jax.lax.with_sharding_constraint(self.layer(x), jax.P("fsdp")) @ self.w[...]
+
+
+def test_other_matmuls_come_with_their_shapes_and_their_source():
+    with jax.set_mesh(jax.make_mesh((2,), ("fsdp",), (jax.sharding.AxisType.Auto,))):
+        report = fp8.verify(Sharded(), X)
+    (other,) = report.others
+    assert (other.shapes, other.count) == ("[256,256] x [256,768]", 1)
+    assert re.search(r"test_verification\.py:\d+.*Sharded\.__call__", other.source)
+    assert other.source in str(report) and report.flop_share == 0
+
+
+@pytest.mark.compiled
+@pytest.mark.parametrize("devices", [4, 64])
+def test_a_target_takes_a_mesh_of_any_size_and_gives_the_share_of_flops(devices):
+    layout = (devices,), ("fsdp",), (jax.sharding.AxisType.Auto,)
+    here = devices <= jax.device_count()
+    mesh = jax.make_mesh(*layout) if here else jax.sharding.AbstractMesh(*layout)
+    rows = jax.NamedSharding(mesh, jax.P("fsdp"))
+    x = jax.ShapeDtypeStruct((128 * devices, 256), jnp.bfloat16, sharding=rows)
+    model = Sharded()
+    with jax.set_mesh(mesh) if here else jax.sharding.use_abstract_mesh(mesh):
+        report = fp8.verify(STEP, model, x, target="h100")
+        assert report.ok and report.flop_share == 0.25, report
+        assert sum(other.count for other in report.others) == 3
+        fp8.convert(model, trace=lambda model: model(jnp.zeros(x.shape, x.dtype)))
+    report = fp8.verify(STEP, model, x, target="h100")  # The argument's mesh will do.
+    assert report.ok and report.flop_share == 1 and not report.others, report
