@@ -74,8 +74,8 @@ class Diagnosis(Tabular):
 
     def _verdict(self) -> list[str]:
         losses = (
-            f"The loss is {self.loss:.5g} in full precision and {self.fp8_loss:.5g} in FP8, give or "
-            f"take {remedies.chance(self.layers):.2g} by the luck of rounding."
+            f"The loss is {self.loss:.5g} in full precision and {self.fp8_loss:.5g} in FP8, give "
+            f"or take {remedies.chance(self.layers):.2g} by the luck of rounding."
         )
         if not math.isfinite(self.loss):
             return ["The loss is not finite even without FP8. Mend that first.", losses]

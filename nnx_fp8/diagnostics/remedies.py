@@ -14,8 +14,9 @@ _DAMAGED = 0.15
 # have turned as well: by itself, one batch's gap is mostly noise.
 _FAR_APART = 0.01
 _TURNED = 0.98
-# A proposal for sound layers leaves at most this share of their noise in the loss.
-_GOAL = 0.4
+# A proposal for sound layers leaves at most this share of their noise in the loss. It gains less
+# than that on other batches, since the noisiest layers of one batch are partly so by chance.
+_GOAL = 0.25
 # A finer recipe for all layers is worth proposing if it leaves at most this share.
 _WORTHWHILE = 0.8
 _SWITCHES = ("quantize_forward", "quantize_input_grad", "quantize_kernel_grad")
