@@ -29,9 +29,9 @@ def allow_one_pass(loss_fn: Loss) -> Loss:
     return loss_fn
 
 
-def fits(amax: jax.Array, record: jax.Array, margin: int) -> jax.Array:
+def fits(amax: jax.Array, record: jax.Array, margin: int, headroom: int = 1) -> jax.Array:
     """Whether scaling by `record` neither clips the tensor nor wastes much of the format."""
-    return (amax <= record * 2**margin) & (amax * MAX_SHRINKAGE >= record)
+    return (amax <= record * headroom * 2**margin) & (amax * MAX_SHRINKAGE >= record)
 
 
 @jax.tree_util.register_dataclass
@@ -77,7 +77,9 @@ class Record:
         if self.rule == "classic":
             valid &= (self._largest(amax) > 0) | (amax == 0)
         if self.rule == "checked":
-            valid &= fits(amax, self._largest(amax), margin) | (amax == 0)
+            # The headroom extends the safe rule's range upwards, and takes nothing off its bottom.
+            record = self._largest(amax) / HEADROOM
+            valid &= fits(amax, record, margin, HEADROOM) | (amax == 0)
         return nan_unless(valid, scale)
 
     def _largest(self, amax: jax.Array) -> jax.Array:

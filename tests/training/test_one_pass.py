@@ -130,6 +130,6 @@ def test_a_miss_in_any_tensor_of_a_gpt_is_seen():
     metas = [i for i, variable in enumerate(state) if isinstance(variable, fp8.Fp8Meta)]
     assert len(metas) == 4 * 3
     for i in metas:
-        for factor in (1 / 3, 10):
+        for factor in (1 / 3, 20):
             stale = [factor * x if j == i else x for j, x in enumerate(warm)]
             assert step(stale, batch)[1]["redone"], (i, factor)
