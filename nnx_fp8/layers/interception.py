@@ -75,9 +75,11 @@ class _Intercept(core.Trace):
 
     def process_primitive(self, primitive: Any, args: Sequence, params: dict, /) -> Any:
         followed = [self.origins.get(id(arg)) for arg in args]
-        if any(followed) and primitive.name == "jit":  # as inside `@` and `jnp.einsum`
-            with core.set_current_trace(self):
-                return _evaluate(params["jaxpr"], args)
+        if primitive.name == "jit":  # as inside `@` and `jnp.einsum`
+            closed_over = (id(value) in self.origins for value in params["jaxpr"].consts)
+            if any(followed) or any(closed_over):
+                with core.set_current_trace(self):
+                    return _evaluate(params["jaxpr"], args)
         with core.set_current_trace(self.parent_trace), _intercepting(False):
             if any(followed) and primitive.name in _RULES:
                 out = _RULES[primitive.name](args, list(map(self._multipliers, followed)), params)

@@ -37,7 +37,8 @@ class ParamSite(Site):
         self._init_site(None)
 
     def stack_shape(self) -> tuple[int, ...]:
-        return self.stack
+        shown = super().stack_shape()  # Metas follow a later stacking or slicing of the module.
+        return self.stack if shown is None else shown
 
     def _scale_shape(self, role: Role) -> tuple[int, ...]:
         return (self.groups,) if self.groups and role == "kernel" else ()

@@ -118,6 +118,7 @@ def test_a_ragged_dot_gives_the_grouped_layers_bits(recipe):
 
 INSIDE = {
     "jit": lambda x, w: jax.jit(lambda x, w: x @ w)(x, w),
+    "jit that closes over it": lambda x, w: jax.jit(lambda x: x @ w)(x),
     "remat": lambda x, w: jax.checkpoint(lambda x: x @ w)(x),
     "scan over rows": lambda x, w: lax.map(lambda x: x @ w, x[None])[0],
     "scan over kernels": lambda x, w: lax.scan(lambda x, w: (x @ w, None), x, w[None])[0],
