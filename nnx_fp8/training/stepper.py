@@ -11,7 +11,8 @@ from jax.sharding import Mesh
 
 from nnx_fp8.errors import UserError
 from nnx_fp8.sharding import copy_to, place
-from nnx_fp8.training.step import Arrays, LossFn, Metrics, make_step, state_arrays
+from nnx_fp8.training.slots import Slots
+from nnx_fp8.training.step import Arrays, LossFn, Metrics, make_step
 
 
 class Stepper:
@@ -29,10 +30,10 @@ class Stepper:
         mesh: Mesh | None,
         **grad_options: Any,
     ) -> None:
-        self._nodes = (model, optimizer)
         # This copies: the user may hold these arrays too, and two Variables may hold the same one.
-        place(self._nodes, mesh)
-        self._arrays, self._treedef = jax.tree.flatten(nnx.state(self._nodes, graph=True))
+        place((model, optimizer), mesh)
+        self._slots = Slots((model, optimizer))
+        self._arrays = self._slots.read()
         self._shardings = [array.sharding for array in self._arrays]
         self._released = True
         self._step = jax.jit(
@@ -54,7 +55,7 @@ class Stepper:
     def release(self) -> None:
         """Puts the arrays into the model and the optimizer, to be read until the next step."""
         if not self._released:
-            nnx.update(self._nodes, jax.tree.unflatten(self._treedef, self._arrays))
+            self._slots.write(self._arrays)
             self._released = True
 
     @contextlib.contextmanager
@@ -71,7 +72,7 @@ class Stepper:
         kept = [before != after for before, after in counts]
         shared = _addresses([array for array in jax.live_arrays() if id(array) not in older])
 
-        current = state_arrays(*self._nodes)
+        current = self._slots.read()
         if len(current) != len(self._arrays):
             raise UserError("A callback may change the model's values, but not add or remove any.")
         for i, array in enumerate(current):

@@ -421,3 +421,17 @@ def test_optimizers_that_read_the_loss_get_it():
     for chain, shrinks_to in [(plateau, 0.9), (optax.lbfgs(), 1e-3)]:
         history = fit(Line(), chain=chain, data=dataset(lambda _: batch)).history
         assert history[-1]["loss"] < shrinks_to * history[0]["loss"]
+
+
+@pytest.mark.parametrize("how", ["its value", "the Variable"])
+def test_a_callback_may_replace(how):
+    model = Line()
+
+    def callback(record):
+        if record["step"] == 1 and how == "its value":
+            model.weight[...] = jnp.full(4, 5.0)
+        elif record["step"] == 1:
+            model.weight = nnx.Param(jnp.full(4, 5.0))
+
+    fit(model, steps=3, callback=callback)  # Adam moves a weight by at most 0.05 in each step.
+    assert 4.85 < model.weight[...].min() <= model.weight[...].max() < 5
