@@ -53,9 +53,10 @@ def survey(model: nnx.Module, call: Callable[[Any], object]) -> Survey:
     modules = dict(nnx.iter_modules(model, graph=True))
 
     def found(probe: _Probe, groups: int | None, sides: tuple[int, int]) -> str:
-        path, keys = path_name(probe.path), probe.keys
-        name = first = path_name(probe.path + keys)
-        use = Use(modules[probe.path], path, keys, groups, sides, probe.shape)
+        name = first = path_name(probe.path + probe.keys)
+        use = Use(
+            modules[probe.path], path_name(probe.path), probe.keys, groups, sides, probe.shape
+        )
         while name in paths and not _is_same(uses.get(name), use):
             name = f"{first}@{int(name.partition('@')[2] or 1) + 1}"  # A Param's further sites.
         if name not in paths:

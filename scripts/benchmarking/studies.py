@@ -23,7 +23,7 @@ from nnx_fp8.training.step import make_step, state_arrays
 
 
 class _ByHand(nnx.Module):
-    def __init__(self, like: nnx.Linear):
+    def __init__(self, like: Any):
         self.kernel, self.bias = nnx.clone((like.kernel, like.bias))
 
     def __call__(self, x: jax.Array) -> jax.Array:
