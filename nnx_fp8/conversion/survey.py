@@ -47,7 +47,7 @@ class Survey:
 
 def survey(model: nnx.Module, call: Callable[[Any], object]) -> Survey:
     """Traces `call` on a copy of the model, which has shapes in place of values."""
-    graphdef, params, rest = nnx.split(model, nnx.Param, ..., graph=True)
+    graphdef, params, *rest = nnx.split(model, nnx.Param, ..., graph=True)
     paths = list(layers.matmul_layers(model))
     uses: dict[str, Use] = {}
     modules = dict(nnx.iter_modules(model, graph=True))
@@ -64,8 +64,8 @@ def survey(model: nnx.Module, call: Callable[[Any], object]) -> Survey:
             uses[name] = use
         return f"surveyed{paths.index(name)}_matmul"
 
-    def traced(params: nnx.State, rest: nnx.State) -> None:
-        copy = nnx.merge(graphdef, params, rest)
+    def traced(params: nnx.State, rest: list[nnx.State]) -> None:
+        copy = nnx.merge(graphdef, params, *rest)
         for i, layer in enumerate(layers.matmul_layers(copy).values()):
             _mark(layer, f"surveyed{i}_matmul")
         for path, module in list(nnx.iter_modules(copy, graph=True)):
