@@ -19,6 +19,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax
+import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
@@ -172,7 +173,11 @@ class Matmul:
         # A plain layer rounds its gradients to the compute dtype, and so does this.
         rounded_to = dtype if name == "forward" else self.compute_dtype
         with jax.named_scope(f"plain_{name}"):
-            return self.backend.product(a, b, contract, fast, rounded_to).astype(dtype)
+            out = self.backend.product(a, b, contract, fast, rounded_to).astype(dtype)
+        if rounded_to == jnp.bfloat16 and out.dtype != jnp.bfloat16:
+            # XLA may otherwise skip a rounding that is followed by a widening.
+            return jax.lax.reduce_precision(out, exponent_bits=8, mantissa_bits=7)
+        return out
 
 
 class _Constants(NamedTuple):

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -76,10 +76,13 @@ class Fp8NormMLP(nnx.Module):
         """The recipe of `up`. Assigning one changes `down` as well."""
         return self.up.recipe
 
-    @recipe.setter
-    def recipe(self, recipe: RecipeLike) -> None:
-        self.up.set_recipe(recipe)
-        self.down.set_recipe(recipe)
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Not the property's setter, since Flax 0.12.8 would then count `recipe` as an attribute.
+        if name == "recipe":
+            self.up.set_recipe(value)
+            self.down.set_recipe(value)
+        else:
+            super().__setattr__(name, value)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         # Of the norm, the backward pass keeps only the input.
