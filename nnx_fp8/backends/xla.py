@@ -118,8 +118,10 @@ def _fully_accumulated_dot(
     if jax.__version_info__ >= (0, 12, 1):
         return highest(a, b)
     # Before jax 0.12.1, XLA's Triton matmul ignores HIGHEST on FP8 operands, and accumulates fast.
-    if jax.__version_info__ >= (0, 12):
-        # This version cannot name an algorithm. Triton then multiplies the wider operands.
+    # jax 0.12.0 cannot name an algorithm, and on a mesh the earlier ones drop a forward product's.
+    meshes = jax.sharding.get_abstract_mesh(), jax.typeof(b).sharding.mesh
+    forward = (*dims[0][0], *dims[0][1]) == (a.ndim - 1, b.ndim - 2)
+    if jax.__version_info__ >= (0, 12) or (forward and any(mesh.size > 1 for mesh in meshes)):
         return highest(a.astype(jnp.bfloat16), b.astype(jnp.bfloat16))
     # Naming the algorithm leaves the product to cuBLAS. Only CUDA knows this one.
     named = functools.partial(dot, precision=lax.DotAlgorithmPreset.ANY_F8_ANY_F8_F32)
