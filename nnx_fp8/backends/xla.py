@@ -50,13 +50,13 @@ class Xla(Emulated):
         find_amax = find_amax or self.amax
 
         def runs(x: jax.Array | Computed) -> tuple[jax.Array, ...]:
-            """Each is cast by itself, since XLA would store them in float32 to join them."""
+            """The column ranges of `x`, to cast apart. XLA would join them in float32."""
             return x.runs() if isinstance(x, Computed) else (x,)
 
         def largest(parts: Sequence[jax.Array]) -> jax.Array:
             return functools.reduce(jnp.maximum, (find_amax(part, None) for part in parts))
 
-        amax = largest(runs(x))  # In one pass only its shape is read.
+        amax = largest(runs(x))  # A one-pass cast needs only its shape, so XLA drops this.
         if not one_pass:  # It is cheaper to compute the runs twice than to store them.
             x, amax = lax.optimization_barrier((x, amax))
         scaled_by = amax if record is None else record.amax_to_scale_by(amax, cast.margin)

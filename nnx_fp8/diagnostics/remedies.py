@@ -10,9 +10,10 @@ from nnx_fp8.recipes import Recipe
 
 # Rounding alone gives a product a relative error of 0.04 to 0.08.
 _DAMAGED = 0.15
-# A gap between the two losses of this share is large. A quarter of it counts too, if the gradients
-# have turned as well: by itself, one batch's gap is mostly noise.
+# The losses with and without FP8 are far apart if they differ by this share.
 _FAR_APART = 0.01
+# One batch's gap is mostly noise. So a quarter of that gap counts too, if the mean cosine between
+# the gradients with and without FP8 is below this.
 _TURNED = 0.98
 # A proposal for sound layers leaves at most this share of their noise in the loss. It gains less
 # than that on other batches, since the noisiest layers of one batch are partly so by chance.
