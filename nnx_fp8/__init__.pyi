@@ -1,6 +1,8 @@
 from . import hardware as hardware
+from . import optim as optim
 from .autodiff import grad as grad
 from .autodiff import value_and_grad as value_and_grad
+from .compression import compress as compress
 from .conversion import convert as convert
 from .diagnostics import plots as plots
 from .diagnostics.health import diagnose as diagnose
@@ -13,6 +15,8 @@ from .layers.einsum import Fp8Einsum as Fp8Einsum
 from .layers.grouped import Fp8GroupedLinear as Fp8GroupedLinear
 from .layers.linear import Fp8Linear as Fp8Linear
 from .layers.norm_mlp import Fp8NormMLP as Fp8NormMLP
+from .lora import add_lora as add_lora
+from .lora import merge_lora as merge_lora
 from .matmul import SAVE_FP8 as SAVE_FP8
 from .quantization import Quantized as Quantized
 from .quantization import quantize as quantize

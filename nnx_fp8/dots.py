@@ -8,9 +8,11 @@ import jax
 from jax import lax
 
 from nnx_fp8.activations import Gated
+from nnx_fp8.frozen import StoredKernel
 from nnx_fp8.matmul import Matmul
 from nnx_fp8.scaling.transforms import sharded_like
 
+Kernel = jax.Array | StoredKernel
 Axes = tuple[int, ...]
 Dimensions = tuple[tuple[Axes, Axes], tuple[Axes, Axes]]
 
@@ -19,7 +21,7 @@ Dimensions = tuple[tuple[Axes, Axes], tuple[Axes, Axes]]
 @functools.partial(jax.jit, static_argnames=("dimensions", "out_sharding"))
 def dot_general(
     x: jax.Array,
-    w: jax.Array,
+    w: Kernel,
     matmul: Matmul,
     *,
     dimensions: Dimensions,
@@ -28,14 +30,16 @@ def dot_general(
     """`lax.dot_general(x, w, dimensions)` in FP8."""
     (x_contracted, w_contracted), (x_batch, w_batch) = dimensions
 
-    def plain(x: jax.Array, w: jax.Array, _: Matmul) -> jax.Array:
+    def plain(x: jax.Array, w: Kernel, _: Matmul) -> jax.Array:
         return lax.dot_general(x, w.astype(x.dtype), dimensions, out_sharding=out_sharding)
 
-    def fp8(x: jax.Array, w: jax.Array, matmul: Matmul) -> jax.Array:
+    def fp8(x: jax.Array, w: Kernel, matmul: Matmul) -> jax.Array:
         x_free, w_free = _rest(x, x_batch + x_contracted), _rest(w, w_batch + w_contracted)
         y = matmul(
-            _as_matrices(x, x_batch, x_free, x_contracted),
-            _as_matrices(w, w_batch, w_contracted, w_free),
+            as_matrices(x, x_batch, x_free, x_contracted),
+            w.matrices()
+            if isinstance(w, StoredKernel)
+            else as_matrices(w, w_batch, w_contracted, w_free),
         )
         return y.reshape(_sizes(x, x_batch + x_free) + _sizes(w, w_free))
 
@@ -92,14 +96,14 @@ def fast_dot_general(
     return fast(lhs, rhs)
 
 
-def _rest(x: jax.Array, axes: Axes) -> Axes:
+def _rest(x: Kernel, axes: Axes) -> Axes:
     return tuple(axis for axis in range(x.ndim) if axis not in axes)
 
 
-def _sizes(x: jax.Array, axes: Axes) -> Axes:
+def _sizes(x: Kernel, axes: Axes) -> Axes:
     return tuple(x.shape[axis] for axis in axes)
 
 
-def _as_matrices(x: jax.Array, batch: Axes, rows: Axes, columns: Axes) -> jax.Array:
+def as_matrices(x: jax.Array, batch: Axes, rows: Axes, columns: Axes) -> jax.Array:
     shape = (*_sizes(x, batch), math.prod(_sizes(x, rows)), math.prod(_sizes(x, columns)))
     return x.transpose(batch + rows + columns).reshape(shape)

@@ -11,7 +11,9 @@ from jax.typing import DTypeLike
 from nnx_fp8 import tiles
 from nnx_fp8.backends.emulated import Contraction, Emulated
 from nnx_fp8.backends.xla import Xla
+from nnx_fp8.dots import Kernel
 from nnx_fp8.errors import UserError
+from nnx_fp8.frozen import StoredKernel
 from nnx_fp8.matmul import Matmul
 from nnx_fp8.quantization import Computed, Matrix, Operand
 from nnx_fp8.recipes import Cast, Role
@@ -22,29 +24,32 @@ from nnx_fp8.sharding import splits
 
 @functools.partial(jax.jit, static_argnames="tile")
 def grouped_dot(
-    x: jax.Array, w: jax.Array, group_sizes: jax.Array, matmul: Matmul | None, *, tile: int | None
+    x: jax.Array, w: Kernel, group_sizes: jax.Array, matmul: Matmul | None, *, tile: int | None
 ) -> jax.Array:
     """`lax.ragged_dot(x, w, group_sizes)`: in FP8, or without a `matmul` in x's dtype.
 
     Without a `tile`, it is chosen from the number of rows.
     """
+    count = w.shape[0]
     # Our kernels take all tiles in one launch, so a larger tile would only add padding.
     in_one_launch = matmul is not None and _has_kernels(matmul, w)
-    size = tile or (tiles.SMALLEST if in_one_launch else tiles.size_for(len(x), len(w)))
+    size = tile or (tiles.SMALLEST if in_one_launch else tiles.size_for(len(x), count))
 
-    def one_group(x: jax.Array, w: jax.Array, *_: object) -> jax.Array:
+    def one_group(x: jax.Array, w: Kernel, *_: object) -> jax.Array:
         return jnp.zeros_like(x[:, :1], shape=(len(x), w.shape[-1]))
 
-    def tiled(x: jax.Array, w: jax.Array, sizes: jax.Array, matmul: Matmul | None) -> jax.Array:
+    def tiled(x: jax.Array, w: Kernel, sizes: jax.Array, matmul: Matmul | None) -> jax.Array:
         layout = tiles.Layout.of(sizes, len(x), size, splits("batch") if in_one_launch else 1)
         # The FP8 matmul has no forward-mode derivative in any case.
         layout = dataclasses.replace(layout, reverse_mode_only=matmul is not None)
         padded = layout.to_tiles(x)
         if matmul is None:
+            assert not isinstance(w, StoredKernel)
             return layout.to_rows(tiles.plain_matmul(padded, w, layout.groups))
         assert isinstance(matmul.backend, Emulated)
-        backend = Grouped(matmul.backend, layout.groups, count=len(w), rows=len(x))
-        return layout.to_rows(dataclasses.replace(matmul, backend=backend)(padded, w))
+        backend = Grouped(matmul.backend, layout.groups, count=count, rows=len(x))
+        kernels = w.matrices() if isinstance(w, StoredKernel) else w
+        return layout.to_rows(dataclasses.replace(matmul, backend=backend)(padded, kernels))
 
     cast = matmul and matmul.table.kernel_grad.lhs
     if cast and cast.blocked and size % cast.block[1]:
@@ -56,7 +61,7 @@ def grouped_dot(
     return sharded_like(one_group, tiled, x, w, group_sizes, matmul)
 
 
-def _has_kernels(matmul: Matmul, w: jax.Array) -> bool:
+def _has_kernels(matmul: Matmul, w: Kernel) -> bool:
     """Whether the Hopper kernels are on, and take these experts' shape and all their products."""
     if not (isinstance(matmul.backend, Xla) and matmul.backend.device.kernels):
         return False

@@ -21,6 +21,7 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jax.typing import DTypeLike
 
 from nnx_fp8.activations import Gated
@@ -155,8 +156,12 @@ class Matmul:
         rows_fit, columns_fit = rows and q.can_contract(-1), columns and q.can_contract(-2)
         missing = (None if rows_fit else rows, None if columns_fit else columns)
         again = self.backend.cast(q.dequantize(), role, missing, None)
+        record, amax = getattr(self.records, role), None
+        if record is not None:  # The history stays warm, with the largest value that q could hold.
+            tops = q.real_scale().reshape(*record.history.shape[:-1], -1)
+            amax = tops.max(-1) * float(jnp.finfo(q.data.dtype).max)
         return Operand(
-            q if rows_fit else again.along_rows, q if columns_fit else again.along_columns
+            q if rows_fit else again.along_rows, q if columns_fit else again.along_columns, amax
         )
 
     def product(self, name: str, a: Matrix, b: Matrix, dtype: DTypeLike) -> jax.Array:
@@ -198,34 +203,36 @@ def _three_products(
     static: _Static, handles: _PerOperand, histories: _PerOperand, constants: _Constants
 ) -> tuple[jax.Array, ...]:
     """Returns `(y,)`, or with an activation `(activated, y)`. Only the first has a gradient."""
-    return _forward(static, handles, histories, constants)[0]
-
-
-def _forward(
-    static: _Static, handles: _PerOperand, histories: _PerOperand, constants: _Constants
-) -> tuple[tuple[jax.Array, ...], tuple]:
     gate = static[2]
     matmul, x, w = constants
-
     y = matmul.product("forward", x.along_rows, w.along_columns, matmul.dtype)
+    return (y,) if gate is None else (gate.output(y).value().astype(y.dtype), y)
 
-    saved = matmul, x.along_columns, w.along_rows, x.amax, w.amax, histories
-    if gate is None:
-        return (y,), (*saved, None)
-    return (gate.output(y).value().astype(y.dtype), y), (*saved, y)
+
+def _forward(static: _Static, *arguments: Any) -> tuple[tuple[jax.Array, ...], tuple]:
+    # A gradient that nobody asked for, such as a frozen kernel's, costs no product and no memory.
+    needs_dx, needs_dw = (handle is not None and handle.perturbed for handle in arguments[0])
+    handles, histories, constants = custom_vjp_primal_tree_values(arguments)
+    matmul, x, w = constants
+    results = _three_products.fun(static, handles, histories, constants)
+    for_dw, for_dx = x.along_columns if needs_dw else None, w.along_rows if needs_dx else None
+    y = results[1] if static[2] else None
+    return results, (matmul, for_dw, for_dx, x.amax, w.amax, histories, y)
 
 
 def _backward(static: _Static, saved: tuple, cotangents: tuple[jax.Array, ...]) -> tuple:
     x_dtype, w_dtype, gate = static
     matmul, x, w, x_amax, w_amax, histories, y = saved
-    cotangent: jax.Array | Computed = cotangents[0]
+    cotangent: Any = cotangents[0]
+    if isinstance(cotangent, SymbolicZero):
+        return (None, None), [None] * len(histories), None
     if gate:
         # Or XLA would store parts of the activation in the forward pass, to reuse them here.
-        cotangent = gate.gradient(*jax.lax.optimization_barrier((y, cotangents[0])))
+        cotangent = gate.gradient(*jax.lax.optimization_barrier((y, cotangent)))
     dy = matmul.cast(cotangent, "grad")
 
-    dx = None if x_dtype is None else matmul.product("input_grad", dy.along_rows, w, x_dtype)
-    dw = None if w_dtype is None else matmul.product("kernel_grad", x, dy.along_columns, w_dtype)
+    dx = None if w is None else matmul.product("input_grad", dy.along_rows, w, x_dtype)
+    dw = None if x is None else matmul.product("kernel_grad", x, dy.along_columns, w_dtype)
 
     observed = [
         None if amax is None or history is None else transforms.observation(amax, history)
@@ -234,7 +241,7 @@ def _backward(static: _Static, saved: tuple, cotangents: tuple[jax.Array, ...]) 
     return (dx, dw), observed, None
 
 
-_three_products.defvjp(_forward, _backward)
+_three_products.defvjp(_forward, _backward, symbolic_zeros=True)
 
 
 def _saveable(x: Operand) -> Operand:

@@ -32,11 +32,15 @@ class Quantized:
     block: tuple[int, ...] | None = dataclasses.field(default=None, metadata={"static": True})
 
     def dequantize(self, dtype: DTypeLike = jnp.float32) -> jax.Array:
-        values, scale = self.data.astype(jnp.float32), _to_float32(self.scale)
+        values, scale = self.data.astype(jnp.float32), self.real_scale()
         if self.block is None:
             return (values * scale).astype(dtype)
         blocks = _split(values, self.block) * jnp.expand_dims(scale, _inner_axes(self.block))
         return _join(blocks, values.shape, self.block).astype(dtype)
+
+    def real_scale(self) -> jax.Array:
+        """`scale` in float32, whatever format it is stored in."""
+        return _to_float32(self.scale)
 
     def can_contract(self, axis: int) -> bool:
         """Whether the scales were chosen for a product that sums along `axis`."""

@@ -10,6 +10,7 @@ from nnx_fp8.conversion.filters import Filter
 from nnx_fp8.conversion.report import ConversionReport
 from nnx_fp8.conversion.survey import Survey, Use, survey
 from nnx_fp8.errors import UserError
+from nnx_fp8.frozen import WEIGHTS
 from nnx_fp8.layers import hooks, own_params
 from nnx_fp8.layers.own_params import ParamSite
 from nnx_fp8.layers.site import QWIX_MARK, QWIX_REFUSAL
@@ -68,7 +69,7 @@ def convert(
 
     kernels = layers.kernels_in(model)
     kernels |= {id(candidates[path]): _param_of(use) for path, use in uses.items()}
-    converted, skipped, unchecked = {}, {}, []
+    converted, skipped, unchecked, bypassed = {}, {}, [], set()
     for path, layer in candidates.items():
         if path not in chosen or path in excluded:
             skipped[path] = "excluded" if path in excluded else "not included"
@@ -76,21 +77,22 @@ def convert(
             skipped[path] = obstacle
         elif (reaches := _reaches_its_site(path, layer, found)) is False:
             skipped[path] = f"{type(layer).__name__}.__call__ does its own matmul: pass trace="
+            bypassed.add(path)
         else:
             _set_recipe(model, path, layer, resolved, uses.get(path))
             converted[path] = layer
             unchecked += [path] if reaches is None and resolved else []
 
-    def params_of(path: str) -> list[nnx.Param]:
+    def params_of(path: str) -> list[nnx.Variable]:
         layer = candidates[path]
-        own = [value for value in vars(layer).values() if isinstance(value, nnx.Param)]
+        own = [value for value in vars(layer).values() if isinstance(value, WEIGHTS)]
         return [kernels[id(layer)]] if id(layer) in kernels else own
 
     listed = [param for path in candidates for param in params_of(path)]
     # A layer such as `nnx.Embed` has no site, but a matmul on its Param may have one now.
     by_hand = {id(kernels[id(site)]) for site in converted.values() if isinstance(site, ParamSite)}
-    for path, reason in list(skipped.items()):
-        has_no_site = isinstance(candidates[path], layers.NO_FP8_FORM) or "own" in reason.split()
+    for path in list(skipped):
+        has_no_site = path in bypassed or layers.cannot_have_site(candidates[path])
         if has_no_site and any(id(param) in by_hand for param in params_of(path)):
             del skipped[path]
     return ConversionReport(
@@ -110,7 +112,9 @@ def _param_of(use: Use) -> nnx.Param:
 
 def _site_for(use: Use) -> ParamSite:
     """A site that is not yet part of the model."""
-    return ParamSite(use.keys, _param_of(use).shape[: -len(use.shape)], use.groups, use.sides)
+    site = ParamSite(use.keys, _param_of(use).shape[: -len(use.shape)], use.groups, use.sides)
+    site.axes = use.axes
+    return site
 
 
 def _oddly_stacked(use: Use | None) -> str | None:
@@ -129,13 +133,21 @@ def _set_recipe(
     model: nnx.Module, path: str, layer: Any, recipe: Recipe | None, use: Use | None
 ) -> None:
     site = layers.fp8_part(layer)
-    if recipe is not None or (site is layer and not isinstance(site, ParamSite)):
+    if site is not None or recipe is not None:
         (site or hooks.install(layer)).set_recipe(recipe, layers.stack_shape(layer))
-        if use is not None:
-            own_params.install(use.module, path.removeprefix(use.path).lstrip("."), layer)
-    elif isinstance(site, ParamSite):
+    if use is not None and recipe is not None:
+        own_params.install(use.module, path.removeprefix(use.path).lstrip("."), layer)
+    remove_idle_site(model, layer)
+
+
+def remove_idle_site(model: nnx.Module, layer: Any) -> None:
+    """Takes away a site that was added to a layer, if it has no recipe and no adapter any more."""
+    site = layers.fp8_part(layer)
+    if site is None or site.recipe is not None or site.adapter is not None:
+        return
+    if isinstance(site, ParamSite):
         for _, module in list(nnx.iter_modules(model, graph=True)):
             if site in own_params.sites_of(module).values():
                 own_params.remove(module, site)
-    elif site is not None:
+    elif site is not layer:
         hooks.remove(layer)

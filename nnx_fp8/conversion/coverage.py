@@ -8,6 +8,7 @@ from flax import nnx
 
 from nnx_fp8.conversion import layers
 from nnx_fp8.conversion.survey import Survey
+from nnx_fp8.frozen import WEIGHTS
 from nnx_fp8.layers.site import path_name
 
 # Below this many features, the casts cost an H100 more than the matmul saves.
@@ -26,7 +27,7 @@ _OUT_OF_REACH = (
 )
 
 
-def weights_in(model: Any) -> dict[str, nnx.Param]:
+def weights_in(model: Any) -> dict[str, nnx.Variable]:
     """The Params of rank 2 or more, but for biases and norms that only heads or a stack made so."""
     vectors: set[int] = set()
     for _, module in nnx.iter_modules(model, graph=True):
@@ -61,7 +62,7 @@ def flop_share(model: Any, survey: Survey) -> float:
     return sum(survey.flops.get(path, 0) for path in paths) / max(sum(survey.flops.values()), 1)
 
 
-def left_out(model: Any, listed: Iterable[nnx.Param], survey: Survey | None) -> dict[str, str]:
+def left_out(model: Any, listed: Iterable[nnx.Variable], survey: Survey | None) -> dict[str, str]:
     """The weights that are neither in FP8 nor `listed` already, and matmuls that have no site."""
     accounted = in_fp8(model, survey) | set(map(id, listed))
     reasons = {
@@ -90,7 +91,11 @@ def doubts(converted: Mapping[str, Any]) -> dict[str, str]:
     return found
 
 
-def _params_in(model: Any) -> dict[str, nnx.Param]:
+def _params_in(model: Any) -> dict[str, nnx.Variable]:
     nodes = nnx.iter_graph(model, graph=True)
-    params = {id(node): (path, node) for path, node in nodes if isinstance(node, nnx.Param)}
+    params = {
+        id(node): (path, node)
+        for path, node in nodes
+        if isinstance(node, WEIGHTS) and not isinstance(node, nnx.LoRAParam)
+    }
     return {path_name(path): param for path, param in params.values()}

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
+from nnx_fp8.frozen import WEIGHTS
 from nnx_fp8.layers import own_params
 from nnx_fp8.layers.grouped import Fp8GroupedLinear
 from nnx_fp8.layers.hooks import hook_name
@@ -32,12 +33,12 @@ def fp8_part(layer: nnx.Module) -> Site | None:
     return part if isinstance(part, Site) else None
 
 
-def kernels_in(model: Any) -> dict[int, nnx.Param]:
+def kernels_in(model: Any) -> dict[int, nnx.Variable]:
     """The Param that each layer multiplies by, by the layer's id. A bare hook has none."""
     kernels = {}
     for _, module in nnx.iter_modules(model, graph=True):
         kernel = getattr(module, "kernel", None)
-        if isinstance(kernel, nnx.Param):
+        if isinstance(kernel, WEIGHTS):
             kernels[id(module)] = kernel
         for site in own_params.sites_of(module).values():
             kernels[id(site)] = own_params.param_at(module, site.keys)
@@ -56,6 +57,22 @@ def label(layer: Any, scope: str) -> None:
 
 
 def obstacle(layer: Any, min_size: int) -> str | None:
+    if reason := cannot_have_site(layer):
+        return reason
+    if hasattr(layer, "kernel"):
+        shape = _kernel_shape(layer)
+        if layer.kernel.shape[layer.kernel.ndim - len(shape) :] != shape:
+            return "is stacked on an axis other than the first"
+        if jnp.issubdtype(layer.kernel.dtype, jnp.complexfloating):
+            return "has complex weights"
+    sides = sides_of(layer)
+    if sides and min(sides) < min_size:
+        return f"{sides[0]} x {sides[1]} is below min_size={min_size}"
+    return None
+
+
+def cannot_have_site(layer: Any) -> str | None:
+    """The reason, if so."""
     if isinstance(layer, NO_FP8_FORM):
         return f"{type(layer).__name__} has no FP8 form"
     if fp8_part(layer) is None:
@@ -63,15 +80,6 @@ def obstacle(layer: Any, min_size: int) -> str | None:
             return f"has a {hook_name(layer)} of its own"
         if getattr(layer, "dot_general_cls", None) is not None:
             return "has a dot_general_cls of its own"
-    if hasattr(layer, "kernel"):
-        shape = _kernel_shape(layer)
-        if layer.kernel.shape[layer.kernel.ndim - len(shape) :] != shape:
-            return "is stacked on an axis other than the first"
-        if jnp.iscomplexobj(layer.kernel):
-            return "has complex weights"
-    sides = sides_of(layer)
-    if sides and min(sides) < min_size:
-        return f"{sides[0]} x {sides[1]} is below min_size={min_size}"
     return None
 
 

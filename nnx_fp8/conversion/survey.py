@@ -15,6 +15,7 @@ from jax import lax
 from nnx_fp8 import hardware, jaxprs
 from nnx_fp8.conversion import layers
 from nnx_fp8.errors import UserError
+from nnx_fp8.frozen import WEIGHTS, Compressed, KernelAxes
 from nnx_fp8.layers import hooks, own_params
 from nnx_fp8.layers.own_params import Keys
 from nnx_fp8.layers.site import Site, path_name
@@ -33,6 +34,8 @@ class Use:
     sides: tuple[int, int]
     shape: tuple[int, ...]
     """The Param's, as the methods see it: without the axes of a stack."""
+    axes: KernelAxes | None = None
+    """As `ParamSite.axes`."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,10 +50,12 @@ class Survey:
 
 def survey(model: nnx.Module, call: Callable[[Any], object]) -> Survey:
     """Traces `call` on a copy of the model, which has shapes in place of values."""
-    graphdef, params, *rest = nnx.split(model, nnx.Param, ..., graph=True)
+    graphdef, params, *rest = nnx.split(model, WEIGHTS, ..., graph=True)
     paths = list(layers.matmul_layers(model))
     uses: dict[str, Use] = {}
     modules = dict(nnx.iter_modules(model, graph=True))
+    # By a Param's path: the axes of each matmul that reads it, and None for any other use.
+    readings: dict[str, set[KernelAxes | None]] = collections.defaultdict(set)
 
     def found(probe: _Probe, groups: int | None, sides: tuple[int, int]) -> str:
         name = first = path_name(probe.path + probe.keys)
@@ -70,13 +75,19 @@ def survey(model: nnx.Module, call: Callable[[Any], object]) -> Survey:
             _mark(layer, f"surveyed{i}_matmul")
         for path, module in list(nnx.iter_modules(copy, graph=True)):
             if path in modules and not isinstance(module, Site | nnx.List | nnx.Dict):
-                probes = tuple(_Probe(path, keys, found) for keys in _matrices_in(module))
+                probes = tuple(
+                    _Probe(path, keys, found, readings[path_name(path + keys)])
+                    for keys in _matrices_in(module)
+                )
                 setattr(module, own_params.PROBES, nnx.static(probes))
                 own_params.intercept(module)
         call(copy)
 
     with hardware.target("cpu"):  # There, an FP8 layer is one plain matmul of the same size.
         dots = jaxprs.dots_in(jax.make_jaxpr(traced)(params, rest).jaxpr)
+    for name, use in uses.items():
+        if len(readings.get(name, ())) == 1 and f"{name}@2" not in uses:
+            uses[name] = dataclasses.replace(use, axes=readings[name].pop())
     owners = [id(p) for _, p in nnx.to_flat_state(params) for _ in jax.tree.leaves(p)]
     result = Survey(uses, collections.Counter(), collections.defaultdict(set))
     for dot in dots:
@@ -107,7 +118,7 @@ def _mark(layer: Any, scope: str) -> None:
 
 def _matrices_in(module: nnx.Module) -> Iterator[Keys]:
     for keys, node in nnx.iter_graph(module, graph=True):
-        if isinstance(node, nnx.Param) and getattr(node.get_raw_value(), "ndim", 0) > 1:
+        if isinstance(node, WEIGHTS) and getattr(node.get_raw_value(), "ndim", 0) > 1:
             yield keys  # type: ignore[misc]
 
 
@@ -118,20 +129,26 @@ class _Probe:
     path: tuple
     keys: Keys
     found: Callable[["_Probe", int | None, tuple[int, int]], str]
+    readings: set[KernelAxes | None]
     shape: tuple[int, ...] = ()
 
     def value_in(self, module: nnx.Module) -> jax.Array:
-        value = own_params.param_at(module, self.keys).get_raw_value()
+        param = own_params.param_at(module, self.keys)
+        value = param[...] if isinstance(param, Compressed) else param.get_raw_value()
         self.shape = value.shape
         return value
 
     def takes(self, groups: int | None) -> bool:
         return len(self.shape) > 1
 
+    def note_other_use(self) -> None:
+        self.readings.add(None)
+
     def dense(
         self, x: jax.Array, w: jax.Array, dimensions: Any, dtype: Any, out_sharding: Any
     ) -> jax.Array:
         (_, summed), (_, batch) = dimensions
+        self.readings.add(KernelAxes.of(w.ndim, summed, batch) if w.shape == self.shape else None)
         inputs = math.prod(w.shape[axis] for axis in summed)
         outputs = math.prod(n for axis, n in enumerate(w.shape) if axis not in (*summed, *batch))
         with jax.named_scope(self.found(self, None, (inputs, outputs))):
@@ -140,6 +157,7 @@ class _Probe:
             )
 
     def ragged(self, x: jax.Array, w: jax.Array, sizes: jax.Array, dtype: Any) -> jax.Array:
+        self.readings.add(KernelAxes(batch=(-3,)) if w.shape == self.shape else None)
         with jax.named_scope(self.found(self, len(w), (w.shape[1], w.shape[2]))):
             return lax.ragged_dot(x, _hidden(w), sizes, preferred_element_type=dtype)
 

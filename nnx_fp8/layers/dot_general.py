@@ -36,7 +36,7 @@ class Fp8DotGeneral(Site):
     ) -> jax.Array:
         dtype = self._compute_dtype(lhs, rhs)
         if self.recipe is None:
-            return lax.dot_general(
+            y = lax.dot_general(
                 lhs.astype(dtype),
                 rhs.astype(dtype),
                 dimension_numbers,
@@ -44,7 +44,9 @@ class Fp8DotGeneral(Site):
                 preferred_element_type,
                 out_sharding=out_sharding,
             )
-        return self._dot(lhs, rhs, dimension_numbers, dtype, preferred_element_type, out_sharding)
+        else:
+            y = self._dot(lhs, rhs, dimension_numbers, dtype, preferred_element_type, out_sharding)
+        return self._adapted(y, lhs, dimension_numbers)
 
     def _compute_dtype(self, lhs: jax.Array, rhs: jax.Array) -> DTypeLike:
         return common_dtype(lhs, rhs)

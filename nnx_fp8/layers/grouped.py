@@ -10,7 +10,6 @@ from flax.nnx.nn.dtypes import canonicalize_dtype
 from flax.typing import Initializer
 from jax.typing import ArrayLike, DTypeLike
 
-from nnx_fp8 import grouped
 from nnx_fp8.errors import UserError
 from nnx_fp8.formats import nan_unless
 from nnx_fp8.layers.site import Site
@@ -74,7 +73,8 @@ class Fp8GroupedLinear(Site):
         sizes = jnp.asarray(group_sizes, jnp.int32)
         kernel = self.kernel[...]
         x = inputs.astype(canonicalize_dtype(inputs, kernel, dtype=self.dtype))
-        y = self._grouped_dot(x, kernel, sizes)
+        matmul = self.matmul(x, kernel, x.dtype) if self.recipe else None
+        y = self._grouped_dot(x, kernel, sizes, matmul, self.tile)
         if self.bias is not None:
             member = jnp.diff(jnp.arange(len(x))[:, None] < jnp.cumsum(sizes), prepend=False)
             y += jnp.dot(
@@ -82,11 +82,6 @@ class Fp8GroupedLinear(Site):
             )
         # Traced sizes cannot raise, and bad ones must not pass as dropped rows.
         return nan_unless((sizes.sum() == len(x)) & (sizes >= 0).all(), y)
-
-    def _grouped_dot(self, x: jax.Array, w: jax.Array, sizes: jax.Array) -> jax.Array:
-        matmul = self.matmul(x, w, x.dtype) if self.recipe else None
-        with jax.named_scope(self.scope_name()):
-            return grouped.grouped_dot(x, w, sizes, matmul, tile=self.tile)
 
     def _check(self, inputs: jax.Array, group_sizes: Any) -> None:
         if inputs.shape[1:] != (self.in_features,) or np.shape(group_sizes) != (self.num_groups,):

@@ -11,6 +11,8 @@ from jax import lax
 from jax.typing import DTypeLike
 from opt_einsum.parser import parse_einsum_input
 
+from nnx_fp8 import frozen
+from nnx_fp8.frozen import KernelAxes
 from nnx_fp8.layers.dot_general import Fp8DotGeneral
 from nnx_fp8.layers.site import Site
 from nnx_fp8.recipes import RecipeLike
@@ -73,27 +75,49 @@ class EinsumHook(Site):
         self._init_site(recipe)
 
     def __call__(self, equation: str, x: jax.Array, w: jax.Array, **options: Any) -> jax.Array:
-        if self.recipe is None:
+        if self.recipe is None and self.adapter is None:
             return jnp.einsum(equation, x, w.astype(x.dtype), **options)
         operands, out, _ = parse_einsum_input((equation, x, w))
         x_names, w_names = operands.split(",")
-        shared = [n for n in dict.fromkeys(x_names) if n in w_names]
+        # An adapter and stored FP8 values follow the kernel's axes, which then keep their order.
+        as_it_is = einsum_axes(x_names, w_names, out) and (self.adapter or frozen.source_of(w))
+        shared = sorted(set(x_names) & set(w_names), key=(w_names if as_it_is else x_names).index)
         batch = "".join(n for n in shared if n in out)
         contracted = "".join(n for n in shared if n not in out)
         x_free = "".join(n for n in out if n not in w_names)
-        w_free = "".join(n for n in out if n not in x_names)
+        w_free = "".join(n for n in (w_names if as_it_is else out) if n not in x_names)
 
         # Shared axes first. This also takes diagonals, and sums axes that only one side has.
-        x = jnp.einsum(f"{x_names}->{batch}{contracted}{x_free}", x)
-        w = jnp.einsum(f"{w_names}->{batch}{contracted}{w_free}", w)
-        sizes = jnp.broadcast_shapes(x.shape[: len(shared)], w.shape[: len(shared)])
-        x, w = (jnp.broadcast_to(a, sizes + a.shape[len(shared) :]) for a in (x, w))
+        x_order, w_order = batch + contracted + x_free, batch + contracted + w_free
+        x = jnp.einsum(f"{x_names}->{x_order}", x)
+        if as_it_is:
+            w_order = w_names
+        else:
+            w = jnp.einsum(f"{w_names}->{w_order}", w)
+            sizes = jnp.broadcast_shapes(x.shape[: len(shared)], w.shape[: len(shared)])
+            x, w = (jnp.broadcast_to(a, sizes + a.shape[len(shared) :]) for a in (x, w))
 
-        axes = (range(len(batch), len(shared)),) * 2, (range(len(batch)),) * 2
-        names = batch + x_free + w_free
+        axes: Any = [
+            [[order.index(n) for n in names] for order in (x_order, w_order)]
+            for names in (contracted, batch)
+        ]
+        names, dtype = batch + x_free + w_free, options.get("preferred_element_type")
         sharding = _reorder(options.get("out_sharding"), out, names)
-        y = self._dot(x, w, axes, x.dtype, options.get("preferred_element_type"), sharding)
-        return y.transpose([names.index(n) for n in out])
+        if self.recipe is None:
+            plain = f"{x_order},{w_order}->{names}"
+            y = jnp.einsum(plain, x, w.astype(x.dtype), **options | {"out_sharding": sharding})
+        else:
+            y = self._dot(x, w, axes, x.dtype, dtype, sharding)
+        return self._adapted(y, x, axes).transpose([names.index(n) for n in out])
+
+
+def einsum_axes(x: str, w: str, out: str) -> KernelAxes | None:
+    """The roles of the kernel's axes, from the three parts of an equation. None if any has none."""
+    if "." in w or len(set(w)) < len(w) or not set(w) <= set(x + out):
+        return None
+    shared = [(axis, name in out) for axis, name in enumerate(w) if name in x]
+    summed, batch = ([axis for axis, stays in shared if stays == kind] for kind in (False, True))
+    return KernelAxes.of(len(w), summed, batch)
 
 
 def _reorder(sharding: Any, names: str, new_names: str) -> Any:

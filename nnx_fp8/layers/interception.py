@@ -25,6 +25,12 @@ _REARRANGING = {
     "stop_gradient", "transpose", "unstack",
 }  # fmt: skip
 
+# Those of them that change neither the values' places nor, but for rounding, their sizes.
+_KEEPING = {
+    "convert_element_type", "copy", "device_put", "name", "pvary", "reshard",
+    "sharding_constraint", "stop_gradient",
+}  # fmt: skip
+
 # Part of jit's cache key. A cached call such as that of `jnp.matmul` would go past every trace.
 _intercepting = jax.make_user_context(False)
 
@@ -40,6 +46,9 @@ class Multiplier(Protocol):
     ) -> jax.Array: ...
 
     def ragged(self, x: jax.Array, w: jax.Array, sizes: jax.Array, dtype: Any) -> jax.Array: ...
+
+    def note_other_use(self) -> None:
+        """Is told that the Param was rearranged, or read by something that is no matmul."""
 
 
 Followed = Iterable[tuple[Any, Sequence[Multiplier]]]
@@ -86,6 +95,9 @@ class _Intercept(core.Trace):
                 if out is not None:
                     return out
             out = primitive.bind(*args, **params)
+        if primitive.name not in _KEEPING:
+            for multiplier in (m for origin in followed for m in self._multipliers(origin)):
+                multiplier.note_other_use()
         source = _source_of(primitive.name, args, followed)
         if source is not None:
             self.origins |= {id(value): (value, source[1]) for value in jax.tree.leaves(out)}
@@ -172,7 +184,9 @@ def _ragged_dot(args: Sequence, multipliers: _Multipliers, params: dict) -> jax.
     multiplier = _chosen(args, multipliers, 1, groups=len(w))
     if multiplier is None:
         return None
-    w = w if tuple(w_summed) == (1,) else w.mT
+    if tuple(w_summed) != (1,):
+        w = w.mT
+        multiplier.note_other_use()
     return multiplier.ragged(x, w, sizes, params["preferred_element_type"])
 
 

@@ -38,8 +38,9 @@ class Fp8Linear(Site, nnx.Linear):
         return self.kernel.get_metadata("logical_axes", ())
 
     def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
+        dimensions = (((jnp.ndim(inputs) - 1,), (0,)), ((), ()))
         if self.recipe is None:
-            return super().__call__(inputs, out_sharding)
+            return self._adapted(super().__call__(inputs, out_sharding), inputs, dimensions)
         if inputs.shape[-1:] != (self.in_features,):
             raise UserError(
                 f"This layer takes inputs of shape (..., {self.in_features}), not {inputs.shape}."
@@ -48,7 +49,7 @@ class Fp8Linear(Site, nnx.Linear):
         bias = None if self.bias is None else self.bias[...]
         # The kernel goes to FP8 unpromoted, and its gradient comes back in its own precision.
         inputs, _, bias = self.promote_dtype((inputs, kernel, bias), dtype=self.dtype)
-        dimensions = (((inputs.ndim - 1,), (0,)), ((), ()))
         dtype = self.preferred_element_type
         y = self._dot(inputs, kernel, dimensions, inputs.dtype, dtype, out_sharding)
+        y = self._adapted(y, inputs, dimensions)
         return y if bias is None else y + jnp.expand_dims(bias, range(y.ndim - 1))

@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 from nnx_fp8 import dots, hardware
 from nnx_fp8.activations import ACTIVATIONS, SLOPES, Gated
 from nnx_fp8.errors import UserError
+from nnx_fp8.frozen import Compressed
 from nnx_fp8.layers.linear import Fp8Linear
 from nnx_fp8.recipes import Cast, Recipe, RecipeLike
 
@@ -115,6 +116,8 @@ class Fp8NormMLP(nnx.Module):
                 and all(fuses(product.lhs) for product in layer.recipe.table())
                 and layer.bias is None
                 and layer.observer is None
+                and layer.adapter is None
+                and not isinstance(layer.kernel, Compressed)
                 and layer.preferred_element_type is None
             )
 

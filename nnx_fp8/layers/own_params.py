@@ -4,6 +4,7 @@ Such a module gets a site for each of those Params, in `module.fp8_sites`. It al
 instance of a subclass of its class, whose methods run under `interception.following`.
 """
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterable
@@ -12,8 +13,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax import lax
 
-from nnx_fp8 import grouped
+from nnx_fp8.frozen import Compressed, KernelAxes
 from nnx_fp8.layers import interception
 from nnx_fp8.layers.site import OWN_SITES, Site, common_dtype
 from nnx_fp8.recipes import Role
@@ -31,6 +33,9 @@ class ParamSite(Site):
     in a `lax.ragged_dot`, and None for any other matmul.
     """
 
+    axes: KernelAxes | None = None
+    """The roles of the Param's axes, if only this matmul reads it, and reads it as it is."""
+
     def __init__(self, keys: Keys, stack: tuple[int, ...], groups: int | None, sides: tuple):
         self.keys, self.stack, self.groups = keys, stack, groups
         self.sides = sides  # the numbers of input and output features
@@ -45,22 +50,31 @@ class ParamSite(Site):
 
     def value_in(self, module: nnx.Module) -> jax.Array:
         param = param_at(module, self.keys)
+        if isinstance(param, Compressed):
+            return param[...]
         if not isinstance(param.get_raw_value(), jax.Array):  # A NumPy array cannot be followed.
             param.set_value(jnp.asarray(param.get_value()))
         return param.get_raw_value()
 
     def takes(self, groups: int | None) -> bool:
-        return self.recipe is not None and groups == self.groups
+        return (self.recipe is not None or self.adapter is not None) and groups == self.groups
+
+    def note_other_use(self) -> None:
+        """Only the probes of `convert` need to know."""
 
     def dense(
         self, x: jax.Array, w: jax.Array, dimensions: Any, dtype: Any, out_sharding: Any
     ) -> jax.Array:
-        return self._dot(x, w, dimensions, common_dtype(x, w), dtype, out_sharding)
+        if self.recipe is None:
+            y = lax.dot_general(x, w, dimensions, None, dtype, out_sharding=out_sharding)
+        else:
+            y = self._dot(x, w, dimensions, common_dtype(x, w), dtype, out_sharding)
+        return self._adapted(y, x, dimensions)
 
     def ragged(self, x: jax.Array, w: jax.Array, sizes: jax.Array, dtype: Any) -> jax.Array:
-        matmul = self.matmul(x, w, common_dtype(x, w), dtype)
-        with jax.named_scope(self.scope_name()):
-            return grouped.grouped_dot(x, w, sizes.astype(jnp.int32), matmul, tile=None)
+        matmul = self.matmul(x, w, common_dtype(x, w), dtype) if self.recipe else None
+        y = self._grouped_dot(x, w, sizes.astype(jnp.int32), matmul, None)
+        return y.astype(dtype or common_dtype(x, w))
 
 
 def param_at(module: Any, keys: Keys) -> nnx.Param:
@@ -121,7 +135,11 @@ def _intercepted(name: str, cls: type) -> Callable:
     @functools.wraps(getattr(cls, name), updated=())
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         sites = [*sites_of(self).values(), *vars(self).get(PROBES, ())]
-        with interception.following([(site.value_in(self), [site]) for site in sites]):
+        with contextlib.ExitStack() as stack:
+            for param in (param_at(self, site.keys) for site in sites):
+                if isinstance(param, Compressed):
+                    stack.enter_context(param.pinned())
+            stack.enter_context(interception.following([(s.value_in(self), [s]) for s in sites]))
             return getattr(cls, name)(self, *args, **kwargs)
 
     return method

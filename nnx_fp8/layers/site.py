@@ -9,8 +9,10 @@ from flax import nnx
 from jax import lax
 from jax.typing import DTypeLike
 
-from nnx_fp8 import backends, dots, hardware
+from nnx_fp8 import backends, dots, frozen, grouped, hardware
 from nnx_fp8.errors import UserError, warn_once
+from nnx_fp8.frozen import KernelAxes
+from nnx_fp8.layers.adapter import Adapter
 from nnx_fp8.matmul import Matmul, Records
 from nnx_fp8.quantization import require_real
 from nnx_fp8.recipes import ROLES, Recipe, RecipeLike, Role, Table, resolve
@@ -35,7 +37,7 @@ OWN_SITES = "fp8_sites"
 QWIX_MARK = "qwix_path"
 QWIX_REFUSAL = (
     "Qwix's LoRA and quantization cannot be combined with nnx-fp8. Each takes over the model's "
-    "matmuls, so Qwix's adapters would get no gradient. Use nnx.LoRA beside the FP8 layers, or "
+    "matmuls, so Qwix's adapters would get no gradient. Use fp8.add_lora, or "
     "leave this model out of FP8, as by fp8.convert(model, None)."
 )
 
@@ -47,6 +49,8 @@ class Site(nnx.Module):
     input_meta: Fp8Meta
     kernel_meta: Fp8Meta
     grad_meta: Fp8Meta
+    adapter: Adapter | None = None
+    """What `add_lora` put beside the kernel."""
     narrow_kernel_grad = False
     """Round the kernel's gradient to the compute dtype, like a plain layer. The zoo sets this."""
     # Diagnostics set these two on a copy of a model.
@@ -130,12 +134,32 @@ class Site(nnx.Module):
         dtype: DTypeLike | None,
         out_sharding: Any = None,
     ) -> jax.Array:
+        """`lax.dot_general` in this site's recipe, without the adapter."""
         matmul = self.matmul(x, w, compute_dtype, dtype)
-        contracted, batch = (tuple(tuple(map(int, a)) for a in pair) for pair in dimension_numbers)
+        dimensions = _hashable(dimension_numbers)
+        kernel = self._as_stored(w, KernelAxes.of(w.ndim, dimensions[0][1], dimensions[1][1]))
         with jax.named_scope(self.scope_name()):
             return dots.dot_general(
-                x, w, matmul, dimensions=(contracted, batch), out_sharding=out_sharding
+                x, kernel, matmul, dimensions=dimensions, out_sharding=out_sharding
             )
+
+    def _adapted(self, y: jax.Array, x: jax.Array, numbers: lax.DotDimensionNumbers) -> jax.Array:
+        """Adds the adapter's part, if there is one, to the `dot_general` of `x` and the kernel."""
+        return y if self.adapter is None else self.adapter.add_to(y, x, _hashable(numbers))
+
+    def _grouped_dot(
+        self, x: jax.Array, w: jax.Array, sizes: jax.Array, matmul: Matmul | None, tile: int | None
+    ) -> jax.Array:
+        """`lax.ragged_dot`, with the adapter."""
+        kernel = w if matmul is None else self._as_stored(w, KernelAxes(batch=(-3,)))
+        with jax.named_scope(self.scope_name()):
+            y = grouped.grouped_dot(x, kernel, sizes, matmul, tile=tile)
+        return y if self.adapter is None else self.adapter.add_to_groups(y, x, sizes)
+
+    def _as_stored(self, w: jax.Array, axes: KernelAxes) -> dots.Kernel:
+        """The FP8 values that `w` was read from, if it was. An observer measures real values."""
+        stored = frozen.source_of(w) if self.observer is None else None
+        return stored if stored is not None and stored.axes == axes else w
 
     def scope_name(self) -> str:
         return self.scope + ("fp8_matmul" if self.recipe else "matmul")
@@ -190,6 +214,11 @@ class Site(nnx.Module):
             Record(histories["input"], "frozen").detached() if "input" in histories else None,
             Record(histories["kernel"], "safe").detached() if "kernel" in histories else None,
         )
+
+
+def _hashable(numbers: lax.DotDimensionNumbers) -> dots.Dimensions:
+    summed, batch = ((tuple(map(int, lhs)), tuple(map(int, rhs))) for lhs, rhs in numbers)
+    return summed, batch
 
 
 def common_dtype(x: jax.Array, w: jax.Array) -> DTypeLike:

@@ -70,14 +70,15 @@ class TrainConfig:
 
 @dataclasses.dataclass(frozen=True)
 class OptimizerConfig:
-    """AdamW with warm-up, decay and clipping."""
+    """The optimizer, with warm-up, decay and clipping."""
 
     learning_rate: float = 6e-4
     """The peak learning rate."""
     warmup_steps: int = 100
     """Steps over which the rate rises to its peak."""
-    decay: Literal["cosine", "linear", "constant"] = "cosine"
-    """How the rate then falls until the last step."""
+    decay: Literal["cosine", "linear", "constant", "wsd"] = "cosine"
+    """How the rate then falls until the last step. wsd stays at the peak, and falls in a straight
+    line over the last --decay-fraction of the steps."""
     final_rate_fraction: float = 0.1
     """The rate at the last step, as a fraction of the peak."""
     beta1: float = 0.9
@@ -90,12 +91,18 @@ class OptimizerConfig:
     """Weight decay, on kernels and embeddings only."""
     grad_clip: float = 1.0
     """The largest global norm of the gradient. 0: no clipping."""
+    optimizer: Literal["adamw", "adamw8", "muon"] = "adamw"
+    """adamw8 keeps Adam's moments in 8 bits, and suits --param-dtype bfloat16. muon orthogonalizes
+    the updates of the blocks' kernels, and leaves the other parameters to AdamW."""
+    decay_fraction: float = 0.2
+    """With --decay wsd, the share of the steps over which the rate falls."""
 
     def __post_init__(self) -> None:
         for name, valid, wanted in (
             ("learning_rate", 0 <= self.learning_rate < math.inf, "finite and at least 0"),
             ("warmup_steps", self.warmup_steps >= 0, "at least 0"),
             ("final_rate_fraction", 0 <= self.final_rate_fraction <= 1, "from 0 to 1"),
+            ("decay_fraction", 0 < self.decay_fraction <= 1, "above 0 and at most 1"),
             ("beta1", 0 <= self.beta1 < 1, "at least 0 and below 1"),
             ("beta2", 0 <= self.beta2 < 1, "at least 0 and below 1"),
             ("adam_epsilon", self.adam_epsilon > 0, "positive"),

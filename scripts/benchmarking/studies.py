@@ -18,7 +18,7 @@ from nnx_fp8.recipes import RecipeLike
 from nnx_fp8.scripts.benchmarking import workloads
 from nnx_fp8.scripts.benchmarking.measuring import Row, interleaved
 from nnx_fp8.training.config import OptimizerConfig
-from nnx_fp8.training.optimizer import adamw
+from nnx_fp8.training.optimizer import make_chain
 from nnx_fp8.training.step import make_step, state_arrays
 
 
@@ -158,7 +158,7 @@ def lowered_step(
 
     def build() -> tuple[GPT, nnx.Optimizer]:
         model = GPT(config, recipe, rngs=nnx.Rngs(0))
-        return model, nnx.Optimizer(model, adamw(OptimizerConfig(), 1000), wrt=nnx.Param)
+        return model, nnx.Optimizer(model, make_chain(OptimizerConfig(), 1000), wrt=nnx.Param)
 
     model, optimizer = meshes.abstract(build, mesh)
     sharding = jax.NamedSharding(mesh, jax.P(("data", "fsdp")))

@@ -14,7 +14,7 @@ from nnx_fp8.models import GPT, GPT_PRESETS, VIT_PRESETS, GPTConfig, ViT
 from nnx_fp8.scaling.meta import metas_in
 from nnx_fp8.scripts.benchmarking import peers
 from nnx_fp8.training.config import OptimizerConfig
-from nnx_fp8.training.optimizer import adamw
+from nnx_fp8.training.optimizer import make_chain
 from nnx_fp8.training.step import make_step
 
 BASELINE = "baseline"
@@ -42,7 +42,7 @@ class Workload:
             peers.install(model, contender)
         if not self.optimized:
             return model, None
-        optimizer = nnx.Optimizer(model, adamw(OptimizerConfig(), 1000), wrt=nnx.Param)
+        optimizer = nnx.Optimizer(model, make_chain(OptimizerConfig(), 1000), wrt=nnx.Param)
         return model, peers.Overwriting(optimizer) if contender == "flax" else optimizer
 
     def step(self, contender: str) -> tuple[Callable, Any]:

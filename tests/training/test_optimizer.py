@@ -4,7 +4,7 @@ import optax
 import pytest
 
 from nnx_fp8.training.config import OptimizerConfig
-from nnx_fp8.training.optimizer import adamw, schedule
+from nnx_fp8.training.optimizer import make_chain, schedule
 
 
 @pytest.mark.parametrize(
@@ -36,4 +36,4 @@ def test_it_is_clipped_adamw_that_spares_biases_even_when_they_are_stacked():
             )
         return list(result.values())
 
-    np.testing.assert_allclose(updates(adamw(config, 10)), updates(reference), rtol=1e-6)
+    np.testing.assert_allclose(updates(make_chain(config, 10)), updates(reference), rtol=1e-6)

@@ -1,0 +1,69 @@
+"""A low-rank adapter, which a site adds to its product."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from nnx_fp8 import dots, grouped
+from nnx_fp8.errors import UserError
+from nnx_fp8.frozen import KernelAxes
+from nnx_fp8.scaling.transforms import sharded_like
+from nnx_fp8.sharding import annotate
+
+
+class Adapter(nnx.Module):
+    """(alpha / rank) A B, beside a kernel. A is He-uniform and B is zero, both in float32."""
+
+    def __init__(
+        self, kernel: nnx.Variable, axes: KernelAxes, rank: int, alpha: float, rngs: nnx.Rngs
+    ):
+        *leading, inputs, outputs = axes.matrix_shape(kernel.shape)
+        limit = (6 / inputs) ** 0.5
+        a = jax.random.uniform(rngs.params(), (*leading, inputs, rank), jnp.float32, -limit, limit)
+        self.lora_a = nnx.LoRAParam(a)
+        self.lora_b = nnx.LoRAParam(jnp.zeros((*leading, rank, outputs), jnp.float32))
+        self.axes, self.rank, self.alpha = axes, rank, alpha
+        names = kernel.get_metadata("logical_axes", ())
+        if names and axes[1:] == KernelAxes()[1:]:
+            annotate(self.lora_a, *names[:-1], None)
+            annotate(self.lora_b, *names[:-2], None, names[-1])
+
+    def add_to(self, y: jax.Array, x: jax.Array, dimensions: dots.Dimensions) -> jax.Array:
+        """`y` is the `dot_general` of `x` and the kernel."""
+        (_, summed), (_, batch) = dimensions
+        if KernelAxes.of(sum(map(len, self.axes)), summed, batch) != self.axes:
+            raise UserError(
+                "This call contracts other axes of the kernel than its adapter was made for. "
+                "Leave the layer out of add_lora, with exclude=."
+            )
+        return _add(y, x, *self._factors(), dimensions=dimensions)
+
+    def add_to_groups(self, y: jax.Array, x: jax.Array, sizes: jax.Array) -> jax.Array:
+        """`y` is the `ragged_dot` of `x` and the kernel."""
+        x = x.astype(y.dtype)
+        for factor in self._factors():
+            x = grouped.grouped_dot(x, factor, sizes, None, tile=None)
+        return y + x
+
+    def change(self, shape: tuple[int, ...]) -> jax.Array:
+        """What it adds to a kernel of this shape, in float32."""
+        return self.axes.to_kernel(jnp.matmul(*self._factors(), precision="highest"), shape)
+
+    def _factors(self) -> tuple[jax.Array, jax.Array]:
+        return self.lora_a[...], self.lora_b[...] * (self.alpha / self.rank)
+
+
+@functools.partial(jax.jit, static_argnames="dimensions")
+def _add(
+    y: jax.Array, x: jax.Array, a: jax.Array, b: jax.Array, *, dimensions: dots.Dimensions
+) -> jax.Array:
+    (summed, _), (batch, _) = dimensions
+    free = tuple(axis for axis in range(x.ndim) if axis not in summed + batch)
+
+    def added(y: jax.Array, x: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
+        x = dots.as_matrices(x, batch, free, summed).astype(y.dtype)
+        return y + (x @ a.astype(y.dtype) @ b.astype(y.dtype)).reshape(y.shape)
+
+    return sharded_like(lambda y, *_: y, added, y, x, a, b)

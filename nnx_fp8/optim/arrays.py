@@ -1,0 +1,30 @@
+"""What the optimizer's parts share: rounding without bias, and state that mirrors the weights."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+# 2^32 over the golden ratio. Its multiples, modulo 2^32, spread evenly and never repeat.
+_GOLDEN = 0x9E3779B9
+
+
+def dither(count: jax.Array) -> jax.Array:
+    """A number from 0 to 1 for each step. `floor(x + dither)` equals `x` on average over steps.
+
+    Rounding to nearest would lose every change of less than half a unit, however often it is made.
+    """
+    return ((count.astype(jnp.uint32) * jnp.uint32(_GOLDEN)) >> 20).astype(jnp.float32) / 2**12
+
+
+def nothing_like(param: jax.Array) -> jax.Array:
+    """The state of a parameter that needs none. It has the rank that sharding metadata expects."""
+    return jnp.zeros((0,) * max(jnp.ndim(param), 1), jnp.float32)
+
+
+def map_to_trees(f: Callable[..., tuple], count: int, first: Any, *rest: Any) -> list[Any]:
+    """`jax.tree.map` for a function with `count` results, which gives a tree for each."""
+    leaves, structure = jax.tree.flatten(first)
+    results = list(map(f, leaves, *map(structure.flatten_up_to, rest)))
+    return [structure.unflatten(result[i] for result in results) for i in range(count)]

@@ -1,0 +1,165 @@
+"""Kernels stored in FP8, and adapters, on every kind of layer."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import oracle
+import pytest
+from flax import nnx
+from fp8_helpers import linear
+from oracle import assert_same, normal
+
+import nnx_fp8 as fp8
+from nnx_fp8 import jaxprs
+from nnx_fp8.errors import warn_once
+
+
+class ByHand(nnx.Module):
+    def __init__(self):
+        self.w, self.flipped = nnx.Param(normal(5, 2, 8, 4) / 3), nnx.Param(normal(6, 8, 8) / 3)
+
+    def __call__(self, x):
+        return jnp.einsum("bd,hdk->bhk", x, self.w[...]).reshape(x.shape) @ self.flipped[...].T
+
+
+class Everything(nnx.Module):
+    def __init__(self):
+        rngs = nnx.Rngs(0)
+        self.norm = nnx.LayerNorm(8, rngs=rngs)
+        self.general = nnx.LinearGeneral(8, (2, 4), rngs=rngs)
+        self.einsum = nnx.Einsum("...hk,khd->...d", (4, 2, 8), rngs=rngs)
+        self.experts = fp8.Fp8GroupedLinear(2, 8, 8, recipe=None, rngs=rngs)
+        self.stack = nnx.vmap(lambda key: nnx.Linear(8, 8, rngs=nnx.Rngs(key)))(
+            jax.random.split(rngs(), 2)
+        )
+        self.mlp = fp8.Fp8NormMLP(
+            8, 16, activation="silu", gated=True, use_bias=False, recipe=None, rngs=rngs
+        )
+
+    def __call__(self, x):
+        x = self.experts(self.einsum(self.general(self.norm(x))), np.array([4, 2]))
+        return self.mlp(jax.lax.scan(lambda x, layer: (layer(x), None), x, self.stack)[0])
+
+
+X = normal(0, 6, 8)
+call = nnx.jit(lambda model: model(X))
+
+
+def nudge_adapters(model):
+    for i, (_, param) in enumerate(nnx.to_flat_state(nnx.state(model, nnx.LoRAParam))):
+        param[...] += 0.1 * normal(i, *param.shape)
+
+
+@pytest.mark.parametrize("recipe", oracle.RECIPES)
+def test_a_compressed_layer_multiplies_by_its_stored_values(recipe):
+    x, w, dy = normal(0, 5, 256), normal(1, 256, 136), normal(2, 5, 136)
+    layer = nnx.Linear(256, 136, use_bias=False, rngs=nnx.Rngs(0))
+    layer.kernel[...] = w
+    fp8.compress(layer, recipe)
+    assert sum(a.nbytes for a in jax.tree.leaves(layer.kernel)) <= 0.52 * 2 * w.size
+    assert not nnx.state(layer, nnx.Param)
+    stored = oracle.quantized(w, recipe, "kernel", 0)
+    assert_same(layer.kernel[...], stored)
+
+    step = fp8.grad(lambda m, x: ((y := m(x)).ravel() @ dy.ravel(), y), argnums=1, has_aux=True)
+    dx, y = nnx.jit(step)(layer, x)
+    assert_same(y, oracle.linear(x, w, dy, recipe)[0])
+    assert_same(dx, oracle.linear(x, stored, dy, recipe)[1])
+    assert fp8.is_warm(layer)
+    fp8.convert(layer, None)
+    assert_same(layer(x), x.astype("f8") @ stored)
+
+
+def test_stored_scales_are_never_chosen_again():
+    layer = linear(normal(0, 8, 8), "rowwise")
+    fp8.compress(layer, "rowwise")
+    stored = layer.kernel.get_value()
+    scales = stored.scale * 1.3  # No power of two, so the recipe would round the values again.
+    layer.kernel.set_value(jax.tree.unflatten(jax.tree.structure(stored), [stored.data, scales]))
+    rounded_x = oracle.quantized(X, "rowwise", "input", 1)
+    assert_same(layer(X), rounded_x @ (np.asarray(stored.data, "f8") * np.asarray(scales)))
+    with pytest.raises(fp8.UserError, match="already compressed"):
+        fp8.compress(layer, "block")
+
+
+def test_compressing_every_kind_of_layer_equals_converting_it_and_exports():
+    converted, compressed = Everything(), Everything()
+    fp8.convert(converted, "current")
+    assert len(fp8.compress(compressed, "current")) == 6
+    expected = call(converted)
+    assert_same(call(compressed), expected, db=90)
+    arrays, structure = jax.tree.flatten(compressed)
+    exported = jax.export.export(jax.jit(lambda a: jax.tree.unflatten(structure, a)(X)))(arrays)
+    assert_same(exported.call(arrays), expected, db=90)
+
+
+@pytest.mark.parametrize("kind", ["plain", "delayed", "compressed"])
+def test_adapters_start_neutral_train_alone_and_merge(kind):
+    model = Everything()
+    if kind != "plain":
+        (fp8.compress if kind == "compressed" else fp8.convert)(model, "delayed")
+    before = call(model)
+    assert len(fp8.add_lora(model, 2, alpha=6, rngs=nnx.Rngs(1))) == 6
+    assert_same(call(model), before, db=120)
+
+    optimizer = nnx.Optimizer(model, optax.adamw(0.1, weight_decay=0.5), wrt=nnx.Param)
+    others = nnx.Not((nnx.LoRAParam, fp8.Fp8Meta))
+    frozen = jax.tree.leaves(nnx.state(model, others))
+    nnx.jit(lambda m, o: o.update(m, fp8.grad(lambda m: (m(X) ** 2).sum())(m)))(model, optimizer)
+    assert all(map(np.array_equal, frozen, jax.tree.leaves(nnx.state(model, others))))
+    assert all(a.any() for a in jax.tree.leaves(nnx.state(model, nnx.LoRAParam)))
+
+    fp8.convert(model, None)
+    adapted = call(model)
+    assert oracle.decibels(adapted, before) < 10
+    fp8.merge_lora(model)
+    assert_same(call(model), adapted, db=100)
+    assert jax.tree.structure(nnx.state(model)) == jax.tree.structure(nnx.state(Everything()))
+
+
+def test_an_adapter_is_alpha_over_rank_times_a_b_and_its_kernel_gets_no_product():
+    w = normal(1, 8, 12)
+    layer = linear(w, "current")
+    fp8.add_lora(layer, 2, alpha=6, rngs=nnx.Rngs(0))
+    nudge_adapters(layer)
+    a, b = (np.asarray(p[...], "f8") for p in (layer.adapter.lora_a, layer.adapter.lora_b))
+    assert_same(layer(X), oracle.linear(X, w, normal(2, 6, 12), "current")[0] + 3 * X @ a @ b)
+    traced = jax.make_jaxpr(fp8.grad(lambda m, x: m(x).sum(), argnums=(0, 1)))(layer, X)
+    scopes = " ".join(dot.scope for dot in jaxprs.dots_in(traced.jaxpr))
+    assert "fp8_input_grad" in scopes and "fp8_kernel_grad" not in scopes
+
+
+@pytest.mark.parametrize("compressed", [False, True])
+def test_a_modules_own_param_takes_an_adapter_where_it_is_read_as_it_is(compressed):
+    model = ByHand()
+    fp8.convert(model, "current", trace=lambda model: model(X))
+    before = call(model)
+    if compressed:
+        fp8.compress(model, "current", include="w")
+    with pytest.warns(fp8.Fp8Warning, match="flipped"):
+        warn_once.cache_clear()
+        assert fp8.add_lora(model, 2, rngs=nnx.Rngs(0)) == ["w"]
+    assert_same(call(model), before)
+    nudge_adapters(model)
+    fp8.convert(model, None)
+    adapted = call(model)
+    fp8.merge_lora(model)
+    assert type(model) is ByHand and oracle.decibels(adapted, before) < 20
+    assert_same(call(model), adapted)
+
+
+def test_mistakes_are_refused_before_anything_changes():
+    model = nnx.Sequential(*(nnx.Linear(8, 8, rngs=nnx.Rngs(i)) for i in range(2)))
+    with pytest.raises(fp8.UserError, match="no adapter"):
+        fp8.merge_lora(model)
+    with pytest.raises(fp8.UserError, match="rank must be"):
+        fp8.add_lora(model, 0, rngs=nnx.Rngs(0))
+    with pytest.raises(fp8.UserError, match="matches no Param"):
+        fp8.add_lora(model, 2, trainable="head", rngs=nnx.Rngs(0))
+    with pytest.raises(fp8.UserError, match="8-bit recipe"):
+        fp8.compress(model, None)
+    model.layers[1].kernel = model.layers[0].kernel
+    with pytest.raises(fp8.UserError, match="tied"):
+        fp8.add_lora(model, 2, rngs=nnx.Rngs(0))
+    assert len(nnx.to_flat_state(nnx.state(model, nnx.Param))) == 3
