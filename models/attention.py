@@ -1,4 +1,4 @@
-"""Self-attention: grouped queries, rotary positions and a cache for generation."""
+"""The arithmetic of attention: which keys a query sees, rotary positions, and the cache."""
 
 import functools
 from typing import NamedTuple, Self
@@ -6,29 +6,22 @@ from typing import NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 
-import nnx_fp8 as fp8
 from nnx_fp8 import hardware
-from nnx_fp8.models.config import GPTConfig, TransformerConfig
-from nnx_fp8.models.layers import (
-    annotate_linear,
-    dropout,
-    logits_einsum,
-    narrow_kernel_grads,
-    normal,
-    residual_init,
-)
-from nnx_fp8.recipes import Recipe
+from nnx_fp8.models.config import GPTConfig
+from nnx_fp8.models.layers import dropout, logits_einsum
 from nnx_fp8.sharding import constrain, splits
 
 
 class Positions(NamedTuple):
-    """Where a run of tokens lies in its sequence."""
+    """Where a run of tokens lies in its sequences. A `batch` of 1 stands for all rows."""
 
     start: int | jax.Array = 0
+    """The place of the first token in the cache: one for all rows, or `[batch]`."""
     angles: jax.Array | None = None
-    """Rotary angles, `[tokens, head_size / 2]`."""
+    """Rotary angles, `[batch, tokens, head_size / 2]`."""
+    reach: jax.Array | None = None
+    """How many tokens each one sees, counting back from itself: `[batch, tokens]`. None: all."""
 
 
 class KVCache(NamedTuple):
@@ -38,62 +31,49 @@ class KVCache(NamedTuple):
     values: jax.Array
 
     def write(self, keys: jax.Array, values: jax.Array, start: int | jax.Array) -> Self:
+        write = jax.vmap(functools.partial(jax.lax.dynamic_update_slice_in_dim, axis=1))
+        starts = jnp.broadcast_to(start, len(keys))
         return self._replace(
-            keys=jax.lax.dynamic_update_slice_in_dim(self.keys, keys, start, axis=2),
-            values=jax.lax.dynamic_update_slice_in_dim(self.values, values, start, axis=2),
+            keys=write(self.keys, keys, starts), values=write(self.values, values, starts)
         )
 
 
-class Attention(nnx.Module):
-    """Self-attention with FP8 projections. Scores and softmax stay out of FP8.
+def attend(
+    qkv: tuple[jax.Array, ...],
+    positions: Positions,
+    cache: KVCache | None,
+    *,
+    causal: bool,
+    scale: float,
+    rate: float,
+    key: jax.Array | None,
+) -> tuple[jax.Array, KVCache | None]:
+    """Attention on three of `[batch, tokens, heads, head_size]`, with dropout at `rate`."""
+    q, k, v = qkv
+    if cache is None and not rate and positions.reach is None and _cudnn_fits(k):
+        return _attend_with_cudnn(q, k, v, causal, scale), None
+    q, k, v = (a.swapaxes(1, 2) for a in (q, k, v))
+    if cache is not None:
+        k, v = cache = cache.write(k, v, positions.start)
+    batch, heads, tokens, size = q.shape
+    group = heads // k.shape[1]
+    # The queries that share a key head become more rows of one matmul.
+    rows = q.reshape(batch, k.shape[1], group * tokens, size)
+    scores = logits_einsum("bhqd,bhkd->bhqk", rows, k) * scale
+    if causal:
+        visible = jnp.tile(_visible(positions, tokens, k.shape[2]), (1, group, 1))
+        scores = jnp.where(visible[:, None], scores, -jnp.inf)
+    weights = dropout(jax.nn.softmax(scores).astype(v.dtype), rate, key)
+    return (weights @ v).reshape(q.shape).swapaxes(1, 2), cache
 
-    Queries, keys and values come from one layer, so their input is quantized and kept once.
-    Its columns are `[kv_heads, queries of that head + key + value, head_size]`, so that an even
-    split of the columns gives each device whole heads.
-    """
 
-    def __init__(
-        self, config: TransformerConfig, *, causal: bool, recipe: Recipe | None, rngs: nnx.Rngs
-    ):
-        self.config = config
-        self.causal = causal
-        columns = (config.heads + 2 * config.num_kv_heads) * config.head_size
-        common = {"use_bias": config.bias, "dtype": jnp.dtype(config.dtype), "rngs": rngs}
-        self.qkv = fp8.Fp8Linear(
-            config.width, columns, recipe=recipe, kernel_init=normal(config.init_std), **common
-        )
-        self.out = fp8.Fp8Linear(
-            config.width, config.width, recipe=recipe, kernel_init=residual_init(config), **common
-        )
-        annotate_linear(self.qkv, "embed", "heads")
-        annotate_linear(self.out, "heads", "embed")
-        narrow_kernel_grads(self.qkv, self.out)
-
-    def __call__(
-        self, x: jax.Array, positions: Positions, cache: KVCache | None, key: jax.Array | None
-    ) -> tuple[jax.Array, KVCache | None]:
-        """Maps `[batch, tokens, width]` to the same, and adds the tokens to the cache."""
-        q, k, v = self._project(x)
-        if positions.angles is not None:
-            q, k = rotate(q, positions.angles), rotate(k, positions.angles)
-        rate = 0.0 if key is None else self.config.attention_dropout
-        if cache is None and not rate and _cudnn_fits(k):
-            y = _attend_with_cudnn(q, k, v, self.causal)
-        else:
-            q, k, v = (a.swapaxes(1, 2) for a in (q, k, v))
-            if cache is not None:
-                k, v = cache = cache.write(k, v, positions.start)
-            y = _attend(q, k, v, positions.start if self.causal else None, rate, key).swapaxes(1, 2)
-        return self.out(constrain(y.reshape(x.shape), "batch", None, "heads")), cache
-
-    def _project(self, x: jax.Array) -> tuple[jax.Array, ...]:
-        """Queries, keys and values, each `[batch, tokens, its heads, head_size]`."""
-        config = self.config
-        group = config.heads // config.num_kv_heads
-        qkv = constrain(self.qkv(x), "batch", None, "heads")
-        qkv = qkv.reshape(*x.shape[:2], config.num_kv_heads, group + 2, config.head_size)
-        parts = jnp.split(qkv, [group, group + 1], axis=3)
-        return tuple(jax.lax.collapse(part, 2, 4) for part in parts)
+def _visible(positions: Positions, queries: int, keys: int) -> jax.Array:
+    """Whether each query may see each key: `[batch or 1, queries, keys]`."""
+    own_place = jnp.reshape(positions.start, (-1, 1, 1)) + jnp.arange(queries)[None, :, None]
+    distance = own_place - jnp.arange(keys)[None, None]
+    if positions.reach is None:
+        return distance >= 0
+    return (distance >= 0) & (distance < positions.reach[..., None])
 
 
 def _cudnn_fits(keys: jax.Array) -> bool:
@@ -107,7 +87,9 @@ def _cudnn_fits(keys: jax.Array) -> bool:
     )
 
 
-def _attend_with_cudnn(q: jax.Array, k: jax.Array, v: jax.Array, causal: bool) -> jax.Array:
+def _attend_with_cudnn(
+    q: jax.Array, k: jax.Array, v: jax.Array, causal: bool, scale: float | None = None
+) -> jax.Array:
     """Attention on `[batch, tokens, heads, head_size]`, which never holds all the scores.
 
     JAX refuses the gradient for an odd number of tokens, such as a ViT's 197, so one is added. That
@@ -115,7 +97,7 @@ def _attend_with_cudnn(q: jax.Array, k: jax.Array, v: jax.Array, causal: bool) -
     """
     batch, tokens = q.shape[:2]
     attend = functools.partial(
-        jax.nn.dot_product_attention, is_causal=causal, implementation="cudnn"
+        jax.nn.dot_product_attention, scale=scale, is_causal=causal, implementation="cudnn"
     )
     if tokens % 2 == 0:
         return attend(q, k, v)
@@ -133,41 +115,22 @@ def _attend_with_cudnn(q: jax.Array, k: jax.Array, v: jax.Array, causal: bool) -
     return y[:, :tokens]
 
 
-def _attend(
-    q: jax.Array,
-    k: jax.Array,
-    v: jax.Array,
-    causal_start: int | jax.Array | None,
-    rate: float,
-    key: jax.Array | None,
-) -> jax.Array:
-    """Attention on `[batch, heads, tokens, head_size]`, with the dropout that JAX's lacks.
-
-    If causal, query `i` sees the keys up to `causal_start + i`.
-    """
-    batch, heads, tokens, size = q.shape
-    # The queries that share a key head become more rows of one matmul.
-    rows = q.reshape(batch, k.shape[1], heads // k.shape[1] * tokens, size)
-    scores = logits_einsum("bhqd,bhkd->bhqk", rows, k) * size**-0.5
-    if causal_start is not None:
-        last_seen = causal_start + jnp.arange(rows.shape[2]) % tokens
-        scores = jnp.where(jnp.arange(k.shape[2]) <= last_seen[:, None], scores, -jnp.inf)
-    weights = dropout(jax.nn.softmax(scores).astype(v.dtype), rate, key)
-    return (weights @ v).reshape(q.shape)
-
-
-def rotary_frequencies(config: GPTConfig) -> np.ndarray:
+def rotary_frequencies(config: GPTConfig, *, windowed: bool = False) -> np.ndarray:
     """Radians per position for each pair of a head's features."""
-    frequencies = config.rope_base ** -(np.arange(0, config.head_size, 2) / config.head_size)
-    # Pairs that turn at most once in the original context are slowed by the whole factor, those
-    # that turn four times or more not at all, and the ones between by a blend.
-    turns = config.rope_context * frequencies / (2 * np.pi)
-    return (frequencies * np.interp(turns, [1, 4], [1 / config.rope_stretch, 1])).astype(np.float32)
+    own_base = config.window_rope_base if windowed else None
+    exponents = np.arange(0, config.head_size, 2) / config.head_size
+    frequencies = (own_base or config.rope_base) ** -exponents
+    if own_base is None:
+        # Llama 3 slows pairs that turn at most once in the original context by the whole factor,
+        # those that turn four times or more not at all, and the ones between by a blend.
+        turns = config.rope_context * frequencies / (2 * np.pi) * (config.rope_scaling == "llama3")
+        frequencies *= np.interp(turns, [1, 4], [1 / config.rope_stretch, 1])
+    return frequencies.astype(np.float32)
 
 
 def rotate(x: jax.Array, angles: jax.Array) -> jax.Array:
     """Turns feature `i` with feature `i + head_size / 2`, the pairing of Hugging Face's Llama."""
-    cos, sin = jnp.cos(angles)[:, None], jnp.sin(angles)[:, None]
+    cos, sin = jnp.cos(angles)[..., None, :], jnp.sin(angles)[..., None, :]
     first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
     turned = jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
     return turned.astype(x.dtype)

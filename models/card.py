@@ -1,15 +1,21 @@
 """A model's description, which checkpoints store so that it can be built again from them alone."""
 
 import dataclasses
-from collections.abc import Mapping
+import glob
+import json
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from flax import nnx
 
+from nnx_fp8 import compression, lora
 from nnx_fp8.conversion import convert, fp8_part, matmul_layers
+from nnx_fp8.conversion.kernels import chosen_kernels
+from nnx_fp8.frozen import Compressed
 from nnx_fp8.layers.own_params import ParamSite
+from nnx_fp8.layers.site import path_name
 from nnx_fp8.models.config import GPTConfig, TransformerConfig, ViTConfig
-from nnx_fp8.recipes import RECIPES, Recipe
+from nnx_fp8.recipes import RECIPES, Cast, Recipe
 
 CONFIGS: dict[str, type[TransformerConfig]] = {"gpt": GPTConfig, "vit": ViTConfig}
 
@@ -21,6 +27,13 @@ class Card:
     """That of the first layer that is in FP8, and of every layer not named below."""
     other_recipes: Mapping[str, Recipe | None]
     """The layers that have another recipe or none, by path."""
+    compressed: Mapping[str, Cast] = dataclasses.field(default_factory=dict)
+    """The layers whose kernels are stored in FP8, and how."""
+    adapters: Mapping[str, tuple[int, float]] = dataclasses.field(default_factory=dict)
+    """The rank and the alpha of each layer's adapter."""
+    trainable: Sequence[str] = ()
+    """The Params that train beside the adapters."""
+    origin: str = ""
 
     @classmethod
     def of(cls, model: Any) -> "Card":
@@ -30,13 +43,26 @@ class Card:
         recipes = {path: part.recipe for path, part in built.items()}
         first = next((recipe for recipe in recipes.values() if recipe is not None), None)
         others = {path: recipe for path, recipe in recipes.items() if recipe != first}
-        return cls(model.config, first, others)
+        kernels = {path: getattr(part, "kernel", None) for path, part in built.items()}
+        compressed = {path: k.cast for path, k in kernels.items() if isinstance(k, Compressed)}
+        adapters = {path: (a.rank, a.alpha) for path, a in lora.adapters_in(model).items()}
+        params = nnx.to_flat_state(nnx.state(model, nnx.All(nnx.Param, nnx.Not(nnx.LoRAParam))))
+        trainable = tuple(path_name(path) for path, _ in params if adapters)
+        return cls(model.config, first, others, compressed, adapters, trainable, model.origin)
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "Card":
         """A field that `stored` lacks takes its default. An unknown one is a TypeError."""
         others = {path: _recipe(fields) for path, fields in stored.get("other_recipes", {}).items()}
-        return cls(CONFIGS[stored["type"]](**stored["config"]), _recipe(stored["recipe"]), others)
+        return cls(
+            CONFIGS[stored["type"]](**stored["config"]),
+            _recipe(stored["recipe"]),
+            others,
+            {path: _cast(fields) for path, fields in stored.get("compressed", {}).items()},
+            {path: (rank, alpha) for path, (rank, alpha) in stored.get("adapters", {}).items()},
+            tuple(stored.get("trainable", ())),
+            json.dumps(stored["origin"]) if stored.get("origin") else "",
+        )
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -44,13 +70,29 @@ class Card:
             "config": dataclasses.asdict(self.config),
             "recipe": _fields(self.recipe),
             "other_recipes": {path: _fields(recipe) for path, recipe in self.other_recipes.items()},
+            "compressed": {path: cast._asdict() for path, cast in self.compressed.items()},
+            "adapters": dict(self.adapters),
+            "trainable": self.trainable,
+            "origin": json.loads(self.origin or "{}"),
         }
 
-    def mix(self, model: nnx.Module) -> None:
-        """Gives the other recipes to their layers, in a model that was built with `recipe`."""
-        for recipe in dict.fromkeys(self.other_recipes.values()):
-            paths = [path for path, own in self.other_recipes.items() if own == recipe]
-            convert(model, recipe, include=paths)
+    def apply(self, model: Any, rngs: nnx.Rngs) -> None:
+        """Gives all that it describes to a model that was built with `config` and `recipe`."""
+        wanted = dict.fromkeys(Card.of(model).other_recipes, self.recipe) | {**self.other_recipes}
+        for recipe in dict.fromkeys(wanted.values()):
+            convert(model, recipe, include=[path for path, own in wanted.items() if own == recipe])
+        for path, kernel in chosen_kernels(model, None, None).items() if self.compressed else ():
+            if path in self.compressed:
+                compression.store(kernel, self.compressed[path])
+        for rank, alpha in dict.fromkeys(self.adapters.values()):
+            paths = [path for path, own in self.adapters.items() if own == (rank, alpha)]
+            spared = [glob.escape(path) for path in self.trainable]
+            lora.add_lora(model, rank, alpha=alpha, include=paths, trainable=spared, rngs=rngs)
+        model.origin = self.origin
+
+
+def _cast(fields: Mapping[str, Any]) -> Cast:
+    return Cast(**fields)._replace(block=tuple(fields["block"]))
 
 
 def _fields(recipe: Recipe | None) -> dict[str, Any] | None:

@@ -2,12 +2,18 @@
 
 import dataclasses
 import typing
-from typing import Literal
+from typing import Any, Literal, Self
 
 from nnx_fp8.errors import UserError
 
 # The embedding's rows are padded to a multiple of this, for aligned matmuls and even shards.
 VOCAB_MULTIPLE = 64
+
+_EXPERT_FIELDS = ("experts_per_token", "expert_weights", "dense_layers", "dense_hidden")
+_TRAINING_FIELDS = {
+    *("dtype", "param_dtype", "plain_blocks", "scan_layers", "remat"),
+    *("dropout", "attention_dropout", "init_std", "balance_weight"),
+}
 
 ExportFormat = Literal["float32", "bfloat16", "fp8"]
 
@@ -24,15 +30,22 @@ class TransformerConfig:
     layers: int = 4
     """Number of blocks."""
     heads: int = 4
-    """Attention heads. They must divide the width."""
+    """Attention heads. Without --head-dim, they must divide the width."""
     kv_heads: int | None = None
     """Key and value heads, for grouped-query attention. None: one for each head."""
     width: int = 128
     """Features of the residual stream."""
+    head_dim: int | None = None
+    """Features of each head. None: width / heads."""
     hidden: int | None = None
     """Features inside the MLP, or inside each expert. None: four times the width."""
-    norm: Literal["layernorm", "rmsnorm"] = "layernorm"
-    """The normalization before attention, the MLP and the head."""
+    norm: Literal["layernorm", "rmsnorm", "rmsnorm_offset"] = "layernorm"
+    """The normalization before attention, the MLP and the head. rmsnorm_offset multiplies by one
+    plus its weight, as in Gemma."""
+    qk_norm: bool = False
+    """Normalize each head's queries and keys too."""
+    post_norms: bool = False
+    """Normalize the outputs of attention and the MLP too, before they join the residual stream."""
     norm_epsilon: float = 1e-5
     """Added to the variance in every norm."""
     activation: Literal["gelu", "gelu_tanh", "silu", "relu"] = "gelu_tanh"
@@ -41,10 +54,20 @@ class TransformerConfig:
     """Gate the MLP. With silu, this is SwiGLU."""
     bias: bool = True
     """Give the blocks' linear layers a bias."""
+    attention_bias: Literal["same", "none", "qkv", "all"] = "same"
+    """Which of attention's layers have a bias. same: all or none, as --bias says."""
+    score_size: float | None = None
+    """Attention scores are divided by the root of this. None: the size of a head."""
     experts: int = 0
     """Experts in each block. 0: a plain MLP."""
     experts_per_token: int = 2
     """Experts that each token is sent to."""
+    expert_weights: Literal["auto", "normalized", "raw"] = "auto"
+    """Whether the chosen experts' probabilities are scaled to add up to 1. auto: if several."""
+    dense_layers: tuple[int, ...] = ()
+    """The blocks that have a plain MLP in place of experts, counted from 0."""
+    dense_hidden: int | None = None
+    """Features inside the MLPs of --dense-layers. None: as inside an expert."""
     balance_weight: float = 0.01
     """Weight of the loss that spreads tokens evenly over the experts."""
     dropout: float = 0.0
@@ -54,18 +77,32 @@ class TransformerConfig:
     init_std: float = 0.02
     """Standard deviation of the initial weights."""
     dtype: Literal["float32", "bfloat16"] = "float32"
-    """The dtype of activations. Parameters are always float32."""
+    """The dtype of activations."""
+    param_dtype: Literal["float32", "bfloat16"] = "float32"
+    """The dtype of parameters and their gradients. Train bfloat16 ones with --optimizer adamw8."""
+    plain_blocks: int | None = None
+    """How many of the last blocks are not quantized. None: none, but with nvfp4 15% of them."""
     scan_layers: bool = False
     """Stack the blocks and loop over them, so that compile time does not grow with depth."""
     remat: Literal["none", "full", "save-fp8"] = "none"
     """Recompute each block in the backward pass: never, wholly, or all but its FP8 operands."""
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "dtype", dtype_name(self.dtype))
+        for name in ("dtype", "param_dtype"):
+            object.__setattr__(self, name, dtype_name(getattr(self, name)))
+        self._check_block_numbers("dense_layers")
         self._check_choices()
         self._check_positive("layers", "heads", "kv_heads", "width", "hidden", "experts_per_token")
-        self._check_positive("norm_epsilon", "init_std")
-        self._check_divides("heads", "width")
+        self._check_positive("norm_epsilon", "init_std", "head_dim", "score_size", "dense_hidden")
+        if self.head_dim is None:
+            self._check_divides("heads", "width")
+        if not 0 <= (self.plain_blocks or 0) <= self.layers:
+            raise UserError(f"plain_blocks must be 0 to {self.layers}, not {self.plain_blocks}.")
+        if self.scan_layers and not self.can_scan:
+            raise UserError(
+                "scan_layers needs blocks of one shape, and dense_layers gives some of them no "
+                "experts. Leave scan_layers off."
+            )
         if self.kv_heads is not None:
             self._check_divides("kv_heads", "heads")
         if self.experts and self.experts < self.experts_per_token:
@@ -79,7 +116,7 @@ class TransformerConfig:
 
     @property
     def head_size(self) -> int:
-        return self.width // self.heads
+        return self.head_dim or self.width // self.heads
 
     @property
     def num_kv_heads(self) -> int:
@@ -88,6 +125,62 @@ class TransformerConfig:
     @property
     def hidden_size(self) -> int:
         return self.hidden or 4 * self.width
+
+    @property
+    def can_scan(self) -> bool:
+        return not (self.experts and self.dense_layers)
+
+    @property
+    def biased_attention(self) -> str:
+        """`attention_bias`, with "same" spelled out."""
+        same = "all" if self.bias else "none"
+        return same if self.attention_bias == "same" else self.attention_bias
+
+    @property
+    def normalizes_experts(self) -> bool:
+        if self.expert_weights == "auto":  # A lone weight would be 1, and teach the router nothing.
+            return self.experts_per_token > 1
+        return self.expert_weights == "normalized"
+
+    def flops_per_token(self, keys: float, *, frozen: bool = False) -> float:
+        """Of the blocks' matmuls, forward and backward, for a token that sees so many keys.
+
+        Recomputation does not count. `frozen` kernels have two products in place of three.
+        """
+        kernels = 0
+        for block in map(self.block, range(self.layers)):
+            mlp = (2 + block.gated) * block.hidden_size
+            mlp = mlp * block.experts_per_token + block.experts if block.experts else mlp
+            kernels += self.width * (2 * (self.heads + self.num_kv_heads) * self.head_size + mlp)
+        attention = 2 * self.layers * self.heads * self.head_size * keys
+        return (4 if frozen else 6) * kernels + 6 * attention
+
+    def block(self, number: int) -> Self:
+        """The config that one block is built from."""
+        if number not in self.dense_layers:
+            return self
+        return dataclasses.replace(self, experts=0, hidden=self.dense_hidden or self.hidden)
+
+    def computation(self) -> dict[str, Any]:
+        """The fields that decide what stored weights compute, each spelled in only one way."""
+        fields = dataclasses.asdict(self) | {
+            "hidden": self.hidden_size,
+            "kv_heads": self.num_kv_heads,
+            "head_dim": self.head_size,
+            "score_size": self.score_size or self.head_size,
+            "attention_bias": self.biased_attention,
+            "expert_weights": "normalized" if self.normalizes_experts else "raw",
+            "dense_hidden": self.block(min(self.dense_layers, default=0)).hidden_size,
+        }
+        if not self.experts:
+            fields |= dict.fromkeys(_EXPERT_FIELDS)
+        return {name: value for name, value in fields.items() if name not in _TRAINING_FIELDS}
+
+    def _check_block_numbers(self, name: str) -> None:
+        numbers = tuple(sorted(set(getattr(self, name))))  # JSON gives a list.
+        object.__setattr__(self, name, numbers)
+        if not set(numbers) <= set(range(self.layers)):
+            raise UserError(f"{name} must be from 0 to {self.layers - 1}, not {numbers}.")
 
     def _check_choices(self) -> None:
         for field in dataclasses.fields(self):
@@ -110,12 +203,14 @@ class TransformerConfig:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GPTConfig(TransformerConfig):
-    """A decoder-only language model: GPT-2 by default, and the Llama family by its options."""
+    """A decoder-only language model: GPT-2 by default, and the later families by its options."""
 
     vocab_size: int = 256
     """Number of token ids."""
     context: int = 64
-    """The longest sequence, in tokens."""
+    """The length of a training sequence, in tokens."""
+    max_context: int | None = None
+    """The longest sequence that the model takes, where that is more. --init-from sets it."""
     positions: Literal["learned", "rotary"] = "learned"
     """How tokens are told their position."""
     rope_base: float = 10_000.0
@@ -124,17 +219,61 @@ class GPTConfig(TransformerConfig):
     """Stretch the long rotary wavelengths by this factor, as Llama 3.1 does."""
     rope_context: int = 8192
     """The context before stretching. Wavelengths under a quarter of it are left alone."""
+    rope_scaling: Literal["llama3", "linear"] = "llama3"
+    """linear stretches all wavelengths alike."""
+    window: int | None = None
+    """A token sees only so many tokens, itself included. None: all before it."""
+    global_layers: tuple[int, ...] = ()
+    """The blocks that ignore --window, counted from 0."""
+    window_rope_base: float | None = None
+    """The windowed blocks' own rotary base, which is never stretched. None: as the others."""
+    scale_embeddings: bool = False
+    """Multiply the token embeddings by the root of the width."""
     tie_head: bool = True
     """Use the token embedding as the output layer."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._check_positive("vocab_size", "context", "rope_base", "rope_stretch", "rope_context")
+        self._check_positive("max_context", "window", "window_rope_base")
+        self._check_block_numbers("global_layers")
         if self.positions == "rotary" and self.head_size % 2:
             raise UserError(
-                f"Rotary positions turn features in pairs, but width / heads is {self.head_size}. "
+                f"Rotary positions turn features in pairs, but a head has {self.head_size}. "
                 "Make it even."
             )
+
+    @property
+    def longest(self) -> int:
+        """The most tokens that the model takes at once."""
+        return max(self.context, self.max_context or 0)
+
+    @property
+    def windowed(self) -> tuple[bool, ...]:
+        """For each block, whether it sees only the window."""
+        return tuple(bool(self.window) and i not in self.global_layers for i in range(self.layers))
+
+    def computation(self) -> dict[str, Any]:
+        fields = super().computation() | {"context": self.longest, "max_context": None}
+        if not any(self.windowed):
+            fields |= dict.fromkeys(("window", "global_layers", "window_rope_base"))
+        if self.positions != "rotary":
+            fields |= dict.fromkeys(name for name in fields if "rope_" in name)
+        elif self.rope_stretch == 1:
+            fields |= {"rope_scaling": None, "rope_context": None}
+        elif self.rope_scaling == "linear":
+            fields["rope_context"] = None
+        return fields
+
+    def flops_per_example(self, *, frozen: bool = False) -> float:
+        """A token sees half of the context on average, or its window."""
+        window = min(self.window or self.context, self.context)
+        seen = [
+            window * (1 - window / self.context / 2) if w else self.context / 2
+            for w in self.windowed
+        ]
+        head = (4 if frozen else 6) * self.width * self.vocab_size
+        return self.context * (self.flops_per_token(sum(seen) / self.layers, frozen=frozen) + head)
 
     @property
     def padded_vocab_size(self) -> int:
@@ -167,6 +306,9 @@ class ViTConfig(TransformerConfig):
     def patches(self) -> int:
         return (self.image_size // self.patch_size) ** 2
 
+    def flops_per_example(self, *, frozen: bool = False) -> float:
+        return (self.patches + 1) * self.flops_per_token(self.patches + 1, frozen=frozen)
+
 
 _GPT2 = GPTConfig(vocab_size=50257, context=1024, layers=12, heads=12, width=768, dtype="bfloat16")
 _LLAMA = GPTConfig(
@@ -190,6 +332,21 @@ GPT_PRESETS: dict[str, GPTConfig] = {
     "gpt2-xl": dataclasses.replace(_GPT2, layers=48, heads=25, width=1600, scan_layers=True),
     "llama-tiny": dataclasses.replace(_LLAMA, kv_heads=2, hidden=384),
     "moe-tiny": dataclasses.replace(_LLAMA, kv_heads=2, hidden=128, experts=4),
+    "llama3-1b": dataclasses.replace(
+        _LLAMA,
+        vocab_size=128256,
+        context=2048,
+        layers=16,
+        heads=32,
+        kv_heads=8,
+        width=2048,
+        hidden=8192,
+        rope_base=500_000.0,
+        tie_head=True,
+        dtype="bfloat16",
+        scan_layers=True,
+        remat="save-fp8",
+    ),
     "llama3-8b": dataclasses.replace(
         _LLAMA,
         vocab_size=128256,

@@ -6,7 +6,7 @@ from typing import Any
 from flax import nnx
 
 import nnx_fp8 as fp8
-from nnx_fp8.data.tasks import ImageOptions, ImageTask, Task, TextOptions, TextTask
+from nnx_fp8.data.tasks import ImageOptions, ImageTask, Task, TextOptions, open_language_task
 from nnx_fp8.errors import UserError
 from nnx_fp8.models.config import GPTConfig
 from nnx_fp8.models.loading import Source
@@ -36,8 +36,8 @@ def held_out_batches(
     config = source.config
     if isinstance(config, GPTConfig):
         context = min(config.context, _DEFAULT_CONTEXT) if context is None else context
-        if context > config.context:
-            raise UserError(f"`context` ({context}) exceeds the model's own, {config.context}.")
+        if context > config.longest:
+            raise UserError(f"`context` ({context}) exceeds the model's own, {config.longest}.")
     given = {name: value for name, value in text_options.items() if value is not None}
     if path is None:
         task = _own_task(source, context, given)
@@ -68,7 +68,9 @@ def _task(
     if isinstance(config, GPTConfig):
         assert context is not None
         options = TextOptions(**origin | text_options)
-        return TextTask(options, context=context, tokenizer=source.tokenizer, ignore=ignore)
+        return open_language_task(
+            options, context=context, tokenizer=source.tokenizer, ignore=ignore
+        )
     if source.images is None:
         raise UserError(f"{source.name} does not say what its classes are, so it cannot be scored.")
     return ImageTask(

@@ -54,7 +54,7 @@ class MixtureOfExperts(nnx.Module):
         tokens = self.norm(x).reshape(-1, config.width)
         probabilities = jax.nn.softmax(self.router(tokens.astype(jnp.float32)))
         weights, chosen = jax.lax.top_k(probabilities, config.experts_per_token)
-        if config.experts_per_token > 1:  # A lone weight would be 1, and teach the router nothing.
+        if config.normalizes_experts:
             weights /= weights.sum(axis=-1, keepdims=True)
 
         order = jnp.argsort(chosen.ravel())

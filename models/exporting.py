@@ -1,31 +1,27 @@
-"""Writes a model as a Hugging Face folder: in float32, in bf16, or as block-scaled FP8."""
+"""Writes a model as a Hugging Face folder: in float32, in bfloat16, or in FP8."""
 
 import dataclasses
 import json
 import os
-import tempfile
-from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jax.typing import DTypeLike
 
-import nnx_fp8 as fp8
-from nnx_fp8.errors import UserError, require
-from nnx_fp8.models import hf_config, hf_preprocessing
-from nnx_fp8.models.config import ExportFormat, TransformerConfig, dtype_name
-from nnx_fp8.models.hf_reading import WEIGHTS
-from nnx_fp8.models.hf_tensors import TensorTable
-from nnx_fp8.models.weights import Model, Weights, get_weights
+from nnx_fp8.errors import UserError
+from nnx_fp8.models.config import ExportFormat, TransformerConfig, ViTConfig, dtype_name
+from nnx_fp8.models.fp8_weights import Fp8Weight
+from nnx_fp8.models.hf import configs, io, preprocessing, quantized
+from nnx_fp8.models.hf.checkpoint import Checkpoint
+from nnx_fp8.models.hf.quantized import Fp8Format
+from nnx_fp8.models.hf.tensors import TensorTable
+from nnx_fp8.models.weights import Model, Weights, get_weights, refuse_unknown_weights
 
 if TYPE_CHECKING:
     from nnx_fp8.data import Tokenizer
-
-BLOCK = 128
-# In spite of its name, this is the factor that a block's FP8 values are multiplied by.
-_SCALE = "_scale_inv"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,22 +33,18 @@ class Exported:
     """Bytes of all tensors."""
     fp8_layers: list[str]
     bf16_layers: list[str]
-    """The layers that an FP8 export had to leave in bf16."""
+    """The layers of the blocks that an FP8 export left in bfloat16: the experts' routers."""
     weights: Weights = dataclasses.field(repr=False)
-    """Our parameters as a reader of the folder will see them."""
+    """Our weights as a reader of the folder will see them."""
+    fp8_format: Fp8Format | None = None
 
     def __str__(self) -> str:
         text = f"Wrote {self.folder} ({self.size / 2**20:,.1f} MiB of weights)."
-        if self.fp8_layers:
-            text += f" {len(self.fp8_layers)} linear layers are FP8."
-        elif self.bf16_layers:
-            text += " No layer could be FP8, so this is a plain bf16 model."
-        if self.bf16_layers:
-            kinds = dict.fromkeys(layer.rpartition(".")[2] for layer in self.bf16_layers)
+        if self.fp8_format:
+            unit = "128x128 block" if self.fp8_format.block else "channel"
             text += (
-                f" {len(self.bf16_layers)} stay bf16 ({', '.join(kinds)}): a side of theirs, or of "
-                f"a layer that vLLM fuses with them, is no multiple of {BLOCK}, and transformers "
-                "misreads such a layer."
+                f" {len(self.fp8_layers)} linear layers are FP8, with a scale for each {unit} "
+                f"(quant_method {self.fp8_format.method})."
             )
         return text
 
@@ -64,117 +56,127 @@ def export(
     format: ExportFormat | DTypeLike = "float32",
     tokenizer: "Tokenizer | None" = None,
     images: Any = None,
+    optimizer: nnx.Optimizer | None = None,
 ) -> Exported:
     """Writes a folder that transformers loads. It appears whole or not at all.
 
+    Adapters are merged. A model that came from Hugging Face gets back what its source said, such
+    as its context, its stop ids and its generation_config.json.
+
     Args:
-        model: A GPT or ViT with the architecture of GPT-2, Llama or ViT, in any recipe.
+        model: A GPT or ViT with the architecture of one of their families, in any recipe.
         folder: It must not exist yet, or be empty.
-        format: "fp8" is for Llama models: E4M3 weights with a float32 scale per 128x128 block,
-            and bf16 for the rest.
-        tokenizer: A GPT's tokenizer, to write that too.
+        format: "fp8" is for language models: E4M3 kernels, and bfloat16 for the rest. The scales
+            are for 128x128 blocks, or for channels if 128 does not divide every side.
+        tokenizer: A GPT's tokenizer, to write that and its chat template too.
         images: A ViT's `class_names`, `mean` and `std`, as its source or data has them.
+        optimizer: The one that trained bfloat16 parameters, which holds their further bits.
     """
+    refuse_unknown_weights(model)
+    weights = get_weights(model, optimizer)
+    return write(model.config, weights, model.origin, folder, format, tokenizer, images)
+
+
+def write(
+    config: TransformerConfig,
+    weights: Weights,
+    origin: str,
+    folder: str | os.PathLike,
+    format: ExportFormat | DTypeLike,
+    tokenizer: "Tokenizer | None",
+    images: Any,
+) -> Exported:
+    """`export` for weights that are in no model."""
     folder, format = Path(folder).expanduser(), dtype_name(format)
-    check_export(model.config, folder, format)
-    config = hf_config.to_hf(model.config)
-    table = TensorTable(config["model_type"], model.config)
-    fp8_layers, bf16_layers = _choose_layers(table) if format == "fp8" else ([], [])
-    dtype = "float32" if format == "float32" else "bfloat16"
-    tensors = _tensors(table, get_weights(model), dtype, {f"{n}.weight" for n in fp8_layers})
-
-    config["torch_dtype"] = dtype
-    if fp8_layers:
-        config["quantization_config"] = _quantization_config(bf16_layers)
-    if config["model_type"] == "vit":
-        settings, files = hf_preprocessing.image_files(images, model.config)
+    check_export(config, folder, format)
+    files = json.loads(origin or "{}")
+    said = files.get("config.json", {})
+    theirs = configs.to_hf(config, said)
+    if not isinstance(config, ViTConfig):
+        settings, own_files = preprocessing.tokenizer_files(tokenizer)
+        theirs = settings | theirs
+    elif images:
+        settings, own_files = preprocessing.image_files(images, config)
+        theirs |= settings
     else:
-        settings, files = hf_preprocessing.tokenizer_files(tokenizer)
-    _write(folder, tensors, {"config.json": config | settings, **files})
+        theirs, own_files = theirs | {k: said[k] for k in ("id2label",) if k in said}, {}
 
-    size = sum(tensor.nbytes for tensor in tensors.values())
-    weights = table.weights(lambda name: _dequantize(tensors[name], tensors.get(name + _SCALE)))
-    return Exported(folder, size, fp8_layers, bf16_layers, weights)
+    table = TensorTable(configs.all_families()[theirs["model_type"]], config)
+    fp8 = _fp8_format(table, weights) if format == "fp8" else None
+    theirs["torch_dtype"] = dtype = "float32" if format == "float32" else "bfloat16"
+    tensors = _tensors(table, weights, dtype, fp8)
+    fp8_layers = _layers(table, table.linear_kernels() if fp8 else [])
+    routers = _layers(table, [name for name in table if fp8 and ".router." in name])
+    if fp8:
+        plain = ["lm_head", *routers]
+        theirs["quantization_config"] = fp8.settings(table.family.linear_class, plain)
+    io.write_folder(folder, tensors, files | own_files | {"config.json": theirs})
+
+    size, written = sum(t.nbytes for t in tensors.values()), Checkpoint(folder, table, fp8)
+    return Exported(folder, size, fp8_layers, routers, lambda n: np.asarray(written(n)), fp8)
 
 
 def check_export(config: TransformerConfig, folder: Path, format: str) -> None:
     """Refuses what `export` would refuse, without the wait for a model's weights."""
     if format not in (formats := get_args(ExportFormat)):
         raise UserError(f"The format must be one of {', '.join(formats)}, not {format!r}.")
-    model_type = hf_config.to_hf(config)["model_type"]
-    if format == "fp8" and model_type != "llama":
-        raise UserError(f"Only Llama models have an FP8 form, not {model_type}. Use bfloat16.")
+    configs.to_hf(config)
+    if format == "fp8" and isinstance(config, ViTConfig):
+        raise UserError("Only language models have an FP8 form. Use bfloat16.")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} exists and is not an empty folder. Choose another.")
 
 
-def _choose_layers(table: TensorTable) -> tuple[list[str], list[str]]:
-    """The linear layers that can be FP8, and those that cannot.
-
-    vLLM fuses q, k and v, and gate and up, as we do, and wants the parts in one precision.
-    """
-    fp8_layers: list[str] = []
-    bf16_layers: list[str] = []
-    for name in table:
-        if name.endswith(".kernel"):
-            shapes = table.shapes(name)
-            whole_blocks = all(side % BLOCK == 0 for shape in shapes.values() for side in shape)
-            layers = fp8_layers if whole_blocks else bf16_layers
-            layers += [their.removesuffix(".weight") for their in shapes]
-    return fp8_layers, bf16_layers
+def _layers(table: TensorTable, names: list[str]) -> list[str]:
+    return [their.removesuffix(".weight") for name in names for their in table.shapes(name)]
 
 
-def _quantization_config(bf16_layers: list[str]) -> dict[str, Any]:
-    return {
-        "quant_method": "fp8",
-        "activation_scheme": "dynamic",
-        "weight_block_size": [BLOCK, BLOCK],
-        "modules_to_not_convert": ["lm_head", *bf16_layers],  # As transformers names the list.
-        "ignored_layers": ["lm_head", *bf16_layers],  # As vLLM does.
-    }
+def _fp8_format(table: TensorTable, read: Weights) -> Fp8Format:
+    """Per block where transformers can read that, unless the weights have other scales already."""
+    names = table.linear_kernels()
+    sides = (side for name in names for shape in table.shapes(name).values() for side in shape)
+    # transformers infers the block size from the number of scales, and has no FP8 Conv1D.
+    if table.family.linear_class != "Linear" or any(side % quantized.BLOCK for side in sides):
+        return quantized.PER_CHANNEL
+    first = read(names[0])
+    if isinstance(first, Fp8Weight) and not _as_stored(table, names[0], first, quantized.PER_BLOCK):
+        return quantized.PER_CHANNEL if first.scale.shape[-2] == 1 else quantized.PER_BLOCK
+    return quantized.PER_BLOCK
 
 
 def _tensors(
-    table: TensorTable, read: Weights, dtype: str, quantized: set[str]
+    table: TensorTable, read: Weights, dtype: str, fp8: Fp8Format | None
 ) -> dict[str, np.ndarray]:
-    tensors = {}
+    tensors: dict[str, np.ndarray] = {}
+    linear = set(table.linear_kernels())
     for name in table:
-        if not np.isfinite(weight := read(name)).all():
+        weight = read(name)
+        real = np.asarray(weight)
+        if not np.isfinite(real).all():
             raise UserError(f"{name} is not finite. Export a step from before the run diverged.")
-        for their, tensor in table.split(name, weight).items():
-            if their in quantized:
-                tensors[their], tensors[their + _SCALE] = _quantize(tensor)
-            else:
-                tensors[their] = np.ascontiguousarray(tensor, jnp.dtype(dtype))
+        if fp8 is None or name not in linear:
+            parts = table.split(name, real).items()
+            tensors |= {their: np.ascontiguousarray(t, jnp.dtype(dtype)) for their, t in parts}
+            continue
+        pairs = _as_stored(table, name, weight, fp8)
+        pairs = pairs or {their: fp8.quantize(t) for their, t in table.split(name, real).items()}
+        for their, (data, scale) in pairs.items():
+            tensors[their], tensors[fp8.scale_name(their)] = map(
+                np.ascontiguousarray, (data, scale)
+            )
     return tensors
 
 
-def _quantize(weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    # The format is the file's, so it must not follow this machine's accelerator.
-    with fp8.hardware.target("cpu"):
-        quantized = fp8.quantize(weight, "block", operand="kernel")
-    return np.asarray(quantized.data), np.asarray(quantized.scale)
-
-
-def _dequantize(data: np.ndarray, scale: np.ndarray | None) -> np.ndarray:
-    if scale is None:
-        return data
-    return data.astype(np.float32) * scale.repeat(BLOCK, axis=0).repeat(BLOCK, axis=1)
-
-
-def _write(folder: Path, tensors: dict[str, np.ndarray], files: Mapping[str, Any]) -> None:
-    safetensors, writer = require("safetensors", "hf"), require("safetensors.numpy", "hf")
-    folder = folder.resolve()
-    try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".export-", dir=folder.parent) as scratch:
-            (partial := Path(scratch, "model")).mkdir()
-            for name, content in files.items():
-                text = json.dumps(content, indent=2, ensure_ascii=False)
-                (partial / name).write_text(text + "\n", "utf-8")
-            writer.save_file(tensors, partial / WEIGHTS, metadata={"format": "pt"})
-            # safetensors makes its file private, which a server under another user cannot read.
-            (partial / WEIGHTS).chmod((partial / "config.json").stat().st_mode)
-            partial.replace(folder)
-    except (OSError, safetensors.SafetensorError) as error:
-        raise UserError(f"Cannot write {folder}: {error}") from error
+def _as_stored(
+    table: TensorTable, name: str, weight: Any, fp8: Fp8Format
+) -> dict[str, tuple[np.ndarray, np.ndarray]] | None:
+    """An FP8 weight's own values and scales by their tensors' names, if the format has room."""
+    if not (isinstance(weight, Fp8Weight) and weight.data.dtype == quantized.E4M3):
+        return None
+    across, along = fp8.block or (1, weight.data.shape[-2])
+    if table.family.linear_class != "Linear" or min(weight.rows, weight.data.shape[-2]) != along:
+        return None
+    data, scales = table.split(name, weight.data), table.split(name, weight.scale)
+    if any((s[::across].repeat(across, axis=0) != s).any() for s in scales.values()):
+        return None
+    return {their: (data[their], scale[::across]) for their, scale in scales.items()}

@@ -1,13 +1,14 @@
 """Sampling from a GPT, one token at a time, with a key-value cache."""
 
 import functools
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Collection, Iterator, Mapping, Sequence, Set, Sized
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from nnx_fp8.data.chat_template import ChatTemplate
 from nnx_fp8.errors import UserError
 from nnx_fp8.models.gpt import GPT
 from nnx_fp8.models.transformer import Caches
@@ -15,13 +16,16 @@ from nnx_fp8.models.transformer import Caches
 if TYPE_CHECKING:
     from nnx_fp8.data import Tokenizer
 
-# Cache sizes are multiples of this, so that requests of similar length share a compiled step.
-_CAPACITY_MULTIPLE = 128
+# Prompts and caches are padded to powers of two from these on, so that few steps are compiled.
+_SHORTEST_PROMPT = 16
+_SMALLEST_CACHE = 128
+
+Ids = Sequence[int] | np.ndarray | jax.Array
 
 
 def generate(
     model: GPT,
-    prompt_ids: Sequence[int] | np.ndarray | jax.Array,
+    prompt_ids: Ids | Sequence[Ids],
     max_new_tokens: int,
     *,
     temperature: float = 1.0,
@@ -29,9 +33,12 @@ def generate(
     top_p: float | None = None,
     seed: int = 0,
     vocab_size: int | None = None,
-    stop_id: int | None = None,
-) -> np.ndarray:
-    """Continues one prompt, and returns the new ids alone. Dropout is off in any mode.
+    stop_id: int | Collection[int] | None = None,
+) -> Any:
+    """Continues a prompt, and returns the new ids alone. Dropout is off in any mode.
+
+    A list of prompts of any lengths runs as one batch, and gives a list. With one scale for each
+    tensor, its rows touch each other slightly. With `rowwise`, `block` or `mxfp8` they do not.
 
     Of a prompt longer than the context, the model sees the end. Whenever the context fills up,
     it starts again from the newer half.
@@ -41,72 +48,131 @@ def generate(
         top_k: Sample among this many likeliest tokens only.
         top_p: Then among the fewest likeliest tokens whose probabilities reach this.
         vocab_size: Sample only ids below this, for a model with more ids than its tokenizer.
-        stop_id: End when this id is drawn. It is not returned.
+        stop_id: End when this id is drawn, or one of several, such as `tokenizer.stop_ids`. It is
+            not returned.
     """
-    ids = stream_ids(
-        model,
-        prompt_ids,
-        max_new_tokens,
-        temperature=temperature,
-        top_k=top_k,
-        top_p=top_p,
-        seed=seed,
-        vocab_size=vocab_size,
-        stop_id=stop_id,
-    )
-    return np.fromiter(ids, np.int32)
+    is_batch = len(np.shape(prompt_ids[0])) > 0 if _has_items(prompt_ids) else False
+    prompts: Any = list(prompt_ids) if is_batch else [prompt_ids]
+    sampling = _Sampling(temperature, top_k, top_p, vocab_size)
+    rows: list[list[int]] = [[] for _ in prompts]
+    for row, token in _stream(model, prompts, max_new_tokens, sampling, seed, stop_id):
+        rows[row].append(token)
+    results = [np.array(row, np.int32) for row in rows]
+    return results if is_batch else results[0]
 
 
 def stream_text(
-    model: GPT, tokenizer: "Tokenizer", prompt: str, max_new_tokens: int, **sampling: Any
+    model: GPT,
+    tokenizer: "Tokenizer",
+    prompt: str | Sequence[Mapping[str, Any]],
+    max_new_tokens: int,
+    **sampling: Any,
 ) -> Iterator[str]:
-    """Yields a continuation piece by piece, up to the tokenizer's end-of-text token.
+    """Yields a continuation piece by piece, up to one of the tokenizer's stop tokens.
 
-    `sampling` is `generate`'s `temperature`, `top_k`, `top_p` and `seed`. An empty prompt stands
-    for the end-of-text token or, where the tokenizer has none, for a line break.
+    `prompt` is a text, or the messages to answer, such as `[{"role": "user", "content": "Hi"}]`.
+    An empty text stands for the start token, or else the end-of-text token, or else a line break.
+    `sampling` is `generate`'s `temperature`, `top_k`, `top_p` and `seed`.
     """
-    ids = tokenizer.encode(prompt).tolist() if prompt else _opening(tokenizer)
-    sampling = {"vocab_size": tokenizer.vocab_size, "stop_id": tokenizer.eos_id} | sampling
+    if isinstance(prompt, str):
+        ids = tokenizer.encode(prompt).tolist() if prompt else []
+        return stream_from_ids(model, tokenizer, ids, max_new_tokens, **sampling)
+    ids, stop_ids = chat_prompt(tokenizer, prompt)
+    return stream_from_ids(
+        model, tokenizer, ids, max_new_tokens, **{"stop_id": stop_ids} | sampling
+    )
+
+
+def chat_prompt(tokenizer: Any, messages: Sequence[Any]) -> tuple[list[int], list[int]]:
+    """The ids that ask for the assistant's next turn, and the ids that end it."""
+    template = ChatTemplate(tokenizer)
+    closing = tokenizer.bare_ids(template.end_of_turn())
+    # A base model with a chat template does not list the token that ends a turn among its stops.
+    stop_ids = [*tokenizer.stop_ids, *(closing if len(closing) == 1 else ())]
+    return tokenizer.bare_ids(template.render(messages, prompt=True)), stop_ids
+
+
+def stream_from_ids(
+    model: GPT, tokenizer: "Tokenizer", ids: list[int], max_new_tokens: int, **sampling: Any
+) -> Iterator[str]:
+    """`stream_text` for a prompt that is already encoded."""
+    ids = ids or _opening(tokenizer)
+    sampling = {"vocab_size": tokenizer.vocab_size, "stop_id": tokenizer.stop_ids, **sampling}
     return _pieces(tokenizer, ids, stream_ids(model, ids, max_new_tokens, **sampling))
 
 
 def stream_ids(
     model: GPT,
-    prompt_ids: Sequence[int] | np.ndarray | jax.Array,
+    prompt_ids: Ids,
     max_new_tokens: int,
     *,
-    temperature: float = 1.0,
-    top_k: int | None = None,
-    top_p: float | None = None,
     seed: int = 0,
-    vocab_size: int | None = None,
-    stop_id: int | None = None,
+    stop_id: Any = None,
+    **options: Any,
 ) -> Iterator[int]:
-    """`generate`, yielding each id as it is drawn. The arguments are checked at once."""
-    ids = _checked_prompt(prompt_ids, model.config.vocab_size)
-    _check_sampling(max_new_tokens, temperature, top_k, top_p)
+    """`generate` for one prompt, yielding each id as it is drawn."""
+    drawn = _stream(model, [prompt_ids], max_new_tokens, _Sampling(**options), seed, stop_id)
+    return (token for _, token in drawn)
 
-    def draws() -> Iterator[int]:
-        total = len(ids) + max_new_tokens
-        capacity = min(total + -total % _CAPACITY_MULTIPLE, model.config.context)
-        caches = model.transformer.empty_caches(1, capacity)
+
+class _Sampling(NamedTuple):
+    temperature: float = 1.0
+    top_k: int | None = None
+    top_p: float | None = None
+    vocab_size: int | None = None
+
+
+def _stream(
+    model: GPT, prompts: Sequence[Ids], count: int, sampling: _Sampling, seed: int, stop_id: Any
+) -> Iterator[tuple[int, int]]:
+    """Yields each id as it is drawn, after the number of its row. Arguments are checked at once."""
+    rows = [_checked_prompt(prompt, model.config.vocab_size) for prompt in prompts]
+    _check_sampling(count, *sampling[:3])
+    stops = set(np.ravel(list(stop_id) if isinstance(stop_id, Set) else stop_id).tolist())
+    capacity = _padded(max(map(len, rows)) + count, _SMALLEST_CACHE, model.config.longest)
+
+    def draws() -> Iterator[tuple[int, int]]:
+        caches = model.transformer.empty_caches(len(rows), capacity)
         arrays, structure = jax.tree.flatten(model)  # Once: it can take longer than a token.
-        unread, start, key = ids[-capacity:], 0, jax.random.key(seed)
-        for _ in range(max_new_tokens):
-            if start + len(unread) > capacity:
+        key = jax.random.key(seed)
+        keys = jnp.stack([key, *(jax.random.fold_in(key, i + 1) for i in range(1, len(rows)))])
+        seen, running = [row[-capacity:] for row in rows], set(range(len(rows)))
+        for step in range(count):
+            if step == 0 or max(map(len, seen)) > capacity:
                 # Sliding by one would cost a whole pass per token, since every position shifts.
-                unread, start = ids[-max(capacity // 2, 1) :], 0
-            logits, caches = _decode(structure, arrays, np.array([unread], np.int32), caches, start)
-            token, key = _draw(logits, key, temperature, top_k, top_p, vocab_size)
-            ids.append(int(token))
-            if ids[-1] < 0:
-                raise UserError("The model's logits are not finite, so its weights have diverged.")
-            if ids[-1] == stop_id:
+                seen = [s if len(s) <= capacity else s[-max(capacity // 2, 1) :] for s in seen]
+                width = _padded(max(map(len, seen)), _SHORTEST_PROMPT, capacity)
+                # No token sees the padding after it, and later ones overwrite it in the cache.
+                ids = [np.pad(s, (0, width - len(s)), "edge") for s in seen]
+                starts, lasts = [0] * len(seen), [len(s) - 1 for s in seen]
+            else:
+                ids = [np.array(s[-1:]) for s in seen]
+                starts, lasts = [len(s) - 1 for s in seen], [0] * len(seen)
+            inputs = [np.array(values, np.int32) for values in (ids, starts, lasts)]
+            logits, caches = _decode(structure, arrays, caches, *inputs)
+            tokens, keys = _draw(logits, keys, sampling)
+            for row, token in enumerate(tokens.tolist()):
+                if row in running and token < 0:
+                    raise UserError(
+                        "The model's logits are not finite, so its weights have diverged."
+                    )
+                if token in stops:
+                    running.discard(row)
+                if row in running:
+                    seen[row].append(token)
+                    yield row, token
+            if not running:
                 return
-            yield ids[-1]
-            unread, start = ids[-1:], start + len(unread)
 
     return draws()
+
+
+def _padded(size: int, least: int, most: int) -> int:
+    return min(max(1 << (size - 1).bit_length(), least), most)
+
+
+def _has_items(prompt: Any) -> bool:
+    return getattr(prompt, "ndim", 1) > 0 and isinstance(prompt, Sized) and len(prompt) > 0
 
 
 def filter_logits(logits: jax.Array, top_k: int | None, top_p: float | None) -> jax.Array:
@@ -121,33 +187,29 @@ def filter_logits(logits: jax.Array, top_k: int | None, top_p: float | None) -> 
 
 
 @functools.partial(jax.jit, static_argnames="structure", donate_argnames="caches")
-def _decode(structure: Any, arrays: list, ids: jax.Array, caches: Caches, start: int) -> tuple:
-    return jax.tree.unflatten(structure, arrays).decode(ids, caches, start)
+def _decode(structure: Any, arrays: list, caches: Caches, ids: jax.Array, *places: Any) -> tuple:
+    return jax.tree.unflatten(structure, arrays).decode(ids, caches, *places)
 
 
-@functools.partial(jax.jit, static_argnames=("temperature", "top_k", "top_p", "vocab_size"))
-def _draw(
-    logits: jax.Array,
-    key: jax.Array,
-    temperature: float,
-    top_k: int | None,
-    top_p: float | None,
-    vocab_size: int | None,
-) -> tuple[jax.Array, jax.Array]:
-    """The next id, or -1 if the logits are not finite, and the key for the draw after it."""
-    logits = logits[0, :vocab_size]
-    key, next_key = jax.random.split(key)
-    if temperature == 0:
-        token = logits.argmax()
-    else:
-        scaled = (logits - logits.max()) / temperature
-        token = jax.random.categorical(key, filter_logits(scaled, top_k, top_p))
-    return jnp.where(jnp.isfinite(logits).all(), token, -1), next_key
+@functools.partial(jax.jit, static_argnames="sampling")
+def _draw(logits: jax.Array, keys: jax.Array, sampling: _Sampling) -> tuple[jax.Array, jax.Array]:
+    """For each row the next id, or -1 if its logits are not finite, and its next key."""
+
+    def one(logits: jax.Array, key: jax.Array) -> tuple[jax.Array, jax.Array]:
+        key, next_key = jax.random.split(key)
+        if sampling.temperature == 0:
+            token = logits.argmax()
+        else:
+            scaled = (logits - logits.max()) / sampling.temperature
+            token = jax.random.categorical(key, filter_logits(scaled, *sampling[1:3]))
+        return jnp.where(jnp.isfinite(logits).all(), token, -1), next_key
+
+    return jax.vmap(one)(logits[:, : sampling.vocab_size], keys)
 
 
 def _pieces(tokenizer: "Tokenizer", prompt: list[int], new_ids: Iterator[int]) -> Iterator[str]:
     """Decodes ids as they come. Each is decoded after its predecessors, which decide its spaces."""
-    shown = prompt[-8:]
+    shown = prompt  # All of it, since any part might begin in the middle of a character.
     pending: list[int] = []
 
     def piece() -> str:
@@ -159,13 +221,14 @@ def _pieces(tokenizer: "Tokenizer", prompt: list[int], new_ids: Iterator[int]) -
         if (text := piece()) and not text.endswith("\N{REPLACEMENT CHARACTER}"):
             yield text
             shown, pending = pending, []
-    if pending:
-        yield piece()
+    if pending:  # They end inside a character, which would spoil the bytes before them too.
+        yield tokenizer.decode(pending)
 
 
 def _opening(tokenizer: "Tokenizer") -> list[int]:
-    if tokenizer.eos_id is not None:
-        return [tokenizer.eos_id]
+    known = [i for i in (tokenizer.bos_id, tokenizer.eos_id) if i is not None]
+    if known:
+        return list(tokenizer.opening) or known[:1]
     try:
         return tokenizer.encode("\n").tolist() or [0]
     except UserError:  # The model has only ever seen one line.
@@ -176,7 +239,7 @@ def _checked_prompt(prompt_ids: Any, vocab_size: int) -> list[int]:
     ids = np.asarray(prompt_ids)
     if ids.ndim != 1 or not ids.size or not np.issubdtype(ids.dtype, np.integer):
         raise UserError(
-            f"The prompt must be one sequence of at least one id, not {ids.dtype} of {ids.shape}."
+            f"A prompt must be one sequence of at least one id, not {ids.dtype} of {ids.shape}."
         )
     if (unknown := ids[(ids < 0) | (ids >= vocab_size)]).size:
         raise UserError(

@@ -1,4 +1,4 @@
-"""The language model: GPT-2, and by its options Llama and a mixture of experts."""
+"""The language model: GPT-2, and by its options Llama, Qwen, Mistral and Gemma."""
 
 import os
 from typing import Any
@@ -6,14 +6,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from nnx_fp8.errors import UserError
 from nnx_fp8.models import losses
 from nnx_fp8.models.attention import Positions, rotary_frequencies
 from nnx_fp8.models.card import Card
 from nnx_fp8.models.config import GPTConfig
-from nnx_fp8.models.layers import normal
+from nnx_fp8.models.layers import cast_params, normal
 from nnx_fp8.models.transformer import Caches, Output, Transformer
 from nnx_fp8.recipes import Recipe, RecipeLike, resolve
 from nnx_fp8.scaling.records import allow_one_pass
@@ -27,8 +27,12 @@ class GPT(nnx.Module):
     plain baseline, with the same parameters and initial values.
 
     A batch is `{"inputs": ids, "targets": ids}`, each `[batch, tokens]`, and optionally a
-    `"mask"` of that shape that weighs the targets.
+    `"mask"` of that shape that weighs the targets. If its rows hold several documents, it also has
+    `"positions"`, which start again from 0 with each. A token then sees only its own document.
     """
+
+    origin = ""
+    """What the Hugging Face model that the weights came from said, as JSON. Exports repeat it."""
 
     def __init__(self, config: GPTConfig, recipe: RecipeLike = "delayed", *, rngs: nnx.Rngs):
         def table(rows: int, axis: str | None) -> nnx.Embed:
@@ -38,9 +42,10 @@ class GPT(nnx.Module):
 
         self.config = config
         self.tokens = table(config.padded_vocab_size, "vocab")
-        self.positions = table(config.context, None) if config.positions == "learned" else None
+        self.positions = table(config.longest, None) if config.positions == "learned" else None
         self.head = None if config.tie_head else table(config.padded_vocab_size, "vocab")
         self.transformer = Transformer(config, causal=True, recipe=resolve(recipe), rngs=rngs)
+        cast_params(self, config.param_dtype)
 
     @classmethod
     def from_pretrained(
@@ -49,11 +54,17 @@ class GPT(nnx.Module):
         *,
         recipe: RecipeLike = "delayed",
         dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike | None = None,
+        compressed: bool = False,
     ) -> "GPT":
-        """Loads a GPT-2 or a Llama from a Hugging Face name or folder."""
+        """Loads a language model from a Hugging Face name or folder, one array at a time.
+
+        With `compressed`, the blocks' kernels are stored in FP8, as by `fp8.compress`. Those of an
+        FP8 checkpoint then keep their own values and scales.
+        """
         from nnx_fp8.models.loading import from_pretrained  # That module imports this one.
 
-        return from_pretrained(cls, name, recipe=recipe, dtype=dtype)
+        return from_pretrained(cls, name, recipe, compressed, dtype=dtype, param_dtype=param_dtype)
 
     @property
     def recipe(self) -> Recipe | None:
@@ -63,27 +74,31 @@ class GPT(nnx.Module):
         """What `save` and `train` store for `load_run`, which could not build a subclass."""
         return {"model": Card.of(self).to_dict()} if type(self) is GPT else {}
 
-    def __call__(self, ids: jax.typing.ArrayLike) -> jax.Array:
+    def __call__(self, ids: ArrayLike, positions: ArrayLike | None = None) -> jax.Array:
         """Float32 logits, `[batch, tokens, vocab_size]`, for ids of `[batch, tokens]`."""
-        return self._logits(self._transform(ids).features)
+        return self._logits(self._transform(ids, positions).features)
 
     @allow_one_pass
     def loss(self, batch: losses.Batch) -> jax.Array:
         """What training minimizes: the mean cross-entropy, and the experts' balancing loss."""
-        output = self._transform(batch["inputs"])
+        output = self._transform(batch["inputs"], batch.get("positions"))
         sums = self._score(output.features, batch)
         return losses.mean_loss(sums["loss"], sums["count"]) + output.balance_loss
 
     def score(self, batch: losses.Batch) -> dict[str, jax.Array]:
         """Sums that add up over batches: the cross-entropy, `"loss"`, of `"count"` targets."""
-        return self._score(self._transform(batch["inputs"]).features, batch)
+        return self._score(self._transform(batch["inputs"], batch.get("positions")).features, batch)
 
     def decode(
-        self, ids: jax.Array, caches: Caches, start: int | jax.Array
+        self, ids: jax.Array, caches: Caches, start: int | jax.Array, last: int | jax.Array = -1
     ) -> tuple[jax.Array, Caches | None]:
-        """Caches `ids` from position `start` on, and returns the logits that follow the last."""
-        output = self._transform(ids, caches, start)
-        return self._logits(output.features[:, -1:])[:, 0], output.caches
+        """Caches `ids` from position `start` on, and returns the logits that follow index `last`.
+
+        Each of the two is one number for all rows, or one for each.
+        """
+        output = self._transform(ids, None, caches, start)
+        features = output.features[jnp.arange(len(ids)), last]
+        return self._logits(features[:, None])[:, 0], output.caches
 
     @property
     def _head_table(self) -> jax.Array:
@@ -91,26 +106,51 @@ class GPT(nnx.Module):
         return (self.tokens if self.head is None else self.head).embedding[...]
 
     def _transform(
-        self, ids: jax.typing.ArrayLike, caches: Caches | None = None, start: int | jax.Array = 0
+        self,
+        ids: ArrayLike,
+        positions: ArrayLike | None = None,
+        caches: Caches | None = None,
+        start: int | jax.Array = 0,
     ) -> Output:
-        ids = jnp.asarray(ids)
-        if ids.ndim != 2 or not 0 < ids.shape[1] <= self.config.context:
+        ids, config = jnp.asarray(ids), self.config
+        if ids.ndim != 2 or not 0 < ids.shape[1] <= config.longest:
             raise UserError(
-                f"Token ids must be [batch, tokens], with 1 to {self.config.context} tokens (the "
+                f"Token ids must be [batch, tokens], with 1 to {config.longest} tokens (the "
                 f"context), but their shape is {ids.shape}."
             )
+        if positions is None:
+            indices = jnp.reshape(start, (-1, 1)) + jnp.arange(ids.shape[1])[None]
+        elif (indices := jnp.asarray(positions)).shape != ids.shape:
+            raise UserError(f"positions must have the ids' shape {ids.shape}, not {indices.shape}.")
         # An id outside the vocabulary reads NaN, not a padding row or a row from the end.
-        known = (ids >= 0) & (ids < self.config.vocab_size)
+        known = (ids >= 0) & (ids < config.vocab_size)
         x = jnp.where(known[..., None], self._look_up(ids), jnp.nan)
-        indices, angles = start + jnp.arange(ids.shape[1]), None
+        if config.scale_embeddings:
+            x *= config.width**0.5
+        if self.positions is not None:
+            x += self.positions(indices)
+        # Without a limit to what a token sees, cuDNN's attention can serve.
+        window_matters = any(config.windowed) and (
+            caches is not None or ids.shape[1] > (config.window or 0)
+        )
+        limited = positions is not None or window_matters
+        kinds = {w: self._positions(indices, start, w, limited) for w in set(config.windowed)}
+        return self.transformer(x, [kinds[windowed] for windowed in config.windowed], caches)
+
+    def _positions(
+        self, indices: jax.Array, start: int | jax.Array, windowed: bool, limited: bool
+    ) -> Positions:
+        angles, reach = None, indices + 1
         if self.positions is None:
-            angles = indices[:, None].astype(jnp.float32) * rotary_frequencies(self.config)[None]
-        else:
-            x += self.positions(indices[None])
-        return self.transformer(x, Positions(start, angles), caches)
+            frequencies = rotary_frequencies(self.config, windowed=windowed)
+            angles = indices[..., None].astype(jnp.float32) * frequencies[None, None]
+        if windowed and self.config.window:
+            reach = jnp.minimum(reach, self.config.window)
+        return Positions(start, angles, reach if limited else None)
 
     def _look_up(self, ids: jax.Array) -> jax.Array:
-        table = self.tokens.embedding[...]
+        # In float32, since a bfloat16 sum of a frequent token's gradients would lose most of them.
+        table = self.tokens.embedding[...].astype(jnp.float32)
         if splits("embed") > 1 and splits("vocab") > 1:
             # With a table cut both ways, XLA would give every device the whole batch's embeddings.
             table = constrain(table, "vocab", None)

@@ -55,15 +55,23 @@ def residual_init(config: TransformerConfig) -> Initializer:
     return normal(config.init_std / math.sqrt(2 * config.layers))
 
 
-def norm_layer(config: TransformerConfig, rngs: nnx.Rngs) -> nnx.LayerNorm | nnx.RMSNorm:
+def norm_layer(
+    config: TransformerConfig, rngs: nnx.Rngs, features: int | None = None
+) -> nnx.LayerNorm | nnx.RMSNorm:
     return make_norm(
         config.norm,
-        config.width,
+        features or config.width,
         epsilon=config.norm_epsilon,
         dtype=jnp.dtype(config.dtype),
         param_dtype=jnp.float32,
         rngs=rngs,
     )
+
+
+def cast_params(model: nnx.Module, dtype: str) -> None:
+    """Parameters are drawn in float32, so that a seed gives the same weights in either dtype."""
+    for _, param in nnx.to_flat_state(nnx.state(model, nnx.Param)):
+        param.set_value(param[...].astype(dtype))
 
 
 def annotate_linear(layer: Any, *names: str | None) -> None:

@@ -3,28 +3,38 @@
 import abc
 import dataclasses
 import functools
+import json
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
-from jax.sharding import Mesh
+import numpy as np
+from flax import nnx
 from jax.typing import DTypeLike
 
-from nnx_fp8 import training
+from nnx_fp8 import compression, data, training
+from nnx_fp8.conversion import matmul_layers
 from nnx_fp8.data import Tokenizer, load_tokenizer
 from nnx_fp8.errors import UserError
-from nnx_fp8.models import hf_config, hf_reading
+from nnx_fp8.frozen import WEIGHTS
+from nnx_fp8.layers.site import Site
+from nnx_fp8.models import weights
 from nnx_fp8.models.card import CONFIGS, Card
 from nnx_fp8.models.config import GPTConfig, ViTConfig
 from nnx_fp8.models.gpt import GPT
-from nnx_fp8.models.hf_preprocessing import OWN_TOKENIZER
-from nnx_fp8.models.hf_tensors import TensorTable
+from nnx_fp8.models.hf import configs, io, preprocessing
+from nnx_fp8.models.hf.checkpoint import Checkpoint
+from nnx_fp8.models.hf.families.vit import class_names as hf_class_names
+from nnx_fp8.models.hf.preprocessing import ImageInfo
+from nnx_fp8.models.hf.quantized import Fp8Format
+from nnx_fp8.models.hf.tensors import TensorTable
 from nnx_fp8.models.vit import ViT
-from nnx_fp8.models.weights import Model, Weights, blank_model, get_weights, set_weights
-from nnx_fp8.recipes import Recipe, RecipeLike
-from nnx_fp8.sharding import mesh_of
-from nnx_fp8.training import storage
+from nnx_fp8.models.weights import BLOCKS, Model, Weights
+from nnx_fp8.recipes import Cast, Recipe, RecipeLike, RowwiseScaling
+from nnx_fp8.serving import reset
+from nnx_fp8.training import arrays, processes, storage
+from nnx_fp8.training.entries import entries_of
 from nnx_fp8.training.storage import Step
 
 M = TypeVar("M")
@@ -34,19 +44,13 @@ NO_TOKENIZER = (
     "train() or save()."
 )
 _CLASSIFIER = ("head.kernel", "head.bias")
-# The fields that may differ between stored weights and the model that takes them.
-_FREE_FIELDS = {
-    *("dtype", "scan_layers", "remat", "dropout", "attention_dropout", "init_std"),
-    *("balance_weight", "rope_base", "rope_stretch", "rope_context", "classes"),
-}
-
-
-class ImageInfo(NamedTuple):
-    """What a classifier's outputs mean, and how pixels from 0 to 1 are normalized for it."""
-
-    class_names: Sequence[str]
-    mean: Sequence[float]
-    std: Sequence[float]
+# The small files of a Hugging Face model that its exports repeat.
+_REPEATED = (
+    *("config.json", "generation_config.json"),
+    *("special_tokens_map.json", preprocessing.PROCESSOR),
+)
+# The fields that decide the shapes and dtypes of a model's arrays, though not what it computes.
+_LAYOUT = ("scan_layers", "longest", "vocab_size", "param_dtype")
 
 
 class Source(abc.ABC):
@@ -65,8 +69,12 @@ class Source(abc.ABC):
     """The keywords with which `load_text` or `load_images` opened a run's data."""
     data_fingerprint: str | None = None
     """The fingerprint that the Task of that data had during the run."""
+    seed: int | None = None
+    """The seed that decided the order of that data."""
     folder: Path | None = None
     """A run's folder."""
+    origin = ""
+    """As a model's."""
 
     @property
     @abc.abstractmethod
@@ -78,46 +86,79 @@ class Source(abc.ABC):
         """The data that it is scored on by default, in words."""
         return "the run's held-out split" if self.data else "the built-in data's held-out split"
 
-    def load(self, recipe: RecipeLike, **changes: Any) -> Any:
+    @property
+    def can_scan(self) -> bool:
+        """Whether it computes the same when loaded with `scan_layers`."""
+        return self.config.can_scan
+
+    def load(self, recipe: RecipeLike, *, compressed: bool = False, **changes: Any) -> Any:
         """Builds the model in `recipe`, where "saved" gives each layer the one it was trained in.
 
-        `changes` are to its config, such as `dtype`. Those that are None are passed over.
+        With `compressed`, the blocks' kernels are stored in FP8. `changes` are to the config, such
+        as `dtype`. Those that are None are passed over.
         """
         changes = {field: value for field, value in changes.items() if value is not None}
         config = dataclasses.replace(self.config, **changes)
-        if self._kept(config, None):
+        if self.new_weights(config, None):
             raise UserError("A new head needs initial values: build the model, and use load_into.")
-        model = self._blank_as_saved(config) if recipe == "saved" else blank_model(config, recipe)
+        card = self._card(config, recipe)
+        if compressed and not card.compressed:
+            card = dataclasses.replace(card, compressed=storage_casts(card, self))
+        model = weights.blank_model_of(card)
         self._fill(model)
         return model
 
-    def load_into(self, model: Model, class_names: Sequence[str] | None = None) -> list[str]:
+    def load_into(
+        self,
+        model: Model,
+        class_names: Sequence[str] | None = None,
+        optimizer: nnx.Optimizer | None = None,
+    ) -> list[str]:
         """Gives the weights to a model in any recipe, sharded or not, scanned or not.
 
         Its scales start afresh. It may have a shorter context, and a ViT keeps its own head if its
-        classes, or their `class_names`, are not the stored ones. Returns notes for the user.
+        classes, or their `class_names`, are not the stored ones. The `optimizer` of bfloat16
+        parameters gets the bits that they cannot hold. Returns notes for the user.
         """
-        kept = self._kept(model.config, class_names)
-        set_weights(model, self._weights(model, kept), kept)
-        return [f"The classes are not those of {self.name}, so the head is new."] if kept else []
+        new = self.new_weights(model.config, class_names)
+        weights.set_weights(model, self.weights(new), new, optimizer)
+        model.origin = self.origin_under(new)
+        return [f"The classes are not those of {self.name}, so the head is new."] if new else []
 
-    def _blank_as_saved(self, config: Any, mesh: Mesh | None = None) -> Model:
-        if self.other_recipes and config.scan_layers != self.config.scan_layers:
-            raise UserError(
-                f"{self.name} mixes recipes, and `scan_layers` would change its layers' paths. "
-                "Leave that as it was stored, or choose one recipe."
-            )
-        model = blank_model(config, self.recipe, mesh)
-        Card(config, self.recipe, self.other_recipes).mix(model)
-        return model
+    def prepare_image(self, image: Any) -> np.ndarray:
+        """A file or an array as this ViT takes it: normalized float32, `[size, size, channels]`."""
+        if self.images is None:
+            raise UserError(f"{self.name} does not say how images are prepared for it.")
+        size, channels = self.config.image_size, self.config.channels
+        _, mean, std, crop, resample = self.images
+        return data.prepare_image(
+            image, size=size, channels=channels, mean=mean, std=std, crop=crop, resample=resample
+        )
+
+    def origin_under(self, new_weights: Sequence[str]) -> str:
+        """The origin of a model that took all weights but those. A new head has other labels."""
+        if not (new_weights and self.origin):
+            return self.origin
+        files = json.loads(self.origin)
+        for field in ("id2label", "label2id"):
+            files["config.json"].pop(field, None)
+        return json.dumps(files)
+
+    @abc.abstractmethod
+    def weights(self, skip: Sequence[str] = ()) -> Weights:
+        """At their full precision, with adapters merged. Those in `skip` need not exist."""
+
+    def stored_casts(self) -> Mapping[str, Cast]:
+        """How the kernels that are stored in FP8 are scaled, by their layers' unrolled paths."""
+        return {}
+
+    def _card(self, config: Any, recipe: RecipeLike) -> Card:
+        return weights.plain_card(config, self.recipe if recipe == "saved" else recipe)
 
     def _fill(self, model: Model) -> None:
         self.load_into(model)
 
-    @abc.abstractmethod
-    def _weights(self, model: Model, kept: Sequence[str]) -> Weights: ...
-
-    def _kept(self, config: Any, class_names: Sequence[str] | None) -> Sequence[str]:
+    def new_weights(self, config: Any, class_names: Sequence[str] | None) -> Sequence[str]:
         """The parameters that a model with `config` cannot take from here."""
         if differences := _differences(self.config, config):
             raise UserError(
@@ -151,12 +192,12 @@ class RunSource(Source):
                 f"{name} has a setting that is unknown here ({error}). Upgrade nnx-fp8."
             ) from error
         self.config, self.recipe, self.other_recipes = card.config, card.recipe, card.other_recipes
+        self.card, self.origin = card, card.origin
         self.has_tokenizer = bool(self.metadata.get("tokenizer"))
         if isinstance(self.metadata.get("data"), dict):  # Else it is a note of the user's own.
             self.data = self.metadata["data"]
-            self.data_fingerprint = (
-                self.metadata.get("training", {}).get("settings", {}).get("data")
-            )
+            settings = self.metadata.get("training", {}).get("settings", {})
+            self.data_fingerprint, self.seed = settings.get("data"), settings.get("seed")
         if isinstance(self.metadata.get("images"), dict):
             self.images = ImageInfo(**self.metadata["images"])
 
@@ -166,49 +207,152 @@ class RunSource(Source):
             raise UserError(f"{self.name} cannot read or write text. {NO_TOKENIZER}")
         return load_tokenizer(self.metadata["tokenizer"])
 
+    def weights(self, skip: Sequence[str] = ()) -> Weights:
+        def find() -> str:
+            # The optimizer holds the last bits of bfloat16 parameters.
+            needed = "/" if self.config.param_dtype == "bfloat16" else "/model/"
+            return str(storage.find(self.name, self.step, verify=storage.ARRAYS + needed))
+
+        reader = arrays.Reader(Path(processes.on_leader(find)))
+        model = nnx.eval_shape(lambda: weights.build(self.card))
+        expected = {name for name, e in entries_of(model).items() if isinstance(e.owner, WEIGHTS)}
+        optional = {name for names in self.metadata["optional"].values() for name in names}
+        if unknown := sorted((reader.stored["model"].keys() - optional) ^ expected):
+            raise UserError(
+                f"{self.name} and its architecture differ in parameters: {', '.join(unknown[:3])}. "
+                "Build its model yourself, and fill it with nnx_fp8.training.restore."
+            )
+        return weights.weights_from(model, reader.stored, reader)
+
+    @property
+    def can_scan(self) -> bool:
+        return super().can_scan and not (self.card.adapters or self.card.compressed)
+
+    def stored_casts(self) -> Mapping[str, Cast]:
+        casts = {} if self.card.adapters else self.card.compressed  # Merged, they are FP8 no more.
+        return {name: cast for path, cast in casts.items() for name in _unrolled(self.config, path)}
+
+    def _card(self, config: Any, recipe: RecipeLike) -> Card:
+        """The run's own adapters and FP8 kernels stay as they are, if its arrays still fit."""
+        if recipe != "saved":
+            card = weights.plain_card(config, recipe)
+        elif config.scan_layers == self.config.scan_layers:
+            card = Card(config, self.recipe, self.other_recipes)
+        elif self.other_recipes == weights.plain_card(self.config, self.recipe).other_recipes:
+            card = weights.plain_card(config, self.recipe)
+        else:
+            raise UserError(
+                f"{self.name} mixes recipes, and `scan_layers` would change its layers' paths. "
+                "Leave that as it was stored, or choose one recipe."
+            )
+        if not self._has_layout_of(config):
+            return card
+        return dataclasses.replace(
+            self.card, config=config, recipe=card.recipe, other_recipes=card.other_recipes
+        )
+
+    def load_into(
+        self,
+        model: Model,
+        class_names: Sequence[str] | None = None,
+        optimizer: nnx.Optimizer | None = None,
+    ) -> list[str]:
+        """As for any source. A model with the run's own kind of adapters takes them unmerged."""
+        own, stored = Card.of(model), self.card
+        alike = (own.adapters, own.compressed) == (stored.adapters, stored.compressed)
+        new = self.new_weights(model.config, class_names)
+        if stored.adapters and alike and self._has_layout_of(model.config) and not new:
+            training.restore(self.name, model, step=self.step)
+            reset(model)
+            model.origin = self.origin
+            return []
+        notes = super().load_into(model, class_names, optimizer)
+        if stored.adapters and own.compressed:
+            notes.append(
+                f"The adapters of {self.name} are merged and then rounded to FP8, which loses much "
+                "of them. To train them further, keep their rank and the run's other settings."
+            )
+        return notes
+
+    def _has_layout_of(self, config: Any) -> bool:
+        return all(getattr(config, f, None) == getattr(self.config, f, None) for f in _LAYOUT)
+
     def _fill(self, model: Model) -> None:
         """Brings the recorded scales along too, where the model is the run's own."""
-        layout = ("scan_layers", "context", "vocab_size")
-        same = all(getattr(model.config, f, None) == getattr(self.config, f, None) for f in layout)
-        if same and Card.of(model) == Card(model.config, self.recipe, self.other_recipes):
+        own = dataclasses.replace(self.card, config=model.config)
+        if self._has_layout_of(model.config) and Card.of(model) == own:
             training.restore(self.name, model, step=self.step)
         else:
             self.load_into(model)
 
-    def _weights(self, model: Model, kept: Sequence[str]) -> Weights:
-        stored = self._blank_as_saved(self.config, mesh_of(model))
-        training.restore(self.name, stored, step=self.step)
-        return get_weights(stored)
-
 
 class HuggingFaceSource(Source):
-    """A GPT-2, Llama or ViT, by its name on the hub or its folder."""
+    """A model of one of the families in `hf/families`, by its name on the hub or its folder."""
 
     def __init__(self, name: str):
         self.name = name
-        folder = hf_reading.fetch(name, "config.json", "preprocessor_config.json")
-        theirs = hf_reading.read_json(folder / "config.json")
+        folder = io.fetch(name, *_REPEATED)
+        present = [file for file in _REPEATED if file == "config.json" or (folder / file).is_file()]
+        files = {file: io.read_json(folder / file) for file in present}
+        theirs = files["config.json"]
         try:
-            self.config = hf_config.from_hf(theirs)
+            self.config = configs.from_hf(theirs)
+            settings = theirs.get("quantization_config")
+            self._fp8 = Fp8Format.of(settings) if settings else None
         except UserError as error:
             raise UserError(f"Cannot load {name}: {error}") from None
-        self._model_type = theirs["model_type"]
-        self._own_tokenizer = theirs.get(OWN_TOKENIZER)
+        self._family = configs.all_families()[theirs["model_type"]]
+        self._own_tokenizer = theirs.get(preprocessing.OWN_TOKENIZER)
+        self.origin = json.dumps(files)
         if isinstance(self.config, ViTConfig):
-            mean, std = hf_reading.read_normalization(folder, self.config.channels)
-            self.images = ImageInfo(hf_config.class_names(theirs), mean, std)
+            processor, names = files.get(preprocessing.PROCESSOR, {}), hf_class_names(theirs)
+            self.images = preprocessing.read_images(processor, names, self.config.channels)
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
         return load_tokenizer(self._own_tokenizer or self.name)
 
-    def _weights(self, model: Model, kept: Sequence[str]) -> Weights:
-        table = TensorTable(self._model_type, self.config)
-        return hf_reading.read_weights(self._weights_folder, table, kept)
+    def weights(self, skip: Sequence[str] = ()) -> Checkpoint:
+        table = TensorTable(self._family, self.config)
+        return Checkpoint(self._weights_folder, table, self._fp8, skip)
+
+    def stored_casts(self) -> Mapping[str, Cast]:
+        if self._fp8 is None:
+            return {}
+        checkpoint = self.weights()
+        casts = {name: checkpoint.stored_cast(name) for name in weights.weight_shapes(self.config)}
+        return {name.removesuffix(".kernel"): cast for name, cast in casts.items() if cast}
 
     @functools.cached_property
     def _weights_folder(self) -> Path:
-        return hf_reading.fetch(self.name, *hf_reading.WEIGHT_FILES)
+        return io.fetch(self.name, *io.WEIGHT_FILES)
+
+
+def storage_casts(card: Card, source: Source | None) -> dict[str, Cast]:
+    """How to compress each layer of a card's model: as the source has it, or else for its recipe.
+
+    What an FP8 source has left out of FP8 is not compressed.
+    """
+    model = nnx.eval_shape(lambda: weights.build(card))
+    sites = {path: layer for path, layer in matmul_layers(model).items() if isinstance(layer, Site)}
+    stored = source.stored_casts() if source else {}
+    casts = {}
+    for path, site in sites.items():
+        own = {stored.get(name) for name in _unrolled(card.config, path)}
+        if not stored:
+            recipe = site.recipe
+            if recipe is None or recipe.forward_format == "e2m1":
+                recipe = RowwiseScaling()
+            casts[path] = compression.storage_cast(recipe)
+        elif len(own) == 1 and (cast := own.pop()):
+            casts[path] = cast
+    return casts
+
+
+def _unrolled(config: Any, path: str) -> list[str]:
+    """The paths of the layers that lie at `path`: one, or one for each block of a stack."""
+    blocks = range(config.layers) if config.scan_layers else ()
+    return [path.replace(BLOCKS, f"{BLOCKS}{i}.") for i in blocks] or [path]
 
 
 def open_source(name: str | os.PathLike) -> Source:
@@ -241,29 +385,26 @@ def load_run(
 
 
 def from_pretrained(
-    cls: type[M], name: str | os.PathLike, *, recipe: RecipeLike, dtype: DTypeLike | None
+    cls: type[M], name: str | os.PathLike, recipe: RecipeLike, compressed: bool, **changes: Any
 ) -> M:
     source = open_source(name)
     kind = GPT if isinstance(source.config, GPTConfig) else ViT
     if not issubclass(cls, kind):
         raise UserError(f"{source.name} is a {kind.__name__}. Use {kind.__name__}.from_pretrained.")
-    return source.load(recipe, dtype=dtype)
+    return source.load(recipe, compressed=compressed, **changes)
 
 
 def _differences(stored: Any, wanted: Any) -> list[str]:
     """What makes a model of the `wanted` config compute something else from the same weights."""
     if type(stored) is not type(wanted):
         return [f"it has a {type(stored).__name__}, not a {type(wanted).__name__}"]
-    old, new = (
-        dataclasses.asdict(config) | {"hidden": config.hidden_size, "kv_heads": config.num_kv_heads}
-        for config in (stored, wanted)
-    )
+    old, new = stored.computation(), wanted.computation()
 
     def fits(field: str) -> bool:
         if field == "context" and stored.positions == "rotary":
             return True
         if field in ("context", "vocab_size"):  # A table can be cut, but not extended.
             return new[field] <= old[field]
-        return field in _FREE_FIELDS or new[field] == old[field]
+        return field == "classes" or "rope_" in field or new[field] == old[field]
 
     return [f"{field} is {old[field]}, not {new[field]}" for field in old if not fits(field)]

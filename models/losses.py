@@ -101,12 +101,13 @@ def _chunked_forward(
 
     def step(table_grad: jax.Array, chunk: tuple) -> tuple[jax.Array, tuple]:
         loss, grads = loss_and_grads(vocab_size, chunk[0], gathered, *chunk[1:])
-        table_grad += constrain(grads[1], "vocab", "embed").astype(table.dtype)
+        table_grad += constrain(grads[1], "vocab", "embed").astype(jnp.float32)
         return table_grad, (loss, grads[0], grads[2])
 
-    table_grad, outputs = jax.lax.scan(step, jnp.zeros_like(table), (features, targets, mask))
+    zeros = jnp.zeros_like(table, jnp.float32)  # A bfloat16 sum would lose the later chunks.
+    table_grad, outputs = jax.lax.scan(step, zeros, (features, targets, mask))
     losses, features_grad, mask_grad = outputs
-    return losses.sum(), (features_grad, table_grad, None, mask_grad)
+    return losses.sum(), (features_grad, table_grad.astype(table.dtype), None, mask_grad)
 
 
 def _chunked_backward(vocab_size: int, grads: tuple, cotangent: jax.Array) -> tuple:

@@ -1,27 +1,19 @@
 """The stack of pre-norm blocks that GPT and ViT share, unrolled or scanned."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
-import nnx_fp8 as fp8
+from nnx_fp8.conversion import convert
 from nnx_fp8.matmul import SAVE_FP8
-from nnx_fp8.models.attention import Attention, KVCache, Positions
+from nnx_fp8.models.attention import KVCache, Positions
+from nnx_fp8.models.blocks import Block
 from nnx_fp8.models.config import TransformerConfig
-from nnx_fp8.models.experts import MixtureOfExperts
-from nnx_fp8.models.layers import (
-    annotate_linear,
-    dropout,
-    narrow_kernel_grads,
-    norm_layer,
-    normal,
-    residual_init,
-    split_key,
-)
+from nnx_fp8.models.layers import dropout, norm_layer, split_key
 from nnx_fp8.recipes import Recipe
 from nnx_fp8.sharding import constrain
 
@@ -29,61 +21,12 @@ from nnx_fp8.sharding import constrain
 Caches = list[KVCache] | KVCache
 
 
-class Block(nnx.Module):
-    """Attention, then an MLP or a mixture of experts, each added to the residual stream.
-
-    A block changes no state of its own: its dropout key is an argument, and amaxes leave as
-    gradients. So JAX's plain `scan` and `checkpoint` can take it as a pytree.
-    """
-
-    def __init__(
-        self, config: TransformerConfig, *, causal: bool, recipe: Recipe | None, rngs: nnx.Rngs
-    ):
-        self.config = config
-        self.norm = norm_layer(config, rngs)
-        self.attention = Attention(config, causal=causal, recipe=recipe, rngs=rngs)
-        self.mlp: Any = (MixtureOfExperts if config.experts else _dense_mlp)(
-            config, recipe=recipe, rngs=rngs
-        )
-
-    def __call__(
-        self, x: jax.Array, positions: Positions, cache: KVCache | None, key: jax.Array | None
-    ) -> tuple[jax.Array, tuple[KVCache | None, jax.Array | float]]:
-        """Returns the new stream, and beside it the new cache and the experts' imbalance."""
-        keys = split_key(key, 3)
-        with jax.named_scope("attention"):
-            y, cache = self.attention(self.norm(x), positions, cache, keys[0])
-            x = self._add(x, y, keys[1])
-        with jax.named_scope("mlp"):
-            y, imbalance = self.mlp(x) if self.config.experts else (self.mlp(x), 0.0)
-            x = self._add(x, y, keys[2])
-        return x, (cache, imbalance)
-
-    def _add(self, x: jax.Array, branch: jax.Array, key: jax.Array | None) -> jax.Array:
-        return constrain(x + dropout(branch, self.config.dropout, key), "batch", None, None)
-
-
-def _dense_mlp(
-    config: TransformerConfig, *, recipe: Recipe | None, rngs: nnx.Rngs
-) -> fp8.Fp8NormMLP:
-    mlp = fp8.Fp8NormMLP(
-        config.width,
-        config.hidden_size,
-        norm=config.norm,
-        activation=config.activation,
-        gated=config.gated,
-        use_bias=config.bias,
-        epsilon=config.norm_epsilon,
-        recipe=recipe,
-        dtype=jnp.dtype(config.dtype),
-        kernel_init=normal(config.init_std),
-        down_kernel_init=residual_init(config),
-        rngs=rngs,
-    )
-    annotate_linear(mlp.up, "embed", "mlp")
-    annotate_linear(mlp.down, "mlp", "embed")
-    narrow_kernel_grads(mlp.up, mlp.down)
-    return mlp
+def plain_blocks(config: TransformerConfig, recipe: Recipe | None) -> int:
+    """How many of the last blocks stay out of the recipe."""
+    if recipe is None or config.plain_blocks is not None:
+        return config.plain_blocks or 0
+    share = recipe.plain_share
+    return max(int(share * config.layers), 1) if share and config.layers > 1 else 0
 
 
 class Output(NamedTuple):
@@ -101,15 +44,24 @@ class Transformer(nnx.Module):
     def __init__(
         self, config: TransformerConfig, *, causal: bool, recipe: Recipe | None, rngs: nnx.Rngs
     ):
-        def make_block(key: jax.Array) -> Block:
-            return Block(config, causal=causal, recipe=recipe, rngs=nnx.Rngs(key))
+        def stack_of(kind: TransformerConfig) -> Block:
+            def block(key: jax.Array) -> Block:
+                return Block(kind, causal=causal, recipe=recipe, rngs=nnx.Rngs(key))
+
+            return jax.vmap(block)(keys)
 
         self.config = config
+        keys = jax.random.split(rngs.params(), config.layers)
+        kinds = [config.block(i) for i in range(config.layers)]
         # Unrolled blocks are drawn stacked too, so that no initialization compiles once per layer.
-        self.blocks: Any = jax.vmap(make_block)(jax.random.split(rngs.params(), config.layers))
-        if not config.scan_layers:
-            layers = map(operator.itemgetter, range(config.layers))
-            self.blocks = nnx.List(jax.tree.map(pick, self.blocks) for pick in layers)
+        stacks = {kind: stack_of(kind) for kind in dict.fromkeys(kinds)}
+        if config.scan_layers:
+            self.blocks: Any = stacks[kinds[0]]
+        else:
+            picked = (jax.tree.map(operator.itemgetter(i), stacks[k]) for i, k in enumerate(kinds))
+            self.blocks = nnx.List(picked)
+            for number in range(config.layers - plain_blocks(config, recipe), config.layers):
+                convert(self.blocks[number], None)
         self.norm = norm_layer(config, rngs)
         # This one layer holds the mode and the random stream for all of the model's dropout.
         drops = config.dropout or config.attention_dropout
@@ -121,8 +73,15 @@ class Transformer(nnx.Module):
         block = self.blocks if self.config.scan_layers else self.blocks[0]
         return getattr(block.attention.qkv, "recipe", None)
 
-    def __call__(self, x: jax.Array, positions: Positions, caches: Caches | None = None) -> Output:
-        """Maps embeddings, `[batch, tokens, width]`, to features. With caches, drops nothing."""
+    def __call__(
+        self, x: jax.Array, positions: Positions | Sequence[Positions], caches: Caches | None = None
+    ) -> Output:
+        """Maps embeddings, `[batch, tokens, width]`, to features. With caches, drops nothing.
+
+        `positions` serve all blocks, or are a list with an entry for each.
+        """
+        if isinstance(positions, Positions):
+            positions = [positions] * self.config.layers
         drops = caches is None and self.dropout.rngs is not None and not self.dropout.deterministic
         key, blocks_key = split_key(self.dropout.rngs() if drops else None, 2)
         x = dropout(x.astype(self.config.dtype), self.config.dropout, key)
@@ -130,7 +89,8 @@ class Transformer(nnx.Module):
         x, caches, imbalances = run(
             constrain(x, "batch", None, None), positions, caches, blocks_key
         )
-        return Output(self.norm(x), self.config.balance_weight * jnp.mean(imbalances), caches)
+        imbalance = jnp.sum(imbalances) / max(self.config.layers - len(self.config.dense_layers), 1)
+        return Output(self.norm(x), self.config.balance_weight * imbalance, caches)
 
     def empty_caches(self, batch: int, capacity: int) -> Caches:
         config = self.config
@@ -142,23 +102,40 @@ class Transformer(nnx.Module):
         return empty(config.layers) if config.scan_layers else [empty() for _ in self.blocks]
 
     def _scan(
-        self, x: jax.Array, positions: Positions, caches: Any, key: jax.Array | None
+        self, x: jax.Array, positions: Sequence[Positions], caches: Any, key: jax.Array | None
     ) -> tuple[jax.Array, Any, jax.Array]:
-        def step(x: jax.Array, layer: tuple) -> tuple[jax.Array, tuple]:
-            block, cache, key = layer
-            return self._block_call()(block, x, positions, cache, key)
+        # A model has at most two kinds of positions: those of its windowed blocks, and the others.
+        first, count = positions[0], self.config.layers
+        other = next((p for p in positions if p is not first), None)
 
-        keys = None if key is None else jax.random.split(key, self.config.layers)
-        x, (caches, imbalances) = jax.lax.scan(step, x, (self.blocks, caches, keys))
+        def step(x: jax.Array, layer: tuple) -> tuple[jax.Array, tuple]:
+            block, cache, key, is_first = layer
+            own = first
+            if other is not None:
+                own = jax.tree.map(lambda a, b: jnp.where(is_first, a, b), first, other)
+            return self._block_call()(block, x, own, cache, key)
+
+        keys = None if key is None else jax.random.split(key, count)
+        layers = self.blocks, caches, keys, jnp.array([p is first for p in positions])
+        plain = plain_blocks(self.config, self.recipe) if self.recipe else 0
+        if not plain:
+            x, (caches, imbalances) = jax.lax.scan(step, x, layers)
+            return x, caches, imbalances
+        # A stack has one recipe, so its last blocks run in a second loop, on a view without one.
+        last = jax.tree.map(lambda a: a[count - plain :], layers)
+        convert(last[0], None)
+        x, early = jax.lax.scan(step, x, jax.tree.map(lambda a: a[: count - plain], layers))
+        x, late = jax.lax.scan(step, x, last)
+        caches, imbalances = jax.tree.map(lambda *parts: jnp.concatenate(parts), early, late)
         return x, caches, imbalances
 
     def _unroll(
-        self, x: jax.Array, positions: Positions, caches: Any, key: jax.Array | None
+        self, x: jax.Array, positions: Sequence[Positions], caches: Any, key: jax.Array | None
     ) -> tuple[jax.Array, Any, jax.Array]:
         call, keys, results = self._block_call(), split_key(key, self.config.layers), []
         for i, block in enumerate(self.blocks):
             with jax.named_scope(f"block{i}"):
-                x, result = call(block, x, positions, caches and caches[i], keys[i])
+                x, result = call(block, x, positions[i], caches and caches[i], keys[i])
             results.append(result)
         new_caches, imbalances = zip(*results, strict=True)
         return x, caches and list(new_caches), jnp.array(imbalances, jnp.float32)

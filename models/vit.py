@@ -13,7 +13,7 @@ from nnx_fp8.models import losses
 from nnx_fp8.models.attention import Positions
 from nnx_fp8.models.card import Card
 from nnx_fp8.models.config import ViTConfig
-from nnx_fp8.models.layers import Projection, normal
+from nnx_fp8.models.layers import Projection, cast_params, normal
 from nnx_fp8.models.transformer import Transformer
 from nnx_fp8.recipes import Recipe, RecipeLike, resolve
 from nnx_fp8.scaling.records import allow_one_pass
@@ -30,6 +30,9 @@ class ViT(nnx.Module):
     weighs the images.
     """
 
+    origin = ""
+    """What the Hugging Face model that the weights came from said, as JSON. Exports repeat it."""
+
     def __init__(self, config: ViTConfig, recipe: RecipeLike = "delayed", *, rngs: nnx.Rngs):
         self.config = config
         pixels = config.patch_size**2 * config.channels
@@ -42,6 +45,7 @@ class ViT(nnx.Module):
         self.head = Projection(config.width, config.classes, std=config.init_std, rngs=rngs)
         annotate(self.patches.kernel, None, "embed")
         annotate(self.head.kernel, "embed", None)
+        cast_params(self, config.param_dtype)
 
     @classmethod
     def from_pretrained(
@@ -50,11 +54,13 @@ class ViT(nnx.Module):
         *,
         recipe: RecipeLike = "delayed",
         dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike | None = None,
+        compressed: bool = False,
     ) -> "ViT":
-        """Loads a ViT classifier from a Hugging Face name or folder."""
+        """Loads a ViT classifier from a Hugging Face name or folder. See `GPT.from_pretrained`."""
         from nnx_fp8.models.loading import from_pretrained  # That module imports this one.
 
-        return from_pretrained(cls, name, recipe=recipe, dtype=dtype)
+        return from_pretrained(cls, name, recipe, compressed, dtype=dtype, param_dtype=param_dtype)
 
     @property
     def recipe(self) -> Recipe | None:
@@ -81,9 +87,11 @@ class ViT(nnx.Module):
 
     def _classify(self, images: jax.typing.ArrayLike) -> tuple[jax.Array, jax.Array]:
         x = self.patches(self._cut_patches(jnp.asarray(images)))
-        class_token = jnp.broadcast_to(self.class_token[...], (len(x), 1, self.config.width))
-        x = jnp.concatenate([class_token, x.astype(class_token.dtype)], axis=1)
-        output = self.transformer(x + self.positions[...][None], Positions())
+        class_token = jnp.broadcast_to(
+            self.class_token[...].astype(jnp.float32), (len(x), 1, self.config.width)
+        )
+        x = jnp.concatenate([class_token, x.astype(jnp.float32)], axis=1)
+        output = self.transformer(x + self.positions[...][None].astype(x.dtype), Positions())
         # Or the gradient would take the layout of the head's kernel, and be gathered whole.
         features = constrain(output.features[:, 0].astype(jnp.float32), "batch", None)
         return self.head(features), output.balance_loss

@@ -1,11 +1,13 @@
-"""A model's parameters by name, in a form that does not depend on how the model is laid out.
+"""A model's weights by name, in a form that does not depend on how the model is laid out.
 
-A name is a parameter's path in the unrolled model, such as `transformer.blocks.0.mlp.up.kernel`.
-Scanned layers are taken apart, shards are joined, and the vocabulary has no padding.
+A name is a weight's path in the unrolled model, such as `transformer.blocks.0.mlp.up.kernel`.
+Scanned layers are taken apart, shards are joined, and the vocabulary has no padding. Adapters are
+merged into their kernels, and bfloat16 parameters are joined with their optimizer's remainders.
 """
 
+import dataclasses
 import functools
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -15,77 +17,188 @@ from flax import nnx
 from jax.experimental import multihost_utils
 
 import nnx_fp8 as fp8
+from nnx_fp8 import compression, lora
+from nnx_fp8.conversion.report import without_numbers
+from nnx_fp8.errors import UserError
+from nnx_fp8.frozen import WEIGHTS, Compressed, StoredKernel
+from nnx_fp8.models.card import Card
 from nnx_fp8.models.config import GPTConfig, TransformerConfig, ViTConfig
+from nnx_fp8.models.fp8_weights import Fp8Weight
 from nnx_fp8.models.gpt import GPT
 from nnx_fp8.models.vit import ViT
+from nnx_fp8.optim import remainder
 from nnx_fp8.recipes import RecipeLike
 from nnx_fp8.sharding import create
+from nnx_fp8.training.entries import entries_of
 
 Model = GPT | ViT
-# Reads one parameter. They are read one at a time, so a host need not hold a whole model.
-Weights = Callable[[str], np.ndarray]
+# Reads one weight. They are read one at a time, so a host need not hold a whole model.
+Weights = Callable[[str], Any]
 
 BLOCKS = "transformer.blocks."
 _VOCAB_TABLES = ("tokens.embedding", "head.embedding")
 
 
+def build(card: Card) -> Any:
+    model = _new_model(card.config, card.recipe)
+    card.apply(model, nnx.Rngs(0))
+    return model
+
+
+def clear_weights(model: Model, chosen: Callable[[str], bool] = lambda name: True) -> Model:
+    """Sets weights to zero. In the jit that builds the model, they are then never drawn."""
+    for names, _, variable in _named_weights(model):
+        if chosen(names[0]):
+            variable.set_value(jax.tree.map(jnp.zeros_like, variable.get_value()))
+    return model
+
+
+def plain_card(config: TransformerConfig, recipe: RecipeLike) -> Card:
+    """The card of `GPT(config, recipe)` or `ViT(config, recipe)`."""
+    return Card.of(nnx.eval_shape(lambda: _new_model(config, recipe)))
+
+
 def blank_model(
     config: TransformerConfig, recipe: RecipeLike, mesh: jax.sharding.Mesh | None = None
 ) -> Any:
-    """A model with zeros for parameters. Drawing weights only to replace them is slow."""
+    """A model with zeros for weights. Drawing them only to replace them is slow."""
+    return create(lambda: clear_weights(_new_model(config, recipe)), mesh=mesh)
 
-    def build() -> Model:
-        model = _new_model(config, recipe)
-        nnx.update(model, jax.tree.map(jnp.zeros_like, nnx.state(model, nnx.Param)))
-        return model
 
-    return create(build, mesh=mesh)
+def blank_model_of(card: Card, mesh: jax.sharding.Mesh | None = None) -> Any:
+    return create(lambda: clear_weights(build(card)), mesh=mesh)
 
 
 @functools.cache
 def weight_shapes(config: TransformerConfig) -> dict[str, tuple[int, ...]]:
     shapes = {}
-    for names, param in _named_params(nnx.eval_shape(lambda: _new_model(config, None))):
+    for names, _, param in _named_weights(nnx.eval_shape(lambda: _new_model(config, None))):
         for name in names:
             shape = param.shape[1:] if _is_stacked(config, name) else param.shape
             shapes[name] = (_rows(config, name) or shape[0], *shape[1:])
     return shapes
 
 
-def get_weights(model: Model) -> Weights:
-    """The parameters as they are now. Replacing them later does not change what is read."""
-    config = model.config
+def by_kind(names: Iterable[str]) -> list[str]:
+    """The order to read weights in. Those that a checkpoint may hold in one stack come together."""
+    return sorted(names, key=without_numbers)
+
+
+def get_weights(model: Model, optimizer: nnx.Optimizer | None = None) -> Weights:
+    """The weights as they are now. Replacing them later does not change what is read."""
+    nodes = {"model": model, "optimizer": optimizer}
+    arrays = {
+        item: {name: entry.value for name, entry in entries_of(node).items()}
+        for item, node in nodes.items()
+        if node is not None
+    }
+    return weights_from(model, arrays, lambda item, name: arrays[item][name])
+
+
+def weights_from(model: Model, stored: Any, fetch: Callable[[str, str], Any]) -> Weights:
+    """The weights of a model that may be abstract, from arrays named as a checkpoint names them.
+
+    `stored` has the dtype of each of those by item and name, and `fetch(item, name)` gives it.
+    """
+    config, adapters = model.config, lora.adapters_in(model)
     places = {
-        name: (param[...], layer)
-        for names, param in _named_params(model)
+        name: ("/".join(map(str, path)), layer, variable.get_value())
+        for names, path, variable in _named_weights(model)
         for layer, name in enumerate(names)
     }
+    remainders = {
+        name.partition("/remainder/")[2]: name
+        for name, array in stored.get("optimizer", {}).items()
+        if "/remainder/" in name and array.dtype == np.int8
+    }
 
-    def read(name: str) -> np.ndarray:
-        array, layer = places[name]
-        array = array[layer] if _is_stacked(config, name) else array
-        if not array.is_fully_addressable:
-            array = multihost_utils.process_allgather(array, tiled=True)
-        return np.asarray(array)[: _rows(config, name)]
+    def read(name: str) -> Any:
+        path, layer, value = places[name]
+
+        def array(key: str, item: str = "model") -> np.ndarray:
+            whole = fetch(item, key)
+            part = whole[layer] if _is_stacked(config, name) else whole
+            if not getattr(part, "is_fully_addressable", True):
+                part = multihost_utils.process_allgather(part, tiled=True)
+            return np.asarray(part)
+
+        weight: Any
+        if isinstance(value, StoredKernel):
+            parts: dict[str, Any] = {key: array(f"{path}/{key}") for key in ("data", "scale")}
+            weight = Fp8Weight.of(dataclasses.replace(value, **parts))
+        elif path in remainders:
+            weight = np.asarray(_join(array(path), array(remainders[path], "optimizer")))
+        else:
+            weight = array(path).astype(np.float32, copy=False)
+        layer_path, _, leaf = path.rpartition("/")
+        adapter = adapters.get(layer_path.replace("/", ".")) if leaf == "kernel" else None
+        if adapter is not None:
+            a, b = (array(f"{layer_path}/adapter/lora_{factor}") for factor in "ab")
+            weight = np.asarray(weight) + a @ b * np.float32(adapter.alpha / adapter.rank)
+        return weight[: _rows(config, name)] if _rows(config, name) else weight
 
     return read
 
 
-def set_weights(model: Model, read: Weights, keep: Collection[str] = ()) -> None:
-    """Replaces all parameters but those to `keep`, in their shards, and forgets the old scales.
+def set_weights(
+    model: Model, read: Weights, keep: Collection[str] = (), optimizer: nnx.Optimizer | None = None
+) -> None:
+    """Replaces all weights but those to `keep`, in their shards, and forgets the old scales.
 
-    An embedding table that is longer than the model's is cut.
+    An embedding table that is longer than the model's is cut. What bfloat16 parameters cannot hold
+    goes to the remainders of the `optimizer`.
     """
-    for names, param in _named_params(model):
-        if names[0] in keep:
-            continue
-        value = np.zeros(param.shape, param.dtype)
-        layers = value if _is_stacked(model.config, names[0]) else [value]
-        for name, layer in zip(names, layers, strict=True):
-            rows = read(name)[: _rows(model.config, name) or len(layer)]
-            layer[: len(rows)] = rows
-        param.set_value(_placed_like(param[...], value))
+    config = model.config
+    remainders = dict(remainder.remainders_in(optimizer)) if optimizer else {}
+    weights = {entry[0][0]: entry for entry in _named_weights(model)}
+    for names, path, variable in (weights[name] for name in by_kind(weights) if name not in keep):
+        old, stacked = variable.get_value(), _is_stacked(config, names[0])
+        targets = [variable, remainders[path]] if path in remainders else [variable]
+        olds, structure = jax.tree.flatten([target.get_value() for target in targets])
+        news = [np.zeros(array.shape, array.dtype) for array in olds]
+        for layer, name in enumerate(names):
+            weight = read(name)
+            if isinstance(variable, Compressed):
+                parts = _compressed(weight, old)
+            else:
+                rows = _rows(config, name) or old.shape[stacked]
+                parts = [np.asarray(weight)[:rows]]
+                parts = _split(parts[0].astype(np.float32)) if path in remainders else parts
+            for new, part in zip(news, parts, strict=True):
+                (new[layer] if stacked else new)[: len(part)] = part
+        placed = jax.tree.unflatten(structure, map(_placed_like, olds, news))
+        for target, value in zip(targets, placed, strict=True):
+            target.set_value(value)
+    for adapter in lora.adapters_in(
+        model
+    ).values():  # It was learned for the weights that are gone.
+        adapter.lora_b[...] *= 0
     fp8.reset(model)
+
+
+def refuse_unknown_weights(model: Model) -> None:
+    """Refuses a model with weights that its config does not have, which an export would drop."""
+    known = weight_shapes(model.config)
+    unknown = [names[0] for names, _, _ in _named_weights(model) if names[0] not in known]
+    if unknown:
+        more = f" and {len(unknown) - 3} more" if unknown[3:] else ""
+        raise UserError(
+            f"The model has parameters that its architecture has no place for: "
+            f"{', '.join(unknown[:3])}{more}. Merge them into its weights and remove them. The "
+            "adapters of fp8.add_lora are merged for you."
+        )
+
+
+_join, _split = jax.jit(remainder.join), jax.jit(remainder.split)
+
+
+def _compressed(weight: Any, like: StoredKernel) -> Any:
+    """The values and the scales. FP8 weights keep their own, where `like` has room for them."""
+    scale = weight.scale_for(like.cast) if isinstance(weight, Fp8Weight) else None
+    if scale is not None:
+        return [weight.data, scale]
+    stored = compression.quantize_kernel(np.asarray(weight, np.float32), like.cast, like.axes)
+    return [stored.data, stored.scale]
 
 
 def _placed_like(old: jax.Array, value: np.ndarray) -> jax.Array:
@@ -94,22 +207,20 @@ def _placed_like(old: jax.Array, value: np.ndarray) -> jax.Array:
     return jax.make_array_from_callback(value.shape, old.sharding, lambda index: value[index])
 
 
-def _new_model(config: TransformerConfig, recipe: RecipeLike) -> Model:
-    if isinstance(config, ViTConfig):
-        return ViT(config, recipe, rngs=nnx.Rngs(0))
-    assert isinstance(config, GPTConfig)
-    return GPT(config, recipe, rngs=nnx.Rngs(0))
+def _new_model(config: Any, recipe: RecipeLike) -> Model:
+    return (ViT if isinstance(config, ViTConfig) else GPT)(config, recipe, rngs=nnx.Rngs(0))
 
 
-def _named_params(model: Model) -> Iterator[tuple[list[str], Any]]:
-    """Each Param with its name, or with one name for each layer that is stacked in it."""
+def _named_weights(model: Model) -> Iterator[tuple[list[str], tuple, Any]]:
+    """Each weight's name, or a name for each layer that is stacked in it, its path and Variable."""
     config = model.config
-    for path, param in nnx.to_flat_state(nnx.state(model, nnx.Param)):
+    adapters = {f"{path}.adapter" for path in lora.adapters_in(model)}
+    for path, variable in nnx.to_flat_state(nnx.state(model, WEIGHTS)):
         name = ".".join(map(str, path))
-        if _is_stacked(config, name):
-            yield [name.replace(BLOCKS, f"{BLOCKS}{i}.") for i in range(config.layers)], param
-        else:
-            yield [name], param
+        if name.rpartition(".")[0] in adapters:
+            continue
+        layers = range(config.layers) if _is_stacked(config, name) else ()
+        yield [name.replace(BLOCKS, f"{BLOCKS}{i}.") for i in layers] or [name], path, variable
 
 
 def _is_stacked(config: TransformerConfig, name: str) -> bool:

@@ -24,6 +24,7 @@ from .recipes import BlockScaling as BlockScaling
 from .recipes import CurrentScaling as CurrentScaling
 from .recipes import DelayedScaling as DelayedScaling
 from .recipes import MXFP8Scaling as MXFP8Scaling
+from .recipes import NVFP4Scaling as NVFP4Scaling
 from .recipes import Recipe as Recipe
 from .recipes import RowwiseScaling as RowwiseScaling
 from .scaling.meta import Fp8Meta as Fp8Meta

@@ -11,6 +11,7 @@ from flax import nnx
 
 from nnx_fp8.errors import UserError
 from nnx_fp8.microbatching import Result, accumulate
+from nnx_fp8.scaling import seeds
 from nnx_fp8.scaling.max_dtype import MaxDtype, Rule
 from nnx_fp8.scaling.meta import Fp8Meta, metas_in, push, tracked
 
@@ -88,6 +89,7 @@ def value_and_grad_by_rule(
             graph=True,
             graph_updates=True,
         )
+        seeds.advance((args, kwargs))
         histories = [meta.amax_history for meta in metas_in((args, kwargs))]
         (loss, aux), (observed, *grads) = differentiate(histories, kwargs, *args)
         return Result(loss, aux, grads[0] if single else tuple(grads), observed)

@@ -60,8 +60,8 @@ def store(kernel: Kernel, cast: Cast) -> None:
     """Compresses one kernel, and leaves its layer's recipe alone."""
     variable = kernel.variable
     if not isinstance(variable, Compressed):
-        variable.set_raw_value(_quantize(variable[...], cast, kernel.axes))
+        variable.set_raw_value(quantize_kernel(variable[...], cast, kernel.axes))
         frozen.retype(variable, Compressed)
 
 
-_quantize = jax.jit(StoredKernel.of, static_argnums=(1, 2))
+quantize_kernel = jax.jit(StoredKernel.of, static_argnums=(1, 2))

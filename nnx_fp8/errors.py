@@ -28,6 +28,12 @@ def missing_extra(what: str, extra: str) -> UserError:
     )
 
 
+def hub_failure(error: Exception) -> str:
+    """All that Hugging Face's client said. Only its later lines say that a model is gated."""
+    lines = (line.strip() for line in str(error).splitlines())
+    return " ".join(line for line in lines if line and not line.startswith("Request ID"))
+
+
 class Fp8Warning(UserWarning):
     """The results are right, but FP8 is not doing what was probably expected of it."""
 

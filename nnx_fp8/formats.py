@@ -1,4 +1,4 @@
-"""The FP8 formats, rounding to them, and exact arithmetic on float32 exponents."""
+"""The FP8 and FP4 formats, rounding to them, and exact arithmetic on float32 exponents."""
 
 import dataclasses
 import math
@@ -37,12 +37,22 @@ class Format:
         """
         info = jnp.finfo(self.dtype)
         x = jnp.clip(x, -self.max, self.max)
-        smallest_normal = (info.minexp + EXPONENT_BIAS) << _MANTISSA_BITS
-        binade = jnp.maximum(_bits(x) & _EXPONENT_MASK, smallest_normal)
         # 1.5 x 2^(23 - nmant) times the binade: the half keeps a negative x from leaving it.
         shift = ((_MANTISSA_BITS - info.nmant) << _MANTISSA_BITS) + (1 << _MANTISSA_BITS - 1)
-        large = _from_bits(binade + shift)
+        large = _from_bits(self._binade(x) + shift)
         return (x + large) - large
+
+    def round_outwards(self, x: jax.Array, offset: jax.Array | None = None) -> jax.Array:
+        """Rounds magnitudes up, in float32. With a random `offset` from 0 to 1, up or down."""
+        magnitude = jnp.minimum(jnp.abs(x), self.max)
+        step = _from_bits(self._binade(magnitude) - (jnp.finfo(self.dtype).nmant << _MANTISSA_BITS))
+        steps = jnp.ceil(magnitude / step if offset is None else magnitude / step - offset)
+        return jnp.copysign(steps * step, x)
+
+    def _binade(self, x: jax.Array) -> jax.Array:
+        """The bits of the power of two below `x`, or of the smallest normal value."""
+        smallest_normal = (jnp.finfo(self.dtype).minexp + EXPONENT_BIAS) << _MANTISSA_BITS
+        return jnp.maximum(_bits(x) & _EXPONENT_MASK, smallest_normal)
 
     def scale_exponent(self, amax: jax.Array, *, round_up: bool) -> jax.Array:
         """ceil(log2(amax / max)), or else floor(log2(amax)) - floor(log2(max)), without error."""
@@ -59,6 +69,7 @@ FORMATS: dict[FormatName, Format] = {
     "e5m2": Format("e5m2", jnp.float8_e5m2),
     "e4m3fnuz": Format("e4m3fnuz", jnp.float8_e4m3fnuz),
     "e5m2fnuz": Format("e5m2fnuz", jnp.float8_e5m2fnuz),
+    "e2m1": Format("e2m1", jnp.float4_e2m1fn),
 }
 
 

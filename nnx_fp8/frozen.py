@@ -125,9 +125,7 @@ class Compressed(Frozen):
     def __jax_array__(self) -> jax.Array:
         return self[...]
 
-    @property
-    def value(self) -> jax.Array:  # type: ignore[override]
-        return self[...]
+    value = property(__jax_array__)  # type: ignore[assignment]
 
     @contextlib.contextmanager
     def pinned(self) -> Iterator[None]:

@@ -86,6 +86,7 @@ class Grouped:
         role: Role,
         casts: tuple[Cast | None, Cast | None],
         record: Record | None,
+        seed: jax.Array | None = None,
     ) -> Operand:
         def find_amax(x: jax.Array, axes: Sequence[int] | None) -> jax.Array:
             if role == "kernel":  # Each group's kernel is a tensor of its own.
@@ -94,7 +95,7 @@ class Grouped:
             # A column runs through all the tiles of its group.
             return tiles.group_max(amax, self.groups) if axes == [-2] else amax
 
-        return self.inner.cast(x, role, casts, record, find_amax)
+        return self.inner.cast(x, role, casts, record, find_amax, seed)
 
     def product(
         self, a: Matrix, b: Matrix, contract: Contraction, fast: bool, dtype: DTypeLike

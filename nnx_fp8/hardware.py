@@ -33,6 +33,7 @@ class Hardware:
     products: tuple[str, ...] = ()  # as they appear in a device's `device_kind`
     fp8: bool = False  # multiplies FP8 operands
     mx: bool = False  # applies E8M0 block scales inside the multiplication
+    fp4: bool = False  # the same for E4M3 scales on 16 four-bit values
     fnuz: bool = False  # has the FNUZ formats instead of the OCP ones
     attached: bool = False  # False while compiling for a device that is not here
     kernels: bool = False  # runs our own kernels: see `use_kernels`
@@ -58,6 +59,8 @@ class Hardware:
         """Whether XLA has FP8 instructions here for a product of operands that were cast so."""
         if any(cast.format.endswith("fnuz") != self.fnuz for cast in (lhs, rhs)):
             return False
+        if "e2m1" in (lhs.format, rhs.format):
+            return self.fp4 and all(c.format == "e2m1" and c.block[1] == 16 for c in (lhs, rhs))
         if lhs.blocked or rhs.blocked:
             microscaled = (c.scale_format == "e8m0" and c.block == (1, 32) for c in (lhs, rhs))
             return self.mx and all(microscaled)
@@ -66,7 +69,10 @@ class Hardware:
 
     def runs_natively(self, recipe: Recipe) -> bool:
         pairs = [(lhs, rhs) for lhs, rhs, _ in self.table(recipe) if lhs and rhs]
-        return all(self.multiplies(*pair) or self.kernels_multiply(*pair) for pair in pairs)
+        return all(self.is_native(*pair) for pair in pairs)
+
+    def is_native(self, lhs: Cast, rhs: Cast) -> bool:
+        return self.multiplies(lhs, rhs) or self.kernels_multiply(lhs, rhs)
 
     def kernels_multiply(self, *casts: Cast) -> bool:
         """Whether our own kernels are on, and have these block-scaled casts."""
@@ -74,21 +80,22 @@ class Hardware:
         return self.kernels and all(served)
 
     def describe(self, recipe: Recipe) -> str:
+        bits = "FP4" if recipe.forward_format == "e2m1" else "FP8"
         if not any(product.lhs for product in recipe.table()):
             return f"No FP8: this {recipe.name} recipe quantizes none of its three products."
         if self.runs_natively(recipe):
             own = ", with nnx-fp8's kernels" if self.kernels else ""
-            return f"FP8 ({recipe.name}): native FP8 matmuls on {self.name}{own}."
+            return f"{bits} ({recipe.name}): native {bits} matmuls on {self.name}{own}."
         if self.platform == "cpu":
             return (
-                f"FP8 ({recipe.name}): emulated on the CPU, with the same FP8 values "
+                f"{bits} ({recipe.name}): emulated on the CPU, with the same {bits} values "
                 "multiplied in float32. This is no faster than float32."
             )
         native = [name for name, default in RECIPES.items() if self.runs_natively(default())]
         advice = f"Native there, in their default formats: {', '.join(native)}."
         return (
-            f"FP8 ({recipe.name}): only emulated on {self.name}, with FP8 values multiplied in "
-            f"bfloat16, which is slower than plain bfloat16. "
+            f"{bits} ({recipe.name}): only emulated on {self.name}, with {bits} values multiplied "
+            f"in bfloat16, which is slower than plain bfloat16. "
             + (advice if native else "No recipe is native there.")
         )
 
@@ -102,7 +109,7 @@ HARDWARE = {
         Hardware("sm_80", "cuda", ("a100",)),
         Hardware("sm_89", "cuda", ("l40s", "l4"), fp8=True),
         Hardware("sm_90", "cuda", ("h100", "h200"), fp8=True),
-        Hardware("sm_100", "cuda", ("b200", "b300"), fp8=True, mx=True),
+        Hardware("sm_100", "cuda", ("b200", "b300"), fp8=True, mx=True, fp4=True),
         Hardware("gfx90a", "rocm", ("mi250",)),
         Hardware("gfx942", "rocm", ("mi300x", "mi325x"), fp8=True, fnuz=True),
         Hardware("gfx950", "rocm", ("mi350x", "mi355x"), fp8=True, mx=True),

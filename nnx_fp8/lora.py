@@ -39,7 +39,7 @@ def add_lora(
         alpha: By default, the rank.
         include: Only these layers get an adapter, as for `convert`.
         exclude: Not these.
-        trainable: Globs of Params that go on training, such as "head" for a new classifier.
+        trainable: Globs of other Params that go on training, such as "head" for a new classifier.
         rngs: For the initial values of A.
 
     >>> model = nnx.Sequential(nnx.Linear(64, 64, rngs=nnx.Rngs(0)))
@@ -56,7 +56,8 @@ def add_lora(
     kernels = chosen_kernels(model, include, exclude)
     if adapted := [path for path in adapters_in(model) if path in kernels]:
         raise UserError(f"{adapted[0]} has an adapter already. Call merge_lora first.")
-    for param in _params_to_freeze(model, trainable):
+    adapted_params = [k.variable for k in kernels.values() if isinstance(k.variable, nnx.Param)]
+    for param in {id(p): p for p in _params_to_freeze(model, trainable) + adapted_params}.values():
         if type(param) is not nnx.Param:
             param.set_metadata(param_type=type(param))
         frozen.retype(param, Frozen)
@@ -109,4 +110,4 @@ def _params_to_freeze(model: nnx.Module, trainable: Sequence[str]) -> list[nnx.P
         if not matches:
             raise UserError(f"trainable={glob!r} matches no Param. They are: {', '.join(params)}.")
         spared |= {id(params[path]) for path in matches}
-    return list({id(p): p for p in params.values() if id(p) not in spared}.values())
+    return [param for param in params.values() if id(param) not in spared]

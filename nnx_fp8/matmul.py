@@ -21,7 +21,6 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
-from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jax.typing import DTypeLike
 
 from nnx_fp8.activations import Gated
@@ -53,6 +52,8 @@ class Backend(Protocol):
         role: Role,
         casts: tuple[Cast | None, Cast | None],
         record: Record | None,
+        *,
+        seed: jax.Array | None = None,
     ) -> Operand: ...
 
     def product(
@@ -85,11 +86,15 @@ class Matmul:
     """The dtype of a product that stays out of FP8."""
     narrow_kernel_grad: bool = dataclasses.field(default=False, metadata=_STATIC, kw_only=True)
     """Whether the kernel's gradient is rounded to the compute dtype, as a plain layer's is."""
+    frozen_kernel: bool = dataclasses.field(default=False, metadata=_STATIC, kw_only=True)
+    """Whether the kernel's gradient is left out. Under jit, any unused one is dropped anyway."""
     kernel_axes: tuple[str | None, ...] = dataclasses.field(
         default=(), metadata=_STATIC, kw_only=True
     )
     """The names that `sharding.annotate` gave the kernel's axes, if any."""
     records: Records = dataclasses.field(default_factory=Records)
+    seed: jax.Array | None = dataclasses.field(default=None, kw_only=True)
+    """For stochastic rounding."""
     warnings: tuple[str | None, str | None] = dataclasses.field(
         default=(None, None), metadata=_STATIC
     )
@@ -124,7 +129,7 @@ class Matmul:
             dataclasses.replace(x, handle=None),
             dataclasses.replace(w, handle=None),
         )
-        handles = x.handle, w.handle
+        handles = x.handle, None if self.frozen_kernel else w.handle
         x_dtype, w_dtype = (None if handle is None else handle.dtype for handle in handles)
         return _three_products((x_dtype, w_dtype, gate), handles, tracked, constants)
 
@@ -136,7 +141,9 @@ class Matmul:
         warning = {"input": self.warnings[0], "kernel": self.warnings[1]}.get(role)
         values = jax.tree.map(lambda array: transforms.detach(array, warning), x)
         casts = self.table.casts(role)
-        operand = self.backend.cast(values, role, casts, record and record.detached())
+        operand = self.backend.cast(
+            values, role, casts, record and record.detached(), seed=self.seed
+        )
         if role != "grad":
             operand = _saveable(operand) if role == "input" else _named_kernel(operand)
         return operand if isinstance(x, Computed) else dataclasses.replace(operand, handle=x)
@@ -203,36 +210,34 @@ def _three_products(
     static: _Static, handles: _PerOperand, histories: _PerOperand, constants: _Constants
 ) -> tuple[jax.Array, ...]:
     """Returns `(y,)`, or with an activation `(activated, y)`. Only the first has a gradient."""
+    return _forward(static, handles, histories, constants)[0]
+
+
+def _forward(
+    static: _Static, handles: _PerOperand, histories: _PerOperand, constants: _Constants
+) -> tuple[tuple[jax.Array, ...], tuple]:
     gate = static[2]
     matmul, x, w = constants
+
     y = matmul.product("forward", x.along_rows, w.along_columns, matmul.dtype)
-    return (y,) if gate is None else (gate.output(y).value().astype(y.dtype), y)
 
-
-def _forward(static: _Static, *arguments: Any) -> tuple[tuple[jax.Array, ...], tuple]:
-    # A gradient that nobody asked for, such as a frozen kernel's, costs no product and no memory.
-    needs_dx, needs_dw = (handle is not None and handle.perturbed for handle in arguments[0])
-    handles, histories, constants = custom_vjp_primal_tree_values(arguments)
-    matmul, x, w = constants
-    results = _three_products.fun(static, handles, histories, constants)
-    for_dw, for_dx = x.along_columns if needs_dw else None, w.along_rows if needs_dx else None
-    y = results[1] if static[2] else None
-    return results, (matmul, for_dw, for_dx, x.amax, w.amax, histories, y)
+    saved = matmul, x.along_columns, w.along_rows, x.amax, w.amax, histories
+    if gate is None:
+        return (y,), (*saved, None)
+    return (gate.output(y).value().astype(y.dtype), y), (*saved, y)
 
 
 def _backward(static: _Static, saved: tuple, cotangents: tuple[jax.Array, ...]) -> tuple:
     x_dtype, w_dtype, gate = static
     matmul, x, w, x_amax, w_amax, histories, y = saved
-    cotangent: Any = cotangents[0]
-    if isinstance(cotangent, SymbolicZero):
-        return (None, None), [None] * len(histories), None
+    cotangent: jax.Array | Computed = cotangents[0]
     if gate:
         # Or XLA would store parts of the activation in the forward pass, to reuse them here.
-        cotangent = gate.gradient(*jax.lax.optimization_barrier((y, cotangent)))
+        cotangent = gate.gradient(*jax.lax.optimization_barrier((y, cotangents[0])))
     dy = matmul.cast(cotangent, "grad")
 
-    dx = None if w is None else matmul.product("input_grad", dy.along_rows, w, x_dtype)
-    dw = None if x is None else matmul.product("kernel_grad", x, dy.along_columns, w_dtype)
+    dx = None if x_dtype is None else matmul.product("input_grad", dy.along_rows, w, x_dtype)
+    dw = None if w_dtype is None else matmul.product("kernel_grad", x, dy.along_columns, w_dtype)
 
     observed = [
         None if amax is None or history is None else transforms.observation(amax, history)
@@ -241,7 +246,7 @@ def _backward(static: _Static, saved: tuple, cotangents: tuple[jax.Array, ...]) 
     return (dx, dw), observed, None
 
 
-_three_products.defvjp(_forward, _backward, symbolic_zeros=True)
+_three_products.defvjp(_forward, _backward)
 
 
 def _saveable(x: Operand) -> Operand:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from nnx_fp8 import hardware
+from nnx_fp8 import hardware, nvfp4
 from nnx_fp8.errors import UserError
 from nnx_fp8.formats import EXPONENT_BIAS, FORMATS, Format, nan_unless, power_of_two
 from nnx_fp8.recipes import ROLES, WHOLE_AXIS, Cast, RecipeLike, Role, Rounding, resolve
@@ -24,19 +24,22 @@ class Quantized:
     """FP8 values and their scales: real value = `data` x `scale`.
 
     `block` is the shape of the values that share a scale. If it is None, `scale` broadcasts
-    against `data`. A NaN or an infinity among the values dequantizes to NaN.
+    against `data`. A NaN or an infinity among the values dequantizes to NaN. NVFP4 has a second
+    level: its values are also multiplied by `tensor_scale`.
     """
 
     data: jax.Array
     scale: jax.Array
     block: tuple[int, ...] | None = dataclasses.field(default=None, metadata={"static": True})
+    tensor_scale: jax.Array | None = None
 
     def dequantize(self, dtype: DTypeLike = jnp.float32) -> jax.Array:
         values, scale = self.data.astype(jnp.float32), self.real_scale()
         if self.block is None:
             return (values * scale).astype(dtype)
         blocks = _split(values, self.block) * jnp.expand_dims(scale, _inner_axes(self.block))
-        return _join(blocks, values.shape, self.block).astype(dtype)
+        values = _join(blocks, values.shape, self.block)
+        return (values if self.tensor_scale is None else values * self.tensor_scale).astype(dtype)
 
     def real_scale(self) -> jax.Array:
         """`scale` in float32, whatever format it is stored in."""
@@ -153,14 +156,33 @@ def quantize_by(x: jax.Array, cast: Cast, amax: jax.Array, as_float32: bool = Fa
     return Quantized(fmt.round(scaled) if as_float32 else fmt.cast(scaled), scale)
 
 
-def quantize_along(x: jax.Array, cast: Cast, axis: int, as_float32: bool = False) -> Quantized:
-    """Quantizes `x` from its own values, for a product that contracts `axis`."""
+def quantize_along(
+    x: jax.Array,
+    cast: Cast,
+    axis: int,
+    as_float32: bool = False,
+    find_amax: Callable[..., jax.Array] = amax_of,
+    seed: jax.Array | None = None,
+) -> Quantized:
+    """Quantizes `x` from its own values, for a product that contracts `axis`.
+
+    The last two arguments are for NVFP4: how to find a tensor's amax, and a seed for rounding.
+    """
     across, along = cast.block
     if along == WHOLE_AXIS:
         return quantize_by(x, cast, amax_of(x, None if cast.per_tensor else [axis]), as_float32)
     axis %= x.ndim
     other_axis = x.ndim - 2 if axis == x.ndim - 1 else x.ndim - 1
     block = tuple({axis: along, other_axis: across}.get(i, 1) for i in range(x.ndim))
+    if cast.scale_format == "e4m3":
+        x = nvfp4.rotated(pad_to_multiple(x, block), axis) if cast.hadamard else x
+        blocks, inner = _split(x, block), _inner_axes(block)
+        amaxes = nvfp4.block_amaxes(blocks, inner)
+        amax = find_amax(amaxes.squeeze(inner), None)
+        offsets = nvfp4.offsets(blocks.shape, seed, amax, axis) if cast.stochastic else None
+        values, scale, tensor_scale = nvfp4.quantize(blocks, amaxes, amax, offsets)
+        data = _join(values if as_float32 else values.astype(FORMATS["e2m1"].dtype), x.shape, block)
+        return Quantized(data, scale.squeeze(inner), block, tensor_scale)
     blocks = _split(x, block)
     q = quantize_by(blocks, cast, amax_of(blocks, _inner_axes(block)), as_float32)
     return Quantized(_join(q.data, x.shape, block), q.scale.squeeze(_inner_axes(block)), block)
@@ -201,6 +223,6 @@ def _to_e8m0(scale: jax.Array) -> jax.Array:
 
 def _to_float32(scale: jax.Array) -> jax.Array:
     if scale.dtype != jnp.float8_e8m0fnu:
-        return scale
+        return scale.astype(jnp.float32)
     field = lax.bitcast_convert_type(scale, jnp.uint8).astype(jnp.int32)
     return nan_unless(field != _E8M0_NAN, power_of_two(field - EXPONENT_BIAS))

@@ -9,10 +9,10 @@ from typing import ClassVar, Literal, NamedTuple, get_args
 
 from nnx_fp8.errors import UserError
 
-FormatName = Literal["e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz"]
+FormatName = Literal["e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz", "e2m1"]
 Role = Literal["input", "kernel", "grad"]
 Rounding = Literal["exact", "up", "floor"]
-ScaleFormat = Literal["float32", "e8m0"]
+ScaleFormat = Literal["float32", "e8m0", "e4m3"]
 
 ROLES: tuple[Role, ...] = get_args(Role)
 WHOLE_AXIS = -1
@@ -25,11 +25,16 @@ class Cast(NamedTuple):
     block: tuple[int, int] = (WHOLE_AXIS, WHOLE_AXIS)
     """The values that share a scale: how many across the contracted axis, and how many along it."""
     scale_format: ScaleFormat = "float32"
+    """E4M3 has little range, so such scales lie under a float32 one for the tensor."""
     rounding: Rounding = "exact"
     """Whether a scale is amax / format max exactly, or a power of two near that."""
     history_len: int = 0
     """For how many steps the amax is remembered. With 0, it always comes from the tensor."""
     margin: int = 0
+    stochastic: bool = False
+    """Whether values round up or down at random, so that they are right on average."""
+    hadamard: bool = False
+    """Whether each block is rotated first. Both operands must be, or the product would change."""
 
     @property
     def per_tensor(self) -> bool:
@@ -65,6 +70,10 @@ class Table(NamedTuple):
             "grad": (self.input_grad.lhs, self.kernel_grad.rhs),
         }[role]
 
+    @property
+    def is_stochastic(self) -> bool:
+        return any(cast and cast.stochastic for role in ROLES for cast in self.casts(role))
+
     def history_len(self, role: Role) -> int:
         return max((cast.history_len for cast in self.casts(role) if cast), default=0)
 
@@ -91,12 +100,19 @@ class Recipe:
     """The same for the product that gives the kernel's gradient."""
 
     name: ClassVar[str]
+    plain_share: ClassVar[float] = 0
+    """The share of a transformer's blocks, at its end, that is best left out of this recipe."""
 
     def __post_init__(self) -> None:
         if type(self) is Recipe:
             raise UserError(f"Recipe is only a base class. Choose one of: {', '.join(RECIPES)}.")
         for field in ("forward_format", "grad_format"):
             object.__setattr__(self, field, _format_name(field, getattr(self, field)))
+            if (getattr(self, field) == "e2m1") != isinstance(self, NVFP4Scaling):
+                raise UserError(
+                    f"{field} cannot be {getattr(self, field)} in the recipe {self.name}. nvfp4 "
+                    "has only e2m1, and no other recipe has that."
+                )
 
     def cast(self, role: Role) -> Cast:
         """How this operand is cast. Each recipe adds its way of scaling to the format."""
@@ -191,9 +207,47 @@ class MXFP8Scaling(Recipe):
         return Cast(super().cast(role).format, (1, self.block), "e8m0", self.scale_rounding)
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class NVFP4Scaling(Recipe):
+    """Four-bit values, an E4M3 scale for each 16 of them, and a float32 scale for the tensor."""
+
+    forward_format: FormatName = "e2m1"
+    """FP8 format of inputs and kernels. A device that has only the FNUZ variant uses that."""
+    grad_format: FormatName = "e2m1"
+    """FP8 format of output gradients."""
+    square_blocks: bool = True
+    """Scale kernels in 16x16 blocks, so that the forward and backward passes see the same one."""
+    stochastic_rounding: bool = True
+    """Round gradients up or down at random, so that they are right on average."""
+    hadamard: bool = True
+    """Spread outliers over runs of 16 tokens before the product for the kernel's gradient."""
+
+    name = "nvfp4"
+    plain_share = 0.15
+    block: ClassVar[int] = 16
+
+    def cast(self, role: Role) -> Cast:
+        across = self.block if role == "kernel" and self.square_blocks else 1
+        stochastic = role == "grad" and self.stochastic_rounding
+        return Cast("e2m1", (across, self.block), "e4m3", stochastic=stochastic)
+
+    def table(self) -> Table:
+        table = super().table()
+        x, dy, fast = table.kernel_grad
+        x, dy = (cast and cast._replace(hadamard=self.hadamard) for cast in (x, dy))
+        return table._replace(kernel_grad=Product(x, dy, fast))
+
+
 RECIPES: dict[str, type[Recipe]] = {
     recipe.name: recipe
-    for recipe in (DelayedScaling, CurrentScaling, RowwiseScaling, BlockScaling, MXFP8Scaling)
+    for recipe in (
+        DelayedScaling,
+        CurrentScaling,
+        RowwiseScaling,
+        BlockScaling,
+        MXFP8Scaling,
+        NVFP4Scaling,
+    )
 }
 RecipeLike = Recipe | str | None
 
@@ -214,7 +268,7 @@ def resolve(recipe: RecipeLike) -> Recipe | None:
 
 def _format_name(field: str, value: object) -> str:
     """Takes a dtype such as `jnp.float8_e4m3fn` as well as a name."""
-    name = str(getattr(value, "__name__", value)).lower().removeprefix("float8_").removesuffix("fn")
+    name = str(getattr(value, "__name__", value)).lower().rpartition("_")[2].removesuffix("fn")
     if name not in get_args(FormatName):
         raise UserError(f"{field} must be one of {', '.join(get_args(FormatName))}, not {value!r}.")
     return name

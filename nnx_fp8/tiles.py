@@ -132,4 +132,5 @@ def sum_by_group(
 def _index(q: Matrix, i: jax.Array) -> Matrix:
     if not isinstance(q, Quantized):
         return q[i]
-    return Quantized(q.data[i], q.scale[i] if q.scale.ndim else q.scale, q.block and q.block[1:])
+    picked = jax.tree.map(lambda array: array[i] if array.ndim else array, q)
+    return dataclasses.replace(picked, block=q.block and q.block[1:])

@@ -21,6 +21,7 @@ _SHOW_CURSOR = b"\x1b[?25h"
 _SAVES_MEMORY = {
     "microbatches": "raise `microbatches`",
     "remat": "set `remat` to full",
+    "param_dtype": "set `param_dtype` to bfloat16 and `optimizer` to adamw8",
     "batch_size": "lower `batch_size`",
     "context": "shorten `context`",
     "mesh": "spread the model over more devices with `mesh`",

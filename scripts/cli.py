@@ -9,7 +9,8 @@ from collections.abc import Sequence
 COMMANDS = {
     "train-gpt": "train a GPT on text, or resume that run",
     "train-vit": "train a vision transformer on images, or resume that run",
-    "sample": "generate text from a run or a Hugging Face model",
+    "sample": "generate text, or chat, with a run or a Hugging Face model",
+    "predict": "classify image files with a run or a Hugging Face model",
     "eval-model": "score one model under several recipes",
     "diagnose": "find the layers that FP8 hurts, and the flags that spare them",
     "export": "write a run as a Hugging Face folder",

@@ -31,14 +31,18 @@ def find_mesh(flags: Flags) -> Mesh | None:
         )
     reuse_freed_memory()
     mesh = make_mesh(config.mesh)
+    check_batch_size(flags, mesh)
+    return mesh
+
+
+def check_batch_size(flags: Flags, mesh: Mesh | None) -> None:
     size = flags.build(RunOptions).batch_size
-    parts, splits = config.microbatches, batch_splits(mesh)
+    parts, splits = flags.build(TrainConfig).microbatches, batch_splits(mesh)
     if size % (parts * splits):
         over = f" times the mesh's data and fsdp devices ({splits})" if splits > 1 else ""
         raise UserError(
             f"--batch-size ({size}) must be a multiple of --microbatches ({parts}){over}."
         )
-    return mesh
 
 
 @contextlib.contextmanager

@@ -66,13 +66,14 @@ def eval_model(
     scored = read(data, batches)
     calibration = read(calibrate, calibration_batches) if calibrate else None
     # Scanned layers compile sooner, and they compute the same.
-    changes = {"dtype": dtype, "dropout": 0.0, "attention_dropout": 0.0, "scan_layers": True}
+    changes: dict[str, Any] = {"dtype": dtype, "dropout": 0.0, "attention_dropout": 0.0}
+    changes["scan_layers"] = source.can_scan or None
     rows = {}
     for name, recipe in chosen.items():
         print(f"Scoring {name}...", file=sys.stderr)
         rows[name] = evaluation.evaluate(source.load(recipe, **changes), scored)
     if source.other_recipes:
-        as_trained = source.load("saved", **changes | {"scan_layers": None})
+        as_trained = source.load("saved", **{**changes, "scan_layers": None})
         rows["as trained"] = evaluation.evaluate(as_trained, scored)
     if calibration is not None:
         print("Calibrating...", file=sys.stderr)

@@ -1,5 +1,6 @@
 """Writes a run's model as a Hugging Face folder."""
 
+import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
@@ -18,12 +19,12 @@ def export_model(
     data: str | None = None,
     batches: int = 8,
 ) -> None:
-    """Writes a GPT-2, Llama or ViT model as a folder that transformers loads.
+    """Writes a model as a folder that transformers loads. Adapters are merged.
 
     Args:
         model: A run (FOLDER, FOLDER@best or FOLDER@1200), or a Hugging Face name or folder.
         out: The folder to write. It must not exist yet, or be empty.
-        format: The weights' dtype. fp8 is for Llama models, in the form that vLLM also reads.
+        format: The weights' dtype. fp8 is for language models, in forms that vLLM also reads.
         data: For fp8, the text on which to report the change in loss. By default, the run's own
             held-out split.
         batches: For fp8, how many batches of 4 windows to measure that change on.
@@ -38,15 +39,21 @@ def export_model(
     text = None
     if format == "fp8" and (tokenizer or data):
         text = evaluation.held_out_batches(source, data, batch_size=4, max_batches=batches)
-    loaded = source.load(None, dtype="float32", scan_layers=True)
-    loaded.eval()
-    exported = exporting.export(
-        loaded, out, format=format, tokenizer=tokenizer, images=source.images
+    exported = exporting.write(
+        source.config, source.weights(), source.origin, out, format, tokenizer, source.images
     )
     terminal.show(str(exported))
     if is_gpt and tokenizer is None:
         terminal.show(f"The folder has no tokenizer, as {model} has none. {NO_TOKENIZER}")
     if text is not None:
+        layout = {
+            "dtype": "float32",
+            "param_dtype": "float32",
+            "scan_layers": source.config.can_scan,
+        }
+        loaded = weights.blank_model(dataclasses.replace(source.config, **layout), None)
+        loaded.eval()
+        weights.set_weights(loaded, source.weights())
         before = evaluation.evaluate(loaded, text)
         weights.set_weights(loaded, exported.weights)
         after = evaluation.evaluate(loaded, text)

@@ -15,9 +15,11 @@ import tyro
 
 from nnx_fp8.data.tasks import DataOptions
 from nnx_fp8.errors import UserError, require
+from nnx_fp8.models.config import GPTConfig
 from nnx_fp8.recipes import RECIPES, Recipe
 from nnx_fp8.scripts import config_file
 from nnx_fp8.scripts.arguments import exit_on_signal, flag, short_errors
+from nnx_fp8.scripts.presets import LORA_TUNING
 from nnx_fp8.training.config import OptimizerConfig, TrainConfig
 
 T = TypeVar("T")
@@ -55,6 +57,18 @@ class RunOptions:
     kernels: bool = False
     """Use nnx-fp8's own kernels on an H100 or H200. They have never been timed: see
     docs/kernels.md."""
+    lora_rank: int = 0
+    """Freeze the weights, and train adapters of this rank on the blocks' kernels. 0: no LoRA."""
+    lora_alpha: float | None = None
+    """The adapters' output is multiplied by alpha / rank. None: the rank."""
+    compress_base: bool = False
+    """With --lora-rank, store the frozen kernels in FP8."""
+    dry_run: bool = False
+    """Compile a step, and say whether it fits and how fast it should be. Reads no data, and writes
+    no run."""
+    target: str | None = None
+    """The GPU that --dry-run compiles for, which need not be here: h100, h200, b200, l40s or a100.
+    None: this machine's device."""
 
     def __post_init__(self) -> None:
         if self.batch_size < 1:
@@ -63,6 +77,13 @@ class RunOptions:
             raise UserError(f"--seed must be from 0 to 2^32 - 1, not {self.seed}.")
         if self.init_optimizer and self.init_from is None:
             raise UserError("--init-optimizer needs a run to take it from: add --init-from.")
+        if self.lora_rank < 0 or (self.lora_alpha is not None and not self.lora_alpha > 0):
+            raise UserError("--lora-rank must be 0 or more, and --lora-alpha positive.")
+        if not self.lora_rank and (self.compress_base or self.lora_alpha):
+            given = "--compress-base" if self.compress_base else "--lora-alpha"
+            raise UserError(f"{given} is for training adapters: add --lora-rank, such as 16.")
+        if self.target and not self.dry_run:
+            raise UserError("--target names a GPU to compile for, not to train on: add --dry-run.")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,7 +112,7 @@ def _names(*classes: Any) -> list[str]:
 
 
 # These belong to one launch: from a config file, they would pause or misjoin the next one.
-_NOT_WRITTEN = ("config", "stop_at", *_names(Cluster))
+_NOT_WRITTEN = ("config", "stop_at", "dry_run", "target", "profile", *_names(Cluster))
 _RECIPE_FIELDS = frozenset(_names(*RECIPES.values()))
 
 
@@ -106,6 +127,17 @@ class Flags:
         """One group's dataclass. The fields of `base` stand in for the preset's."""
         values = self.defaults | (vars(base) if base else {}) | self.given
         return cls(**{name: values[name] for name in _names(cls) if name in values})
+
+    def architecture(self, cls: type[T], stored: T | None) -> T:
+        """The config of the preset, or of the `stored` model that the run starts from."""
+        config: Any = self.build(cls, stored)
+        if not isinstance(stored, GPTConfig):
+            return config
+        # A pretrained context may be far too long to train on, but the model is to keep it.
+        context = config.context if "context" in self.given else min(config.context, 1024)
+        longest = stored.longest if stored.longest > context else None
+        max_context = self.given.get("max_context") or longest
+        return dataclasses.replace(config, context=context, max_context=max_context)
 
     def recipe(self) -> Recipe | None:
         name = self.given.get("recipe", RunOptions.recipe)
@@ -123,6 +155,11 @@ class Flags:
         for group in (RunOptions, OptimizerConfig, Cluster):
             self.build(group)
         self.recipe()
+        optimizer = self.build(OptimizerConfig)
+        if optimizer.optimizer == "muon" and self.build(RunOptions).lora_rank:
+            raise UserError("Muon acts on the kernels, which LoRA freezes. Use --optimizer adamw.")
+        if optimizer.decay != "wsd" and optimizer.decay_fraction != OptimizerConfig.decay_fraction:
+            raise UserError("--decay-fraction applies only to --decay wsd. Add that, or drop it.")
         if self.build(TrainConfig).tensorboard:
             require("tensorboardX", "tensorboard")
 
@@ -185,7 +222,11 @@ def run_training(
             given = _override(parser.parse_file(Path(path).expanduser()), given, preset)
         defaults = preset(given.get("preset", DEFAULT_PRESET))
         if given.get("init_from") and "preset" not in given:
-            defaults = {"out": out, **fine_tuning}
+            defaults = {
+                "out": out,
+                **fine_tuning,
+                **(LORA_TUNING if given.get("lora_rank") else {}),
+            }
         flags = Flags(given, defaults)
         flags.check()
 
@@ -193,7 +234,12 @@ def run_training(
         from nnx_fp8.scripts.devices import cached_compiles
 
         with cached_compiles(flags.build(Cluster)), use_kernels(flags.build(RunOptions).kernels):
-            function(flags)
+            if flags.build(RunOptions).dry_run:
+                from nnx_fp8.scripts.dry_run import dry_run
+
+                dry_run(flags, type(models[DEFAULT_PRESET]))
+            else:
+                function(flags)
 
 
 def _recipe_defaults(name: str) -> dict[str, Any]:
@@ -255,8 +301,9 @@ class _Parser:
     def parse(self, argv: Sequence[str], defaults: dict[str, Any]) -> dict[str, Any]:
         """The values of the flags that occur in `argv`."""
         words = [word.partition("=")[0].replace("_", "-") for word in argv]
-        if words.count("--exclude") > 1:  # The last one would silently replace the others.
-            raise UserError("Give --exclude once, followed by all of its layers.")
+        for name in (flag(name) for name, kind in self._types.items() if get_origin(kind) is tuple):
+            if words.count(name) > 1:  # The last one would silently replace the others.
+                raise UserError(f"Give {name} once, followed by all of its values.")
         preset = Flags({}, defaults)
         parsed: Any = tyro.cli(
             self._schema,

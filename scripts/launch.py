@@ -10,13 +10,15 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from nnx_fp8 import hardware
-from nnx_fp8.conversion import convert
+from nnx_fp8.conversion import convert, matmul_layers
 from nnx_fp8.data.tasks import Task
 from nnx_fp8.errors import UserError
+from nnx_fp8.frozen import Compressed, Frozen
 from nnx_fp8.models.card import Card
-from nnx_fp8.models.config import TransformerConfig
-from nnx_fp8.models.loading import RunSource, Source, open_source
-from nnx_fp8.models.weights import Model
+from nnx_fp8.models.config import GPTConfig, TransformerConfig
+from nnx_fp8.models.loading import RunSource, Source, open_source, storage_casts
+from nnx_fp8.models.transformer import plain_blocks
+from nnx_fp8.models.weights import BLOCKS, Model, clear_weights
 from nnx_fp8.scripts.flags import Flags, RunOptions
 from nnx_fp8.sharding import mesh_of
 from nnx_fp8.training import restore
@@ -27,7 +29,10 @@ from nnx_fp8.training.processes import say
 from nnx_fp8.training.run import Settings, StoredRun
 
 # These decide the result, so a resumed run must have them as they were.
-_FIXED = ("seed", "batch_size", "recipe", "exclude", "init_from", "init_optimizer", "microbatches")
+_FIXED = (
+    *("seed", "batch_size", "recipe", "exclude", "init_from", "init_optimizer", "microbatches"),
+    *("lora_rank", "lora_alpha", "compress_base"),
+)
 _READ_OTHERWISE = (
     "If the data has not changed, the cause is that version 0.1.0 read it otherwise: it trained on "
     "held-out splits inside --data, for example, and on a table's header. The lines above say what "
@@ -76,29 +81,87 @@ def fixed_settings(flags: Flags, task: Task, architecture: TransformerConfig) ->
     return values
 
 
-def exclude_layers(model: Model, globs: Sequence[str]) -> None:
-    """Takes the layers that --exclude names out of FP8."""
-    if globs:
+def adapt(
+    model: Model, flags: Flags, source: Source | None, class_names: Sequence[str] | None = None
+) -> Model:
+    """Applies --exclude, --compress-base and --lora-rank to a new model. Call it under jit."""
+    options, stored = flags.build(RunOptions), _stored_run(flags)
+    if options.exclude:
         try:
-            convert(model, None, include=globs)
+            convert(model, None, include=options.exclude)
         except UserError as error:
             raise UserError(str(error).replace("include=", "--exclude ", 1)) from error
+    card = Card.of(model)
+    if stored and isinstance(source, RunSource):
+        card = source.card
+    elif options.lora_rank:
+        adapter = options.lora_rank, options.lora_alpha or options.lora_rank
+        card = dataclasses.replace(
+            card,
+            compressed=storage_casts(card, source) if options.compress_base else {},
+            adapters={path: adapter for path in matmul_layers(model) if path.startswith(BLOCKS)},
+            trainable=source.new_weights(model.config, class_names) if source else (),
+        )
+    card.apply(model, nnx.Rngs(jax.random.fold_in(jax.random.key(options.seed), 1)))
+    if source:  # These are about to be replaced. Drawing them would take float32's memory.
+        clear_weights(model, lambda name: name not in source.new_weights(model.config, class_names))
+    return model
+
+
+def step_flops(flags: Flags, architecture: Any) -> float:
+    options = flags.build(RunOptions)
+    return options.batch_size * architecture.flops_per_example(frozen=options.lora_rank > 0)
+
+
+def describe(model: Model) -> str:
+    def count(kinds: Any) -> int:
+        return sum(variable.size for _, variable in nnx.to_flat_state(nnx.state(model, kinds)))
+
+    config, frozen = model.config, count(Frozen)
+    stored = "" if config.param_dtype == "float32" else f" {config.param_dtype}"
+    text = f"{type(model).__name__} of {count(nnx.Param) + frozen:,}{stored} parameters"
+    if frozen:
+        in_fp8 = f", with {count(Compressed):,} stored in FP8" if count(Compressed) else ""
+        text += f" ({count(nnx.Param):,} train and the rest are frozen{in_fp8})"
+    return f"{text}, in {config.dtype}"
+
+
+def describe_precision(flags: Flags, model: Model) -> list[str]:
+    recipe = flags.recipe()
+    lines = [hardware.describe(recipe)]
+    plain = plain_blocks(model.config, recipe) if recipe else 0
+    if plain:
+        lines.append(
+            f"The last {plain} of {model.config.layers} blocks are not quantized. "
+            "--plain-blocks changes that."
+        )
+    early = [f"{BLOCKS}{i}." for i in range(model.config.layers - plain)]
+    left_out = Card.of(model).other_recipes
+    if named := [p for p in left_out if model.config.scan_layers or p.startswith(tuple(early))]:
+        lines.append(f"Not in FP8: {', '.join(named)}.")
+    return lines
 
 
 def prepare(
     flags: Flags, model: Model, optimizer: nnx.Optimizer, source: Source | None, task: Task
 ) -> None:
     """Says what is about to be trained, and gives a new run the weights of --init-from."""
-    size = sum(array.size for array in jax.tree.leaves(nnx.state(model, nnx.Param)))
     mesh = mesh_of(model)
     used = 1 if mesh is None else mesh.size
     where = f"{used} of {jax.device_count()} devices (see --mesh)"
     if used == jax.device_count():
         where = "1 device" if used == 1 else f"{used} devices"
-    say(f"{type(model).__name__} of {size:,} parameters, in {model.config.dtype}, on {where}.")
-    say(hardware.describe(flags.recipe()))
-    if left_out := Card.of(model).other_recipes:
-        say(f"Not in FP8: {', '.join(left_out)}.")
+    say(f"{describe(model)}, on {where}.")
+    say("\n".join(describe_precision(flags, model)))
+    if flags.build(RunOptions).lora_rank and not source:
+        say("Without --init-from, the frozen weights are random.")
+    if getattr(task, "masks_attention", False):
+        say("Attention stays inside each document. That takes XLA's attention, and not cuDNN's.")
+    elif (
+        isinstance(model.config, GPTConfig)
+        and 0 < (model.config.window or 0) < model.config.context
+    ):
+        say("The window is shorter than the context. That takes XLA's attention, and not cuDNN's.")
 
     stored = _stored_run(flags)
     if stored:
@@ -119,8 +182,13 @@ def _take_weights(
                 f"--init-optimizer needs one of our runs, with the same parameters. {error}"
             ) from error
         restart_schedule(optimizer)
-    for note in source.load_into(model, class_names=task.class_names):
+    for note in source.load_into(model, task.class_names, optimizer):
         say(note)
+    if (source.data_fingerprint, source.seed) == (task.fingerprint, options.seed):
+        say(
+            f"{source.name} was trained on this data with this seed, so this run replays the same "
+            "batches from their start. For new ones, choose another --seed."
+        )
     steps, rate = flags.build(TrainConfig).steps, flags.build(OptimizerConfig).learning_rate
     say(
         f"Starting from {source.name}, for {steps} steps of {options.batch_size} at a peak rate "
@@ -159,4 +227,4 @@ def _refuse_changes(flags: Flags, settings: Settings) -> None:
 
 
 def _stored_run(flags: Flags) -> StoredRun | None:
-    return StoredRun.find(flags.build(TrainConfig).out)
+    return None if flags.build(RunOptions).dry_run else StoredRun.find(flags.build(TrainConfig).out)

@@ -43,7 +43,8 @@ GPT_SCHEDULES: dict[str, Schedule] = {
     "gpt2-medium": _large_gpt(3e-4, 16),
     "gpt2-large": _large_gpt(2.5e-4, 8),
     "gpt2-xl": _large_gpt(2e-4, 4),
-    # One sequence on each of 8 GPUs. Llama's own tokenizer is gated, so name yours.
+    # Four sequences, or one, on each of 8 GPUs. Llama's own tokenizer is gated, so name yours.
+    "llama3-1b": _large_gpt(6e-4, 32) | {"mesh": "fsdp=-1"},
     "llama3-8b": _large_gpt(3e-4, 8) | {"mesh": "fsdp=-1"},
 }
 
@@ -91,3 +92,5 @@ VIT_FINE_TUNING: Schedule = {
     "warmup_steps": 20,
     "eval_every": 100,
 }
+# With --lora-rank: adapters start from nothing, and need about ten times the rate.
+LORA_TUNING: Schedule = {"learning_rate": 1e-3}

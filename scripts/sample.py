@@ -1,7 +1,9 @@
-"""Continues a prompt with a trained or pretrained GPT."""
+"""Continues a prompt, or chats, with a trained or pretrained GPT."""
 
+import contextlib
+import itertools
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Annotated, Literal
 
 import tyro
@@ -22,24 +24,32 @@ def sample(
     seed: int = 0,
     recipe: str | None = None,
     dtype: Literal["float32", "bfloat16"] | None = None,
+    chat: bool = False,
+    system: str | None = None,
 ) -> None:
     """Continues a prompt, printing the text as it is generated.
 
     Args:
         model: A run (FOLDER, FOLDER@best or FOLDER@1200), or a Hugging Face name or folder.
         prompt: The text to continue. Of one longer than the context, the model sees the end.
-        tokens: The most tokens to generate. An end-of-text token stops sooner.
+        tokens: The most tokens to generate. Any of the model's stop tokens ends it sooner.
         temperature: Divides the logits. 0 always takes the likeliest token.
         top_k: Sample among this many likeliest tokens only.
         top_p: Sample among the fewest likeliest tokens whose probabilities reach this.
         seed: The same seed gives the same text.
         recipe: An FP8 recipe, or none. By default the run's own, and none for Hugging Face models.
         dtype: The dtype of activations. By default the run's own, or else float32.
+        chat: Answer the prompt through the model's chat template. Without a prompt, answer each
+            line that is typed, until Ctrl-D.
+        system: With --chat, the system message. By default, the template's own.
     """
     from nnx_fp8.data import load_tokenizer
+    from nnx_fp8.data.chat_template import ChatTemplate
     from nnx_fp8.models import open_source, stream_text
     from nnx_fp8.models.loading import NO_TOKENIZER
 
+    if system is not None and not chat:
+        raise UserError("--system is a message of a conversation: add --chat.")
     source = open_source(model)
     if not isinstance(source.config, GPTConfig):
         raise UserError(f"{model} classifies images. Only a GPT can continue a prompt.")
@@ -48,7 +58,9 @@ def sample(
     else:
         terminal.show(f"{model} reads and writes ids as numbers. {NO_TOKENIZER}", sys.stderr)
         tokenizer = load_tokenizer({"kind": "ids", "vocab_size": source.config.vocab_size})
-    length, context = len(tokenizer.encode(prompt)), source.config.context
+    if chat:
+        ChatTemplate(tokenizer)  # So that a missing one is reported before the weights are read.
+    length, context = len(tokenizer.encode(prompt)), source.config.longest
     if length > context:
         print(
             f"The prompt has {length:,} tokens, and the model sees only the last {context:,}.",
@@ -56,11 +68,34 @@ def sample(
         )
     gpt = source.load("saved" if recipe is None else recipe, dtype=dtype)
     sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
-    pieces = stream_text(gpt, tokenizer, prompt, tokens, **sampling)
-    print(terminal.printable(prompt), end="", flush=True)
+    if not chat:
+        _show(itertools.chain([prompt], stream_text(gpt, tokenizer, prompt, tokens, **sampling)))
+        return
+    messages = [] if system is None else [{"role": "system", "content": system}]
+    for turn, line in enumerate([prompt] if prompt else _typed_lines()):
+        messages.append({"role": "user", "content": line})
+        sampling["seed"] = seed + turn
+        answer = _show(stream_text(gpt, tokenizer, messages, tokens, **sampling))
+        messages.append({"role": "assistant", "content": answer})
+
+
+def _typed_lines() -> Iterator[str]:
+    if sys.stdin.isatty():
+        print("Type a message, and press Enter. Ctrl-D ends the chat.", file=sys.stderr)
+    with contextlib.suppress(EOFError):
+        while True:
+            if line := input("> " if sys.stdin.isatty() else "").strip():
+                yield line
+
+
+def _show(pieces: Iterable[str]) -> str:
+    """Prints a text as it comes, and returns it whole."""
+    text = ""
     for piece in pieces:
         print(terminal.printable(piece), end="", flush=True)
+        text += piece
     print()
+    return text
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from nnx_fp8.data.tasks import ImageOptions, ImageTask
 from nnx_fp8.errors import UserError
@@ -24,7 +24,7 @@ def train_vit(flags: Flags) -> None:
     from nnx_fp8.scripts import devices, launch
     from nnx_fp8.sharding import create
     from nnx_fp8.training import evaluation, train
-    from nnx_fp8.training.optimizer import adamw
+    from nnx_fp8.training.optimizer import make_chain
 
     options, config, recipe = flags.build(RunOptions), flags.build(TrainConfig), flags.recipe()
     mesh = devices.find_mesh(flags)
@@ -33,9 +33,12 @@ def train_vit(flags: Flags) -> None:
     batches, held_out = launch.batches(flags, task, mesh)
     settings = launch.fixed_settings(flags, task, architecture)
 
-    model = create(lambda: ViT(architecture, recipe, rngs=nnx.Rngs(options.seed)), mesh=mesh)
-    launch.exclude_layers(model, options.exclude)
-    chain = adamw(flags.build(OptimizerConfig), config.steps)
+    def build() -> Any:
+        model = ViT(architecture, recipe, rngs=nnx.Rngs(options.seed))
+        return launch.adapt(model, flags, source, task.class_names)  # --exclude and LoRA
+
+    model = create(build, mesh=mesh)
+    chain = make_chain(flags.build(OptimizerConfig), config.steps)
     optimizer = create(lambda model: nnx.Optimizer(model, chain, wrt=nnx.Param), model, mesh=mesh)
     launch.prepare(flags, model, optimizer, source, task)
 
@@ -49,6 +52,7 @@ def train_vit(flags: Flags) -> None:
         evaluate=lambda model: evaluation.means(evaluation.total_scores(model, held_out)),
         microbatch_weight=task.microbatch_weight,
         throughput=(task.unit, options.batch_size * task.units_per_example),
+        step_flops=launch.step_flops(flags, architecture),
         settings=settings,
         metadata=task.metadata,
         files={"config.yaml": flags.to_yaml(task.options, architecture, ["classes", "channels"])},
@@ -57,7 +61,7 @@ def train_vit(flags: Flags) -> None:
 
 def open_images(flags: Flags, source: "Source | None") -> tuple[ImageTask, ViTConfig]:
     """The images, and the model of --preset or --init-from with their classes and channels."""
-    architecture = flags.build(ViTConfig, source.config if source else None)
+    architecture = flags.architecture(ViTConfig, source.config if source else None)
     learned = source.images if source else None
     task = ImageTask(
         flags.build(ImageOptions),

@@ -14,6 +14,17 @@ replace = dataclasses.replace
 GPT2 = GPTConfig(vocab_size=50, context=16, layers=2, heads=4, width=32)
 LLAMA = replace(GPT_PRESETS["llama-tiny"], vocab_size=50, context=16, layers=2, width=32, hidden=48)
 MOE = replace(LLAMA, layers=1, experts=4)
+QWEN_MOE = replace(LLAMA, experts=3, qk_norm=True, head_dim=12, dense_layers=(1,), dense_hidden=40)
+GEMMA = replace(
+    LLAMA,
+    **dict.fromkeys(("qk_norm", "post_norms", "scale_embeddings", "tie_head"), True),
+    norm="rmsnorm_offset",
+    head_dim=12,
+    score_size=20,
+    window=5,
+    global_layers=(1,),
+    window_rope_base=50.0,
+)
 VIT = ViTConfig(image_size=8, patch_size=4, channels=3, classes=5, layers=2, heads=2, width=16)
 
 
@@ -34,7 +45,7 @@ def random_model(config, recipe=None, seed=0, mesh=None):
 
 def weights_of(model):
     read = get_weights(model)
-    return {name: read(name) for name in weight_shapes(model.config)}
+    return {name: np.asarray(read(name)) for name in weight_shapes(model.config)}
 
 
 def random_batch(config, size=4, seed=0):

@@ -44,6 +44,7 @@ class Emulated:
         casts: tuple[Cast | None, Cast | None],
         record: Record | None,
         find_amax: FindAmax | None = None,
+        seed: jax.Array | None = None,
     ) -> Operand:
         """Casts `x` for the product that sums along its rows, and the one along its columns.
 
@@ -55,7 +56,7 @@ class Emulated:
 
         def quantize(cast: Cast, axis: int) -> Quantized:
             if cast.blocked:
-                return quantize_along(x, cast, axis, self.as_float32)
+                return quantize_along(x, cast, axis, self.as_float32, find_amax, seed)
             if not cast.per_tensor:
                 return quantize_by(x, cast, find_amax(x, [axis]), self.as_float32)
             assert amax is not None
@@ -92,8 +93,9 @@ class Emulated:
         wide = jnp.float32 if self.as_float32 else jnp.bfloat16
         dims = dimensions(a.data, contract)
         if a.block or b.block:
-            lhs, rhs = a.dequantize(wide), b.dequantize(wide)
-            return lax.dot_general(lhs, rhs, dims, preferred_element_type=jnp.float32).astype(dtype)
+            lhs, rhs = (dataclasses.replace(q, tensor_scale=None).dequantize(wide) for q in (a, b))
+            out = lax.dot_general(lhs, rhs, dims, preferred_element_type=jnp.float32)
+            return apply_tensor_scales(out, a, b).astype(dtype)
         lhs, rhs = a.data.astype(wide), b.data.astype(wide)
         out = lax.dot_general(lhs, rhs, dims, preferred_element_type=jnp.float32)
         return apply_scales(out, a, b, contract).astype(dtype)
@@ -145,6 +147,13 @@ class Cpu(Emulated):
 def dimensions(a: jax.Array, contract: Contraction) -> lax.DotDimensionNumbers:
     batch = tuple(range(a.ndim - 2))
     return ((a.ndim + contract[0],), (a.ndim + contract[1],)), (batch, batch)
+
+
+def apply_tensor_scales(out: jax.Array, a: Quantized, b: Quantized) -> jax.Array:
+    """NVFP4's second level of scales. Without it, its values times their scales fit bfloat16."""
+    for q in (a, b):
+        out = out if q.tensor_scale is None else out.astype(jnp.float32) * q.tensor_scale
+    return out
 
 
 def apply_scales(out: jax.Array, a: Quantized, b: Quantized, contract: Contraction) -> jax.Array:

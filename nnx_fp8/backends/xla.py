@@ -11,7 +11,14 @@ from jax import lax
 from jax.experimental.layout import Layout, with_layout_constraint
 from jax.typing import DTypeLike
 
-from nnx_fp8.backends.emulated import Contraction, Emulated, FindAmax, apply_scales, dimensions
+from nnx_fp8.backends.emulated import (
+    Contraction,
+    Emulated,
+    FindAmax,
+    apply_scales,
+    apply_tensor_scales,
+    dimensions,
+)
 from nnx_fp8.formats import FORMATS
 from nnx_fp8.hardware import Hardware
 from nnx_fp8.quantization import (
@@ -41,11 +48,12 @@ class Xla(Emulated):
         casts: tuple[Cast | None, Cast | None],
         record: Record | None,
         find_amax: FindAmax | None = None,
+        seed: jax.Array | None = None,
     ) -> Operand:
         cast, one_pass = casts[0], record is not None and record.one_pass
         single_scale = cast is not None and cast.per_tensor and cast == casts[1]
         if not (single_scale and (one_pass or isinstance(x, Computed))):
-            return super().cast(x, role, casts, record, find_amax)
+            return super().cast(x, role, casts, record, find_amax, seed)
         assert cast is not None
         find_amax = find_amax or self.amax
 
@@ -85,7 +93,7 @@ class Xla(Emulated):
         # itself returns it does cuBLAS take over the scale and the bias.
         result = jnp.bfloat16 if dtype == jnp.bfloat16 else jnp.float32
         if a.block:
-            return _block_scaled_dot(a, b, dims, result).astype(dtype)
+            return apply_tensor_scales(_block_scaled_dot(a, b, dims, result), a, b).astype(dtype)
 
         # The scales come afterwards: XLA silently runs dequantize-then-dot in BF16.
         if fast:
@@ -131,15 +139,18 @@ def _fully_accumulated_dot(
 def _block_scaled_dot(
     a: Quantized, b: Quantized, dims: lax.DotDimensionNumbers, dtype: DTypeLike
 ) -> jax.Array:
-    def padded(q: Quantized) -> tuple[jax.Array, jax.Array]:
-        # XLA finds no kernel for some shapes unless the scales come in whole fours.
+    def padded(q: Quantized, summed: int) -> tuple[jax.Array, jax.Array]:
         assert q.block is not None
-        fours = [1 if size == 1 else 4 for size in q.block]
-        codes = pad_to_multiple(q.scale.view(jnp.uint8), fours)
-        data = pad_to_multiple(q.data, [n * size for n, size in zip(fours, q.block, strict=True)])
-        return data, codes.view(q.scale.dtype)
+        codes = q.scale.view(jnp.uint8)
+        for axis, size in enumerate(q.block):
+            if size > 1 and axis != summed:  # The tensor cores want a scale for every row.
+                codes = lax.slice_in_dim(codes.repeat(size, axis), 0, q.data.shape[axis], axis=axis)
+        # XLA finds no kernel for some shapes unless the scales come in whole fours.
+        fours = [4 if axis == summed else 1 for axis in range(codes.ndim)]
+        data = pad_to_multiple(q.data, [n * q.block[summed] if n > 1 else 1 for n in fours])
+        return data, pad_to_multiple(codes, fours).view(q.scale.dtype)
 
-    (lhs, lhs_scale), (rhs, rhs_scale) = padded(a), padded(b)
+    (lhs, lhs_scale), (rhs, rhs_scale) = padded(a, dims[0][0][0]), padded(b, dims[0][1][0])
     return lax.scaled_dot(
         lhs,
         rhs,

@@ -85,7 +85,9 @@ def convert(
 
     def params_of(path: str) -> list[nnx.Variable]:
         layer = candidates[path]
-        own = [value for value in vars(layer).values() if isinstance(value, WEIGHTS)]
+        own: list[nnx.Variable] = [
+            value for value in vars(layer).values() if isinstance(value, WEIGHTS)
+        ]
         return [kernels[id(layer)]] if id(layer) in kernels else own
 
     listed = [param for path in candidates for param in params_of(path)]

@@ -35,7 +35,7 @@ def fp8_part(layer: nnx.Module) -> Site | None:
 
 def kernels_in(model: Any) -> dict[int, nnx.Variable]:
     """The Param that each layer multiplies by, by the layer's id. A bare hook has none."""
-    kernels = {}
+    kernels: dict[int, nnx.Variable] = {}
     for _, module in nnx.iter_modules(model, graph=True):
         kernel = getattr(module, "kernel", None)
         if isinstance(kernel, WEIGHTS):

@@ -3,6 +3,7 @@ from .images import ImageSource as ImageSource
 from .images import image_batches as image_batches
 from .images import image_eval_batches as image_eval_batches
 from .images import load_images as load_images
+from .pixels import prepare_image as prepare_image
 from .text import TextData as TextData
 from .text import load_text as load_text
 from .tokenizer import Tokenizer as Tokenizer

@@ -99,14 +99,14 @@ def _is_intact(folder: Path, checksums: dict[str, str]) -> bool:
     seen = digest(files.signature([folder / name for name in checksums]), checksums).encode()
     if note.is_file() and note.read_bytes() == seen:
         return True
-    if any(_checksum(folder / name) != expected for name, expected in checksums.items()):
+    if any(checksum(folder / name) != expected for name, expected in checksums.items()):
         return False
     with contextlib.suppress(OSError):  # A cache that cannot be written to is checked each time.
         note.write_bytes(seen)
     return True
 
 
-def _checksum(path: Path) -> str:
+def checksum(path: Path) -> str:
     # Only the name says whether to unpack, since token ids can start with any bytes.
     with files.open_binary(path) if path.suffix == ".gz" else path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
@@ -149,7 +149,7 @@ def download(url: str, sha256: str) -> Path:
                 if isinstance(error, urllib.request.HTTPError):
                     error.close()
                 raise DataError(f"Cannot download {url}: {error}. {advice}") from error
-        found = _checksum(folder / name)
+        found = checksum(folder / name)
         if found != sha256:
             raise DataError(f"{url} has the checksum {found}, not the expected {sha256}. {advice}")
         return {}

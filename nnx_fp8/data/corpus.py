@@ -1,4 +1,4 @@
-"""Readers of text, JSON Lines and CSV, and a corpus as the stream of its files' documents."""
+"""Readers of text, JSON Lines, Parquet and CSV, and a corpus as a stream of documents."""
 
 import contextlib
 import csv
@@ -8,21 +8,40 @@ import itertools
 import json
 from collections.abc import Callable, Generator, Iterable, Iterator
 from pathlib import Path
-from typing import BinaryIO, TextIO
+from typing import Any, BinaryIO, TextIO
 
 from nnx_fp8.data import files, messages
 from nnx_fp8.data.messages import DataError
+from nnx_fp8.errors import require
 
 Document = Iterable[str]
 """A text in pieces, none of them empty, to be read before the next document is asked for."""
+
+
+class Rows(list[str]):
+    """Many whole documents, none of them empty. A reader gives this in place of a `Document`."""
+
+
+class ChatRowError(DataError):
+    """The data holds conversations, and was opened as plain text."""
+
+
+Records = Iterator[tuple[str, Any]]
+"""Whole rows, each after its place in the file, such as "line 3"."""
 
 Reader = Callable[["Source", BinaryIO], Iterator[Document]]
 """Gives the documents of a file, which is already open and unpacked."""
 
 CHUNK = 1 << 15  # Characters. Few enough that their ids stay in the processor's cache.
 MAX_LINE = 1 << 26
+_ROWS_CHUNK = 1 << 18  # Characters of JSON Lines that are parsed together.
+_PARQUET_ROWS = 512
+_DECODER = json.JSONDecoder(strict=False)
 
-_CHAT_FIELDS = {"messages", "conversations", "conversation"}
+_CHAT = (
+    "holds conversations. train-gpt reads those from `data`, with a model's own chat template. "
+    "They cannot be mixed, or opened as plain text."
+)
 _NAME_THE_ENCODING = "Name its encoding with `encoding`, such as cp1252, latin-1 or utf-16-le."
 
 
@@ -34,6 +53,7 @@ class Source:
     read: Reader
     encoding: str
     text_field: str
+    records: Callable[["Source", BinaryIO], Records] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,13 +99,67 @@ def read_text(source: Source, binary: BinaryIO) -> Iterator[Document]:
 
 def read_json_lines(source: Source, binary: BinaryIO) -> Iterator[Document]:
     """Each line is an object, with a document in its text field."""
-    for number, line in enumerate(_lines(source, binary), 1):
-        try:
-            record = _record(line, source.text_field)
-        except DataError as error:
-            raise DataError(f"{source.path}, line {number}: {error}") from None
-        if record:
-            yield [record]
+    for first, lines in _line_runs(source, binary):
+        texts = _usual_texts(lines, source.text_field)
+        if texts is None:
+            texts = []
+            for place, record in _parsed(source, first, lines):
+                with messages.about(f"{source.path}, {place}"):
+                    texts.append(text_of(record, source.text_field))
+        if rows := Rows(filter(None, texts)):
+            yield rows
+
+
+def json_records(source: Source, binary: BinaryIO) -> Records:
+    for first, lines in _line_runs(source, binary):
+        yield from _parsed(source, first, lines)
+
+
+def read_parquet(source: Source, binary: BinaryIO) -> Iterator[Document]:
+    """Each row has a document in its text column."""
+    field = source.text_field
+    for first, batch in _parquet_batches(source, binary, field):
+        texts = batch.column(0).to_pylist()
+        if set(map(type, texts)) != {str}:
+            for number, text in enumerate(texts, first):
+                with messages.about(f"{source.path}, row {number}"):
+                    text_of({field: text}, field)
+        if rows := Rows(filter(None, texts)):
+            yield rows
+
+
+def parquet_records(source: Source, binary: BinaryIO) -> Records:
+    for first, batch in _parquet_batches(source, binary, None):
+        yield from ((f"row {n}", row) for n, row in enumerate(batch.to_pylist(), first))
+
+
+def _parquet_batches(
+    source: Source, binary: BinaryIO, column: str | None
+) -> Iterator[tuple[int, Any]]:
+    """A few rows at a time, of one column or of all, each time after the first row's number."""
+    arrow, parquet = (require(name, "data") for name in ("pyarrow", "pyarrow.parquet"))
+    try:
+        # With a buffer, a large row group is read in parts and not whole.
+        file = parquet.ParquetFile(
+            binary, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
+        )
+        names = file.schema_arrow.names
+        if column is not None and column not in names:
+            if is_chat(dict.fromkeys(names, ())):
+                raise ChatRowError(f"{source.path} {_CHAT}")
+            raise DataError(
+                f"{source.path} has no column '{column}' among {names[:20]}. "
+                "Name it with `text_field`."
+            )
+        first = 1
+        for batch in file.iter_batches(_PARQUET_ROWS, columns=column and [column]):
+            batch.validate(full=True)
+            yield first, batch
+            first += len(batch)
+    except (arrow.ArrowException, OSError) as error:
+        raise DataError(
+            f"Cannot read {source.path}: it is damaged or incomplete ({str(error).strip()})."
+        ) from error
 
 
 def read_table(source: Source, binary: BinaryIO) -> Iterator[Document]:
@@ -150,43 +224,83 @@ def _lines(source: Source, binary: BinaryIO) -> Iterator[str]:
     with _as_text(source, binary) as text, _decoding(source.path, text):
         for number, line in enumerate(iter(lambda: text.readline(MAX_LINE + 1), ""), 1):
             _check_decoded(line, source.path, number, text.encoding)
-            if len(line) > MAX_LINE:
-                raise DataError(
-                    f"{source.path}, line {number}: longer than the limit of {MAX_LINE:,} "
-                    "characters. Split the document."
-                )
+            _check_length(source, number, line)
             yield line
 
 
-def _record(line: str, field: str) -> str:
-    """The text in one line of JSON Lines. A blank line has none."""
-    # Files that were joined keep their byte order marks.
-    if not (line := line.lstrip("\ufeff").strip()):
-        return ""
-    try:
-        record = json.loads(line, strict=False)
-    except (ValueError, RecursionError) as error:
-        cause = getattr(error, "msg", error)
-        raise DataError(f"not JSON ({cause}). JSON Lines has one whole object a line.") from None
-    if not isinstance(record, dict):
-        raise DataError(f'expected one object a line, like {{"{field}": "..."}}: {line[:40]}')
-    if not isinstance(record.get(field), str) and _is_chat(record):
+def _line_runs(source: Source, binary: BinaryIO) -> Iterator[tuple[int, list[str]]]:
+    """Many lines at a time, each time after the first one's number."""
+    first = 1
+    with _as_text(source, binary) as text, _decoding(source.path, text):
+        while chunk := text.read(_ROWS_CHUNK) + text.readline(MAX_LINE + 1):
+            _check_decoded(chunk, source.path, first, text.encoding)
+            lines = chunk.removesuffix("\n").split("\n")
+            if len(chunk) > MAX_LINE:
+                for number, line in enumerate(lines, first):
+                    _check_length(source, number, line)
+            yield first, lines
+            first += len(lines)
+
+
+def _check_length(source: Source, number: int, line: str) -> None:
+    if len(line) > MAX_LINE:
         raise DataError(
-            "a chat row, which cannot be read yet. Write each conversation out as one string, "
-            f"in the field '{field}'."
+            f"{source.path}, line {number}: longer than the limit of {MAX_LINE:,} "
+            "characters. Split the document."
         )
+
+
+def _usual_texts(lines: list[str], field: str) -> list[str] | None:
+    """The texts, quickly, if every line is as it should be. Otherwise None."""
+    lines = list(filter(None, lines))
+    try:
+        records, ends = zip(*map(_DECODER.raw_decode, lines), strict=True)
+        texts = [record[field] for record in records]
+        "".join(texts).encode()  # This fails on all but strings of whole characters.
+    except (ValueError, RecursionError, LookupError, TypeError):
+        return None
+    return texts if sum(ends) == sum(map(len, lines)) else None
+
+
+def _parsed(source: Source, first: int, lines: list[str]) -> Records:
+    for number, line in enumerate(lines, first):
+        # Files that were joined keep their byte order marks.
+        if not (line := line.lstrip("\ufeff").strip()):
+            continue
+        with messages.about(f"{source.path}, line {number}"):
+            try:
+                record = _DECODER.decode(line)
+            except (ValueError, RecursionError) as error:
+                cause = getattr(error, "msg", error)
+                message = f"not JSON ({cause}). JSON Lines has one whole object a line."
+                raise DataError(message) from None
+            if not isinstance(record, dict):
+                example = f'{{"{source.text_field}": "..."}}'
+                raise DataError(f"expected one object a line, like {example}: {line[:40]}")
+        yield f"line {number}", record
+
+
+def text_of(record: dict[str, Any], field: str) -> str:
+    if not isinstance(record.get(field), str) and is_chat(record):
+        raise ChatRowError(f"a chat row. The file {_CHAT}")
     if field not in record:
         raise DataError(f"no field '{field}' among {list(record)[:20]}. Name it with `text_field`.")
     if not isinstance(value := record[field], str):
-        found = json.dumps(value)[:40]
-        raise DataError(f"'{field}' is {found}, not a string. Mend the line, or see `text_field`.")
-    if _first_surrogate(value) is not None:
-        raise DataError(f"'{field}' holds half of a surrogate pair, which is no character.")
+        found = json.dumps(value, default=repr)[:40]
+        raise DataError(f"'{field}' is {found}, not a string. Mend the row, or see `text_field`.")
+    check_characters(value, f"'{field}'")
     return value
 
 
-def _is_chat(record: dict[str, object]) -> bool:
-    return any(isinstance(record.get(field), list) for field in _CHAT_FIELDS)
+def check_characters(text: str, name: str) -> None:
+    if _first_surrogate(text) is not None:
+        raise DataError(f"{name} holds half of a surrogate pair, which is no character.")
+
+
+def is_chat(record: dict[str, Any]) -> bool:
+    """Whether a row is a conversation or a prompt with its completion, however it is spelled."""
+    named = {"messages", "conversations", "conversation"} & record.keys()
+    return bool(named) or {"prompt", "completion"} <= record.keys()
 
 
 @contextlib.contextmanager

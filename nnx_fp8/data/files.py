@@ -2,6 +2,7 @@
 
 import bz2
 import contextlib
+import glob
 import gzip
 import hashlib
 import io
@@ -15,6 +16,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from nnx_fp8.data.messages import DataError
+from nnx_fp8.errors import require
 
 PathLike = str | os.PathLike[str]
 
@@ -31,7 +33,37 @@ class _Packing(NamedTuple):
     open: Callable[[BinaryIO], Any]
 
 
+class _Zstd(io.RawIOBase):
+    """zstandard's own reader would take a file that was cut short for a whole one."""
+
+    def __init__(self, file: BinaryIO):
+        self._file, self._zstandard = file, require("zstandard", "data")
+        self._frame: Any = None  # The one under way.
+        self._unread, self._unpacked = b"", io.BytesIO()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while not (count := self._unpacked.readinto(buffer)):
+            packed, self._unread = self._unread or self._file.read(1 << 13), b""
+            if not packed and self._frame:
+                raise EOFError("it ends inside a frame")
+            if not packed:
+                return 0
+            if self._frame is None:
+                self._frame = self._zstandard.ZstdDecompressor(None, 1 << 31).decompressobj()
+            try:
+                self._unpacked = io.BytesIO(self._frame.decompress(packed))
+            except self._zstandard.ZstdError as error:
+                raise OSError(error) from error
+            if self._frame.eof:
+                self._frame, self._unread = None, self._frame.unused_data
+        return count
+
+
 _PACKINGS = (
+    _Packing("zstd", ".zst", rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", _Zstd),
     _Packing("gzip", ".gz", rb"\x1f\x8b", gzip.open),
     _Packing("xz", ".xz", rb"\xfd7zXZ\0", lzma.open),
     _Packing("bzip2", ".bz2", rb"BZh[1-9](1AY&SY|\x17rE8P)", bz2.open),
@@ -45,6 +77,22 @@ def existing(path: PathLike, keyword: str) -> Path:
     if not (found.is_file() or found.is_dir()):
         raise DataError(f"{keyword}: {path} is a pipe or a device. Save its content to a file.")
     return found
+
+
+def is_pattern(path: PathLike) -> bool:
+    """Whether this is a glob. A file that exists under such a name is none."""
+    return glob.escape(os.fspath(path)) != os.fspath(path) and not os.path.exists(path)  # noqa: PTH110
+
+
+def top_of(path: Path) -> Path:
+    """`path`, or the folder in which a glob starts to look."""
+    return top_of(path.parent) if is_pattern(path) else path
+
+
+def matches(pattern: Path) -> list[Path]:
+    top = top_of(pattern)
+    found = glob.glob(str(pattern.relative_to(top)), root_dir=top, recursive=True)  # noqa: PTH207
+    return sorted((top / name for name in found), key=lambda path: list(map(_composed, path.parts)))
 
 
 def children(folder: Path, ignore: Sequence[Path] = ()) -> list[Path]:
@@ -77,11 +125,24 @@ def _is_ignored(path: Path, ignore: Sequence[Path]) -> bool:
 
 def name_of(path: Path) -> str:
     """A file's name, with accents composed: macOS stores them as separate characters."""
-    return unicodedata.normalize("NFC", path.name)
+    return _composed(path.name)
+
+
+def _composed(name: str) -> str:
+    return unicodedata.normalize("NFC", name)
 
 
 def walk(path: Path, ignore: Sequence[Path] = (), _parents: tuple[Path, ...] = ()) -> list[Path]:
     """The files at or under `path`. Links are followed, except those that lead in a circle."""
+    if not _parents and is_pattern(path):
+        top = top_of(path)
+
+        def is_data(match: Path) -> bool:
+            below_top = [match, *match.parents][: len(match.parts) - len(top.parts)]
+            return not any(p.name.lower() in _CLUTTER or _is_ignored(p, ignore) for p in below_top)
+
+        found = (file for match in matches(path) if is_data(match) for file in walk(match, ignore))
+        return list(dict.fromkeys(found))
     if not path.is_dir():
         return [path]
     if (real := path.resolve()) in _parents:
@@ -145,7 +206,7 @@ def _packing(start: bytes) -> _Packing | None:
 
 def unpacked_path(path: Path) -> Path:
     """`path` without a suffix such as .gz."""
-    packed = any(path.suffix.lower() == packing.suffix for packing in _PACKINGS)
+    packed = path.suffix.lower() in (".zstd", *(packing.suffix for packing in _PACKINGS))
     return path.with_suffix("") if packed else path
 
 

@@ -3,8 +3,9 @@
 import codecs
 import dataclasses
 import re
+from collections.abc import Callable
 from pathlib import Path
-from typing import Literal
+from typing import BinaryIO, Literal
 
 from nnx_fp8.data import corpus, files
 
@@ -20,13 +21,27 @@ class Format:
     remedy: str = "Convert it to text or JSON Lines."
     holds: Literal["records", "prose", "no text"] = "prose"
     """Decides whether a folder can do without such a file, when the format has no reader."""
+    records: Callable[[corpus.Source, BinaryIO], corpus.Records] | None = None
+    """Reads whole rows, as chat data needs."""
 
 
 _UNPACK = "Unpack it first."
 
 TEXT = Format("text", (".txt", ".text", ".md"), read=corpus.read_text)
 JSON_LINES = Format(
-    "JSON Lines", (".jsonl", ".ndjson", ".json"), read=corpus.read_json_lines, holds="records"
+    "JSON Lines",
+    (".jsonl", ".ndjson", ".json"),
+    read=corpus.read_json_lines,
+    holds="records",
+    records=corpus.json_records,
+)
+PARQUET = Format(
+    "Parquet",
+    (".parquet",),
+    rb"PAR1[\x00-\x1f]",
+    corpus.read_parquet,
+    holds="records",
+    records=corpus.parquet_records,
 )
 BINARY = Format("binary data, not text", holds="no text")
 TOKENS = Format(
@@ -45,22 +60,8 @@ ZERO_BYTES = Format(
 FORMATS = (
     JSON_LINES,
     Format("CSV", (".csv", ".tsv"), read=corpus.read_table, holds="records"),
-    Format(
-        "Parquet",
-        magic=rb"PAR1[\x00-\x1f]",
-        suffixes=(".parquet",),
-        remedy="Convert it to JSON Lines, as with pandas.read_parquet(path)"
-        '.to_json("data.jsonl", orient="records", lines=True).',
-        holds="records",
-    ),
+    PARQUET,
     Format("an Arrow table", (".arrow", ".feather"), rb"ARROW1\0", holds="records"),
-    Format(
-        "compressed with zstd",
-        (".zst", ".zstd"),
-        rb"\x28\xb5\x2f\xfd",
-        remedy="Unpack it with unzstd --rm.",
-        holds="records",
-    ),
     Format(
         "a Git LFS pointer, not the data",
         magic=rb"version https://git-lfs\S+\r?\noid ",
@@ -100,6 +101,8 @@ def identify(path: Path, head: bytes, encoding: str, *, in_folder: bool) -> Form
         return named
     if found := by_content(head):
         return found
+    if named is PARQUET:  # It is damaged, and its reader says so.
+        return named
     binary = TOKENS if path.suffix.lower() == ".bin" else BINARY
     if in_folder and not named and is_plainly_binary(path, head, encoding):
         return binary

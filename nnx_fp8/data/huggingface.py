@@ -4,7 +4,7 @@ import functools
 import itertools
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -14,8 +14,8 @@ from numpy.typing import ArrayLike
 from nnx_fp8.data import cache, files
 from nnx_fp8.data.corpus import Document
 from nnx_fp8.data.messages import DataError
-from nnx_fp8.data.tokenizer import DOCUMENT_START, SEPARATOR, Tokenizer, checked_ids
-from nnx_fp8.errors import require
+from nnx_fp8.data.tokenizer import DOCUMENT_START, SEPARATOR, RowTokenizer, checked_ids
+from nnx_fp8.errors import hub_failure, require
 
 MAX_UNBROKEN = 1 << 22
 _MARGIN = 256  # Characters on each side of a cut that could bear on the tokens beside it.
@@ -32,11 +32,11 @@ class _Piece(NamedTuple):
     starts_document: bool
 
 
-class HuggingFaceTokenizer(Tokenizer):
+class HuggingFaceTokenizer(RowTokenizer):
     """A tokenizer.json, on tokenizers 0.2x or 1.x.
 
-    A text starts with the tokens that the tokenizer opens one with (Llama's BOS), but does not end
-    with closing ones, since a language model is to continue it.
+    A text starts with the tokens that the tokenizer opens one with (Llama's BOS), unless it
+    has them already. It does not end with closing ones, since a language model is to continue it.
     """
 
     def __init__(
@@ -44,8 +44,11 @@ class HuggingFaceTokenizer(Tokenizer):
         tokenizer_json: str,
         eos_id: int | None = None,
         tokenizer_config: dict[str, Any] | None = None,
+        bos_id: int | None = None,
+        stop_ids: Sequence[int] = (),
     ):
-        self._json, self._config, self.eos_id = tokenizer_json, tokenizer_config or {}, eos_id
+        self._json, self.config, self.eos_id = tokenizer_json, tokenizer_config or {}, eos_id
+        self._stop_ids = stop_ids
         tokenizers = require("tokenizers", "hf")
         try:
             # A file's own truncation would silently drop nearly all of a corpus.
@@ -55,8 +58,9 @@ class HuggingFaceTokenizer(Tokenizer):
         except Exception as error:  # tokenizers 0.2x raises nothing narrower.
             raise DataError(f"`tokenizer`: its tokenizer.json is not valid: {error}") from error
         self.vocab_size = max(self._backend.get_vocab().values()) + 1
-        marked, plain = self._backend.encode("a").ids, self._ids("a")
-        self._opening = marked[: marked.index(plain[0])] if plain else []
+        marked, plain = self._backend.encode("a").ids, self.bare_ids("a")
+        self.opening = marked[: marked.index(plain[0])] if plain else []
+        self.bos_id = self.opening[0] if self.opening else bos_id
 
     @classmethod
     def from_pretrained(cls, name: files.PathLike) -> Self:
@@ -65,19 +69,70 @@ class HuggingFaceTokenizer(Tokenizer):
                 f"`tokenizer`: {name} has no tokenizer.json. transformers writes one with "
                 "AutoTokenizer.from_pretrained(...).save_pretrained(...)."
             )
-        config = _settings(name, "tokenizer_config.json")
+        config = _settings(name, "special_tokens_map.json") | _settings(
+            name, "tokenizer_config.json"
+        )
+        if template := _fetch(name, "chat_template.jinja"):
+            config["chat_template"] = template
         tokenizer = cls(tokenizer_json, tokenizer_config=config)
-        if eos := config.get("eos_token"):
-            content = eos["content"] if isinstance(eos, dict) else eos
-            tokenizer.eos_id = tokenizer._backend.token_to_id(content)
-        else:  # GPT-2 names it only in the model's configuration.
-            eos = _settings(name, "config.json").get("eos_token_id")
-            eos = eos[0] if isinstance(eos, list) else eos
-            tokenizer.eos_id = eos if eos in range(tokenizer.vocab_size) else None
+        if missing := tokenizer._missing_tokens(_settings(name, "added_tokens.json")):
+            tokenizer = cls(_with_tokens(tokenizer_json, missing), tokenizer_config=config)
+            for token in missing:
+                if tokenizer.bare_ids(token["content"]) != [token["id"]]:
+                    raise DataError(
+                        f"`tokenizer`: {name} lists {token['content']!r} as id {token['id']}, "
+                        "which does not fit its tokenizer.json. Save it again with transformers."
+                    )
+        model_files = [_settings(name, file) for file in ("config.json", "generation_config.json")]
+        bos, eos = (tokenizer._ids_named(kind, model_files) for kind in ("bos", "eos"))
+        tokenizer.eos_id, tokenizer._stop_ids = next(iter(eos), None), eos
+        tokenizer.bos_id = next(iter([*tokenizer.opening, *bos]), None)
         return tokenizer
 
+    @property
+    def stop_ids(self) -> Sequence[int]:
+        return tuple(dict.fromkeys([*super().stop_ids, *self._stop_ids]))
+
+    @property
+    def special_tokens(self) -> dict[str, str]:
+        """Such as "eos_token" and its text, which a chat template may use."""
+        named = {name: token for name, token in self.config.items() if name.endswith("_token")}
+        texts = {k: v.get("content") if isinstance(v, dict) else v for k, v in named.items()}
+        return {name: text for name, text in texts.items() if isinstance(text, str)}
+
+    def _ids_named(self, kind: str, model_files: list[dict[str, Any]]) -> list[int]:
+        """The tokenizer's own "bos" or "eos" token first, then those of the model's files."""
+        text = self.special_tokens.get(f"{kind}_token")
+        found = [self._backend.token_to_id(text)] if text else []
+        for ids in (file.get(f"{kind}_token_id") for file in model_files):
+            found += ids if isinstance(ids, list) else [ids]
+        return [i for i in dict.fromkeys(found) if i is not None and i in range(self.vocab_size)]
+
+    def _missing_tokens(self, legacy: dict[str, int]) -> list[dict[str, Any]]:
+        """The tokens that the other files name, and that tokenizer.json would cut into pieces."""
+        listed = {text: {"id": id} for text, id in legacy.items()}
+        for text in self.special_tokens.values():
+            if (id := self._backend.token_to_id(text)) is not None and len(self.bare_ids(text)) > 1:
+                listed[text] = {"id": id, "special": True}
+        for id, token in (self.config.get("added_tokens_decoder") or {}).items():
+            listed[token["content"]] = token | {"id": int(id)}
+        present = {token["content"] for token in json.loads(self._json).get("added_tokens") or ()}
+        options = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
+        return [
+            {"id": token["id"], "content": text} | {k: token.get(k, v) for k, v in options.items()}
+            for text, token in listed.items()
+            if text not in present
+        ]
+
     def encode(self, text: str) -> np.ndarray:
-        return np.array(self._opening + self._ids(text), np.int32)
+        return np.array(self._opened(self.bare_ids(text)), np.int32)
+
+    def bare_ids(self, text: str) -> list[int]:
+        """The ids of the text alone, with no opening."""
+        return self._backend.encode(text, add_special_tokens=False).ids
+
+    def _opened(self, ids: list[int]) -> list[int]:
+        return ids if ids[: len(self.opening)] == self.opening else [*self.opening, *ids]
 
     def decode(self, ids: ArrayLike) -> str:
         return self._backend.decode(checked_ids(ids, self.vocab_size), skip_special_tokens=False)
@@ -87,7 +142,9 @@ class HuggingFaceTokenizer(Tokenizer):
             "kind": "huggingface",
             "tokenizer_json": self._json,
             "eos_id": self.eos_id,
-            "tokenizer_config": self._config,
+            "tokenizer_config": self.config,
+            "bos_id": self.bos_id,
+            "stop_ids": list(self.stop_ids),
         }
 
     @functools.cached_property
@@ -95,26 +152,36 @@ class HuggingFaceTokenizer(Tokenizer):
         return cache.digest(json.loads(self._json), self.eos_id)
 
     def encode_documents(self, documents: Iterable[Document]) -> Iterator[np.ndarray]:
-        between = self._ids(SEPARATOR) if self.eos_id is None else [self.eos_id]
         batch, size = [], 0
         for index, document in enumerate(documents):
-            for piece in self._pieces(document, (between if index else []) + self._opening):
+            for piece in self._pieces(document, self._between if index else []):
                 batch.append(piece)
                 if (size := size + len(piece.text)) >= _BATCH:
                     yield from self._encode_batch(batch)
                     batch, size = [], 0
         yield from self._encode_batch(batch)
 
-    def _ids(self, text: str) -> list[int]:
-        return self._backend.encode(text, add_special_tokens=False).ids
+    def encode_rows(self, rows: Sequence[str], first: bool) -> tuple[np.ndarray, np.ndarray]:
+        ids: list[int] = []
+        starts: list[int] = []
+        for encoding in self._backend.encode_batch(list(rows), add_special_tokens=False):
+            ids += self._between if starts or not first else []
+            starts.append(len(ids))
+            ids += self._opened(encoding.ids)
+        return np.array(ids, np.int32), np.array(starts, np.int64)
+
+    @functools.cached_property
+    def _between(self) -> list[int]:
+        return self.bare_ids(SEPARATOR) if self.eos_id is None else [self.eos_id]
 
     def _encode_batch(self, pieces: list[_Piece]) -> Iterator[np.ndarray]:
         encodings = self._backend.encode_batch([p.text for p in pieces], add_special_tokens=False)
         for piece, encoding in zip(pieces, encodings, strict=True):
+            ids = encoding.ids[piece.skip :]
             if piece.starts_document:
                 yield np.array(piece.before, np.int32)
                 yield DOCUMENT_START
-            yield np.array(encoding.ids[piece.skip :], np.int32)
+            yield np.array(self._opened(ids) if piece.starts_document else ids, np.int32)
 
     def _pieces(self, document: Document, before: list[int]) -> Iterator[_Piece]:
         """Cuts a document so that its pieces give the ids of the whole.
@@ -130,7 +197,7 @@ class HuggingFaceTokenizer(Tokenizer):
             if (cut := self._find_cut(text, start)) is not None:
                 yield _Piece(before, text[:cut], skip, first)
                 text = text[cut - _MARGIN :]
-                before, skip, first = [], len(self._ids(text[:_MARGIN])), False
+                before, skip, first = [], len(self.bare_ids(text[:_MARGIN])), False
             elif len(text) > MAX_UNBROKEN:
                 raise DataError(
                     f"The text has over {MAX_UNBROKEN:,} characters with no break between words, "
@@ -142,10 +209,16 @@ class HuggingFaceTokenizer(Tokenizer):
         """The end of a word, from `start` on, where what follows changes no token before it."""
         for match in itertools.islice(_WORD_END.finditer(text, start, len(text) - _MARGIN), 100):
             cut = match.start()
-            left = self._ids(text[cut - _MARGIN : cut])
-            if self._ids(text[cut - _MARGIN : cut + _MARGIN])[: len(left)] == left:
+            left = self.bare_ids(text[cut - _MARGIN : cut])
+            if self.bare_ids(text[cut - _MARGIN : cut + _MARGIN])[: len(left)] == left:
                 return cut
         return None
+
+
+def _with_tokens(tokenizer_json: str, tokens: list[dict[str, Any]]) -> str:
+    content = json.loads(tokenizer_json)
+    added = sorted([*(content.get("added_tokens") or ()), *tokens], key=lambda token: token["id"])
+    return json.dumps(content | {"added_tokens": added})
 
 
 def _settings(name: files.PathLike, filename: str) -> dict[str, Any]:
@@ -176,7 +249,7 @@ def _fetch(name: files.PathLike, filename: str) -> str | None:
                 return None
             raise DataError(
                 f"`tokenizer`: '{name}' is not char, byte or a folder, and fetching its {filename} "
-                f"from Hugging Face failed: {str(error).strip().splitlines()[0]}"
+                f"from Hugging Face failed: {hub_failure(error)}"
             ) from error
     try:
         with files.reading(path):

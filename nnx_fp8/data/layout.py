@@ -18,7 +18,7 @@ _DESCRIPTION = re.compile(
 )
 _BOOKKEEPING = re.compile(r"(dataset_(infos?|dict)|state)\.json|nohup\.out|slurm-[\d_]+\.out")
 # Other suffixes are too often source code or manuals, where train.py and test.py are no splits.
-_DATA_SUFFIXES = {".txt", ".text", ".raw", ".tokens", ".csv", ".tsv"}
+_DATA_SUFFIXES = {".txt", ".text", ".raw", ".tokens", ".csv", ".tsv", ".parquet"}
 _DATA_SUFFIXES |= set(formats.JSON_LINES.suffixes)
 
 
@@ -80,7 +80,7 @@ class Layout:
     def _by_role(self, root: Path) -> dict[Role, list[Path]]:
         found: dict[Role, list[Path]] = {"train": [], "validation": [], "test": []}
         paths = files.walk(root, self.ignore)
-        roles = list(_roles(root, paths))
+        roles = list(_roles(files.top_of(root), paths))
         # A folder that holds only a validation split was named in order to read that split.
         has_train = any(
             role == "train" and not _describes(path)
@@ -92,14 +92,15 @@ class Layout:
 
     def _corpus(self, root: Path, paths: list[Path]) -> Corpus:
         found = [self._identify(path, in_folder=path != root) for path in paths]
-        chosen = self._choose(found) if root.is_dir() else found
+        chosen = self._choose(found) if not root.is_file() else found
         sources = []
         for file in chosen:
             if file.format.read is None:
                 raise _refusal(file)
-            sources.append(Source(file.path, file.format.read, file.encoding, self.text_field))
-        read = {file.path for file in chosen}
-        watched = [file.path for file in found if file.path in read or file.plainly_binary]
+            read, records = file.format.read, file.format.records
+            sources.append(Source(file.path, read, file.encoding, self.text_field, records))
+        taken = {file.path for file in chosen}
+        watched = [file.path for file in found if file.path in taken or file.plainly_binary]
         methods = {name for file in chosen for name in (file.format.name, file.packing)}
         methods -= {formats.TEXT.name, formats.JSON_LINES.name, "gzip", ""}
         return Corpus(root, sources, watched, sorted(methods))
@@ -132,6 +133,11 @@ def _reasons_to_leave_out(found: list[_File]) -> dict[Path, str]:
             reasons[path] = "a log or bookkeeping"
         elif files.unpacked_path(path) != path and files.unpacked_path(path) in present:
             reasons[path] = "also there unpacked"
+
+    # A table is not read twice where its conversion to text lies beside it.
+    as_text = {_stem(f.path) for f in found if f.format.read and f.format is not formats.PARQUET}
+    twins = [f.path for f in found if f.format is formats.PARQUET and _stem(f.path) in as_text]
+    reasons |= dict.fromkeys(twins, "Parquet, also there as text")
 
     content = [f for f in found if f.path not in reasons and not _describes(f.path)]
     readable = [file for file in content if file.format.read]
@@ -203,7 +209,8 @@ def _split_name(name: str, *, is_file: bool) -> tuple[str | None, tuple[str, ...
 
 
 def _warn_of_held_out_names(corpus: Corpus) -> None:
-    depth = len(corpus.root.parts)
+    top = files.top_of(corpus.root)
+    depth = len(top.parts)
     suspects = [
         str(source.path)
         for source in corpus.sources
@@ -212,5 +219,5 @@ def _warn_of_held_out_names(corpus: Corpus) -> None:
     if 0 < len(suspects) < len(corpus.sources):
         notify(
             f"Reading {some(suspects, 3)} as training text, in spite of the name. "
-            f"To hold a file out, move it to {corpus.root / 'val'}."
+            f"To hold a file out, move it to {top / 'val'}."
         )

@@ -26,6 +26,15 @@ class DataError(UserError):
         super().__init__(printable(message))
 
 
+@contextlib.contextmanager
+def about(name: object) -> Iterator[None]:
+    """Puts `name`, unless it is None, before the message of a mistake."""
+    try:
+        yield
+    except DataError as error:
+        raise (error if name is None else type(error)(f"{name}: {error}")) from None
+
+
 def notify(message: str) -> None:
     print(printable(message), file=sys.stderr, flush=True)
 

@@ -2,7 +2,8 @@
 
 import contextlib
 import hashlib
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -57,6 +58,46 @@ def decode(path: Path, size: int, channels: int) -> np.ndarray:
         return _fit(_upright(image), size, channels)
 
 
+def prepare_image(
+    image: "files.PathLike | np.ndarray | Image",
+    *,
+    size: int,
+    mean: Sequence[float],
+    std: Sequence[float],
+    channels: int | None = None,
+    crop: float | None = 1.0,
+    resample: int = 2,
+) -> np.ndarray:
+    """One image as a ViT takes it: normalized float32, `[size, size, channels]`.
+
+    By default it is prepared as in training. `open_source(name).prepare_image(image)` fills in the
+    other arguments for a stored model.
+
+    Args:
+        image: A file, a Pillow image, or an array of `[height, width]` or `[height, width, 1-4]`.
+        size: The height and the width.
+        mean: For each channel, of pixels from 0 to 1.
+        std: Likewise.
+        channels: 1 or 3. By default, the length of `mean`.
+        crop: The share of the shorter side that is cut from the middle. None squeezes the image.
+        resample: Pillow's filter: 2 is bilinear, and 3 bicubic.
+    """
+    channels = channels or len(mean)
+    if isinstance(image, str | os.PathLike):
+        with _opened(files.existing(image, "The image")) as opened:
+            if crop == 1:  # As `decode` does for training.
+                opened.draft(None, (2 * size, 2 * size))
+            square = _fit(_upright(opened), size, channels, crop, resample)
+    elif hasattr(image, "getexif"):
+        square = _fit(_upright(image), size, channels, crop, resample)  # type: ignore[arg-type]
+    else:
+        array = np.atleast_3d(to_uint8(np.asarray(image), "The image"))
+        if array.ndim != 3 or array.shape[-1] > 4:
+            raise DataError(f"An image must be [height, width, channels], not {list(array.shape)}.")
+        square = _fit(_as_image(array), size, channels, crop, resample)
+    return ((square / 255 - np.asarray(mean)) / np.asarray(std)).astype(np.float32)
+
+
 def _upright(image: "Image") -> "Image":
     """Pillow's `exif_transpose` also writes the EXIF back, which fails on many cameras' tags."""
     image.load()  # This turns a TIFF upright by itself, and drops its tag.
@@ -69,8 +110,12 @@ def _upright(image: "Image") -> "Image":
 
 def resize(array: np.ndarray, size: int, channels: int) -> np.ndarray:
     """As `decode`, for uint8 `[height, width, channels]`."""
+    return _fit(_as_image(array), size, channels)
+
+
+def _as_image(array: np.ndarray) -> "Image":
     plain = array[..., 0] if array.shape[-1] == 1 else array
-    return _fit(require("PIL.Image", "vision").fromarray(plain), size, channels)
+    return require("PIL.Image", "vision").fromarray(plain)
 
 
 def to_uint8(array: np.ndarray, name: object) -> np.ndarray:
@@ -119,7 +164,9 @@ def _deep_to_uint8(image: "Image") -> np.ndarray:
     return _scaled(values, _white(values), f"mode {image.mode}", may_be_faint=not just_over_one)
 
 
-def _fit(image: "Image", size: int, channels: int) -> np.ndarray:
+def _fit(
+    image: "Image", size: int, channels: int, crop: float | None = 1.0, resample: int = 2
+) -> np.ndarray:
     """Scales the shorter side to `size` and keeps the middle. Transparency shows white."""
     pillow, operations = require("PIL.Image", "vision"), require("PIL.ImageOps", "vision")
     if _is_deep(image):  # Pillow's own conversion clips these.
@@ -128,7 +175,13 @@ def _fit(image: "Image", size: int, channels: int) -> np.ndarray:
         white = pillow.new("RGBA", image.size, "white")
         image = pillow.alpha_composite(white, image.convert("RGBA"))
     image = image.convert("L" if channels == 1 else "RGB")
-    image = operations.fit(image, (size, size), pillow.Resampling.BILINEAR)
+    if crop is None:
+        image = image.resize((size, size), resample)
+    else:
+        whole = round(size / crop)
+        edge = (whole - size) // 2
+        image = operations.fit(image, (whole, whole), resample)
+        image = image.crop((edge, edge, edge + size, edge + size))
     return np.asarray(image).reshape(size, size, channels)
 
 

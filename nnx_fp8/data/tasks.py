@@ -5,11 +5,15 @@ The scripts make flags of the options here, so the readers are imported only whe
 
 import abc
 import dataclasses
+import glob
+import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 from nnx_fp8 import data
+from nnx_fp8.errors import UserError
 
 if TYPE_CHECKING:
     import grain
@@ -30,12 +34,15 @@ class DataOptions:
 
     def with_absolute_paths(self) -> Self:
         """The same options, for use from any working directory."""
-        paths = {"data": self.data, "val_data": self.val_data}
-        found = {name: path for name, path in paths.items() if path and Path(path).exists()}
-        absolute: dict[str, Any] = {
-            name: str(Path(path).absolute()) for name, path in found.items()
-        }
-        return dataclasses.replace(self, **absolute)
+        data, val_data = (path and _absolute(path) for path in (self.data, self.val_data))
+        return dataclasses.replace(self, data=data, val_data=val_data)
+
+
+def _absolute(path: str) -> str:
+    """A name such as `tinyshakespeare` stays as it is."""
+    path = os.fspath(path)
+    is_relative_glob = glob.escape(path) != path and not path.startswith("~")
+    return str(Path(path).absolute()) if Path(path).exists() or is_relative_glob else path
 
 
 class Task(abc.ABC):
@@ -84,8 +91,9 @@ class TextOptions(DataOptions):
     """The text, which also decides --vocab-size."""
 
     data: str | None = None
-    """A text, JSON Lines or CSV file, compressed or not, a folder of them, a .bin of token ids,
-    or `tinyshakespeare`. None: Python's language reference."""
+    """A text, JSON Lines, Parquet or CSV file, compressed or not; a folder or a quoted glob of
+    them; a .bin of token ids; or `tinyshakespeare`. Rows may be chats: `messages`, or `prompt` and
+    `completion`. None: Python's language reference."""
     val_data: str | None = None
     """Held-out text. None: the validation or test split in the folder --data, or else its end."""
     val_fraction: float = 0.1
@@ -95,21 +103,94 @@ class TextOptions(DataOptions):
     encoding: str | None = None
     """The encoding of text files that have no byte order mark. None: UTF-8."""
     text_field: str = "text"
-    """The field of JSON Lines, or the column of CSV, that holds the text."""
+    """The field of JSON Lines, or the column of a table, that holds the text."""
     eval_batches: int | None = None
     """Evaluate on only the first so many batches. None: on all held-out text."""
     sample_tokens: int = 300
     """Length of the sample that ends the run. 0: none."""
+    mix: tuple[str, ...] = ()
+    """In place of --data, several corpora, each as PATH=WEIGHT: --mix web/=0.8 code/=0.2"""
+    mask_documents: bool = False
+    """Let no token see an earlier document, and start positions again with each. This rules out
+    cuDNN's attention."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "mix", tuple(self.mix))  # JSON gives a list.
+        if self.mix and (self.data or self.val_data):
+            raise UserError(
+                "`mix` names all the corpora, and holds out some of each. Drop `data` and "
+                "`val_data`."
+            )
+        self.corpora()
+
+    def corpora(self) -> list[tuple[str | None, float]]:
+        """The path and the weight of each."""
+        corpora: list[tuple[str | None, float]] = []
+        for entry in self.mix:
+            path, _, weight = entry.rpartition("=")
+            if not (path and re.fullmatch(r"(\d+\.?\d*|\.\d+)(e-?\d+)?", weight) and float(weight)):
+                raise UserError(
+                    f"Cannot read {entry!r} in `mix`. Give each corpus as PATH=WEIGHT, with a "
+                    "positive weight: web/=0.8 code/=0.2"
+                )
+            corpora.append((path, float(weight)))
+        return corpora or [(self.data, 1.0)]
+
+    def with_absolute_paths(self) -> Self:
+        parts = (entry.rpartition("=") for entry in self.mix)
+        mix = tuple(f"{_absolute(path)}={weight}" for path, _, weight in parts)
+        return dataclasses.replace(super().with_absolute_paths(), mix=mix)
 
 
-class TextTask(Task):
-    """Predicting the next token, in windows of `context` tokens.
+class LanguageTask(Task):
+    """What plain text and chats have in common."""
+
+    options: TextOptions
+    tokenizer: "data.Tokenizer"
+    unit = "tokens"
+    masks_attention = False
+    """Whether its rows hold several documents that must not see each other."""
+
+    @abc.abstractmethod
+    def largest_id(self) -> int:
+        """It reads all the data."""
+
+    def sample_prompt(self) -> list[int]:
+        """The ids for the trained model to continue, as a sample of what it has learned."""
+        return []
+
+    def _describe(self, fingerprint: str, context: int) -> None:
+        tokenizer, options = self.tokenizer, self.options
+        self.fingerprint, self.units_per_example = fingerprint, context
+        self.settings = {
+            "tokenizer": f"{tokenizer.vocab_size} ids, {tokenizer.fingerprint[:16]}",
+            "eval_batches": options.eval_batches,
+            "mask_documents": options.mask_documents,
+        }
+        newer = [name for name in ("mix", "mask_documents") if getattr(options, name)]
+        origin = self._origin("encoding", "text_field", *newer)
+        self.metadata = {"tokenizer": tokenizer.to_dict(), "data": origin}
+        if self.masks_attention:
+            self.microbatch_weight = lambda batch: batch["mask"].sum()
+
+
+def open_language_task(options: TextOptions, **keywords: Any) -> LanguageTask:
+    """A `TextTask`, or a `ChatTask` if the rows turn out to be chats. It takes their keywords."""
+    from nnx_fp8.data.corpus import ChatRowError
+
+    try:
+        return TextTask(options, **keywords)
+    except ChatRowError:
+        if options.mix:
+            raise
+    return ChatTask(options, **keywords)
+
+
+class TextTask(LanguageTask):
+    """Predicting the next token, in windows of `context` tokens of one corpus or of a mix.
 
     `tokenizer` takes the place of the one that the options name. `ignore` is that of `load_text`.
     """
-
-    options: TextOptions
-    unit = "tokens"
 
     def __init__(
         self,
@@ -119,42 +200,73 @@ class TextTask(Task):
         tokenizer: "data.Tokenizer | None" = None,
         ignore: Sequence[str | Path] = (),
     ) -> None:
-        text = data.load_text(
-            options.data,
+        from nnx_fp8.data.mixing import Mix
+
+        self._mix = Mix.load(
+            options.corpora(),
             val_data=options.val_data,
             val_fraction=options.val_fraction,
             tokenizer=tokenizer or options.tokenizer,
             encoding=options.encoding,
             text_field=options.text_field,
             ignore=ignore,
+            find_documents=options.mask_documents,
         )
-        self._text, self._context = text, context
-        self.options, self.tokenizer = options, text.tokenizer
-        self.units_per_example = context
-        self.summary = text.summary()
-        self.fingerprint = f"{len(text.train)} + {len(text.val)} tokens, {text.fingerprint[:16]}"
-        self.settings = {
-            "tokenizer": f"{text.tokenizer.vocab_size} ids, {text.tokenizer.fingerprint[:16]}",
-            "eval_batches": options.eval_batches,
-        }
-        self.metadata = {
-            "tokenizer": text.tokenizer.to_dict(),
-            "data": self._origin("encoding", "text_field"),
-        }
+        self._context, self.masks_attention = context, options.mask_documents
+        self.options, self.tokenizer = options, self._mix.texts[0].tokenizer
+        self.summary = self._mix.summary()
+        self._describe(self._mix.fingerprint, context)
 
     def batches(self, batch_size: int, *, seed: int, shard: "Shard" = (0, 1)) -> "grain.MapDataset":
-        return data.text_batches(
-            self._text.train, context=self._context, batch_size=batch_size, seed=seed, shard=shard
-        )
+        return self._mix.batches(self._context, batch_size, seed, shard)
 
     def held_out(self, batch_size: int, *, shard: "Shard" = (0, 1)) -> "grain.MapDataset":
-        return data.text_eval_batches(
-            self._text.val,
-            context=self._context,
-            batch_size=batch_size,
-            max_batches=self.options.eval_batches,
-            shard=shard,
+        return self._mix.held_out(self._context, batch_size, self.options.eval_batches, shard)
+
+    def largest_id(self) -> int:
+        return max(int(ids.max(initial=0)) for t in self._mix.texts for ids in (t.train, t.val))
+
+
+class ChatTask(LanguageTask):
+    """Predicting the assistant's turns, in rows that are packed with whole conversations."""
+
+    masks_attention = True
+
+    def __init__(
+        self,
+        options: TextOptions,
+        *,
+        context: int,
+        tokenizer: "data.Tokenizer | None" = None,
+        ignore: Sequence[str | Path] = (),
+    ) -> None:
+        from nnx_fp8.data.chats import load_chats
+
+        self._chats = load_chats(
+            options.data,
+            val_data=options.val_data,
+            val_fraction=options.val_fraction,
+            tokenizer=tokenizer or options.tokenizer,
+            context=context,
+            encoding=options.encoding,
+            text_field=options.text_field,
+            ignore=ignore,
         )
+        self.options, self.tokenizer = options, self._chats.tokenizer
+        self.summary = self._chats.summary()
+        self._describe(self._chats.fingerprint, context)
+
+    def batches(self, batch_size: int, *, seed: int, shard: "Shard" = (0, 1)) -> "grain.MapDataset":
+        return self._chats.train.batches(batch_size, seed, shard)
+
+    def held_out(self, batch_size: int, *, shard: "Shard" = (0, 1)) -> "grain.MapDataset":
+        return self._chats.val.eval_batches(batch_size, self.options.eval_batches, shard)
+
+    def largest_id(self) -> int:
+        return max(int(split.ids.max(initial=0)) for split in (self._chats.train, self._chats.val))
+
+    def sample_prompt(self) -> list[int]:
+        return self._chats.held_out_prompt()
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,11 +10,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nnx_fp8.data import cache, files, messages, nanogpt, shares
-from nnx_fp8.data.corpus import Corpus, Document
+from nnx_fp8.data.corpus import Corpus, Document, Rows
 from nnx_fp8.data.files import PathLike
 from nnx_fp8.data.layout import Layout
 from nnx_fp8.data.messages import DataError
-from nnx_fp8.data.tokenizer import DOCUMENT_START, CharTokenizer, Tokenizer, load_tokenizer
+from nnx_fp8.data.tokenizer import (
+    DOCUMENT_START,
+    CharTokenizer,
+    RowTokenizer,
+    Tokenizer,
+    load_tokenizer,
+)
 
 TINY_SHAKESPEARE = (
     "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt",
@@ -27,6 +33,7 @@ class _Split(NamedTuple):
     digest: str
     sources: list[tuple[str, int]]
     """The name of each file and the number of its ids, in order."""
+    starts: np.ndarray | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -37,6 +44,9 @@ class TextData:
     fingerprint: str
     """A digest of the ids, the split and the tokenizer. Where the files lie plays no part."""
     _details: tuple[str, ...] = ()
+    train_starts: np.ndarray | None = None
+    """With `find_documents`, the index at which each document starts. `val_starts` likewise."""
+    val_starts: np.ndarray | None = None
 
     def summary(self) -> list[str]:
         """Lines for the user that say what was read, held out and left out, by source."""
@@ -56,39 +66,42 @@ def load_text(
     encoding: str | None = None,
     text_field: str = "text",
     ignore: Sequence[PathLike] = (),
+    find_documents: bool = False,
 ) -> TextData:
     """Tokenizes a corpus, in memory that does not grow with it, or finds that already done.
 
     Args:
-        data: A text, JSON Lines or CSV file, which may be compressed; a folder of them; a .bin of
-            token ids or nanoGPT's folder; or "tinyshakespeare". None is Python's language
-            reference.
+        data: A text, JSON Lines, Parquet or CSV file, which may be compressed; a folder or a glob
+            of them; a .bin of token ids or nanoGPT's folder; or "tinyshakespeare". None is
+            Python's language reference.
         val_data: Held-out data of the same kinds. By default, the validation or test split
             in the folder `data`, or else the end of `data`.
         tokenizer: "char" for the characters in the data, or anything `load_tokenizer` takes.
         val_fraction: How much of `data` to hold out, where there is no other held-out data.
         encoding: The files' encoding, UTF-8 by default. A file's byte order mark overrides it.
-        text_field: The field of JSON Lines, or the column of CSV, that holds the text.
+        text_field: The field of JSON Lines, or the column of a table, that holds the text.
         ignore: Paths inside the data that are no part of it, such as the run's own folder.
+        find_documents: Also note where each document starts, for `text_batches` to keep them apart.
     """
-    if not 0 <= val_fraction <= 1:
-        raise DataError(f"`val_fraction` must be between 0 and 1, not {val_fraction}.")
-    paths = [_language_reference() if data is None else _locate(data, "`data`")]
-    if val_data is not None:
-        paths.append(_locate(val_data, "`val_data`"))
+    paths = locate(data, val_data, val_fraction)
     given = None if tokenizer == "char" else load_tokenizer(tokenizer)
 
     layout = Layout(encoding, text_field, files.resolved([*ignore, cache.cache_dir()]))
     if token_files := _token_files(paths):
         splits, used = _read_token_files(token_files, given)
+        if find_documents:
+            splits = [split._replace(starts=_starts_in(split.ids, used)) for split in splits]
     else:
-        splits, used = _tokenize(layout.corpora(*paths), given, layout)
+        splits, used = _tokenize(layout.corpora(*paths), given, layout, find_documents)
 
     if len(splits) == 2:
         train, val = (split.ids for split in splits)
+        starts = [split.starts for split in splits]
     else:
         cut = int(len(splits[0].ids) * (1 - val_fraction))
         train, val = splits[0].ids[:cut], splits[0].ids[cut:]
+        found = splits[0].starts
+        starts = [found, None if found is None else found[np.searchsorted(found, cut) :] - cut]
     fingerprint = cache.digest([split.digest for split in splits], len(train), used.fingerprint)
 
     sources = [source for split in splits for source in split.sources]
@@ -96,12 +109,24 @@ def load_text(
         sources[0] = ("Python's language reference", sources[0][1])
     details = shares.describe(sources, len(train), by_fraction=len(splits) == 1)
     details += messages.left_out_lines(layout.left_out)
-    return TextData(train, val, used, fingerprint, tuple(details))
+    return TextData(train, val, used, fingerprint, tuple(details), *starts)
+
+
+def locate(data: PathLike | None, val_data: PathLike | None, val_fraction: float) -> list[Path]:
+    """The path or the glob of the training data, and of the held-out data if that is given."""
+    if not 0 <= val_fraction <= 1:
+        raise DataError(f"`val_fraction` must be between 0 and 1, not {val_fraction}.")
+    paths = [_language_reference() if data is None else _locate(data, "`data`")]
+    return paths if val_data is None else [*paths, _locate(val_data, "`val_data`")]
 
 
 def _locate(data: PathLike, keyword: str) -> Path:
     if data == "tinyshakespeare" and not Path(data).exists():
         return cache.download(*TINY_SHAKESPEARE)
+    if files.is_pattern(pattern := Path(data).expanduser()):
+        if not files.matches(pattern):
+            raise DataError(f"{keyword}: there is no file or folder '{data}', and no match for it.")
+        return pattern
     return files.existing(data, keyword)
 
 
@@ -142,8 +167,22 @@ def _read_token_files(paths: list[Path], given: Tokenizer | None) -> tuple[list[
     return splits, nanogpt.choose_tokenizer(paths, largest, given)
 
 
+def _starts_in(ids: np.ndarray, tokenizer: Tokenizer) -> np.ndarray:
+    """In a file of ids, a document starts after each end-of-text token."""
+    if tokenizer.eos_id is None:
+        raise DataError(
+            "Only an end-of-text token shows where the documents of a token file end. Name the "
+            "`tokenizer` that has one, or drop `mask_documents`."
+        )
+    chunk = 1 << 24
+    runs = range(0, len(ids), chunk)
+    return np.concatenate(
+        [np.flatnonzero(ids[i : i + chunk] == tokenizer.eos_id) + i + 1 for i in runs]
+    )
+
+
 def _tokenize(
-    corpora: list[Corpus], given: Tokenizer | None, layout: Layout
+    corpora: list[Corpus], given: Tokenizer | None, layout: Layout, find_documents: bool
 ) -> tuple[list[_Split], Tokenizer]:
     def build(folder: Path) -> cache.Info:
         tokenizer = given or _fit_characters(corpora)
@@ -153,20 +192,24 @@ def _tokenize(
             for index, corpus in enumerate(corpora)
         ]
         return {
-            "digests": [digest for digest, _ in written],
-            "counts": [counts for _, counts in written],
+            "digests": [digest for digest, _, _ in written],
+            "counts": [counts for _, counts, _ in written],
+            "starts": [digest for _, _, digest in written],
             "dtype": dtype.str,
             "tokenizer": None if given else tokenizer.to_dict(),
         }
 
     def checksums(info: cache.Info) -> dict[str, str]:
-        return {f"{index}.bin": digest for index, digest in enumerate(info["digests"])}
+        kinds = {"bin": info["digests"], "starts": info.get("starts", ())}
+        return {f"{i}.{kind}": x for kind, digests in kinds.items() for i, x in enumerate(digests)}
 
     places = [[corpus.root.resolve(), layout.encoding, layout.text_field] for corpus in corpora]
-    key = [places, given and given.fingerprint]
+    # An entry from version 0.1.0 has no starts, and must not be taken where they are needed.
+    key = [places, given and given.fingerprint, *["starts"] * find_documents]
     # Naming the methods keeps out ids from a version that read the same files in another way.
     signatures = [files.signature(corpus.watched) for corpus in corpora]
-    state = cache.digest(signatures, *(method for c in corpora for method in c.methods))
+    methods = [method for corpus in corpora for method in corpus.methods]
+    state = cache.digest(signatures, *methods, *["one opening"] * bool(given and given.opening))
     folder, info = cache.cached("text", key, state, build, checksums)
 
     splits = []
@@ -174,7 +217,13 @@ def _tokenize(
         ids = np.memmap(folder / f"{index}.bin", info["dtype"], mode="r")
         names = [str(source.path) for source in corpus.sources]
         counts = info["counts"][index] if "counts" in info else None  # 0.1.0 stored none.
-        splits.append(_Split(ids, info["digests"][index], shares.named(names, counts, len(ids))))
+        starts = None
+        if find_documents:
+            if not (folder / f"{index}.starts").stat().st_size:
+                raise DataError("This tokenizer marks no documents. Drop `mask_documents`.")
+            starts = np.memmap(folder / f"{index}.starts", "<i8", mode="r")
+        sources = shares.named(names, counts, len(ids))
+        splits.append(_Split(ids, info["digests"][index], sources, starts))
     return splits, given or load_tokenizer(info["tokenizer"])
 
 
@@ -188,27 +237,59 @@ def _fit_characters(corpora: list[Corpus]) -> CharTokenizer:
 
 def _write_ids(
     corpus: Corpus, tokenizer: Tokenizer, dtype: np.dtype, path: Path
-) -> tuple[str, list[int]]:
-    """Returns the digest of the ids, and how many of them came from each source."""
-    digest, counts, source = hashlib.sha256(), [0] * len(corpus.sources), 0
+) -> tuple[str, list[int], str]:
+    """Writes the ids, and beside them the index at which each document starts.
+
+    Returns the digest of the ids, how many came from each source, and the digest of the starts.
+    """
+    digests, counts = (hashlib.sha256(), hashlib.sha256()), [0] * len(corpus.sources)
+    by_rows = all(source.records for source in corpus.sources)
+    encode = _encode_rows if by_rows and isinstance(tokenizer, RowTokenizer) else _encode_documents
+    total = 0
+    with (
+        corpus.open("Tokenizing") as documents,
+        path.open("wb") as id_file,
+        path.with_suffix(".starts").open("wb") as start_file,
+    ):
+        for source, ids, starts in encode(tokenizer, documents):
+            blocks = ids.astype(dtype).data, (np.array(starts, "<i8") + total).data
+            for block, file, digest in zip(blocks, (id_file, start_file), digests, strict=True):
+                file.write(block)
+                digest.update(block)
+            counts[source] += len(ids)
+            total += len(ids)
+        if not total:
+            raise DataError(f"{corpus.root} is empty: its text gives no tokens.")
+        # A tokenizer of the user's own may mark no documents, which leaves the counts unknown.
+        return digests[0].hexdigest(), counts if start_file.tell() else [], digests[1].hexdigest()
+
+
+_Documents = Iterator[tuple[int, Document]]
+# The number of a source, some of its ids, and where among them documents start.
+_Encoded = Iterator[tuple[int, np.ndarray, Any]]
+
+
+def _encode_rows(tokenizer: Any, documents: _Documents) -> _Encoded:
+    previous = None
+    for source, rows in documents:
+        ids, starts = tokenizer.encode_rows(rows, first=previous is None)
+        if previous is not None:  # A separator counts as part of the document that it ends.
+            yield previous, ids[: starts[0]], []
+        yield source, ids[starts[0] :], starts - starts[0]
+        previous = source
+
+
+def _encode_documents(tokenizer: Tokenizer, documents: _Documents) -> _Encoded:
     # A tokenizer may read ahead, so these are the sources of the documents that it still holds.
     waiting: collections.deque[int] = collections.deque()
 
-    def noting_sources(documents: Iterator[tuple[int, Document]]) -> Iterator[Document]:
+    def one_by_one() -> Iterator[Document]:
         for index, document in documents:
-            waiting.append(index)
-            yield document
+            for single in ([row] for row in document) if isinstance(document, Rows) else [document]:
+                waiting.append(index)
+                yield single
 
-    with corpus.open("Tokenizing") as documents, path.open("wb") as file:
-        for ids in tokenizer.encode_documents(noting_sources(documents)):
-            if ids is DOCUMENT_START:
-                source = waiting.popleft()
-                continue
-            block = ids.astype(dtype).data
-            file.write(block)
-            digest.update(block)
-            counts[source] += len(ids)
-        if not file.tell():
-            raise DataError(f"{corpus.root} is empty: its text gives no tokens.")
-    # A tokenizer of the user's own may mark no documents, which leaves the counts unknown.
-    return digest.hexdigest(), [] if waiting else counts
+    source = 0
+    for ids in tokenizer.encode_documents(one_by_one()):
+        source = waiting.popleft() if ids is DOCUMENT_START else source
+        yield source, ids, [0] if ids is DOCUMENT_START else []

@@ -3,14 +3,14 @@
 import abc
 import functools
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from nnx_fp8.data import cache
-from nnx_fp8.data.corpus import Document
+from nnx_fp8.data.corpus import Document, Rows
 from nnx_fp8.data.files import PathLike
 from nnx_fp8.data.messages import DataError
 
@@ -25,6 +25,15 @@ class Tokenizer(abc.ABC):
 
     vocab_size: int
     eos_id: int | None = None
+    bos_id: int | None = None
+    """The token that a text with no prompt starts from."""
+    opening: Sequence[int] = ()
+    """The ids that `encode` puts before every text."""
+
+    @property
+    def stop_ids(self) -> Sequence[int]:
+        """Every token that ends a text or a turn."""
+        return () if self.eos_id is None else (self.eos_id,)
 
     @abc.abstractmethod
     def encode(self, text: str) -> np.ndarray:
@@ -55,10 +64,30 @@ def _joined(documents: Iterable[Document]) -> Iterator[str]:
         if index:
             yield SEPARATOR
         yield ""
-        yield from document
+        yield from [SEPARATOR.join(document)] if isinstance(document, Rows) else document
 
 
-class CharTokenizer(Tokenizer):
+class RowTokenizer(Tokenizer):
+    """A tokenizer of ours. It can take many short documents in one call, which is much faster."""
+
+    @abc.abstractmethod
+    def encode_rows(self, rows: Sequence[str], first: bool) -> tuple[np.ndarray, np.ndarray]:
+        """The ids that `encode_documents` would give, and the index at which each row starts.
+
+        A separator comes before each row, except before the `first` of a corpus.
+        """
+
+
+def _encode_joined(
+    tokenizer: Tokenizer, rows: Sequence[str], lengths: Iterable[int], first: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """`encode_rows` where the ids of a text are those of its parts, one after another."""
+    lead = "" if first else SEPARATOR
+    spans = np.fromiter(lengths, np.int64, len(rows)) + len(SEPARATOR)
+    return tokenizer.encode(lead + SEPARATOR.join(rows)), np.cumsum(spans) - spans + len(lead)
+
+
+class CharTokenizer(RowTokenizer):
     """One id for each character of an alphabet."""
 
     def __init__(self, alphabet: str):
@@ -86,6 +115,9 @@ class CharTokenizer(Tokenizer):
             )
         return ids
 
+    def encode_rows(self, rows: Sequence[str], first: bool) -> tuple[np.ndarray, np.ndarray]:
+        return _encode_joined(self, rows, map(len, rows), first)
+
     def decode(self, ids: ArrayLike) -> str:
         return "".join(self.alphabet[i] for i in checked_ids(ids, self.vocab_size))
 
@@ -97,13 +129,16 @@ def _code_points(text: str) -> np.ndarray:
     return np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<u4")
 
 
-class ByteTokenizer(Tokenizer):
+class ByteTokenizer(RowTokenizer):
     """The bytes of UTF-8."""
 
     vocab_size = 256
 
     def encode(self, text: str) -> np.ndarray:
         return np.frombuffer(text.encode(errors="surrogateescape"), np.uint8).astype(np.int32)
+
+    def encode_rows(self, rows: Sequence[str], first: bool) -> tuple[np.ndarray, np.ndarray]:
+        return _encode_joined(self, rows, map(len, map(str.encode, rows)), first)
 
     def decode(self, ids: ArrayLike) -> str:
         return bytes(checked_ids(ids, self.vocab_size)).decode(errors="replace")

@@ -12,45 +12,70 @@ _GOLDEN = (5**0.5 - 1) / 2
 _BATCHES_PER_SHUFFLE = 64
 
 
+class Windows:
+    """The windows of one text, in endless shuffled epochs."""
+
+    def __init__(self, tokens: np.ndarray, context: int, seed: int, starts: np.ndarray | None):
+        _check_context(context)
+        if len(tokens) <= context:
+            raise DataError(
+                f"The training text is too short: it has {len(tokens):,} tokens, and a context of "
+                f"{context:,} needs {context + 1:,}. Give more text with `data`, or lower "
+                "`context`."
+            )
+        self._tokens, self._context, self._seed = np.asarray(tokens), context, seed
+        self._starts = starts
+        # One is given up, to leave room for the offset.
+        self._count = max(len(tokens) // context - 1, 1)
+        self._phase = order.uniform(seed, "offset", np.zeros(1))
+
+    def firsts(self, numbers: np.ndarray) -> np.ndarray:
+        """Where the windows with these running numbers begin."""
+        epochs, chosen = order.shuffled(numbers, self._count, self._seed)
+        room = len(self._tokens) - self._count * self._context
+        offsets = (self._phase + epochs * _GOLDEN) % 1 * room
+        return chosen * self._context + offsets.astype(np.int64)
+
+    def batch(self, firsts: np.ndarray) -> order.Batch:
+        return _cut(self._tokens, firsts[:, None] + np.arange(self._context + 1), self._starts)
+
+
 def text_batches(
-    tokens: np.ndarray, *, context: int, batch_size: int, seed: int, shard: order.Shard = (0, 1)
+    tokens: np.ndarray,
+    *,
+    context: int,
+    batch_size: int,
+    seed: int,
+    shard: order.Shard = (0, 1),
+    starts: np.ndarray | None = None,
 ) -> grain.MapDataset:
     """Endless training batches: `{"inputs", "targets"}`, int32 `[rows, context]`.
 
     An epoch cuts the text into windows and takes each once, in shuffled order. The next one cuts
     at another offset, so a token is seen at many places in the context. Element k holds this
     process's rows of global batch k.
-    """
-    _check_context(context)
-    if len(tokens) <= context:
-        raise DataError(
-            f"The training text is too short: it has {len(tokens):,} tokens, and a context of "
-            f"{context:,} needs {context + 1:,}. Give more text with `data`, or lower `context`."
-        )
-    tokens, rows = np.asarray(tokens), order.shard_rows(batch_size, shard)
-    windows = max(len(tokens) // context - 1, 1)  # One is given up, to leave room for the offset.
-    offsets = len(tokens) - windows * context
-    phase = order.uniform(seed, "offset", np.zeros(1))
-    span = np.arange(context + 1)
 
-    def starts_of(group: int) -> np.ndarray:
-        """Where the windows of a group of batches start: `[batches, rows]`."""
-        numbers = group * _BATCHES_PER_SHUFFLE + np.arange(_BATCHES_PER_SHUFFLE)
-        positions = numbers[:, None] * batch_size + rows
-        epochs, chosen = order.shuffled(positions.ravel(), windows, seed)
-        starts = chosen * context + ((phase + epochs * _GOLDEN) % 1 * offsets).astype(np.int64)
-        return starts.reshape(positions.shape)
+    Given the `starts` of the documents, a batch also has `"positions"` that begin again with each,
+    and a `"mask"` that leaves out each one's first token.
+    """
+    windows, rows = Windows(tokens, context, seed, starts), order.shard_rows(batch_size, shard)
+
+    def firsts_of(group: int) -> np.ndarray:
+        """Where the windows of a group of batches begin: `[batches, rows]`."""
+        batches = group * _BATCHES_PER_SHUFFLE + np.arange(_BATCHES_PER_SHUFFLE)
+        numbers = batches[:, None] * batch_size + rows
+        return windows.firsts(numbers.ravel()).reshape(numbers.shape)
 
     # Not `functools.lru_cache`, which Grain could not send to its worker processes.
     latest: dict[int, np.ndarray] = {}
 
     def batch(k: int) -> order.Batch:
         group, place = divmod(k, _BATCHES_PER_SHUFFLE)
-        starts = latest.get(group)
-        if starts is None:
+        firsts = latest.get(group)
+        if firsts is None:
             latest.clear()
-            starts = latest[group] = starts_of(group)
-        return _shifted(tokens[starts[place, :, None] + span])
+            firsts = latest[group] = firsts_of(group)
+        return windows.batch(firsts[place])
 
     return order.dataset(batch)
 
@@ -62,11 +87,12 @@ def text_eval_batches(
     batch_size: int,
     max_batches: int | None = None,
     shard: order.Shard = (0, 1),
+    starts: np.ndarray | None = None,
 ) -> grain.MapDataset:
     """Consecutive windows in which every token after the first is a target once.
 
     All batches have one shape: a float32 `"mask"` is 0 on the padding at the end.
-    `max_batches` keeps only the first so many.
+    `max_batches` keeps only the first so many. `starts` is as for `text_batches`.
     """
     _check_context(context)
     if len(tokens) < 2:
@@ -82,7 +108,8 @@ def text_eval_batches(
     def batch(k: int) -> order.Batch:
         places = (k * batch_size + rows)[:, None] * context + np.arange(context + 1)
         mask = (places[:, 1:] < len(tokens)).astype(np.float32)
-        return _shifted(tokens[np.minimum(places, len(tokens) - 1)]) | {"mask": mask}
+        cut = _cut(tokens, places, starts)
+        return cut | {"mask": mask * cut.get("mask", 1)}
 
     return order.dataset(batch, min(batches, max_batches or batches))
 
@@ -92,5 +119,13 @@ def _check_context(context: int) -> None:
         raise DataError(f"`context` must be at least 1, not {context}.")
 
 
-def _shifted(windows: np.ndarray) -> order.Batch:
-    return {"inputs": windows[:, :-1].astype(np.int32), "targets": windows[:, 1:].astype(np.int32)}
+def _cut(tokens: np.ndarray, places: np.ndarray, starts: np.ndarray | None) -> order.Batch:
+    windows = tokens[np.minimum(places, len(tokens) - 1)].astype(np.int32)
+    batch = {"inputs": windows[:, :-1], "targets": windows[:, 1:]}
+    if starts is None:
+        return batch
+    documents = np.searchsorted(starts, places, side="right")
+    goes_on = documents[:, 1:] == documents[:, :-1]
+    columns = np.arange(places.shape[1], dtype=np.int32)
+    begins = np.maximum.accumulate(np.where(np.pad(goes_on, ((0, 0), (1, 0))), 0, columns), axis=1)
+    return batch | {"positions": (columns - begins)[:, :-1], "mask": goes_on.astype(np.float32)}

@@ -12,7 +12,7 @@ from nnx_fp8.scaling.records import REDO_SCOPE
 _INSTRUCTION = re.compile(r"%([\w.-]+) = (.*?) ([a-z][\w-]*)\((.*?)\)(.*)")
 _COMPUTATION = re.compile(r"^(ENTRY )?%([\w.-]+) [^\n]*\{\n(.*?)^\}", re.M | re.S)
 _NAME = re.compile(r"%([\w.-]+)")
-_FP8_INSTRUCTION = re.compile(r"e4m3|e5m2|f8f6f4")
+_FP8_INSTRUCTION = re.compile(r"e4m3|e5m2|f8f6f4|mxf4")
 _FULL_ACCUMULATION = re.compile(r"operand_precision\W+highest|any_f8_any_f8_f32\b", re.I)
 _KERNELS = {"fusion", "copy", "transpose", "custom-call"}
 # A kernel of ours: compiled, or still waiting to be cut into each device's share.
@@ -33,7 +33,7 @@ class Matmul:
 
     @property
     def fp8(self) -> bool:
-        return all(dtype.startswith("f8") for dtype in self.dtypes)
+        return all(dtype.startswith(("f8", "f4")) for dtype in self.dtypes)
 
     @property
     def runs_in_fp8(self) -> bool:

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 from jax.experimental import topologies
 
+from nnx_fp8.diagnostics import hlo
 from nnx_fp8.errors import UserError, missing_extra
 
 # A real GPU autotunes each matmul between these two paths, so a claim has to hold on both.
@@ -44,6 +45,21 @@ GPUS = {
     "h200": Gpu((9, 0), 132, 141, 4800, 50, 228, 989, 1979),
     "b200": Gpu((10, 0), 148, 180, 7700, 126, 228, 2250, 4500),
 }
+
+
+def modelled_ms(gpu: str, program: hlo.Program) -> float:
+    """A modelled time: matmuls at the peak rate, and all else at the peak bandwidth."""
+    sheet = GPUS[gpu]
+    rates = {True: sheet.fp8_tflops or sheet.bf16_tflops, False: sheet.bf16_tflops}
+    matmuls = sum(matmul.flops / rates[matmul.runs_in_fp8] / 1e9 for matmul in program.matmuls)
+    return matmuls + program.other_mib * 2**20 / sheet.bandwidth_gbs / 1e6
+
+
+def gpu_named(device_kind: str) -> str | None:
+    """The row of `GPUS` for a device. The PCIe and NVL forms of an H100 are slower than theirs."""
+    words = set(device_kind.lower().replace("-", " ").split())
+    name = next((name for name in GPUS if name in words), None)
+    return None if name in ("h100", "h200") and words & {"pcie", "nvl"} else name
 
 
 @functools.cache

@@ -10,6 +10,8 @@ from nnx_fp8.recipes import Recipe
 
 # Rounding alone gives a product a relative error of 0.04 to 0.08.
 _DAMAGED = 0.15
+# With four bits it gives 0.13 to 0.18, and rounds a tenth of the values to zero.
+_DAMAGED_FP4 = 0.35
 # The losses with and without FP8 are far apart if they differ by this share.
 _FAR_APART = 0.01
 # One batch's gap is mostly noise. So a quarter of that gap counts too, if the mean cosine between
@@ -28,7 +30,11 @@ _Stacks = dict[str, list[LayerHealth]]
 
 
 def is_damaged(layer: Measurement) -> bool:
-    return layer.error > _DAMAGED
+    return layer.error > _limit(layer.recipe)
+
+
+def _limit(recipe: Recipe) -> float:
+    return _DAMAGED_FP4 if recipe.forward_format == "e2m1" else _DAMAGED
 
 
 def far_apart(loss: float, fp8_loss: float) -> bool:
@@ -76,7 +82,8 @@ def _cure(stack: list[LayerHealth]) -> Recipe | None:
         if not any(is_damaged(layer.candidates[i]) for layer in stack):
             return candidate.recipe
     errors = map(max, zip(*(layer.product_errors for layer in stack), strict=True))
-    off = [name for name, error in zip(_SWITCHES, errors, strict=True) if error > _DAMAGED]
+    limit = _limit(stack[0].recipe)
+    off = [name for name, error in zip(_SWITCHES, errors, strict=True) if error > limit]
     return _without(stack[0].recipe, off)
 
 

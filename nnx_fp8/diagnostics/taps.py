@@ -184,7 +184,7 @@ def _rounded(matmul: Matmul, a: jax.Array, role: Role) -> tuple[jax.Array, jax.A
         *zip(matmul.table.casts(role), (operand.along_rows, operand.along_columns), strict=True)
     ]
     for cast, q in reversed(layouts) if role == "kernel" else layouts:
-        if cast and isinstance(q, Quantized):
+        if cast and not cast.hadamard and isinstance(q, Quantized):
             # With a hair's room, since amax / scale may round to just above the format's maximum.
             top = FORMATS[cast.format].max * (1 + 2**-20)
             return q.dequantize(), dataclasses.replace(q, data=jnp.full_like(a, top)).dequantize()

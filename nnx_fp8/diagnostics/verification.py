@@ -186,7 +186,8 @@ def _scope_name(matmul: hlo.Matmul) -> str:
 
 def _evidence(matmul: hlo.Matmul) -> str:
     """How it is known whether the matmul has FP8 instructions."""
-    operands = "FP8" if matmul.fp8 else " x ".join(dict.fromkeys(matmul.dtypes))
+    bits = "FP4" if matmul.dtypes[0].startswith("f4") else "FP8"
+    operands = bits if matmul.fp8 else " x ".join(dict.fromkeys(matmul.dtypes))
     if matmul.kind == "cublas":
         return f"cuBLAS call on {operands}"
     if matmul.kind == "mosaic" and matmul.runs_in_fp8:
@@ -194,9 +195,9 @@ def _evidence(matmul: hlo.Matmul) -> str:
     if not (matmul.fp8 and matmul.instructions):
         return f"{operands} operands in the HLO"
     if not matmul.runs_in_fp8:
-        return "Triton on FP8, with 16-bit instructions in the PTX"
+        return f"Triton on {bits}, with 16-bit instructions in the PTX"
     scaled = "block-scaled " * any("block_scale" in i for i in matmul.instructions)
-    return f"Triton, with {scaled}FP8 instructions in the PTX"
+    return f"Triton, with {scaled}{bits} instructions in the PTX"
 
 
 def _check(name: str, asked: list[hlo.Matmul], paths: list[list[hlo.Matmul]]) -> LayerCheck:

@@ -17,7 +17,7 @@ from nnx_fp8.frozen import Compressed
 from nnx_fp8.layers.linear import Fp8Linear
 from nnx_fp8.recipes import Cast, Recipe, RecipeLike
 
-Norm = Literal["layernorm", "rmsnorm"]
+Norm = Literal["layernorm", "rmsnorm", "rmsnorm_offset"]
 Activation = str | Callable[[jax.Array], jax.Array]
 _LECUN_NORMAL = nnx.initializers.lecun_normal()
 
@@ -131,6 +131,19 @@ class Fp8NormMLP(nnx.Module):
         )
 
 
+class OffsetRMSNorm(nnx.RMSNorm):
+    """Gemma's RMSNorm, which multiplies by 1 + `scale` in float32."""
+
+    def __init__(self, num_features: int, **options: Any):
+        super().__init__(num_features, scale_init=nnx.initializers.zeros, **options)
+
+    def __call__(self, x: jax.Array, mask: jax.Array | None = None) -> jax.Array:
+        assert self.scale is not None
+        wide, scale = x.astype(jnp.float32), 1 + self.scale[...].astype(jnp.float32)
+        wide *= jax.lax.rsqrt(jnp.mean(wide**2, -1, keepdims=True, where=mask) + self.epsilon)
+        return (wide * jax.lax.broadcast_to_rank(scale, x.ndim)).astype(self.dtype or x.dtype)
+
+
 def make_norm(
     kind: Norm,
     features: int,
@@ -140,10 +153,10 @@ def make_norm(
     param_dtype: DTypeLike = jnp.float32,
     rngs: nnx.Rngs,
 ) -> nnx.LayerNorm | nnx.RMSNorm:
-    if kind not in ("layernorm", "rmsnorm"):
-        raise UserError(f"norm must be 'layernorm' or 'rmsnorm', not {kind!r}.")
-    norm = nnx.LayerNorm if kind == "layernorm" else nnx.RMSNorm
-    return norm(features, epsilon=epsilon, dtype=dtype, param_dtype=param_dtype, rngs=rngs)
+    norms = {"layernorm": nnx.LayerNorm, "rmsnorm": nnx.RMSNorm, "rmsnorm_offset": OffsetRMSNorm}
+    if kind not in norms:
+        raise UserError(f"norm must be one of {', '.join(norms)}, not {kind!r}.")
+    return norms[kind](features, epsilon=epsilon, dtype=dtype, param_dtype=param_dtype, rngs=rngs)
 
 
 @functools.partial(jax.checkpoint, static_argnums=(1, 2))

@@ -15,10 +15,11 @@ from nnx_fp8.frozen import KernelAxes
 from nnx_fp8.layers.adapter import Adapter
 from nnx_fp8.matmul import Matmul, Records
 from nnx_fp8.quantization import require_real
-from nnx_fp8.recipes import ROLES, Recipe, RecipeLike, Role, Table, resolve
+from nnx_fp8.recipes import ROLES, Product, Recipe, RecipeLike, Role, Table, resolve
 from nnx_fp8.scaling import max_dtype
 from nnx_fp8.scaling.meta import Fp8Meta
 from nnx_fp8.scaling.records import Record
+from nnx_fp8.scaling.seeds import RoundingSeed
 from nnx_fp8.scaling.shared_inputs import shared
 
 _NOT_RECORDED = (
@@ -29,6 +30,10 @@ _NOT_RECORDED = (
 _TRAINED_WHILE_FROZEN = (
     "A frozen FP8 layer is being trained, and nothing updates its scales, so inputs that outgrow "
     "them are clipped. Call fp8.freeze(model, False), or use fp8.grad in train() mode."
+)
+_STORED_OTHERWISE = (
+    "A compressed kernel's scales do not suit its layer's recipe, so their product is emulated in "
+    "bfloat16. Use the recipe 'block' for scales per block, and 'rowwise' for scales per channel."
 )
 
 # The attribute in which a module keeps the sites of its own Params.
@@ -49,6 +54,7 @@ class Site(nnx.Module):
     input_meta: Fp8Meta
     kernel_meta: Fp8Meta
     grad_meta: Fp8Meta
+    rounding_seed: RoundingSeed | None = None
     adapter: Adapter | None = None
     """What `add_lora` put beside the kernel."""
     narrow_kernel_grad = False
@@ -82,7 +88,7 @@ class Site(nnx.Module):
         table = resolved.table() if resolved else Table()
         roles = [role for role in ROLES if table.history_len(role)]
         stack = self.stack_shape() if stack is None else stack
-        if roles and stack is None:
+        if (roles or table.is_stochastic) and stack is None:
             raise UserError(
                 "This hook cannot tell whether its layer is stacked, and so how many histories it "
                 f"needs. Use fp8.convert(model, {recipe!r}, include=...) to change its recipe."
@@ -93,6 +99,10 @@ class Site(nnx.Module):
             assert resolved is not None and stack is not None
             meta = Fp8Meta.empty(resolved, role, stack + self._scale_shape(role))
             setattr(self, f"{role}_meta", nnx.data(meta))
+        if self.rounding_seed is not None:
+            del self.rounding_seed
+        if table.is_stochastic:
+            self.rounding_seed = nnx.data(RoundingSeed(jnp.zeros(stack, jnp.uint32)))
         super().__setattr__("recipe", resolved)
         self.frozen = False
 
@@ -100,7 +110,7 @@ class Site(nnx.Module):
         """The leading axes that `nnx.vmap` added. None if nothing here shows them."""
         for role, meta in self.metas().items():
             return meta.shape[: -1 - len(self._scale_shape(role))]
-        return None
+        return None if self.rounding_seed is None else self.rounding_seed.shape
 
     def _scale_shape(self, role: Role) -> tuple[int, ...]:
         return ()
@@ -159,7 +169,13 @@ class Site(nnx.Module):
     def _as_stored(self, w: jax.Array, axes: KernelAxes) -> dots.Kernel:
         """The FP8 values that `w` was read from, if it was. An observer measures real values."""
         stored = frozen.source_of(w) if self.observer is None else None
-        return stored if stored is not None and stored.axes == axes else w
+        if stored is None or stored.axes != axes:
+            return w
+        device = hardware.current(w)
+        lhs, rhs, _ = device.table(self.recipe).forward if self.recipe else Product()
+        if lhs and rhs and device.is_native(lhs, rhs) and not device.is_native(lhs, stored.cast):
+            warn_once(_STORED_OTHERWISE)
+        return stored
 
     def scope_name(self) -> str:
         return self.scope + ("fp8_matmul" if self.recipe else "matmul")
@@ -188,6 +204,8 @@ class Site(nnx.Module):
             records,
             warnings,
             narrow_kernel_grad=self.narrow_kernel_grad,
+            seed=None if self.rounding_seed is None else self.rounding_seed[...],
+            frozen_kernel=self.adapter is not None,
             kernel_axes=self._kernel_axes(),
         )
         return matmul if self.observer is None else self.observer(matmul)

@@ -59,7 +59,7 @@ def adamw(
 
 
 class CompactAdamState(NamedTuple):
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]
     mu: Any
     """int8 codes of the mean."""
     mu_scale: Any
@@ -119,8 +119,8 @@ def _update(scalars: tuple, grad: jax.Array, *moments: jax.Array) -> tuple[jax.A
     _, mu, root = from_codes(grad, *moments)
     scales = [jnp.max(abs(x), axis + 1) for x in (mu, root)]
     # It is cheaper to compute the moments twice than to store them in float32 in between.
-    inputs, scales = lax.optimization_barrier(((grad, *moments), scales))
-    step, mu, root = from_codes(*inputs)
+    moments, scales = lax.optimization_barrier((moments, scales))
+    step, mu, root = from_codes(grad, *moments)
     mu_scale, nu_scale = (jnp.expand_dims(scale, axis + 1) for scale in scales)
     mu_code = jnp.clip(jnp.floor(127 * _encode(mu, mu_scale) + dither(count)), -127, 127)
     # A mean square that became zero would leave the next step divided by eps alone.
@@ -165,7 +165,7 @@ def _layout(param: jax.Array, shape: list[int]) -> jax.NamedSharding | None:
 
 
 def _sharded_alike(scalars: tuple, *arrays: jax.Array) -> tuple[jax.Array, ...]:
-    """`_update`. On an explicit mesh the compiler lays out the groups, and the results as before."""
+    """`_update`. On an explicit mesh the compiler lays out the groups, but not the results."""
     mesh = jax.typeof(arrays[0]).sharding.mesh
     if not mesh.explicit_axes:
         return _update(scalars, *arrays)

@@ -25,6 +25,7 @@ def nothing_like(param: jax.Array) -> jax.Array:
 
 def map_to_trees(f: Callable[..., tuple], count: int, first: Any, *rest: Any) -> list[Any]:
     """`jax.tree.map` for a function with `count` results, which gives a tree for each."""
-    leaves, structure = jax.tree.flatten(first)
+    structure: Any = jax.tree.structure(first)
+    leaves = jax.tree.leaves(first)
     results = list(map(f, leaves, *map(structure.flatten_up_to, rest)))
     return [structure.unflatten(result[i] for result in results) for i in range(count)]

@@ -17,7 +17,7 @@ _HALF_UNIT = 127
 
 
 class RemainderState(NamedTuple):
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]
     remainder: Any
     """int8 for each bfloat16 parameter. Checkpoints name their arrays after this field."""
 

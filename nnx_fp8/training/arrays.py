@@ -1,5 +1,6 @@
 """A checkpoint's arrays, written and read by Orbax in a folder of any name."""
 
+import collections
 import contextlib
 import re
 import shutil
@@ -9,11 +10,12 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 import orbax.checkpoint.experimental.v1 as ocp
 
 from nnx_fp8.errors import UserError
 from nnx_fp8.training import processes
-from nnx_fp8.training.storage import ARRAYS
+from nnx_fp8.training.storage import ARRAYS, base_of
 
 # Arrays, or things with their shape and dtype, by item ("model" or "optimizer") and then by name.
 Items = Mapping[str, Mapping[str, Any]]
@@ -45,18 +47,64 @@ def start_writing(checkpoint: Path, items: Items) -> Callable[[], None]:
 
 
 def describe(checkpoint: Path) -> Items:
-    """The shape and dtype of each stored array."""
+    """The shape and dtype of each stored array, those of the base included."""
     with _readable(checkpoint) as path:
         items = _list(path)
     if not all(named is not None for named in items.values()):
         raise UserError(
             f"The arrays of {checkpoint} do not open. Put back a copy, or choose another step."
         )
-    return items
+    base = base_of(checkpoint)
+    return {**items, "model": {**describe(base)["model"], **items["model"]}} if base else items
 
 
 def read(checkpoint: Path, targets: Items) -> dict[str, dict[str, Any]]:
     """The arrays that `targets` names, each in the form of its target."""
+    base = base_of(checkpoint)
+    if base is None:
+        return _read(checkpoint, targets)
+    in_base, wanted = describe(base)["model"], targets.get("model", {})
+    frozen = _read(base, {"model": {name: t for name, t in wanted.items() if name in in_base}})
+    rest = {name: target for name, target in wanted.items() if name not in in_base}
+    own = _read(checkpoint, {**targets, "model": rest})
+    return own | {"model": frozen.get("model", {}) | own.get("model", {})}
+
+
+class Reader:
+    """Reads a checkpoint's arrays into NumPy a few at a time, so that it never holds them all."""
+
+    _BYTES_AT_ONCE = 256 << 20
+
+    def __init__(self, checkpoint: Path) -> None:
+        self.stored = describe(checkpoint)
+        self._checkpoint = checkpoint
+        self._recent: collections.deque[dict[tuple[str, str], Any]] = collections.deque(maxlen=4)
+
+    def __call__(self, item: str, name: str) -> np.ndarray:
+        group = next((group for group in self._recent if (item, name) in group), None)
+        if group is None:
+            group = self._read_from(item, name)
+            self._recent.append(group)
+        return group[item, name]
+
+    def _read_from(self, item: str, first: str) -> dict[tuple[str, str], Any]:
+        """Each call of Orbax is slow, so small arrays with similar names come along."""
+        names = sorted(self.stored[item], key=lambda name: re.sub(r"\d+", "", name))
+        at, size = names.index(first), 0
+        targets: dict[str, np.ndarray] = {}
+        for name in names[at:] + names[:at]:
+            target = np.empty(self.stored[item][name].shape, self.stored[item][name].dtype)
+            size += target.nbytes
+            if targets and size > self._BYTES_AT_ONCE:
+                break
+            targets[name] = target
+        loaded = read(self._checkpoint, {item: targets})[item]
+        return {(item, name): array for name, array in loaded.items()}
+
+
+def _read(checkpoint: Path, targets: Items) -> dict[str, dict[str, Any]]:
+    if not any(targets.values()):
+        return {}
     context = ocp.Context()
     context.pytree.loading.partial_load = True
     with _readable(checkpoint) as path, context, jax.set_mesh(None):

@@ -1,6 +1,7 @@
 """Saving a model and its optimizer, and restoring them into another layout or recipe."""
 
 import dataclasses
+import hashlib
 import json
 import re
 import shutil
@@ -9,16 +10,20 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
 from nnx_fp8.errors import UserError
+from nnx_fp8.frozen import Frozen
+from nnx_fp8.hashing import flat_indices, scramble
 from nnx_fp8.scaling.meta import Fp8Meta
+from nnx_fp8.scaling.seeds import RoundingSeed
 from nnx_fp8.training import arrays, processes, storage
 from nnx_fp8.training.entries import Entry, entries_of, map_entries
 from nnx_fp8.training.storage import PathLike, Step
 
 # State that a model may gain or lose between a save and a restore. All else must match.
-_OPTIONAL = {"meta": Fp8Meta, "rng": nnx.RngState}
+_OPTIONAL: dict[str, Any] = {"meta": Fp8Meta, "rng": (nnx.RngState, RoundingSeed)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,8 +80,13 @@ def start_save(
     optimizer: nnx.Optimizer | None,
     step: int,
     metadata: Mapping[str, Any],
+    whole_bases: set[Path] | None = None,
 ) -> Callable[[], None]:
-    """Copies the arrays off their devices. The result, called in any thread, ends the save."""
+    """Copies the arrays off their devices. The result, called in any thread, ends the save.
+
+    With `whole_bases`, frozen weights go to a base that checkpoints share. The set remembers the
+    bases that have been written or checked.
+    """
     entries = _entries(model, optimizer)
     optional = {
         kind: [name for name, entry in entries["model"].items() if isinstance(entry.owner, cls)]
@@ -85,6 +95,43 @@ def start_save(
     # This is how the zoo's models describe themselves, since the library does not import them.
     description: dict[str, Any] = getattr(model, "checkpoint_metadata", dict)()
     text = encode_metadata({**description, **metadata}, step=step, optional=optional)
+    items = {
+        item: {name: entry.stored() for name, entry in named.items()}
+        for item, named in entries.items()
+    }
+    frozen = [name for name, entry in entries["model"].items() if isinstance(entry.owner, Frozen)]
+    base = None
+    if whole_bases is not None and 0 < len(frozen) < len(items["model"]):
+        base = _save_base(folder, {name: items["model"].pop(name) for name in frozen}, whole_bases)
+    return _start_writing(folder, items, text, base)
+
+
+def _save_base(checkpoint: Path, weights: dict[str, Any], whole: set[Path]) -> Path:
+    """A base is named by its content, so that weights which a callback changed get a new one."""
+    sums = [(name, int(_checksum(array))) for name, array in sorted(weights.items())]
+    base = checkpoint.with_name("base-" + hashlib.sha256(repr(sums).encode()).hexdigest()[:16])
+
+    def is_missing() -> bool:
+        if base.exists() and storage.damage(base, storage.ARRAYS):
+            processes.warn(f"The damaged base is kept as {storage.set_aside(base)}.")
+        return not base.exists()
+
+    if base not in whole and processes.on_leader(is_missing):
+        processes.together(_start_writing(base, {"model": weights}, "{}", None))
+    whole.add(base)
+    return base
+
+
+@jax.jit
+def _checksum(array: jax.Array) -> jax.Array:
+    """A sum of integers, which is the same on every mesh."""
+    words = array.view(f"uint{8 * min(array.dtype.itemsize, 4)}").astype(jnp.uint32)
+    return jnp.sum(scramble(words ^ scramble(flat_indices(words.shape))), dtype=jnp.uint32)
+
+
+def _start_writing(
+    folder: Path, items: arrays.Items, metadata: str, base: Path | None
+) -> Callable[[], None]:
     partial = storage.unfinished(folder).absolute()
 
     def prepare() -> None:
@@ -99,16 +146,12 @@ def start_save(
             with storage.writing(folder):
                 finish_writing()
                 if processes.is_leader():
-                    storage.commit(folder, text)
+                    storage.commit(folder, metadata, base)
         except UserError:
             shutil.rmtree(partial, ignore_errors=True)  # On a full disk, the space is wanted.
             raise
 
     processes.on_leader(prepare)
-    items = {
-        item: {name: entry.stored() for name, entry in named.items()}
-        for item, named in entries.items()
-    }
     with storage.writing(folder):
         finish_writing = arrays.start_writing(partial, items)
     return finish

@@ -39,6 +39,11 @@ class TrainConfig:
     one_pass: Literal["auto", "always", "never"] = "auto"
     """Let delayed scaling cast without waiting for the amax, and redo a step in which a tensor
     missed its record. auto: on a device with FP8 matmuls, for the losses of the zoo's models."""
+    skip_spikes: bool = False
+    """Skip a step whose loss or gradient norm is 6 sigma above the last 128 steps' mean. Its batch
+    is run again without FP8, and the log says whether FP8 caused it, and in which layers."""
+    profile: bool = False
+    """Write a trace of three early steps to <out>/profile, for XProf or Perfetto."""
 
     def __post_init__(self) -> None:
         for name in (
@@ -60,8 +65,9 @@ class TrainConfig:
             object.__setattr__(self, "out", os.fspath(self.out))
             if not self.out or "://" in self.out:
                 raise UserError(f"out must be a folder on a file system, not {self.out!r}.")
-        elif self.tensorboard:
-            raise UserError("TensorBoard needs a folder to write to: set `out`.")
+        elif self.tensorboard or self.profile:
+            what = "TensorBoard" if self.tensorboard else "A profile"
+            raise UserError(f"{what} needs a folder to write to: set `out`.")
 
     def is_due(self, step: int, every: int | None) -> bool:
         """Whether something done every so many steps is done after `step`, as after the last."""

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -22,12 +22,15 @@ from nnx_fp8.training.config import TrainConfig
 from nnx_fp8.training.evaluation import Evaluate, validate
 from nnx_fp8.training.interrupts import Interrupts
 from nnx_fp8.training.metrics import Record
+from nnx_fp8.training.optimizer import warn_of_lost_updates
 from nnx_fp8.training.processes import say
 from nnx_fp8.training.progress import Progress
 from nnx_fp8.training.run import Run, settings_of
 from nnx_fp8.training.run_folder import RunFolder
+from nnx_fp8.training.spikes import Replay, describe_spike
 from nnx_fp8.training.step import LossFn, Metrics
 from nnx_fp8.training.stepper import Stepper
+from nnx_fp8.training.usage import Usage, profiled
 
 # Several processes must stop at the same step, and asking each other makes them wait.
 _STEPS_BETWEEN_VOTES = 10
@@ -52,6 +55,7 @@ def train(
     callback: Callable[[Record], object] | None = None,
     microbatch_weight: Callable[[Any], Any] | None = None,
     throughput: tuple[str, int] | None = None,
+    step_flops: float | None = None,
     settings: Mapping[str, Any] | None = None,
     metadata: Mapping[str, Any] | None = None,
     files: Mapping[str, str] | None = None,
@@ -74,13 +78,16 @@ def train(
         callback: Called with each line of metrics.jsonl, when the model and the optimizer may be
             read or changed. Return True to save and stop.
         microbatch_weight: `microbatch_weight(microbatch)`, such as its count of unmasked tokens.
-        throughput: A unit and its count in one step, such as `("tokens", 768)`, for the display.
+        throughput: A unit and its count in one step, such as `("tokens", 768)`. The log then has
+            "tokens", "tokens_per_second" and "peak_memory_mib".
+        step_flops: The FLOPs of one step. On a GPU whose peak is known, the log then has "mfu".
         settings: JSON-able values that may not change on a resume, such as hyperparameters.
         metadata: JSON-able values to store in each checkpoint, as for `save`.
         files: Texts to write to `config.out`, by file name, once the run is accepted.
     """
     mesh = (None if config.mesh else mesh_of(model)) or make_mesh(config.mesh)
     optimizer = _placed_optimizer(model, optimizer, mesh)
+    warn_of_lost_updates(model, optimizer)
     accumulation = {"microbatches": config.microbatches, "microbatch_weight": microbatch_weight}
 
     with contextlib.ExitStack() as stack:
@@ -102,14 +109,16 @@ def train(
         )
         if not run.start():
             return TrainResult(run.step, [])
-        one_pass = _takes_one_pass(config, loss_fn)
+        one_pass = takes_one_pass(config, loss_fn)
         stepper = Stepper(model, optimizer, loss_fn, mesh, one_pass=one_pass, **accumulation)
-        loop = _Loop(run, config, stepper, evaluate, saturation, callback)
+        usage = Usage(throughput, step_flops, mesh)
+        replay = Replay(loss_fn, model, optimizer.wrt, accumulation)
+        loop = _Loop(run, config, stepper, evaluate, saturation, callback, usage, replay)
         loop.train(mesh, throughput)
     return TrainResult(run.step, loop.history)
 
 
-def _takes_one_pass(config: TrainConfig, loss_fn: LossFn) -> bool:
+def takes_one_pass(config: TrainConfig, loss_fn: LossFn) -> bool:
     """A miss shows as a NaN, which an unknown loss might hide, as by an `argmax`."""
     if config.one_pass == "auto":
         return bool(hardware.current().fp8) and getattr(loss_fn, "allows_one_pass", False)
@@ -138,6 +147,8 @@ class _Loop:
     evaluate: Evaluate | None
     saturation: Callable[[Any], Metrics] | None
     callback: Callable[[Record], object] | None
+    usage: Usage
+    replay: Replay
     interrupts: Interrupts = dataclasses.field(default_factory=Interrupts)
     history: list[Record] = dataclasses.field(default_factory=list)
     step_seconds: list[float] = dataclasses.field(default_factory=list)
@@ -155,7 +166,7 @@ class _Loop:
         with using(mesh):
             batch = run.batches.next()
             if batch is not None:
-                self.stepper.compile(batch)
+                self.stepper.compile(*self._inputs(batch))
         with self.interrupts:
             try:
                 with using(mesh), Progress(run.step, run.last_step, throughput) as progress:
@@ -177,10 +188,15 @@ class _Loop:
         """Starts with `batch`, and returns whether the data ran out.
 
         A step's metrics are read only once the next step is queued, so that the device never waits
-        for the host. The exception is a step after which the model itself is needed.
+        for the host. The exceptions are a step after which the model itself is needed, and a run
+        that skips spikes, whose limits depend on the step before.
         """
         running: Metrics | None = None
-        for step in range(self.first_step, self.run.last_step + 1):
+        numbers = range(self.first_step, self.run.last_step + 1)
+        steps: Iterable[int] = numbers
+        if self.config.profile and self.run.folder:
+            steps = profiled(numbers, self.run.folder.path / "profile", self.stepper.wait)
+        for step in steps:
             if self._must_stop(step):
                 break
             if step > self.first_step:
@@ -192,15 +208,18 @@ class _Loop:
                 self._release()  # Before the step, whose amaxes would hide what it clipped.
                 measured = self.saturation(batch)
             with self.interrupts.shield():
-                previous, running = running, self.stepper(batch) | measured
+                previous, running = running, self.stepper(*self._inputs(batch)) | measured
             if previous is not None:
                 self._finish_step(previous, progress)
-            if self._needs_model(step):
-                self._finish_step(running, progress)
+            if self._needs_model(step) or self.config.skip_spikes:
+                self._finish_step(running, progress, batch)
                 running = None
         if running is not None:
             self._finish_step(running, progress)
         return batch is None
+
+    def _inputs(self, batch: Any) -> tuple:
+        return (batch, self.run.spikes.limits()) if self.config.skip_spikes else (batch,)
 
     def _must_stop(self, step: int) -> bool:
         if jax.process_count() > 1 and (step - 1) % _STEPS_BETWEEN_VOTES:
@@ -225,10 +244,12 @@ class _Loop:
         intervals = config.log_every, config.saturation_every, eval_every
         return any(config.is_due(step, every) for every in intervals)
 
-    def _finish_step(self, metrics: Metrics, progress: Progress) -> None:
+    def _finish_step(self, metrics: Metrics, progress: Progress, batch: Any = None) -> None:
         run = self.run
         record = self._read(metrics)
-        needs_model = self._needs_model(run.step)
+        if self.config.skip_spikes:
+            self._judge_spike(record, batch)
+        needs_model = self._needs_model(run.step) or "spike" in record
         if needs_model:
             self._release()
         with self.stepper.lend() if needs_model else contextlib.nullcontext():
@@ -243,6 +264,17 @@ class _Loop:
             run.save_if_due(record)
             self.clock = time.perf_counter()
 
+    def _judge_spike(self, record: Record, batch: Any) -> None:
+        """If the step was skipped as a spike, finds out why and adds that to its record."""
+        spikes = self.run.spikes
+        if record.pop("spike"):
+            self._release()
+            record["spike"] = self.replay(batch, spikes.limits())
+            spikes.count += 1
+            say(describe_spike(record))
+        spikes.observe(record["loss"], record["grad_norm"])
+        record["skipped_spikes"] = spikes.count
+
     def _read(self, metrics: Metrics) -> Record:
         """Waits for a step, and counts it."""
         values = {name: float(value) for name, value in metrics.items()}
@@ -253,11 +285,12 @@ class _Loop:
         if "redone" in values:
             self.redone += int(values.pop("redone"))
             values["redone_steps"] = self.redone
+        seconds = sum(self.step_seconds) / len(self.step_seconds)
         return {
             "step": self.run.step,
             "loss": values.pop("loss"),
             **values,
-            "step_seconds": sum(self.step_seconds) / len(self.step_seconds),
+            "step_seconds": seconds,
             "skipped_steps": self.run.skipped,
         }
 
@@ -266,7 +299,9 @@ class _Loop:
         step = self.run.step
         if self.evaluate is not None and self.config.is_due(step, self.config.eval_every):
             record |= validate(self.evaluate, self.run.model)
-        logged = self._is_logged(step)
+        logged = self._is_logged(step) or "spike" in record
+        if logged:
+            record |= self.usage.figures(step, record["step_seconds"])
         progress.show(record, logged=logged)
         if logged or step == self.first_step:  # The first step's time is that of compiling.
             self.step_seconds.clear()
@@ -288,6 +323,7 @@ class _Loop:
         if finished:
             run.check_ending()
         skipped = f", having skipped {run.skipped} that were not finite" if run.skipped else ""
+        skipped += f", and skipped {run.spikes.count} as spikes" if run.spikes.count else ""
         saved = f" Saved in {run.folder.path}." if run.folder else ""
         again = " Run the same again to resume." if run.folder and not finished else ""
         say(f"{'Finished' if finished else 'Paused'} at step {run.step}{skipped}.{saved}{again}")

@@ -1,7 +1,6 @@
 """`metrics.jsonl`, and its copy for TensorBoard."""
 
 import json
-import math
 import os
 from pathlib import Path
 from typing import Any
@@ -31,12 +30,12 @@ class MetricsLog:
 
     def write(self, record: Record) -> None:
         # JSON has no NaN.
-        finite = {name: value if math.isfinite(value) else None for name, value in record.items()}
+        finite = json.loads(json.dumps(record), parse_constant=lambda _: None)
         with storage.writing(self._path), self._path.open("a", encoding="utf-8") as file:
             file.write(json.dumps(finite) + "\n")
         if self._board is not None:
             for name, value in finite.items():
-                if name != "step" and value is not None:
+                if name != "step" and isinstance(value, int | float):
                     self._board.add_scalar(name, value, record["step"])
 
     def sync(self) -> None:

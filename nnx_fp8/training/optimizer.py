@@ -26,7 +26,7 @@ def schedule(config: OptimizerConfig, steps: int) -> optax.Schedule:
         step = jnp.asarray(updates + 1, jnp.float32)
         rising = jnp.minimum(step / max(config.warmup_steps, 1), 1)
         done = jnp.clip((step - start) / max(steps - start, 1), 0, 1)
-        curves = {"cosine": (1 + jnp.cos(jnp.pi * done)) / 2, "constant": 1}
+        curves: dict[str, Any] = {"cosine": (1 + jnp.cos(jnp.pi * done)) / 2, "constant": 1}
         left = curves.get(config.decay, 1 - done)
         floor = config.final_rate_fraction
         return config.learning_rate * rising * (floor + (1 - floor) * left)
@@ -40,10 +40,11 @@ def make_chain(config: OptimizerConfig, steps: int) -> optax.GradientTransformat
     direction = scale_by_adam(config.beta1, config.beta2, config.adam_epsilon)
     if config.optimizer == "muon":
         direction = optax.partition({"muon": _muon(), "adam": direction}, _muon_or_adam)
+    clip = _clip_by_one_factor if config.optimizer == "adamw8" else optax.clip_by_global_norm
     # Spelled out so that only the rate is injected, where the loop can log it. Injected constants
     # would be saved too, and would override the flags of a run that starts from this state.
     parts = [
-        optax.clip_by_global_norm(config.grad_clip) if config.grad_clip else optax.identity(),
+        clip(config.grad_clip) if config.grad_clip else optax.identity(),
         direction,
         optax.add_decayed_weights(config.weight_decay, mask=_decays),
         optax.inject_hyperparams(optax.scale_by_learning_rate)(schedule(config, steps)),
@@ -78,6 +79,15 @@ def _in_float32(inner: optax.GradientTransformation) -> optax.GradientTransforma
         return inner.update(wide(updates), state, wide(params))
 
     return optax.GradientTransformation(lambda params: inner.init(wide(params)), update)
+
+
+def _clip_by_one_factor(limit: float) -> optax.GradientTransformation:
+    """Clips as optax does. Its division would make XLA store the gradients again, in float32."""
+
+    def clip(grads: Any, _: Any) -> Any:
+        return optax.tree.scale(limit / jnp.maximum(optax.tree.norm(grads), limit), grads)
+
+    return optax.stateless(clip)
 
 
 def _muon() -> optax.GradientTransformation:

@@ -23,6 +23,7 @@ from nnx_fp8.training.config import TrainConfig
 from nnx_fp8.training.metrics import Record
 from nnx_fp8.training.processes import say
 from nnx_fp8.training.run_folder import RunFolder
+from nnx_fp8.training.spikes import SpikeDetector
 
 _ADVICE = (
     "Change them back, or choose a new `out`. To carry the weights over to a model of the same "
@@ -152,6 +153,7 @@ class Run:
     val_loss_finite: bool = True
     """False if the latest evaluation gave a loss that is not finite."""
     best_score: float | None = None
+    spikes: SpikeDetector = dataclasses.field(default_factory=SpikeDetector)
     _best_step: int | None = None
     _saved_step: int = 0
 
@@ -206,6 +208,7 @@ class Run:
         self.skipped, self.skipped_in_a_row = state["skipped"], state["skipped_in_a_row"]
         self.val_loss_finite = state.get("val_loss_finite", True)
         self.best_score = state["best_score"]
+        self.spikes = SpikeDetector(**state.get("spikes", {}))
         scores = storage.read_scores(path)
         self._best_step = min(scores, key=scores.__getitem__, default=None)
 
@@ -246,6 +249,7 @@ class Run:
             "skipped": self.skipped,
             "skipped_in_a_row": self.skipped_in_a_row,
             "val_loss_finite": self.val_loss_finite,
+            "spikes": dataclasses.asdict(self.spikes),
         }
         metadata = {**self.metadata, "training": state}
         self.folder.save(self.model, self.optimizer, self.step, metadata, best=self._best_step)

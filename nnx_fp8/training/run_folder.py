@@ -28,6 +28,7 @@ class RunFolder:
         self._files = files
         self._log: metrics.MetricsLog | None = None
         self._saving: concurrent.futures.Future[None] | None = None
+        self._bases: set[Path] = set()
         self._cleanup = contextlib.ExitStack()
         self._writer = concurrent.futures.ThreadPoolExecutor(1)
 
@@ -102,7 +103,7 @@ class RunFolder:
         """
         self.wait()
         folder = storage.folder_of(self.path, step)
-        finish = checkpoints.start_save(folder, model, optimizer, step, metadata)
+        finish = checkpoints.start_save(folder, model, optimizer, step, metadata, self._bases)
 
         def finish_and_prune() -> None:
             if self._log is not None:

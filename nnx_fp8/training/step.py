@@ -16,11 +16,12 @@ from nnx_fp8.errors import UserError
 from nnx_fp8.scaling import meta
 from nnx_fp8.scaling.max_dtype import Rule
 from nnx_fp8.scaling.records import REDO_SCOPE
+from nnx_fp8.scaling.seeds import RoundingSeed
 
 Arrays = list[jax.Array]
 Metrics = dict[str, jax.Array]
 LossFn = Callable[[Any, Any], Any]
-Step = Callable[[Arrays, Any], tuple[Arrays, Metrics]]
+Step = Callable[..., tuple[Arrays, Metrics]]
 
 
 def state_arrays(model: nnx.Module, optimizer: nnx.Optimizer) -> Arrays:
@@ -47,6 +48,9 @@ def make_step(
     With `one_pass`, delayed scaling casts each tensor without waiting for its amax. A tensor that
     does not fit its record becomes NaN. The step is then taken again in the safe way, and reports
     `redone=True`. So a NaN in any FP8 layer's output must reach the loss or its gradient.
+
+    A step may be given `limits` too: the largest loss and gradient norm to accept. One that exceeds
+    either changes nothing at all, so that it can be replayed, and reports `spike=True`.
     """
     if one_pass and assume_warm:
         raise UserError("one_pass never clips a tensor and assume_warm does. Choose one of them.")
@@ -58,14 +62,14 @@ def make_step(
 def _redone_by(first: Step, second: Step) -> Step:
     """A step that tries `first`, and takes `second` only where that was not finite."""
 
-    def step(arrays: Arrays, batch: Any) -> tuple[Arrays, Metrics]:
-        arrays, metrics = first(arrays, batch)
+    def step(arrays: Arrays, *inputs: Any) -> tuple[Arrays, Metrics]:
+        arrays, metrics = first(arrays, *inputs)
         redone = ~metrics["finite"]
         # A loop that runs once or never. A `cond` would copy the whole state when it does nothing.
         with jax.named_scope(REDO_SCOPE):
             _, arrays, metrics = jax.lax.while_loop(
                 lambda carry: carry[0],
-                lambda carry: (jnp.bool_(False), *second(_row_major(carry[1]), batch)),
+                lambda carry: (jnp.bool_(False), *second(_row_major(carry[1]), *inputs)),
                 (redone, arrays, metrics),
             )
         return arrays, {**metrics, "redone": redone}
@@ -89,7 +93,7 @@ def _step_by_rule(
     treedef = jax.tree.structure(state)
     # After an overflow the scales must adapt, and the next step needs new dropout masks. An attempt
     # that will be redone leaves no trace.
-    always_updated = () if rule == "checked" else (meta.Fp8Meta, nnx.RngState)
+    always_updated = () if rule == "checked" else (meta.Fp8Meta, nnx.RngState, RoundingSeed)
 
     def loss_and_extras(model: nnx.Module, batch: Any) -> tuple[jax.Array, Metrics]:
         result = loss_fn(model, batch)
@@ -100,7 +104,7 @@ def _step_by_rule(
         loss_and_extras, rule=rule, argnums=wrt, has_aux=True, **grad_options
     )
 
-    def step(arrays: Arrays, batch: Any) -> tuple[Arrays, Metrics]:
+    def step(arrays: Arrays, batch: Any, limits: Any = None) -> tuple[Arrays, Metrics]:
         model, optimizer = nnx.merge(graphdef, jax.tree.unflatten(treedef, arrays))
         model.train()
         metas = meta.metas_in(model)
@@ -122,7 +126,11 @@ def _step_by_rule(
         if metas:
             metrics["missed_records"] = meta.count_misses(metas, histories)
         before = jax.tree.unflatten(treedef, arrays)
-        committed = _commit_if(finite, before, (model, optimizer), always_updated)
+        accepted, moves_on = finite, None
+        if limits is not None:
+            metrics["spike"] = finite & ((loss > limits[0]) | (grad_norm > limits[1]))
+            accepted, moves_on = finite & ~metrics["spike"], ~metrics["spike"]
+        committed = _commit(before, (model, optimizer), accepted, always_updated, moves_on)
         return committed, {**metrics, "finite": finite}
 
     return step
@@ -136,15 +144,20 @@ def _accepted(chain: optax.GradientTransformation, offered: dict[str, Any]) -> d
     return {name: value for name, value in offered.items() if name in parameters}
 
 
-def _commit_if(
-    finite: jax.Array, before: nnx.State, nodes: Any, exempt: tuple[type, ...]
+def _commit(
+    before: nnx.State,
+    nodes: Any,
+    accepted: jax.Array,
+    exempt: tuple[type, ...],
+    exempt_accepted: jax.Array | None,
 ) -> Arrays:
+    """The new state if `accepted`. The `exempt` types go by their own condition, or by none."""
     after = dict(nnx.to_flat_state(nnx.state(nodes, graph=True)))
 
     def choose(path: tuple[Any, ...], old: Any) -> Arrays:
         pairs = zip(jax.tree.leaves(after[path]), jax.tree.leaves(old), strict=True)
-        always = isinstance(old, exempt)
-        return [new if always or new is x else jnp.where(finite, new, x) for new, x in pairs]
+        take = exempt_accepted if isinstance(old, exempt) else accepted
+        return [new if take is None or new is x else jnp.where(take, new, x) for new, x in pairs]
 
     # Going by the old state's paths leaves out any intermediates that the model has stored.
     return jax.tree.leaves(nnx.map_state(choose, before))

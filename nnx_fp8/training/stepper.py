@@ -42,15 +42,18 @@ class Stepper:
             out_shardings=(self._shardings, None),
         )
 
-    def compile(self, batch: Any) -> None:
+    def compile(self, *inputs: Any) -> None:
         """Compiles the step without running it, so that an interrupt meanwhile harms nothing."""
-        self._step.lower(self._arrays, batch).compile()
+        self._step.lower(self._arrays, *inputs).compile()
 
-    def __call__(self, batch: Any) -> Metrics:
+    def __call__(self, *inputs: Any) -> Metrics:
         """Starts a step, and returns its metrics without waiting for them."""
-        self._arrays, metrics = self._step(self._arrays, batch)
+        self._arrays, metrics = self._step(self._arrays, *inputs)
         self._released = False
         return metrics
+
+    def wait(self) -> None:
+        jax.block_until_ready(self._arrays)
 
     def release(self) -> None:
         """Puts the arrays into the model and the optimizer, to be read until the next step."""

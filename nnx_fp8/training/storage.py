@@ -19,7 +19,8 @@ from typing import Any, Literal
 from nnx_fp8.errors import UserError
 from nnx_fp8.training.processes import warn
 
-VERSION = 1
+# Version 2 adds the base. A checkpoint without one is still written as version 1.
+VERSION = 2
 METADATA = "metadata.json"
 MANIFEST = "manifest.json"
 ARRAYS = "arrays"
@@ -35,6 +36,12 @@ def folder_of(run: Path, step: int) -> Path:
 def run_of(checkpoint: Path) -> Path:
     """The run's folder. A checkpoint that was copied out of its run stands for itself."""
     return checkpoint.parents[1] if checkpoint.parent.name == "checkpoints" else checkpoint
+
+
+def base_of(checkpoint: Path) -> Path | None:
+    """The folder that holds a checkpoint's frozen weights, unless it holds them itself."""
+    name = json.loads((checkpoint / MANIFEST).read_bytes()).get("base")
+    return checkpoint.with_name(name) if name else None
 
 
 def unfinished(folder: Path) -> Path:
@@ -72,7 +79,7 @@ def find(
     candidates = _candidates(*_parse(path, step))
     reports: list[str] = []
     for folder in candidates:
-        if (problem := _damage(folder, verify)) is None:
+        if (problem := damage(folder, verify)) is None:
             for report in [] if quiet else reports:
                 warn(f"{report} Using {folder.name}.")
             return folder
@@ -120,7 +127,7 @@ def read_scores(run: Path) -> dict[int, float]:
     return scores
 
 
-def _damage(folder: Path, verify: str) -> str | None:
+def damage(folder: Path, verify: str) -> str | None:
     """What is wrong with a checkpoint's files, if anything."""
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
@@ -137,6 +144,9 @@ def _damage(folder: Path, verify: str) -> str | None:
         for name, checksum in zip(names, _checksums(folder, names), strict=True):
             if checksum != files[name]["crc32"]:
                 return f"{name} has changed"
+        base = base_of(folder)
+        if base and (problem := damage(base, verify)):
+            return f"in {base}, which holds its frozen weights, {problem}"
     except FileNotFoundError as error:
         return f"{Path(error.filename).relative_to(folder)} is missing"
     except OSError as error:  # Such as a permission: the checkpoint itself may well be whole.
@@ -160,7 +170,7 @@ def _checksums(folder: Path, names: list[str]) -> list[int]:
         return list(pool.map(crc32, names))
 
 
-def commit(folder: Path, metadata: str) -> None:
+def commit(folder: Path, metadata: str, base: Path | None = None) -> None:
     """Completes the checkpoint whose arrays are in `unfinished(folder)`."""
     partial = unfinished(folder)
     write_atomically(partial / METADATA, metadata)
@@ -169,7 +179,8 @@ def commit(folder: Path, metadata: str) -> None:
         name: {"bytes": (partial / name).stat().st_size, "crc32": checksum}
         for name, checksum in zip(names, _checksums(partial, names), strict=True)
     }
-    write_atomically(partial / MANIFEST, json.dumps({"version": VERSION, "files": files}, indent=1))
+    head = {"version": 2, "base": base.name} if base else {"version": 1}
+    write_atomically(partial / MANIFEST, json.dumps(head | {"files": files}, indent=1))
     partial.rename(folder)
 
 
@@ -188,8 +199,8 @@ def set_aside(folder: Path) -> Path:
 
 
 def remove_unfinished(run: Path) -> None:
-    for folder in run.glob("checkpoints/step-*"):
-        if re.fullmatch(r"step-\d{8,}\.partial", folder.name):
+    for folder in run.glob("checkpoints/*.partial"):
+        if re.fullmatch(r"(step-\d{8,}|base-\w+)\.partial", folder.name):
             shutil.rmtree(folder)
 
 

@@ -139,14 +139,6 @@ def compile_for(
     return {path: ptx.compile_and_inspect(lowered, offline.PATHS[path]) for path in paths}
 
 
-def roofline_ms(target: str, program: hlo.Program) -> float:
-    """A modelled time: matmuls at the peak rate, and all else at the peak bandwidth."""
-    gpu = offline.GPUS[target]
-    rates = {True: gpu.fp8_tflops or gpu.bf16_tflops, False: gpu.bf16_tflops}
-    matmuls = sum(matmul.flops / rates[matmul.runs_in_fp8] / 1e9 for matmul in program.matmuls)
-    return matmuls + program.other_mib * 2**20 / gpu.bandwidth_gbs / 1e6
-
-
 def modelled(target: str, name: str, programs: Mapping[str, dict[str, hlo.Program]]) -> list[Row]:
     """A row for each contender and path. The first contender is the baseline."""
     baseline = next(iter(programs.values()))
@@ -162,8 +154,9 @@ def modelled(target: str, name: str, programs: Mapping[str, dict[str, hlo.Progra
             "other_mib": program.other_mib,
             "temp_mib": program.temp_mib,
             "peak_mib": program.total_mib,
-            "modelled_ms": roofline_ms(target, program),
-            "ratio": roofline_ms(target, program) / roofline_ms(target, baseline[path]),
+            "modelled_ms": offline.modelled_ms(target, program),
+            "ratio": offline.modelled_ms(target, program)
+            / offline.modelled_ms(target, baseline[path]),
         }
         for path in baseline
         for contender, by_path in programs.items()

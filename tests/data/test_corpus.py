@@ -88,7 +88,7 @@ def test_a_bad_byte_is_located(tmp_path, monkeypatch):
         pytest.param("[" * 100_000, "not JSON", id="deep"),
         ('["text"]', "one object a line"),
         ('{"body": "a"}', r"no field 'text' among \['body'\].*`text_field`"),
-        ('{"messages": [{"role": "user", "content": "Hi"}]}', "chat row.*one string"),
+        ('{"messages": [{"role": "user", "content": "Hi"}]}', "chat row.*chat template"),
         ('{"text": null}', "null, not a string"),
         ('{"text": "\\ud83e"}', "surrogate"),
         pytest.param('{"text": "' + "a" * 200_000 + '"}', "limit of 150,000", id="long"),
@@ -192,8 +192,6 @@ def tar():
 
 
 NOT_TEXT = {
-    "a.parquet": (b"PAR1\x15\x04", "Parquet.*JSON Lines"),
-    "a.jsonl.zst": (b"\x28\xb5\x2f\xfd\x24", "zstd.*unzstd"),
     "a.pdf": (b"%PDF-1.4\n%\xe2\xe3\n", "PDF.*pdftotext"),
     "pdf.txt": (b"%PDF-1.4\nplain", "PDF"),
     "a.docx": (b"PK\x03\x04\x14\0", "word processor.*plain text"),

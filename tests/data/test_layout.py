@@ -110,7 +110,7 @@ def test_a_folder_is_refused_if_much_of_its_text_cannot_be_read():
     assert "a.pdf, data/b.pdf (a PDF)" in load_text(path).summary()[-1]
     with pytest.raises(UserError, match=r"b\.pdf is a PDF.*move it out"):
         load_text(folder(contents={"b.pdf": pdf * 9}))
-    with pytest.raises(UserError, match=r"b\.parquet is Parquet"):
+    with pytest.raises(UserError, match=r"b\.parquet: it is damaged"):
         load_text(folder(contents={"b.pdf": pdf, "b.parquet": b"PAR1\x15"}))
 
 

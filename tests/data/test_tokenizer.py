@@ -124,8 +124,8 @@ def test_ids_are_traced_to_their_file_though_the_tokenizer_reads_ahead(tmp_path)
     (texts / "b.txt").write_text("the the the")
     data = load_text(texts, tokenizer=make_tokenizer(tmp_path / "model"), val_fraction=0)
     assert [line.split(": ")[1] for line in data.summary()[1:]] == [
-        "8 to train on",
-        "3 to train on",
+        "7 to train on",
+        "4 to train on",
     ]
 
 

@@ -111,7 +111,7 @@ def test_a_diverged_model_is_reported():
     ("prompt", "options", "message"),
     [
         ([], {}, "at least one id"),
-        ([[1, 2]], {}, "one sequence"),
+        ([[[1, 2]]], {}, "one sequence"),
         ([1, 50], {}, "holds id 50"),
         ([1], {"temperature": -1}, "temperature"),
         ([1], {"top_k": 0}, "top_k"),

@@ -4,15 +4,31 @@ import json
 import shutil
 
 import huggingface_hub
+import jax
 import numpy as np
 import pytest
+from flax import nnx
 from safetensors.numpy import load_file, save_file
-from zoo import GPT2, LLAMA, MOE, VIT, random_model, replace, weights_of
+from zoo import (
+    GEMMA,
+    GPT2,
+    LLAMA,
+    MOE,
+    QWEN_MOE,
+    VIT,
+    logits_of,
+    random_batch,
+    random_model,
+    replace,
+    weights_of,
+)
 
-from nnx_fp8 import UserError
+from nnx_fp8 import UserError, add_lora
 from nnx_fp8.data import load_tokenizer
-from nnx_fp8.models import GPT, ViT, export, hf_config, open_source
+from nnx_fp8.frozen import Compressed
+from nnx_fp8.models import GPT, ViT, export, open_source
 from nnx_fp8.models.exporting import check_export
+from nnx_fp8.models.hf import configs
 from nnx_fp8.models.loading import ImageInfo
 from nnx_fp8.models.weights import set_weights
 
@@ -36,6 +52,11 @@ def edit_tensors(folder, edit):
     save_file(edit(load_file(path)), path)
 
 
+def edit_config(folder, **fields):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
+
+
 def load_gpt2(folder):
     model = random_model(GPT2, seed=1)
     open_source(folder).load_into(model)
@@ -47,15 +68,17 @@ def load_gpt2(folder):
     [
         (GPT, replace(GPT2, hidden=40)),
         (GPT, replace(LLAMA, scan_layers=True, bias=True, rope_stretch=8.0, rope_context=32)),
+        (GPT, GEMMA),
+        (GPT, QWEN_MOE),
         (ViT, replace(VIT, hidden=24)),
     ],
-    ids=["gpt2", "llama", "vit"],
+    ids=["gpt2", "llama", "gemma3", "qwen3_moe", "vit"],
 )
 def test_an_export_loads_again(tmp_path, cls, config):
     model = random_model(config)
     export(model, tmp_path)
     loaded = cls.from_pretrained(tmp_path, recipe="rowwise")
-    assert (loaded.config, loaded.recipe.name) == (replace(config, scan_layers=False), "rowwise")
+    assert (loaded.config.computation(), loaded.recipe.name) == (config.computation(), "rowwise")
     np.testing.assert_equal(weights_of(loaded), weights_of(model))
 
 
@@ -88,8 +111,8 @@ def test_sharded_files_without_a_prefix_and_with_buffers_load(exported, folder):
         (lambda t: {k: v for k, v in t.items() if k != QKV}, f"lacks tensors: {QKV}"),
         (lambda t: t | {"score.weight": t[QKV]}, "unexpected tensors: score.weight"),
         (lambda t: t | {"lm_head.weight": -t["transformer.wte.weight"]}, "unexpected.*lm_head"),
-        (lambda t: t | {QKV: t[QKV].T.copy()}, rf"misshapen tensors: {QKV} \(F32 \[96, 32\]"),
-        (lambda t: t | {QKV: t[QKV].astype("i1")}, rf"{QKV} \(I8"),
+        (lambda t: t | {QKV: t[QKV].T.copy()}, rf"misshapen tensors: {QKV} \(float32 \[96, 32\]"),
+        (lambda t: t | {QKV: t[QKV].astype("i1")}, rf"{QKV} \(int8"),
     ],
 )
 def test_a_wrong_tensor_is_named(folder, edit, message):
@@ -116,15 +139,16 @@ def test_cut_or_pickled_weights_are_refused(folder):
         (GPT2, "activation_function", "quick_gelu"),
         (LLAMA, "rope_scaling", {"rope_type": "yarn", "factor": 2.0}),
         (LLAMA, "rope_parameters", {"rope_type": "default", "partial_rotary_factor": 0.5}),
-        (LLAMA, "head_dim", 64),
-        (LLAMA, "mlp_bias", True),
+        (GPT2, "head_dim", 64),
+        (GEMMA, "final_logit_softcapping", 30.0),
+        (GEMMA, "layer_types", ["chunked_attention"] * 2),
         (LLAMA, "quantization_config", {"quant_method": "gptq"}),
         (VIT, "qkv_bias", False),
         (VIT, "image_size", [8, 16]),
     ],
 )
 def test_an_unsupported_config_field_is_named(tmp_path, config, field, value):
-    (tmp_path / "config.json").write_text(json.dumps(hf_config.to_hf(config) | {field: value}))
+    (tmp_path / "config.json").write_text(json.dumps(configs.to_hf(config) | {field: value}))
     with pytest.raises(UserError, match=f"has {field}="):
         open_source(tmp_path)
 
@@ -135,10 +159,10 @@ def test_the_wrong_class_and_an_unknown_name_are_explained(folder, monkeypatch, 
         ViT.from_pretrained(folder)
 
     def not_found(*_, **__):
-        raise OSError("404 Not Found\nRequest ID: 1")
+        raise OSError("401 Error\nRequest ID: 1\n\nThe model is gated.")
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", not_found)
-    with pytest.raises(UserError, match=r"no folder 'runs/typo'.*404 Not Found$"):
+    with pytest.raises(UserError, match=r"no folder 'runs/typo'.*401 Error The model is gated.$"):
         open_source("runs/typo")
     with pytest.raises(UserError, match=r"no folder './typo'\. Name"):
         open_source("./typo")
@@ -170,31 +194,103 @@ def test_our_tokenizers_are_exported_too(tmp_path, spec):
     assert theirs.decode(theirs.encode(text)) == text
 
 
-def test_layers_that_vllm_fuses_share_a_precision(tmp_path):
-    model = random_model(replace(LLAMA, layers=1, width=128, hidden=256))  # k and v are 64 wide.
-    written = export(model, tmp_path, format="fp8")
-    kept = [f"model.layers.0.self_attn.{name}_proj" for name in "qkv"]
-    assert written.bf16_layers == kept and len(written.fp8_layers) == 4
-    assert "3 stay bf16 (q_proj, k_proj, v_proj)" in str(written)
-    settings = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
-    assert settings["ignored_layers"] == settings["modules_to_not_convert"] == ["lm_head", *kept]
+@pytest.mark.parametrize(
+    ("config", "method"),
+    [(replace(LLAMA, width=128, head_dim=64, hidden=128), "fp8"), (QWEN_MOE, "compressed-tensors")],
+)
+def test_an_fp8_export_loads_and_exports_to_the_same_bytes(tmp_path, config, method):
+    model = random_model(config)
+    written = export(model, tmp_path / "first", format="fp8")
+    assert f"quant_method {method}" in str(written)
     name = "transformer.blocks.0.mlp.up.kernel"
     error = written.weights(name) - weights_of(model)[name]
     assert 0.02 < error.std() / weights_of(model)[name].std() < 0.03  # Three mantissa bits.
+    for compressed in (False, True):
+        loaded = GPT.from_pretrained(tmp_path / "first", recipe=None, compressed=compressed)
+        assert bool(nnx.state(loaded, Compressed)) == compressed
+        np.testing.assert_array_equal(weights_of(loaded)[name], written.weights(name))
+        export(loaded, tmp_path / str(compressed), format="fp8")
+        for file in (tmp_path / "first").iterdir():
+            assert (tmp_path / str(compressed) / file.name).read_bytes() == file.read_bytes()
 
 
-def test_with_no_layer_for_fp8_an_export_says_that_it_is_plain_bf16(tmp_path):
-    assert "plain bf16" in str(export(random_model(LLAMA), tmp_path, format="fp8"))
-    assert "quantization_config" not in json.loads((tmp_path / "config.json").read_text())
+def fp8_schemes(strategy, **more):
+    weights = {"type": "float", "num_bits": 8, "strategy": strategy, **more}
+    groups = {"group_0": {"weights": weights, "targets": ["Linear"]}}
+    return {"quant_method": "compressed-tensors", "config_groups": groups, "ignore": ["re:.*down"]}
+
+
+@pytest.mark.parametrize(
+    ("settings", "suffix", "block"),
+    [
+        ({"quant_method": "fp8", "weight_block_size": [32, 20]}, "_scale_inv", (32, 20)),
+        ({"quant_method": "fp8", "weight_block_size": None}, "_scale_inv", ()),
+        (fp8_schemes("channel"), "_scale", (1, 99)),
+        ({"quant_method": "fbgemm_fp8"}, "_scale", (1, 99)),
+    ],
+)
+def test_each_fp8_format_loads_to_its_dequantized_weights(tmp_path, settings, suffix, block):
+    rng, stored, real = np.random.default_rng(0), tmp_path / "fp8", tmp_path / "real"
+    export(random_model(replace(LLAMA, layers=1)), real)
+    shutil.copytree(real, stored)
+    fp8_tensors, tensors = {}, load_file(real / "model.safetensors")
+    for name, weight in tensors.items():
+        if "_proj" in name and "down" not in name:
+            grid = [-(-side // size) for side, size in zip(weight.shape, block, strict=False)]
+            # No value reaches 448 and no scale is a power of two, so a second rounding would show.
+            scale = np.asarray(rng.uniform(0.01, 0.02, grid), "bfloat16")
+            data = (weight * 70).astype("float8_e4m3fn")
+            spread = np.kron(scale.astype("f4"), np.ones(block or (99, 99), "f4"))
+            tensors[name] = data.astype("f4") * spread[: data.shape[0], : data.shape[1]]
+            fp8_tensors |= {name: data, name + suffix: scale}
+    save_file(tensors, real / "model.safetensors")
+    save_file(tensors | fp8_tensors, stored / "model.safetensors")
+    edit_config(stored, quantization_config=settings)
+
+    expected, ids = GPT.from_pretrained(real, recipe=None), random_batch(LLAMA)["inputs"]
+    kept = GPT.from_pretrained(stored, recipe=None, compressed=True)
+    assert len(nnx.to_flat_state(nnx.state(kept, Compressed))) == 3
+    np.testing.assert_allclose(logits_of(kept, ids), logits_of(expected, ids), atol=1e-5)
+    for model in (kept, GPT.from_pretrained(stored, recipe=None)):
+        np.testing.assert_equal(weights_of(model), weights_of(expected))
+
+    del fp8_tensors["model.layers.0.mlp.up_proj.weight" + suffix]
+    save_file(tensors | fp8_tensors, stored / "model.safetensors")
+    with pytest.raises(UserError, match=r"up_proj\.weight .*with no scale"):
+        GPT.from_pretrained(stored)
+
+
+def test_other_spellings_of_one_model_load(exported, folder):
+    edit_tensors(
+        folder, lambda t: {k.replace("transformer.wte", "lm_head"): v for k, v in t.items()}
+    )
+    edit_config(folder, n_head=12, num_attention_heads=4)
+    assert open_source(folder).config.heads == 4
+    np.testing.assert_equal(load_gpt2(folder), exported[1])
+
+
+def test_an_export_merges_adapters_and_refuses_other_parameters(tmp_path):
+    model, ids = random_model(replace(LLAMA, scan_layers=True)), random_batch(LLAMA)["inputs"]
+    add_lora(model, 2, alpha=5, rngs=nnx.Rngs(0))
+    nnx.update(model, jax.tree.map(lambda x: x + 0.05, nnx.state(model, nnx.LoRAParam)))
+    export(model, tmp_path / "merged")
+    merged = GPT.from_pretrained(tmp_path / "merged", recipe=None)
+    np.testing.assert_allclose(logits_of(merged, ids), logits_of(model, ids), atol=1e-4)
+    assert abs(logits_of(merged, ids) - logits_of(random_model(LLAMA), ids)).max() > 0.1
+
+    layer = nnx.LoRALinear(48, 32, lora_rank=2, use_bias=False, rngs=nnx.Rngs(0))
+    merged.transformer.blocks[1].mlp.down = layer
+    with pytest.raises(UserError, match=r"no place for: transformer\.blocks\.1\.mlp\.down\.lora"):
+        export(merged, tmp_path / "dropped")
 
 
 @pytest.mark.parametrize(
     ("config", "format", "message"),
     [
-        (MOE, "float32", "no equivalent.*experts=4"),
+        (MOE, "float32", "no equivalent.*qwen3_moe.*qk_norm"),
         (replace(GPT2, kv_heads=2), "float32", "no equivalent.*kv_heads=2"),
         (replace(GPT2, positions="rotary"), "float32", "no equivalent.*norm=layernorm"),
-        (GPT2, "fp8", "Only Llama"),
+        (VIT, "fp8", "Only language models"),
         (GPT2, "int8", "float32, bfloat16, fp8"),
     ],
 )

@@ -126,7 +126,7 @@ def test_what_is_no_zoo_run_is_refused(tmp_path):
     save(tmp_path, model, step=1)
     with pytest.raises(fp8.UserError, match="restore"):
         load_run(tmp_path)
-    metadata["model"]["config"]["window"] = 4
+    metadata["model"]["config"]["alibi"] = True
     save(tmp_path, model, step=2, metadata=metadata)
-    with pytest.raises(fp8.UserError, match=r"window.*Upgrade"):
+    with pytest.raises(fp8.UserError, match=r"alibi.*Upgrade"):
         load_run(tmp_path)

@@ -79,15 +79,13 @@ def test_eval_model_gives_a_vit_its_accuracy(tmp_path, capsys):
     assert table(capsys.readouterr().out)["none"][1] == 70
 
 
-def test_an_fp8_export_reports_what_stayed_bf16_and_the_change_in_loss(
-    model, run, tmp_path, capsys
-):
+def test_an_fp8_export_reports_its_layers_and_the_change_in_loss(model, run, tmp_path, capsys):
     export.main([str(run), "--out", str(tmp_path), "--format", "fp8"])
     output = capsys.readouterr().out
     before, after = map(float, re.search(r"([\d.]+) before, ([\d.]+) with", output).groups())
     assert before == pytest.approx(held_out_loss(model), abs=1e-4)
     assert 0 < abs(after - before) < 0.05 * before
-    assert "3 stay bf16" in output and (tmp_path / "tokenizer.json").exists()
+    assert "7 linear layers are FP8" in output and (tmp_path / "tokenizer.json").exists()
 
 
 @pytest.mark.parametrize(

@@ -73,7 +73,7 @@ def test_the_llama_step_beside_bf16s(contender, most_bytes, least_speed):
     assert sum(matmul.runs_in_fp8 for matmul in ours.matmuls) == 2 * 4 * 3
     assert sum(m.flops for m in ours.matmuls) == sum(m.flops for m in bf16.matmuls)
     assert ours.other_mib <= most_bytes * bf16.other_mib
-    assert measuring.roofline_ms("h100", bf16) >= least_speed * measuring.roofline_ms("h100", ours)
+    assert offline.modelled_ms("h100", bf16) >= least_speed * offline.modelled_ms("h100", ours)
     assert ours.total_mib <= 0.93 * bf16.total_mib
 
 

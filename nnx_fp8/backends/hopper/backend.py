@@ -36,9 +36,10 @@ class Hopper(Xla):
         casts: tuple[Cast | None, Cast | None],
         record: Record | None,
         find_amax: FindAmax | None = None,
+        seed: jax.Array | None = None,
     ) -> Operand:
         def by_xla(x: jax.Array | Computed, record: Record | None) -> Operand:
-            return Xla(self.device).cast(x, role, casts, record, find_amax)
+            return Xla(self.device).cast(x, role, casts, record, find_amax, seed)
 
         rows, columns = casts
         cast = rows or columns

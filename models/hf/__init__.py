@@ -1,0 +1,1 @@
+"""Hugging Face's models: their configs, tensors and files, read and written without PyTorch."""

@@ -1,0 +1,121 @@
+"""From a Hugging Face config.json to our configs, and back."""
+
+import functools
+import importlib
+import pkgutil
+from collections.abc import Mapping
+from typing import Any
+
+from nnx_fp8.errors import UserError
+from nnx_fp8.models.config import TransformerConfig
+from nnx_fp8.models.hf import families
+from nnx_fp8.models.hf.family import Family, Fields, expect, refusal
+
+_NEVER_SUPPORTED = ("pruned_heads", "auto_map", "use_bidirectional_attention")
+# Their name: ours. An export takes its source's name, or else the first that fits.
+_ACTIVATIONS = {
+    "gelu": "gelu",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "silu": "silu",
+    "swish": "silu",
+    "relu": "relu",
+}
+# A source's fields that describe its files, or that an export spells in another way.
+_NOT_REPEATED = {
+    *("dtype", "torch_dtype", "quantization_config", "transformers_version", "_name_or_path"),
+    *("rope_parameters", "num_labels"),
+}
+
+
+@functools.cache
+def all_families() -> dict[str, Family]:
+    """By their `model_type`."""
+    names = sorted(module.name for module in pkgutil.iter_modules(families.__path__))
+    found = (importlib.import_module(f"{families.__name__}.{name}").FAMILY for name in names)
+    return {family.model_type: family for family in found}
+
+
+def from_hf(theirs: Mapping[str, Any]) -> TransformerConfig:
+    """Our config for theirs. A field that would change the result, and that we lack, is refused."""
+    if "text_config" in theirs and theirs.get("model_type") not in all_families():
+        raise UserError(
+            f"config.json has model_type={theirs.get('model_type')!r}, which reads more than text. "
+            "Save its language model alone with transformers, and load that."
+        )
+    expect(theirs, "model_type", None, *all_families())
+    family = all_families()[theirs["model_type"]]
+    theirs = {**theirs, **{to: theirs[a] for a, to in family.aliases.items() if a in theirs}}
+    for field in _NEVER_SUPPORTED:
+        if theirs.get(field):
+            raise refusal(field, theirs[field], "a model without it")
+    for field, value in family.unsupported.items():
+        expect(theirs, field, value, value)
+
+    ours = dict(family.implied)
+    for field, (our, default) in family.fields.items():
+        ours[our] = _read_field(theirs, field, our, default)
+    if ours.get("head_dim") and ours["head_dim"] * ours["heads"] == ours["width"]:
+        ours["head_dim"] = None
+    config = family.config_class(**ours | family.read(theirs))
+    expect(theirs, "head_dim", None, config.head_size, None)
+    return config
+
+
+def to_hf(config: TransformerConfig, source: Mapping[str, Any] | None = None) -> Fields:
+    """Their config for ours, with all else that the `source` config said.
+
+    The family is the source's if that still fits, or else the first whose config reads back as
+    ours. A model that none of them computes is refused.
+    """
+    source, wanted = source or {}, config.computation()
+    candidates = [f for f in all_families().values() if isinstance(config, f.config_class)]
+    candidates.sort(key=lambda family: family.model_type != source.get("model_type"))
+    misfits = {}
+    for family in candidates:
+        theirs = _written(family, config, source)
+        try:
+            found = from_hf(theirs).computation()
+        except UserError:
+            continue
+        wrong = [
+            f"{k}={value} (not {found[k]})" for k, value in wanted.items() if found[k] != value
+        ]
+        if not wrong:
+            return theirs
+        misfits[family.model_type] = wrong
+    nearest = min(misfits, key=lambda name: len(misfits[name]))
+    raise UserError(
+        "This model has no equivalent among Hugging Face's families: unlike the nearest, "
+        f"{nearest}, it has {', '.join(misfits[nearest])}. Load it with load_run instead."
+    )
+
+
+def _written(family: Family, config: TransformerConfig, source: Mapping[str, Any]) -> Fields:
+    if source.get("model_type") != family.model_type:  # Its other fields would mean other things.
+        source = {name: value for name, value in source.items() if name.endswith("_token_id")}
+    dropped = _NOT_REPEATED | family.aliases.keys()
+    theirs = {name: value for name, value in source.items() if name not in dropped}
+    # A dropout is the source's own advice, unless this model was trained with one.
+    for field, our in family.dropouts.items():
+        theirs[field] = getattr(config, our) or source.get(field, 0.0)
+    ours = {k: getattr(config, k) if v is None else v for k, v in config.computation().items()}
+    for field, (our, default) in family.fields.items():
+        theirs[field] = ours[our]
+        if our == "activation":
+            spellings = (source.get(field, default), *_ACTIVATIONS)
+            theirs[field] = next(name for name in spellings if _ACTIVATIONS.get(name) == ours[our])
+    names = {"model_type": family.model_type, "architectures": [family.model_class]}
+    return theirs | family.write(config) | names
+
+
+def _read_field(theirs: Mapping[str, Any], field: str, our: str, default: Any) -> Any:
+    if our == "activation":
+        expect(theirs, field, default, *_ACTIVATIONS)
+        return _ACTIVATIONS[theirs.get(field, default)]
+    value = theirs.get(field, default)
+    may_be_null = our in ("hidden", "kv_heads", "head_dim", "window")
+    if not (isinstance(value, int | float) or (value is None and may_be_null)):
+        raise refusal(field, value, "a single number")
+    return value

@@ -1,0 +1,1 @@
+"""A file for each family. Each defines `FAMILY`, and is found by lying here."""

@@ -1,0 +1,108 @@
+"""A Hugging Face model's files: fetching, reading and writing them."""
+
+import json
+import re
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from nnx_fp8.errors import UserError, hub_failure, require
+
+WEIGHTS = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+WEIGHT_FILES = (WEIGHTS, _INDEX, "model-*.safetensors")
+_DTYPES: dict[str, Any] = {
+    "F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16,
+    "F8_E4M3": jnp.float8_e4m3fn, "F8_E5M2": jnp.float8_e5m2, "F8_E8M0": jnp.float8_e8m0fnu,
+    "I64": np.int64, "I32": np.int32, "I16": np.int16, "I8": np.int8, "U8": np.uint8, "BOOL": bool,
+}  # fmt: skip
+
+
+def fetch(name: str, *patterns: str) -> Path:
+    """The folder `name`, or else a copy of those files from the hub's model of that name."""
+    if (folder := Path(name).expanduser()).is_dir():
+        return folder
+    if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):  # No model on the hub has such a name.
+        raise UserError(f"There is no folder '{name}'. Name a run's folder, or a model's.")
+    if len(folder.parts) > 1 and (runs := sorted(folder.parent.glob("*/checkpoints"))):
+        names = ", ".join(str(run.parent) for run in runs)
+        raise UserError(f"There is no folder '{name}'. The runs beside it are: {names}.")
+    hub = require("huggingface_hub", "hf")
+    try:
+        return Path(hub.snapshot_download(name, allow_patterns=list(patterns)))
+    except Exception as error:  # The hub's errors change with its HTTP client.
+        raise UserError(
+            f"There is no folder '{name}', and fetching a model of that name from Hugging Face "
+            f"failed: {hub_failure(error)}"
+        ) from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot read {path}: {error}") from error
+    if not isinstance(content, dict):
+        raise UserError(f"Cannot read {path}: it holds no JSON object.")
+    return content
+
+
+def open_tensors(folder: Path) -> dict[str, np.ndarray]:
+    """Every tensor by its name, mapped into memory and not yet read."""
+    if (folder / WEIGHTS).is_file():
+        paths = [folder / WEIGHTS]
+    elif (folder / _INDEX).is_file():
+        shards = read_json(folder / _INDEX).get("weight_map", {}).values()
+        paths = sorted({folder / Path(shard).name for shard in shards})
+    else:
+        raise UserError(
+            f"{folder} has no {WEIGHTS}. PyTorch's .bin files are pickles, and are never read: "
+            "load the model in transformers, and write it again with save_pretrained."
+        )
+    return {name: tensor for path in paths for name, tensor in _mapped(path).items()}
+
+
+def _mapped(path: Path) -> dict[str, np.ndarray]:
+    """safetensors checks the file. It cannot give FP8 tensors to NumPy, so they are mapped here."""
+    safetensors = require("safetensors", "hf")
+    try:
+        safetensors.safe_open(path, framework="numpy")
+    except (OSError, safetensors.SafetensorError) as error:
+        raise UserError(f"Cannot read {path}: {error}. Copy or download it again.") from error
+    content = np.asarray(np.memmap(path, np.uint8, "r"))
+    start = 8 + int(content[:8].view("<u8")[0])
+    header = json.loads(content[8:start].tobytes())
+    header.pop("__metadata__", None)
+    tensors = {}
+    for name, entry in header.items():
+        if entry["dtype"] not in _DTYPES:
+            raise UserError(f"Cannot read {path}: {name} has the dtype {entry['dtype']}.")
+        data = content[start:][slice(*entry["data_offsets"])]
+        tensors[name] = data.view(_DTYPES[entry["dtype"]]).reshape(entry["shape"])
+    return tensors
+
+
+def write_folder(folder: Path, tensors: dict[str, np.ndarray], files: Mapping[str, Any]) -> None:
+    """Writes it whole or not at all. Each of `files` is a text, or a value to write as JSON."""
+    safetensors, writer = require("safetensors", "hf"), require("safetensors.numpy", "hf")
+    folder = folder.resolve()
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".export-", dir=folder.parent) as scratch:
+            (partial := Path(scratch, "model")).mkdir()
+            for name, content in files.items():
+                if not isinstance(content, str):
+                    content = (
+                        json.dumps(content, indent=2, ensure_ascii=False, sort_keys=True) + "\n"
+                    )
+                (partial / name).write_bytes(content.encode())
+            writer.save_file(tensors, partial / WEIGHTS, metadata={"format": "pt"})
+            # safetensors makes its file private, which a server under another user cannot read.
+            (partial / WEIGHTS).chmod((partial / "config.json").stat().st_mode)
+            partial.replace(folder)
+    except (OSError, safetensors.SafetensorError) as error:
+        raise UserError(f"Cannot write {folder}: {error}") from error

@@ -1,0 +1,111 @@
+"""The files that tell transformers how to prepare a model's input."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from nnx_fp8.errors import UserError
+
+if TYPE_CHECKING:
+    from nnx_fp8.data import Tokenizer
+
+# The field of config.json that keeps a tokenizer of ours, so that it loads back as it was.
+OWN_TOKENIZER = "nnx_fp8_tokenizer"
+
+PROCESSOR = "preprocessor_config.json"
+
+# Fields to add to config.json, and the content of other files by name.
+Files = tuple[dict[str, Any], dict[str, Any]]
+
+
+def tokenizer_files(tokenizer: "Tokenizer | None") -> Files:
+    # Left out, these would take the architecture's defaults, which are ids of another vocabulary.
+    stop_ids = list(tokenizer.stop_ids) if tokenizer else []
+    settings: dict[str, Any] = {
+        "bos_token_id": tokenizer and tokenizer.bos_id,
+        "eos_token_id": stop_ids if stop_ids[1:] else tokenizer and tokenizer.eos_id,
+    }
+    stored = tokenizer.to_dict() if tokenizer else {}
+    if stored and stored["kind"] != "huggingface":
+        settings[OWN_TOKENIZER] = stored
+    if tokenizer is None or stored["kind"] == "ids":
+        return settings, {}
+    # Without a class, transformers would pick the architecture's own, whatever the file says.
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
+    if tokenizer.eos_id is not None:
+        config["eos_token"] = tokenizer.decode([tokenizer.eos_id])
+    if stored["kind"] == "huggingface":
+        content, config = json.loads(stored["tokenizer_json"]), config | stored["tokenizer_config"]
+    elif stored["kind"] == "char":
+        # The model has no row for this last id, so an unknown character is an error. Without it,
+        # the character would be skipped.
+        content = _alphabet_tokenizer([*stored["alphabet"], "<unk>"], "Fuse", unk_token="<unk>")
+    else:
+        tokens = [f"<0x{byte:02X}>" for byte in range(256)]
+        content = _alphabet_tokenizer(tokens, "ByteFallback", byte_fallback=True)
+    files = {"tokenizer.json": content, "tokenizer_config.json": config}
+    if isinstance(config.get("chat_template"), str):  # Older readers look only in the config.
+        files["chat_template.jinja"] = config["chat_template"]
+    return settings, files
+
+
+def _alphabet_tokenizer(tokens: list[str], decoder: str, **options: Any) -> dict[str, Any]:
+    """Byte-pair encoding with no merges gives one token for each character or byte."""
+    vocab = {token: i for i, token in enumerate(tokens)}
+    model = {"type": "BPE", "vocab": vocab, "merges": [], **options}
+    return {"version": "1.0", "added_tokens": [], "decoder": {"type": decoder}, "model": model}
+
+
+class ImageInfo(NamedTuple):
+    """What a classifier's outputs mean, and how an image is prepared for it."""
+
+    class_names: Sequence[str]
+    mean: Sequence[float]
+    """For each channel, of pixels from 0 to 1. `std` likewise."""
+    std: Sequence[float]
+    crop: float | None = 1.0
+    """The share of the shorter side that is cut from the middle. None squeezes the whole image."""
+    resample: int = 2
+    """Pillow's filter: 2 is bilinear, and 3 bicubic."""
+
+
+def read_images(settings: Mapping[str, Any], names: Sequence[str], channels: int) -> ImageInfo:
+    """From the content of a preprocessor_config.json."""
+    mean, std = settings.get("image_mean", 0.5), settings.get("image_std", 0.5)
+    if not settings.get("do_normalize", True):
+        mean, std = 0.0, 1.0
+    # They may bring pixels to another range than 0 to 1 first.
+    top = 255 * (settings.get("rescale_factor", 1 / 255) if settings.get("do_rescale", True) else 1)
+    mean, std = ((np.resize(values, channels) / top).tolist() for values in (mean, std))
+    size, crop_size, crop = settings.get("size"), settings.get("crop_size"), None
+    if isinstance(size, Mapping) and size.get("shortest_edge") and crop_size:
+        side = crop_size["height"] if isinstance(crop_size, Mapping) else crop_size
+        crop = side / size["shortest_edge"]
+    return ImageInfo(names, mean, std, crop, settings.get("resample", 2))
+
+
+def image_files(images: Any, config: Any) -> Files:
+    names = list(images.class_names)
+    if len(names) != config.classes:
+        raise UserError(f"The model has {config.classes} classes, but {len(names)} are named.")
+    settings = {"id2label": dict(enumerate(names)), "label2id": {n: i for i, n in enumerate(names)}}
+    square = {"height": config.image_size, "width": config.image_size}
+    processor = {
+        "image_processor_type": "ViTImageProcessor",
+        "size": square,
+        "resample": getattr(images, "resample", 2),
+        "image_mean": [float(value) for value in images.mean],
+        "image_std": [float(value) for value in images.std],
+        "do_convert_rgb": config.channels == 3,
+    }
+    crop = getattr(images, "crop", 1.0)
+    if crop is not None:  # Before transformers 5, ViT's own processor could only squeeze.
+        processor |= {
+            "image_processor_type": "BitImageProcessor",
+            "size": {"shortest_edge": round(config.image_size / crop)},
+            "do_center_crop": True,
+            "crop_size": square,
+        }
+    return settings, {PROCESSOR: processor}

@@ -1,0 +1,83 @@
+"""Where our weights lie among a Hugging Face model's tensors. One table serves both ways."""
+
+import re
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nnx_fp8.models.config import TransformerConfig
+from nnx_fp8.models.hf.family import BLOCK, OF_AN_EXPERT, Family, Layout, Part
+from nnx_fp8.models.weights import BLOCKS, by_kind, weight_shapes
+
+_SUFFIXES = {"kernel": ".weight", "scale": ".weight", "embedding": ".weight", "bias": ".bias"}
+
+
+class _Entry(NamedTuple):
+    shape: tuple[int, ...]
+    layout: Layout
+    theirs: list[list[str]]
+    """Their tensors' names: one list, or one for each expert."""
+    has_experts: bool
+
+
+class TensorTable:
+    """The table of one model: each of our weights, and the tensors that hold it."""
+
+    def __init__(self, family: Family, config: TransformerConfig):
+        self.family, self.config = family, config
+        self._entries = {}
+        for name, shape in weight_shapes(config).items():
+            numbered = re.match(rf"{re.escape(BLOCKS)}(\d+)\.", name)
+            key = BLOCK + name[numbered.end() :] if numbered else name
+            layer, _, leaf = (key, "", "") if key in family.tensors else key.rpartition(".")
+            has_experts = len(shape) == 3
+            layout, *patterns = family.tensors[layer + OF_AN_EXPERT * has_experts]
+            theirs = [
+                [
+                    pattern.format(block=numbered and numbered[1], expert=expert)
+                    + _SUFFIXES.get(leaf, "")
+                    for pattern in patterns
+                ]
+                for expert in range(shape[0] if has_experts else 1)
+            ]
+            self._entries[name] = _Entry(shape, layout, theirs, has_experts)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(by_kind(self._entries))
+
+    def linear_kernels(self) -> list[str]:
+        """Our names of the kernels that can be FP8: those of the blocks, but for routers."""
+        kernels = (name for name in self if name.startswith(BLOCKS) and name.endswith(".kernel"))
+        return [name for name in kernels if ".router." not in name]
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self._entries[name].shape
+
+    def shapes(self, name: str) -> dict[str, tuple[int, ...]]:
+        """The names and shapes of the tensors that hold one of our weights."""
+        nothing = np.broadcast_to(np.float32(0), self.shape(name))
+        return {their: shape for their, (_, shape) in self._parts(name, nothing)}
+
+    def split(self, name: str, weight: np.ndarray) -> dict[str, np.ndarray]:
+        """Their tensors for one of our weights, or for any array with a column for each of its."""
+        return {their: view.reshape(shape) for their, (view, shape) in self._parts(name, weight)}
+
+    def join(
+        self,
+        name: str,
+        tensor: Callable[[str], np.ndarray],
+        dtype: Any = np.float32,
+        shape: tuple[int, ...] | None = None,
+    ) -> np.ndarray:
+        """The reverse of `split`, given each tensor by its name."""
+        weight = np.empty(shape or self.shape(name), dtype)
+        for their, (view, _) in self._parts(name, weight):
+            view[...] = tensor(their).reshape(view.shape)
+        return weight
+
+    def _parts(self, name: str, weight: np.ndarray) -> Iterator[tuple[str, Part]]:
+        entry = self._entries[name]
+        matrices = list(weight) if entry.has_experts else [weight]
+        for names, matrix in zip(entry.theirs, matrices, strict=True):
+            yield from zip(names, entry.layout(matrix, self.config), strict=True)

@@ -1,0 +1,101 @@
+"""Whole examples, packed into rows in which none sees another."""
+
+import bisect
+import dataclasses
+import functools
+
+import grain
+import numpy as np
+
+from nnx_fp8.data import order
+from nnx_fp8.data.messages import DataError
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Examples:
+    """Examples that lie end to end in `ids`. Those longer than a row are cut."""
+
+    ids: np.ndarray
+    trained: np.ndarray
+    """For each id, whether it is a target."""
+    starts: np.ndarray
+    lengths: np.ndarray
+    context: int
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def __getitem__(self, which: slice) -> "Examples":
+        return dataclasses.replace(self, starts=self.starts[which], lengths=self.lengths[which])
+
+    def example(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        """Its ids and their flags, as far as a row holds them."""
+        start = self.starts[index]
+        span = slice(start, start + min(self.lengths[index], self.context + 1))
+        return self.ids[span], self.trained[span]
+
+    @functools.cached_property
+    def targets(self) -> np.ndarray:
+        """How many tokens each example is trained on."""
+        return np.array([self.example(i)[1].sum() for i in range(len(self))], np.int64)
+
+    @functools.cached_property
+    def rows(self) -> list[list[int]]:
+        """Each example goes to the fullest row with room for it. The seed plays no part."""
+        useful = np.flatnonzero(self.targets)
+        if not len(useful):
+            return []
+        rows: list[list[int]] = []
+        free: list[tuple[int, int]] = []  # The room that is left in a row, and its number. Sorted.
+        for index in useful[order.shuffled(np.arange(len(useful)), len(useful), 0)[1]].tolist():
+            size = min(int(self.lengths[index]) - 1, self.context)  # The last id is only a target.
+            at = bisect.bisect_left(free, (size, 0))
+            if at == len(free):
+                rows.append([])
+            room, row = free.pop(at) if at < len(free) else (self.context, len(rows) - 1)
+            rows[row].append(index)
+            if room > size:
+                bisect.insort(free, (room - size, row))
+        return rows
+
+    def batches(self, batch_size: int, seed: int, shard: order.Shard) -> grain.MapDataset:
+        """Endless shuffled passes over the rows."""
+        self._require_rows("training")
+        own = order.shard_rows(batch_size, shard)
+        return order.dataset(
+            lambda k: self._batch(order.shuffled(k * batch_size + own, len(self.rows), seed)[1])
+        )
+
+    def eval_batches(
+        self, batch_size: int, max_batches: int | None, shard: order.Shard
+    ) -> grain.MapDataset:
+        """Every row once. The last batch is filled up with rows that are masked."""
+        self._require_rows("held-out")
+        if max_batches is not None and max_batches < 1:
+            raise DataError(f"Evaluation needs at least one batch, not {max_batches}.")
+        own, count = order.shard_rows(batch_size, shard), -(-len(self.rows) // batch_size)
+        length = min(count, max_batches or count)
+        return order.dataset(lambda k: self._batch(k * batch_size + own), length)
+
+    def _batch(self, rows: np.ndarray) -> order.Batch:
+        shape = len(rows), self.context
+        batch = {name: np.zeros(shape, np.int32) for name in ("inputs", "targets", "positions")}
+        batch["mask"] = np.zeros(shape, np.float32)
+        for i, row in enumerate(rows):
+            start = 0
+            for ids, trained in map(self.example, self.rows[row] if row < len(self.rows) else ()):
+                span = np.s_[i, start : start + len(ids) - 1]
+                batch["inputs"][span], batch["targets"][span] = ids[:-1], ids[1:]
+                batch["positions"][span], batch["mask"][span] = np.arange(len(ids) - 1), trained[1:]
+                start += len(ids) - 1
+            # Padding repeats a real token, so that it cannot stretch a scale that it shares.
+            batch["inputs"][i, start:] = batch["inputs"][i, 0] if start else self.ids[0]
+        return batch
+
+    def _require_rows(self, kind: str) -> None:
+        if not self.rows:
+            raise DataError(
+                f"None of the {len(self):,} {kind} examples has an assistant's turn or a "
+                f"completion in its first {self.context + 1:,} tokens. Give more data, or raise "
+                "`context`."
+            )
