@@ -113,9 +113,10 @@ def assert_same_bits(ours, theirs):
 
 
 def records(run):
-    """The lines of metrics.jsonl, without their timings."""
+    """The lines of metrics.jsonl, without their timings and their memory."""
+    varying = ("step_seconds", "tokens_per_second", "images_per_second", "peak_memory_mib")
     lines = (Path(run) / "metrics.jsonl").read_text().splitlines()
-    return [{k: v for k, v in json.loads(line).items() if k != "step_seconds"} for line in lines]
+    return [{k: v for k, v in json.loads(line).items() if k not in varying} for line in lines]
 
 
 def train_gpt_command(*flags):

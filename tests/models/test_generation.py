@@ -1,9 +1,11 @@
 import functools
+import itertools
 
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from zoo import GPT2, LLAMA, MOE, logits_of, random_model, replace, weights_of
+from chat_models import write_tokenizer
+from zoo import GEMMA, GPT2, LLAMA, MOE, logits_of, random_model, replace, weights_of
 
 from nnx_fp8 import UserError
 from nnx_fp8.data import load_tokenizer
@@ -121,3 +123,31 @@ def test_a_diverged_model_is_reported():
 def test_bad_arguments_are_refused(prompt, options, message):
     with pytest.raises(UserError, match=message):
         generate(gpt(), prompt, 1, **options)
+
+
+def test_each_prompt_of_a_batch_gets_the_tokens_that_it_gets_alone_from_few_compiles():
+    model = random_model(replace(GEMMA, scan_layers=True, tie_head=False), "rowwise")
+    prompts = [PROMPT, [7], PROMPT[:3], list(range(20))]
+    before = generation._decode._cache_size()
+    alone = [generate(model, prompt, 14, temperature=0).tolist() for prompt in prompts]
+    assert generation._decode._cache_size() == before + 2
+    assert [row.tolist() for row in generate(model, prompts, 14, temperature=0)] == alone
+
+    stops = {alone[0][2], alone[1][9]}
+    ended = [list(itertools.takewhile(lambda i: i not in stops, row)) for row in alone]
+    assert [r.tolist() for r in generate(model, prompts, 14, temperature=0, stop_id=stops)] == ended
+    assert len({tuple(row) for row in generate(model, [PROMPT] * 4, 14)}) == 4
+
+
+def test_a_models_special_tokens_open_and_end_its_text(tmp_path, monkeypatch):
+    tokenizer, calls = load_tokenizer(write_tokenizer(tmp_path)), []
+
+    def stream(model, ids, count, **sampling):
+        calls.append((ids, set(sampling["stop_id"])))
+        return iter("é!".encode())
+
+    monkeypatch.setattr(generation, "stream_ids", stream)
+    for prompt in ("", "你好吗", [{"role": "user", "content": "a"}]):
+        assert "".join(stream_text(gpt(), tokenizer, prompt, 9)) == "é!"
+    assert calls[0] == ([256], {257, 259})
+    assert tokenizer.decode(calls[2][0]) == "<s><start>user\n\na<end><start>assistant\n\n"

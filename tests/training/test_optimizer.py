@@ -1,3 +1,4 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -13,6 +14,7 @@ from nnx_fp8.training.optimizer import make_chain, schedule
         ("cosine", [0.868198, 0.55, 0.231802, 0.1]),
         ("linear", [0.775, 0.55, 0.325, 0.1]),
         ("constant", [1] * 4),
+        ("wsd", [1, 1, 0.85, 0.1]),
     ],
 )
 def test_the_rate_rises_from_above_zero_and_ends_on_its_floor(decay, falling):
@@ -37,3 +39,29 @@ def test_it_is_clipped_adamw_that_spares_biases_even_when_they_are_stacked():
         return list(result.values())
 
     np.testing.assert_allclose(updates(make_chain(config, 10)), updates(reference), rtol=1e-6)
+
+
+def test_muon_orthogonalizes_each_matrix_of_the_blocks_and_leaves_the_rest_to_adam():
+    shapes = {
+        "up": {"kernel": (3, 8, 32)},
+        "router": {"kernel": (3, 8, 4)},
+        "norm": {"scale": (3, 8)},
+    }
+    shapes = {"blocks": shapes, "head": {"kernel": (8, 8)}}
+    draw = np.random.default_rng(0).normal
+    grads = jax.tree.map(
+        lambda s: draw(size=s).astype("f4"), shapes, is_leaf=lambda x: type(x) is tuple
+    )
+    grads["blocks"]["up"]["kernel"][0] *= 100
+    config = OptimizerConfig(
+        learning_rate=1, warmup_steps=0, decay="constant", weight_decay=0, optimizer="muon"
+    )
+    chain = make_chain(config, 10)
+    updates = chain.update(grads, chain.init(grads), grads)[0]
+
+    u, _, v = np.linalg.svd(grads["blocks"].pop("up")["kernel"], full_matrices=False)
+    in_its_bases = -u.mT @ updates["blocks"].pop("up")["kernel"] @ v.mT / (0.2 * 32**0.5)
+    # Five Newton-Schulz steps bring the singular values near 1, and keep the singular vectors.
+    np.testing.assert_allclose(in_its_bases, np.broadcast_to(np.eye(8), (3, 8, 8)), 0.35, 1e-3)
+    for update, grad in zip(jax.tree.leaves(updates), jax.tree.leaves(grads), strict=True):
+        np.testing.assert_allclose(update, -np.sign(grad), atol=1e-2)
