@@ -345,7 +345,7 @@ GPT_PRESETS: dict[str, GPTConfig] = {
         tie_head=True,
         dtype="bfloat16",
         scan_layers=True,
-        remat="save-fp8",
+        remat="full",
     ),
     "llama3-8b": dataclasses.replace(
         _LLAMA,

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
+from nnx_fp8 import models
 from nnx_fp8.errors import UserError
 from nnx_fp8.models import losses
 from nnx_fp8.models.attention import Positions, rotary_frequencies
@@ -62,9 +63,8 @@ class GPT(nnx.Module):
         With `compressed`, the blocks' kernels are stored in FP8, as by `fp8.compress`. Those of an
         FP8 checkpoint then keep their own values and scales.
         """
-        from nnx_fp8.models.loading import from_pretrained  # That module imports this one.
-
-        return from_pretrained(cls, name, recipe, compressed, dtype=dtype, param_dtype=param_dtype)
+        source = models.open_source(name).expecting(GPTConfig)
+        return source.load(recipe, compressed=compressed, dtype=dtype, param_dtype=param_dtype)
 
     @property
     def recipe(self) -> Recipe | None:

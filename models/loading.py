@@ -7,7 +7,7 @@ import json
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Self
 
 import numpy as np
 from flax import nnx
@@ -21,23 +21,19 @@ from nnx_fp8.frozen import WEIGHTS
 from nnx_fp8.layers.site import Site
 from nnx_fp8.models import weights
 from nnx_fp8.models.card import CONFIGS, Card
-from nnx_fp8.models.config import GPTConfig, ViTConfig
-from nnx_fp8.models.gpt import GPT
+from nnx_fp8.models.config import ViTConfig
 from nnx_fp8.models.hf import configs, io, preprocessing
 from nnx_fp8.models.hf.checkpoint import Checkpoint
 from nnx_fp8.models.hf.families.vit import class_names as hf_class_names
 from nnx_fp8.models.hf.preprocessing import ImageInfo
 from nnx_fp8.models.hf.quantized import Fp8Format
 from nnx_fp8.models.hf.tensors import TensorTable
-from nnx_fp8.models.vit import ViT
 from nnx_fp8.models.weights import BLOCKS, Model, Weights
 from nnx_fp8.recipes import Cast, Recipe, RecipeLike, RowwiseScaling
 from nnx_fp8.serving import reset
 from nnx_fp8.training import arrays, processes, storage
 from nnx_fp8.training.entries import entries_of
 from nnx_fp8.training.storage import Step
-
-M = TypeVar("M")
 
 NO_TOKENIZER = (
     'It was stored without a tokenizer: pass metadata={"tokenizer": tokenizer.to_dict()} to '
@@ -90,6 +86,13 @@ class Source(abc.ABC):
     def can_scan(self) -> bool:
         """Whether it computes the same when loaded with `scan_layers`."""
         return self.config.can_scan
+
+    def expecting(self, kind: type) -> Self:
+        """Itself, provided that its config is of this kind."""
+        if not isinstance(self.config, kind):
+            own = type(self.config).__name__.removesuffix("Config")
+            raise UserError(f"{self.name} is a {own}. Use {own}.from_pretrained.")
+        return self
 
     def load(self, recipe: RecipeLike, *, compressed: bool = False, **changes: Any) -> Any:
         """Builds the model in `recipe`, where "saved" gives each layer the one it was trained in.
@@ -382,16 +385,6 @@ def load_run(
     model = source.load(recipe, dtype=dtype)
     model.eval()
     return model
-
-
-def from_pretrained(
-    cls: type[M], name: str | os.PathLike, recipe: RecipeLike, compressed: bool, **changes: Any
-) -> M:
-    source = open_source(name)
-    kind = GPT if isinstance(source.config, GPTConfig) else ViT
-    if not issubclass(cls, kind):
-        raise UserError(f"{source.name} is a {kind.__name__}. Use {kind.__name__}.from_pretrained.")
-    return source.load(recipe, compressed=compressed, **changes)
 
 
 def _differences(stored: Any, wanted: Any) -> list[str]:

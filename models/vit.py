@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
+from nnx_fp8 import models
 from nnx_fp8.errors import UserError
 from nnx_fp8.models import losses
 from nnx_fp8.models.attention import Positions
@@ -58,9 +59,8 @@ class ViT(nnx.Module):
         compressed: bool = False,
     ) -> "ViT":
         """Loads a ViT classifier from a Hugging Face name or folder. See `GPT.from_pretrained`."""
-        from nnx_fp8.models.loading import from_pretrained  # That module imports this one.
-
-        return from_pretrained(cls, name, recipe, compressed, dtype=dtype, param_dtype=param_dtype)
+        source = models.open_source(name).expecting(ViTConfig)
+        return source.load(recipe, compressed=compressed, dtype=dtype, param_dtype=param_dtype)
 
     @property
     def recipe(self) -> Recipe | None:

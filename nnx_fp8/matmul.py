@@ -144,8 +144,10 @@ class Matmul:
         operand = self.backend.cast(
             values, role, casts, record and record.detached(), seed=self.seed
         )
-        if role != "grad":
-            operand = _saveable(operand) if role == "input" else _named_kernel(operand)
+        if role == "input":  # The backward pass needs only one of its layouts.
+            operand = _named(operand, _SAVED, rows=False)
+        elif role == "kernel":
+            operand = _named(operand, CAST_KERNEL, rows=True)
         return operand if isinstance(x, Computed) else dataclasses.replace(operand, handle=x)
 
     def _adopt(self, q: Quantized, role: Role) -> Operand:
@@ -249,21 +251,16 @@ def _backward(static: _Static, saved: tuple, cotangents: tuple[jax.Array, ...]) 
 _three_products.defvjp(_forward, _backward)
 
 
-def _saveable(x: Operand) -> Operand:
-    """Marks what the backward pass needs of an FP8 input, for `SAVE_FP8`."""
-    if not isinstance(x.along_columns, Quantized):
-        return x
-    columns, amax = jax.tree.map(lambda a: checkpoint_name(a, _SAVED), (x.along_columns, x.amax))
-    return Operand(columns if x.along_rows is x.along_columns else x.along_rows, columns, amax)
+def _named(x: Operand, name: str, *, rows: bool) -> Operand:
+    """Gives the FP8 arrays a `checkpoint_name`: those along the columns, and perhaps the rows."""
 
-
-def _named_kernel(w: Operand) -> Operand:
     def named(part: Any) -> Any:
-        return jax.tree.map(lambda array: checkpoint_name(array, CAST_KERNEL), part)
+        return jax.tree.map(lambda array: checkpoint_name(array, name), part)
 
-    rows, columns = w.along_rows, w.along_columns
-    once = {id(m): named(m) if isinstance(m, Quantized) else m for m in (rows, columns)}
-    return Operand(once[id(rows)], once[id(columns)], named(w.amax))
+    layouts = [x.along_columns, x.along_rows] if rows else [x.along_columns]
+    once = {id(matrix): named(matrix) for matrix in layouts if isinstance(matrix, Quantized)}
+    along_rows, along_columns = (once.get(id(m), m) for m in (x.along_rows, x.along_columns))
+    return Operand(along_rows, along_columns, named(x.amax) if once else x.amax)
 
 
 def _gathered(w: Operand, axes: tuple[str | None, ...]) -> Operand:

@@ -127,10 +127,10 @@ def benchmark(
             print(f"\nStopped in {suite!r}, after --minutes {minutes:g}. Raise that for the rest.")
             break
 
-    races = [row for row in rows if row["suite"] in runner.RACES and "ratio" in row]
-    if races and importlib.util.find_spec("matplotlib"):
-        report.plot(races, title, out / "ratios.png")
-    elif races:
+    compared = [row for row in rows if row["suite"] in runner.COMPARISONS and "ratio" in row]
+    if compared and importlib.util.find_spec("matplotlib"):
+        report.plot(compared, title, out / "ratios.png")
+    elif compared:
         print('For a plot too, run: pip install ".[plot]"')
     print(f"\nWrote {out}.")
 

@@ -40,6 +40,8 @@ class _Compiled(NamedTuple):
 
 def dry_run(flags: Flags, kind: Any) -> None:
     options = flags.build(RunOptions)
+    if options.target:  # Or JAX looks for a real GPU, and prints a traceback where there is none.
+        jax.config.update("jax_platforms", "cpu")
     source = launch.open_init_from(flags, kind)
     config, notes = _architecture(flags, kind, source)
     mesh = _mesh(flags)
@@ -67,6 +69,7 @@ def dry_run(flags: Flags, kind: Any) -> None:
     ms = offline.modelled_ms(gpu, ours.program)
     lines += [
         f"FP8 share of the matmul FLOPs (compiled): {share:.1%}.",
+        f"Traffic outside matmuls (compiled): {_gb(ours.program.other_mib)} on each device.",
         f"Step (modelled): {ms:,.1f} ms.",
     ]
     say("\n".join(lines))
@@ -74,8 +77,9 @@ def dry_run(flags: Flags, kind: Any) -> None:
         plain = _compile(flags, dataclasses.replace(config, dtype="bfloat16"), source, None, mesh)
         plain_ms = offline.modelled_ms(gpu, plain.program)
         say(
-            f"The same in BF16: {plain_ms:,.1f} ms (modelled) and {_gb(plain.program.total_mib)} "
-            f"(compiled). This job should be {plain_ms / ms:.2f} times as fast."
+            f"The same in BF16: {_gb(plain.program.total_mib)} of memory, "
+            f"{_gb(plain.program.other_mib)} of traffic, {plain_ms:,.1f} ms. "
+            f"This job should be {plain_ms / ms:.2f} times as fast."
         )
     notes.append("Times take the data sheet's peak rates, and leave out traffic between devices.")
     if options.target:
@@ -189,4 +193,4 @@ def _verdict(flags: Flags, config: Any, compiled: _Compiled, gpu: str) -> str:
 
 
 def _gb(mib: float) -> str:
-    return f"{mib * 2**20 / 1e9:,.{1 if mib > 1000 else 3}f} GB"
+    return f"{mib * 2**20 / 1e9:,.{2 if mib > 100 else 4}f} GB"

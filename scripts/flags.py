@@ -1,25 +1,18 @@
-"""The training scripts' settings: a preset, under a config file, under the command line.
+"""The training scripts' settings.
 
 Every field of a group's dataclass is a flag, and a key of the config file.
 """
 
 import dataclasses
-import difflib
-import re
-import sys
-from collections.abc import Callable, Collection, Mapping, Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args, get_origin
-
-import tyro
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from nnx_fp8.data.tasks import DataOptions
 from nnx_fp8.errors import UserError, require
 from nnx_fp8.models.config import GPTConfig
 from nnx_fp8.recipes import RECIPES, Recipe
 from nnx_fp8.scripts import config_file
-from nnx_fp8.scripts.arguments import exit_on_signal, flag, short_errors
-from nnx_fp8.scripts.presets import LORA_TUNING
+from nnx_fp8.scripts.arguments import flag
 from nnx_fp8.training.config import OptimizerConfig, TrainConfig
 
 T = TypeVar("T")
@@ -113,7 +106,7 @@ def _names(*classes: Any) -> list[str]:
 
 # These belong to one launch: from a config file, they would pause or misjoin the next one.
 _NOT_WRITTEN = ("config", "stop_at", "dry_run", "target", "profile", *_names(Cluster))
-_RECIPE_FIELDS = frozenset(_names(*RECIPES.values()))
+RECIPE_FIELDS = frozenset(_names(*RECIPES.values()))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -141,9 +134,9 @@ class Flags:
 
     def recipe(self) -> Recipe | None:
         name = self.given.get("recipe", RunOptions.recipe)
-        if foreign := self.given.keys() & _RECIPE_FIELDS - _recipe_defaults(name).keys():
+        if foreign := self.given.keys() & RECIPE_FIELDS - recipe_defaults(name).keys():
             field = min(foreign)
-            owners = [other for other in RECIPES if field in _recipe_defaults(other)]
+            owners = [other for other in RECIPES if field in recipe_defaults(other)]
             raise UserError(
                 f"{flag(field)} does not apply to --recipe {name}, only to {', '.join(owners)}. "
                 "Drop it, or change the recipe."
@@ -186,166 +179,5 @@ class Flags:
         )
 
 
-def run_training(
-    function: Callable[[Flags], object],
-    argv: Sequence[str] | None,
-    description: str | None,
-    *,
-    data: type[DataOptions],
-    models: Mapping[str, Any],
-    schedules: Mapping[str, Mapping[str, Any]],
-    fine_tuning: Mapping[str, Any],
-    out: str,
-) -> None:
-    """Calls a training script's `function` with its flags. `data` is the options of its Task."""
-
-    def preset(name: str) -> dict[str, Any]:
-        return {"out": out, **vars(models[name]), **schedules[name]}
-
-    groups: dict[str, Sequence[Any]] = {
-        "run": [RunOptions],
-        "data": [data],
-        "training": [TrainConfig],
-        "optimizer": [OptimizerConfig],
-        "model": [type(models[DEFAULT_PRESET])],
-        "recipe": list(RECIPES.values()),
-        "cluster": [Cluster],
-    }
-    parser = _Parser(groups, list(models), description)
-    argv = sys.argv[1:] if argv is None else argv
-    with exit_on_signal(), short_errors(parser.names):
-        # The first pass only learns the preset, so that --help shows that one's defaults.
-        chosen = parser.parse([word for word in argv if word not in ("-h", "--help")], {})
-        shown = chosen.get("preset", DEFAULT_PRESET)
-        given = parser.parse(argv, {"preset": shown, **preset(shown)})
-        if path := given.get("config"):
-            given = _override(parser.parse_file(Path(path).expanduser()), given, preset)
-        defaults = preset(given.get("preset", DEFAULT_PRESET))
-        if given.get("init_from") and "preset" not in given:
-            defaults = {
-                "out": out,
-                **fine_tuning,
-                **(LORA_TUNING if given.get("lora_rank") else {}),
-            }
-        flags = Flags(given, defaults)
-        flags.check()
-
-        from nnx_fp8.hardware import use_kernels  # These import JAX.
-        from nnx_fp8.scripts.devices import cached_compiles
-
-        with cached_compiles(flags.build(Cluster)), use_kernels(flags.build(RunOptions).kernels):
-            if flags.build(RunOptions).dry_run:
-                from nnx_fp8.scripts.dry_run import dry_run
-
-                dry_run(flags, type(models[DEFAULT_PRESET]))
-            else:
-                function(flags)
-
-
-def _recipe_defaults(name: str) -> dict[str, Any]:
+def recipe_defaults(name: str) -> dict[str, Any]:
     return dataclasses.asdict(RECIPES[name]()) if name in RECIPES else {}
-
-
-def _override(
-    file: dict[str, Any], line: dict[str, Any], preset: Callable[[str], dict[str, Any]]
-) -> dict[str, Any]:
-    """Lays the command line over a file.
-
-    A written config spells out its preset and its recipe, which would mask the choice of another.
-    So that choice sheds the values that the file only repeats, and those that no longer apply.
-    """
-    for choice, defaults in (("preset", preset), ("recipe", _recipe_defaults)):
-        old = file.get(choice, getattr(RunOptions, choice))
-        if (new := line.get(choice, old)) != old:
-            repeated = defaults(old).items()
-            inapplicable = _RECIPE_FIELDS & defaults(old).keys() - defaults(new).keys()
-            file = {
-                k: v for k, v in file.items() if (k, v) not in repeated and k not in inapplicable
-            }
-    return file | line
-
-
-class _Parser:
-    """Converts and type-checks single values. They are checked together once all are known."""
-
-    def __init__(
-        self, groups: Mapping[str, Sequence[Any]], presets: Sequence[str], description: str | None
-    ) -> None:
-        self._description = f"{description}\nThe defaults shown are those of the chosen --preset."
-        self._types = {
-            field.name: field.type
-            for classes in groups.values()
-            for cls in classes
-            for field in dataclasses.fields(cls)
-        } | {"preset": Literal[tuple(presets)]}
-        self.names = self._types.keys()
-        self._groups = {name: self._unchecked(classes) for name, classes in groups.items()}
-        self._schema = dataclasses.make_dataclass("Flags", self._groups.items())
-
-    def _unchecked(self, classes: Sequence[Any]) -> type:
-        """A subclass, so that the fields keep their docstrings, but one that checks nothing."""
-        defaults: dict[str, Any] = {}
-        for cls in classes:
-            for field in dataclasses.fields(cls):
-                defaults.setdefault(field.name, field.default)
-        about = classes[0].__doc__ if len(classes) == 1 else "Each applies to some or all recipes."
-        return dataclasses.make_dataclass(
-            classes[0].__name__,
-            [(name, self._types[name], default) for name, default in defaults.items()],
-            bases=tuple(classes),
-            namespace={"__post_init__": lambda self: None, "__doc__": about},
-            frozen=True,
-            kw_only=True,
-        )
-
-    def parse(self, argv: Sequence[str], defaults: dict[str, Any]) -> dict[str, Any]:
-        """The values of the flags that occur in `argv`."""
-        words = [word.partition("=")[0].replace("_", "-") for word in argv]
-        for name in (flag(name) for name, kind in self._types.items() if get_origin(kind) is tuple):
-            if words.count(name) > 1:  # The last one would silently replace the others.
-                raise UserError(f"Give {name} once, followed by all of its values.")
-        preset = Flags({}, defaults)
-        parsed: Any = tyro.cli(
-            self._schema,
-            args=argv,
-            default=self._schema(*map(preset.build, self._groups.values())),
-            description=self._description,
-            config=(tyro.conf.OmitArgPrefixes,),
-        )
-        return {
-            name: value
-            for group in vars(parsed).values()
-            for name, value in vars(group).items()
-            if flag(name) in words or flag(f"no_{name}") in words
-        }
-
-    def parse_file(self, path: Path) -> dict[str, Any]:
-        """A file's keys go through the same parser as the flags that they stand for."""
-        argv = []
-        for key, value in config_file.read(path).items():
-            argv += self._as_arguments(path, str(key), value)
-        try:
-            return self.parse(argv, {})
-        except SystemExit:
-            raise UserError(f"The value above is from {path}. Correct it there.") from None
-
-    def _as_arguments(self, path: Path, key: str, value: Any) -> list[str]:
-        name = key.replace("-", "_")
-        if name not in self.names or name == "config":
-            close = difflib.get_close_matches(name, self.names - {"config"}, n=1)
-            hint = f"Did you mean {close[0]!r}?" if close else "Its keys are those of --help."
-            raise UserError(f"{path} has the unknown key {key!r}. {hint}")
-        kind = self._types[name]
-        if get_origin(kind) is tuple and isinstance(value, list | None):
-            return [flag(name), *map(str, value or [])]
-        if value is None and type(None) not in get_args(kind):  # It would become the text "None".
-            raise UserError(f"In {path}, {key} has no value. Give it one, or remove it.")
-        if kind in (int, int | None) and re.fullmatch(r"\d+\.0", str(value)):
-            value = value.removesuffix(".0")  # Some programs write every number as a float.
-        is_switch = kind is bool
-        if isinstance(value, dict | list) or is_switch != isinstance(value, bool):
-            wanted = "true or false" if is_switch else f"one value, as after {flag(name)}"
-            raise UserError(f"In {path}, {key} must be {wanted}, not {value!r}.")
-        if is_switch:
-            return [flag(name if value else f"no_{name}")]
-        return [f"{flag(name)}={value}"]

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 from nnx_fp8.data.tasks import LanguageTask, TextOptions, open_language_task
 from nnx_fp8.errors import UserError
 from nnx_fp8.models.config import GPT_PRESETS, GPTConfig
-from nnx_fp8.scripts.flags import Flags, RunOptions, run_training
+from nnx_fp8.scripts.command_line import run_training
+from nnx_fp8.scripts.flags import Flags, RunOptions
 from nnx_fp8.scripts.presets import GPT_FINE_TUNING, GPT_SCHEDULES
 from nnx_fp8.training.config import OptimizerConfig, TrainConfig
 

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 from nnx_fp8.data.tasks import ImageOptions, ImageTask
 from nnx_fp8.errors import UserError
 from nnx_fp8.models.config import VIT_PRESETS, ViTConfig
-from nnx_fp8.scripts.flags import Flags, RunOptions, run_training
+from nnx_fp8.scripts.command_line import run_training
+from nnx_fp8.scripts.flags import Flags, RunOptions
 from nnx_fp8.scripts.presets import VIT_FINE_TUNING, VIT_SCHEDULES
 from nnx_fp8.training.config import OptimizerConfig, TrainConfig
 

@@ -1,6 +1,7 @@
 """The public names, the weight of an import, and the order of the library's files."""
 
 import ast
+import graphlib
 import importlib
 import re
 import subprocess
@@ -59,6 +60,24 @@ def test_help_does_not_wait_for_jax(command):
     assert "jax" not in modules_loaded_by(
         f"from nnx_fp8.scripts.cli import main; main({arguments})"
     )
+
+
+def test_no_module_imports_itself_in_a_circle():
+    files = [
+        file for top in ("nnx_fp8", "models", "scripts") for file in (ROOT / top).rglob("*.py")
+    ]
+    paths = (file.relative_to(ROOT).with_suffix("").parts for file in files)
+    names = [
+        ".".join(("nnx_fp8",) * (p[0] != "nnx_fp8") + p).removesuffix(".__init__") for p in paths
+    ]
+    graph = {name: set() for name in names}
+    for name, file in zip(names, files, strict=True):
+        for node in ast.walk(ast.parse(file.read_text("utf-8"))):
+            for alias in node.names if isinstance(node, ast.ImportFrom) else ():
+                inner = f"{node.module}.{alias.name}"
+                graph[name] |= {inner if inner in graph else node.module} & graph.keys()
+    graphlib.TopologicalSorter(graph).prepare()  # It raises on a circle, and names it.
+    assert "nnx_fp8.layers.site" in graph["nnx_fp8.layers.linear"]
 
 
 def test_the_architecture_page_lists_the_tree_in_import_order():

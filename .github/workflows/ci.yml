@@ -19,4 +19,7 @@ jobs:
           python-version: |
             3.11
             3.12
+      - run: pipx install uv
       - run: .ci/run
+        env:
+          TORCH_INSTALLER: uv pip install --torch-backend cpu

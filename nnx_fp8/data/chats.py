@@ -15,7 +15,8 @@ from nnx_fp8.data.files import PathLike
 from nnx_fp8.data.layout import Layout
 from nnx_fp8.data.messages import DataError
 from nnx_fp8.data.packing import Examples
-from nnx_fp8.data.tokenizer import Tokenizer, load_tokenizer
+from nnx_fp8.data.tokenizer import Tokenizer
+from nnx_fp8.data.tokenizer_specs import load_tokenizer
 
 # A cache entry has these three files for each split.
 _DTYPES = {"ids": "<i4", "trained": "?", "lengths": "<i8"}

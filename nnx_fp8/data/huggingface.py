@@ -22,6 +22,11 @@ _MARGIN = 256  # Characters on each side of a cut that could bear on the tokens 
 _WORD_END = re.compile(r"(?<=\w)(?=\W)|(?<=\S)(?=\s)")
 _BATCH = 1 << 22  # Characters that are encoded together, on all cores.
 
+_FILES = [
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.jinja", "config.json", "generation_config.json"),
+]
+
 
 class _Piece(NamedTuple):
     """Gives the ids `before`, then those of `text` without the first `skip`."""
@@ -64,18 +69,20 @@ class HuggingFaceTokenizer(RowTokenizer):
 
     @classmethod
     def from_pretrained(cls, name: files.PathLike) -> Self:
-        if (tokenizer_json := _fetch(name, "tokenizer.json")) is None:
+        path = _locate(name)
+        folder, tokenizer_json = path.parent, _text(path)
+        if tokenizer_json is None:
             raise DataError(
                 f"`tokenizer`: {name} has no tokenizer.json. transformers writes one with "
                 "AutoTokenizer.from_pretrained(...).save_pretrained(...)."
             )
-        config = _settings(name, "special_tokens_map.json") | _settings(
-            name, "tokenizer_config.json"
+        config = _settings(folder / "special_tokens_map.json") | _settings(
+            folder / "tokenizer_config.json"
         )
-        if template := _fetch(name, "chat_template.jinja"):
+        if template := _text(folder / "chat_template.jinja"):
             config["chat_template"] = template
         tokenizer = cls(tokenizer_json, tokenizer_config=config)
-        if missing := tokenizer._missing_tokens(_settings(name, "added_tokens.json")):
+        if missing := tokenizer._missing_tokens(_settings(folder / "added_tokens.json")):
             tokenizer = cls(_with_tokens(tokenizer_json, missing), tokenizer_config=config)
             for token in missing:
                 if tokenizer.bare_ids(token["content"]) != [token["id"]]:
@@ -83,7 +90,9 @@ class HuggingFaceTokenizer(RowTokenizer):
                         f"`tokenizer`: {name} lists {token['content']!r} as id {token['id']}, "
                         "which does not fit its tokenizer.json. Save it again with transformers."
                     )
-        model_files = [_settings(name, file) for file in ("config.json", "generation_config.json")]
+        model_files = [
+            _settings(folder / file) for file in ("config.json", "generation_config.json")
+        ]
         bos, eos = (tokenizer._ids_named(kind, model_files) for kind in ("bos", "eos"))
         tokenizer.eos_id, tokenizer._stop_ids = next(iter(eos), None), eos
         tokenizer.bos_id = next(iter([*tokenizer.opening, *bos]), None)
@@ -221,43 +230,34 @@ def _with_tokens(tokenizer_json: str, tokens: list[dict[str, Any]]) -> str:
     return json.dumps(content | {"added_tokens": added})
 
 
-def _settings(name: files.PathLike, filename: str) -> dict[str, Any]:
-    if (content := _fetch(name, filename)) is None:
-        return {}
-    try:
-        return json.loads(content)
-    except json.JSONDecodeError as error:
-        raise DataError(f"`tokenizer`: the {filename} of {name} is not JSON: {error}") from None
-
-
-def _fetch(name: files.PathLike, filename: str) -> str | None:
-    """A file of a folder or a Hugging Face repository, or None if it has no such file."""
+def _locate(name: files.PathLike) -> Path:
+    """The tokenizer.json of a folder or a model on the hub. The other files lie beside it."""
     local = Path(name).expanduser()
-    if local.is_file():
-        path = local if filename == "tokenizer.json" else local.with_name(filename)
-    elif local.is_dir():
-        path = local / filename
-    else:
-        hub = require("huggingface_hub", "hf")
-        try:
-            path = Path(hub.hf_hub_download(str(name), filename))
-        except Exception as error:  # The hub's errors change with its HTTP client.
-            # Offline, a file that the repository lacks is one that is not in the local cache.
-            offline = isinstance(error, hub.errors.LocalEntryNotFoundError)
-            absent = isinstance(error, hub.errors.EntryNotFoundError) and not offline
-            if absent or (offline and _known_absent(hub, str(name), filename)):
-                return None
-            raise DataError(
-                f"`tokenizer`: '{name}' is not char, byte or a folder, and fetching its {filename} "
-                f"from Hugging Face failed: {hub_failure(error)}"
-            ) from error
+    if local.exists():
+        return local if local.is_file() else local / "tokenizer.json"
+    hub = require("huggingface_hub", "hf")
+    try:
+        return Path(hub.snapshot_download(str(name), allow_patterns=_FILES), "tokenizer.json")
+    except Exception as error:  # The hub's errors change with its HTTP client.
+        raise DataError(
+            f"`tokenizer`: '{name}' is not char, byte or a folder, and fetching it from Hugging "
+            f"Face failed: {hub_failure(error)}"
+        ) from error
+
+
+def _settings(path: Path) -> dict[str, Any]:
+    content = _text(path)
+    try:
+        return {} if content is None else json.loads(content)
+    except json.JSONDecodeError as error:
+        raise DataError(
+            f"`tokenizer`: the {path.name} of {path.parent} is not JSON: {error}"
+        ) from None
+
+
+def _text(path: Path) -> str | None:
     try:
         with files.reading(path):
             return path.read_text("utf-8-sig") if path.is_file() else None
     except UnicodeError as error:
         raise DataError(f"`tokenizer`: {path} is damaged or not UTF-8: {error}.") from None
-
-
-def _known_absent(hub: Any, name: str, filename: str) -> bool:
-    """Whether the hub once said that there is no such file. None means it was never asked."""
-    return hub.try_to_load_from_cache(name, filename) is not None

@@ -19,8 +19,8 @@ from nnx_fp8.data.tokenizer import (
     CharTokenizer,
     RowTokenizer,
     Tokenizer,
-    load_tokenizer,
 )
+from nnx_fp8.data.tokenizer_specs import load_tokenizer
 
 TINY_SHAKESPEARE = (
     "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt",

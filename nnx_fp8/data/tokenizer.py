@@ -3,7 +3,7 @@
 import abc
 import functools
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,6 @@ from numpy.typing import ArrayLike
 
 from nnx_fp8.data import cache
 from nnx_fp8.data.corpus import Document, Rows
-from nnx_fp8.data.files import PathLike
 from nnx_fp8.data.messages import DataError
 
 SEPARATOR = "\n\n"
@@ -173,27 +172,3 @@ def checked_ids(ids: ArrayLike, vocab_size: int) -> list[int]:
     if outside := [i for i in values if not 0 <= i < vocab_size]:
         raise DataError(f"The id {outside[0]} is outside the vocabulary of {vocab_size} tokens.")
     return values
-
-
-def load_tokenizer(spec: PathLike | Mapping[str, Any] | Tokenizer) -> Tokenizer:
-    """Takes "byte", a Hugging Face name, folder or tokenizer.json, or what `to_dict` gave."""
-    from nnx_fp8.data.huggingface import HuggingFaceTokenizer
-
-    if isinstance(spec, Tokenizer):
-        return spec
-    if spec == "byte":
-        return ByteTokenizer()
-    if spec == "char":
-        raise DataError("The char tokenizer takes its alphabet from a text: use load_text.")
-    if not isinstance(spec, Mapping):
-        return HuggingFaceTokenizer.from_pretrained(spec)
-    kinds: dict[str, type[Tokenizer]] = {
-        "char": CharTokenizer,
-        "byte": ByteTokenizer,
-        "ids": IdTokenizer,
-        "huggingface": HuggingFaceTokenizer,
-    }
-    fields = dict(spec)
-    if (kind := fields.pop("kind", None)) not in kinds:
-        raise DataError(f"Unknown kind of tokenizer {kind!r}. A newer nnx-fp8 may have written it.")
-    return kinds[kind](**fields)

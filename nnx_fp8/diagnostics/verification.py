@@ -19,6 +19,7 @@ from nnx_fp8.microbatching import is_node
 
 Status = Literal["fp8", "fallback", "unconfirmed", "not meant"]
 
+_PRINTED: dict[str, str] = {"not meant": "unquantized"}
 _SHOWN = 12
 _LABEL = re.compile(r"layer(\d+)_label")
 _PLAIN_PRODUCT = re.compile(r"plain_(forward|input_grad|kernel_grad)")
@@ -30,7 +31,8 @@ class LayerCheck:
     """A layer's path, or else the named scopes around a matmul."""
     status: Status
     """A fallback asked for FP8 and did not get it. An unconfirmed layer asked for more FP8
-    matmuls than can be traced back to it, as when the compiler merges or rewrites some."""
+    matmuls than can be traced back to it, as when the compiler merges or rewrites some. "not meant"
+    did not ask for FP8, and is printed as "unquantized"."""
     matmuls: int
     evidence: str
 
@@ -66,7 +68,7 @@ class Verification(Tabular):
         return {layer.status for layer in self.layers} - {"not meant"} == {"fp8"}
 
     def _verdict(self) -> list[str]:
-        counts = collections.Counter(layer.status for layer in self.layers)
+        counts = collections.Counter(_PRINTED.get(x.status, x.status) for x in self.layers)
         summary = ", ".join(f"{count} {status}" for status, count in counts.items())
         return [
             f"Compiled for {self.target}, not run: {summary or 'no matmul'}.",
@@ -76,7 +78,7 @@ class Verification(Tabular):
     def _rows(self) -> list[list[str]]:
         alike = collections.defaultdict(list)
         for x in self.layers:
-            alike[x.status, str(x.matmuls), x.evidence].append(x.name)
+            alike[_PRINTED.get(x.status, x.status), str(x.matmuls), x.evidence].append(x.name)
         body = [[name, *cells] for cells, names in alike.items() for name in collapsed(names)]
         return [["Layer", "Status", "Matmuls", "Evidence"], *body]
 

@@ -1,5 +1,6 @@
 """A site: one place in a model that multiplies in FP8, with its recipe, its metas and its mode."""
 
+import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,6 +11,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from nnx_fp8 import backends, dots, frozen, grouped, hardware
+from nnx_fp8.backends.xla import row_major
 from nnx_fp8.errors import UserError, warn_once
 from nnx_fp8.frozen import KernelAxes
 from nnx_fp8.layers.adapter import Adapter
@@ -175,7 +177,8 @@ class Site(nnx.Module):
         lhs, rhs, _ = device.table(self.recipe).forward if self.recipe else Product()
         if lhs and rhs and device.is_native(lhs, rhs) and not device.is_native(lhs, stored.cast):
             warn_once(_STORED_OTHERWISE)
-        return stored
+        # Or XLA would transpose a whole stack of kernels for cuBLAS, before the loop over them.
+        return dataclasses.replace(stored, data=row_major(stored.data)) if device.fp8 else stored
 
     def scope_name(self) -> str:
         return self.scope + ("fp8_matmul" if self.recipe else "matmul")

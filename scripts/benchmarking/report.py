@@ -11,6 +11,13 @@ from nnx_fp8.scripts.benchmarking.measuring import Row
 
 _FORMATS = {"ratio": ".2f", "spread": ".0%", "utilization": ".0%", "ms": ",.2f", "db": ".1f"}
 
+_TITLES = {
+    "other_mib": "MiB outside matmuls",
+    "other_kernels": "other launches",
+    "temp_mib": "temporary MiB",
+    "peak_mib": "peak MiB",
+}
+
 
 def table(rows: Sequence[Row]) -> str:
     def cell(key: str, value: Any) -> str:
@@ -20,7 +27,7 @@ def table(rows: Sequence[Row]) -> str:
 
     keys = [key for key in rows[0] if key != "basis"]
     body = [[cell(key, row[key]) for key in keys] for row in rows]
-    return as_text([[key.replace("_", " ") for key in keys], *body])
+    return as_text([[_TITLES.get(key, key.replace("_", " ")) for key in keys], *body])
 
 
 def break_even(rows: Sequence[Row]) -> list[str]:

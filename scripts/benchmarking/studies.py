@@ -1,4 +1,4 @@
-"""Measurements that are no race between libraries: overheads, memory kept, and accuracy."""
+"""Measurements that compare no libraries: overheads, memory kept, and accuracy."""
 
 import time
 from collections.abc import Iterator, Sequence

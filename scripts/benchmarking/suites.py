@@ -8,7 +8,7 @@ from nnx_fp8.scripts.benchmarking import measuring, peers, studies, workloads
 from nnx_fp8.scripts.benchmarking.measuring import Row
 from nnx_fp8.scripts.benchmarking.workloads import BASELINE, KERNELS, ONE_PASS, WARM
 
-RACES = ("step", "linear", "mlp", "gpt", "vit")
+COMPARISONS = ("step", "linear", "mlp", "gpt", "vit")
 
 
 def run(
@@ -29,7 +29,7 @@ def run(
 
         yield [{**row, "basis": "run"} for row in timed_alone(seconds, with_peers)]
         return
-    if suite not in RACES:
+    if suite not in COMPARISONS:
         table = list(_study(suite, recipes, target, seconds))
         yield [{**row, "basis": "compiled" if target else "run"} for row in table]
         return

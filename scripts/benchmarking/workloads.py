@@ -34,6 +34,7 @@ class Workload:
     loss: Callable[..., Any]
     optimized: bool = False  # the trainer's step, with AdamW; otherwise it returns the gradients
     argnums: tuple[int, ...] = ()  # of the batch too, for a layer's input gradient
+    optimizer: OptimizerConfig = dataclasses.field(default_factory=OptimizerConfig)
 
     def nodes(self, contender: str) -> tuple[nnx.Module, Any]:
         """The model, and its optimizer or None."""
@@ -42,7 +43,7 @@ class Workload:
             peers.install(model, contender)
         if not self.optimized:
             return model, None
-        optimizer = nnx.Optimizer(model, make_chain(OptimizerConfig(), 1000), wrt=nnx.Param)
+        optimizer = nnx.Optimizer(model, make_chain(self.optimizer, 1000), wrt=nnx.Param)
         return model, peers.Overwriting(optimizer) if contender == "flax" else optimizer
 
     def step(self, contender: str) -> tuple[Callable, Any]:

@@ -107,7 +107,7 @@ def documented():
     page = (Path(__file__).parents[2] / "docs/recipes.md").read_text("utf-8")
     header, _, *rows = re.search(r"^\| Hardware .*?\n\n", page, re.M | re.S)[0].strip().split("\n")
     cells = [[cell.strip() for cell in row.split("|")[1:-1]] for row in (header, *rows)]
-    return {row[0]: dict(zip(cells[0][1:6], row[1:6], strict=True)) for row in cells[1:]}
+    return {row[0]: dict(zip(cells[0][1:7], row[1:7], strict=True)) for row in cells[1:]}
 
 
 def test_the_documented_table_is_the_librarys():
@@ -125,7 +125,8 @@ def test_the_documented_table_is_what_the_compiler_emits(gpu):
     report = fp8.verify(STEP, model, X, target=gpu)
     expected = ["fp8" if cell.startswith("native") else "fallback" for cell in row.values()]
     assert [(x.status, x.matmuls) for x in report.layers] == [(s, 3) for s in expected], report
-    assert ("block-scaled FP8 instructions" in report.layers[-1].evidence) == (gpu == "B200")
+    for check, bits in zip(report.layers[-2:], ("FP8", "FP4"), strict=True):
+        assert (f"block-scaled {bits} instructions" in check.evidence) == (gpu == "B200")
 
 
 @pytest.mark.compiled
@@ -140,7 +141,7 @@ def test_odd_shapes_and_experts_stay_fp8():
             return self.experts(self.odd(x), jnp.array([90, 107]))
 
     x = jax.ShapeDtypeStruct((197, 50), jnp.bfloat16)
-    for recipe, gpu in [("delayed", "h100"), ("mxfp8", "b200")]:
+    for recipe, gpu in [("delayed", "h100"), ("mxfp8", "b200"), ("nvfp4", "b200")]:
         report = fp8.verify(STEP, Model(recipe), x, target=gpu)
         assert report.ok, report
 

@@ -1,5 +1,7 @@
 """Both directions against transformers itself, on small random models."""
 
+from pathlib import Path
+
 import jax
 import ml_dtypes
 import numpy as np
@@ -10,6 +12,7 @@ from zoo import GPT2, LLAMA, VIT, logits_of, random_batch, random_model, replace
 import nnx_fp8 as fp8
 from nnx_fp8.data import load_tokenizer
 from nnx_fp8.models import GPT, ViT, export, generate, open_source
+from nnx_fp8.models.hf import configs
 from nnx_fp8.models.loading import ImageInfo
 from nnx_fp8.models.weights import set_weights
 
@@ -158,9 +161,11 @@ SIZES = {
 }
 WINDOW = {"use_sliding_window": True, "sliding_window": 5}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24, "head_dim": 12}
+MIXED = ["full_attention", "sliding_attention"]
 FAMILIES = {
     "llama": ("Llama", {"head_dim": 12, "attention_bias": True}),
     "mistral": ("Mistral", {"head_dim": 12, "sliding_window": 5}),
+    "ministral": ("Ministral", {"head_dim": 12, "sliding_window": 5, "layer_types": MIXED}),
     "qwen2": ("Qwen2", WINDOW | {"max_window_layers": 1}),
     "qwen3": ("Qwen3", {"head_dim": 12, "sliding_window": 5, "tie_word_embeddings": True}),
     "qwen3_moe": ("Qwen3Moe", EXPERTS | WINDOW | {"norm_topk_prob": True}),
@@ -193,8 +198,13 @@ def their_random_model(transformers, name, **changes):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_each_family_loads_generates_and_goes_back(transformers, tmp_path, name):
+def test_each_family_loads_generates_and_goes_back(transformers, tmp_path, monkeypatch, name):
     import torch
+
+    if name == "ministral":  # The manual's example of adding a family.
+        page, added = (Path(__file__).parents[2] / "docs/architecture.md").read_text("utf-8"), {}
+        exec(page.partition("```python")[2].partition("```")[0], added)
+        monkeypatch.setitem(configs.all_families(), name, added["FAMILY"])
 
     theirs = their_random_model(transformers, name)
     theirs.save_pretrained(tmp_path / "theirs", save_original_format="dense" in name)

@@ -1,5 +1,6 @@
 """What XLA makes of our programs for an H100. Deterministic, so the targets are guarded here."""
 
+import dataclasses
 import functools
 import math
 import re
@@ -14,6 +15,7 @@ import nnx_fp8 as fp8
 from nnx_fp8.diagnostics import hlo, offline
 from nnx_fp8.models import GPT_PRESETS, GPTConfig
 from nnx_fp8.scripts.benchmarking import measuring, studies, workloads
+from nnx_fp8.training.config import OptimizerConfig
 
 pytestmark = [pytest.mark.compiled, pytest.mark.filterwarnings("ignore:.*only emulated")]
 SMALL = GPTConfig(layers=1, width=256, context=128, dtype="bfloat16")
@@ -75,6 +77,14 @@ def test_the_llama_step_beside_bf16s(contender, most_bytes, least_speed):
     assert ours.other_mib <= most_bytes * bf16.other_mib
     assert offline.modelled_ms("h100", bf16) >= least_speed * offline.modelled_ms("h100", ours)
     assert ours.total_mib <= 0.93 * bf16.total_mib
+
+
+def test_with_the_compact_optimizer_it_takes_two_thirds_of_the_memory_and_moves_less():
+    compact = OptimizerConfig(optimizer="adamw8")
+    workload = dataclasses.replace(workloads.llama(param_dtype="bfloat16"), optimizer=compact)
+    ours = measuring.compile_for("h100", workload, workloads.ONE_PASS, ["cublas"])["cublas"]
+    bf16 = llama_step(workloads.BASELINE)
+    assert ours.total_mib <= 0.62 * bf16.total_mib and ours.other_mib <= 0.95 * bf16.other_mib
 
 
 def mlp_programs(*contenders, stock=False):

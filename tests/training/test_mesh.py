@@ -8,11 +8,11 @@ import pytest
 from flax import nnx
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
+from oracle import RECIPES
 from toy_training import Line, Net, arrays_of, batch_at, dataset, fit
 
 from nnx_fp8 import UserError, sharding
 from nnx_fp8.models import GPT, GPTConfig, ViT, ViTConfig
-from nnx_fp8.recipes import RECIPES
 from nnx_fp8.sharding import parse_mesh
 from nnx_fp8.training.step import make_step, state_arrays
 

@@ -1,0 +1,79 @@
+"""The manual's pre-training job, shrunk, and the dry run's figures."""
+
+import json
+import math
+import re
+import shlex
+from pathlib import Path
+from types import SimpleNamespace
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+import zstandard
+from toy_training import records
+
+from nnx_fp8.models import open_source
+from nnx_fp8.scripts import export, train_gpt
+from nnx_fp8.training.usage import Usage
+
+PAGE = (Path(__file__).parents[2] / "docs/pretraining.md").read_text("utf-8")
+SHRUNK = "--layers 2 --width 32 --heads 4 --kv-heads 2 --hidden 64 --context 16 --tokenizer byte"
+SHRUNK += " --steps 30 --warmup-steps 2 --learning-rate 0.01 --eval-batches 4 --sample-tokens 0"
+SHRUNK += " --batch-size 16 --microbatches 2 --vocab-size 256"
+
+
+@pytest.mark.compiled
+def test_the_manuals_job_on_8_devices(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Path("job.yaml").write_text(re.search("```yaml\n(.*?)```", PAGE, re.S)[1])
+    dry, *training, exporting = (shlex.split(x)[2:] for x in re.findall("^nnx-fp8 .*", PAGE, re.M))
+    train_gpt.main([*dry, *SHRUNK.split(), "--one-pass=never"])
+    assert "It fits the H100's 80 GB" in capsys.readouterr().out and not Path("runs").exists()
+
+    for folder in ("web", "code"):
+        Path(folder).mkdir()
+    for shard in range(2):
+        table = pyarrow.table({"text": [f"page {i} of the web" for i in range(200)]})
+        pyarrow.parquet.write_table(table, f"web/{shard}.parquet")
+    lines = "".join(json.dumps({"text": f"x = {i} + y"}) + "\n" for i in range(200))
+    Path("code/a.jsonl.zst").write_bytes(zstandard.compress(lines.encode()))
+    for command in training:
+        train_gpt.main([*command, *SHRUNK.split()])
+    said, log = capsys.readouterr().out, records("runs/1b")
+    assert "on 8 devices" in said and "80.00% of the rows" in said and "not cuDNN's" in said
+    assert [line["tokens"] for line in log] == [2560, 5120, 7680]
+    assert log[-1]["val_loss"] < 0.6 * math.log(256) and log[1]["learning_rate"] > 0.0099
+    assert list(Path("runs/1b/profile").rglob("*.xplane.pb"))
+    export.main(exporting)
+    assert len(open_source("my-1b").stored_casts()) == 2 * 4
+
+
+def dry_run(capsys, flags):
+    train_gpt.main(["--preset=llama3-8b", "--dry-run", *flags.split()])
+    said = capsys.readouterr().out
+    return said, float(re.search(r"device \(compiled\): ([\d.]+) GB", said)[1])
+
+
+@pytest.mark.compiled
+def test_a_model_that_does_not_fit_is_told_what_to_change(capsys):
+    said, _ = dry_run(capsys, "--target=h100 --mesh=data=1 --batch-size=1 --recipe=none")
+    assert "does not fit" in said and "--mesh fsdp=8" in said and "--optimizer adamw8" in said
+
+
+@pytest.mark.compiled
+def test_lora_on_a_compressed_8b_model_takes_half_of_a_24_gb_gpu(capsys):
+    flags = "--target=h100 --mesh=data=1 --batch-size=1 --context=2048 --param-dtype=bfloat16"
+    assert dry_run(capsys, f"{flags} --lora-rank=16 --compress-base")[1] < 12
+
+
+@pytest.mark.parametrize(
+    ("kind", "mfu"), [("NVIDIA H100 80GB HBM3", 0.5), ("NVIDIA H100 PCIe", None)]
+)
+def test_mfu_is_given_where_the_peak_is_known(kind, mfu):
+    stats = {"peak_bytes_in_use": 3 << 20}
+    device = SimpleNamespace(device_kind=kind, platform="gpu", memory_stats=lambda: stats)
+    usage = Usage(("tokens", 100), 989e12 * 8, SimpleNamespace(local_devices=[device], size=8))
+    figures = usage.figures(step=7, seconds=2.0)
+    assert figures.pop("mfu", None) == mfu
+    assert figures == {"tokens": 700, "tokens_per_second": 50, "peak_memory_mib": 3}
