@@ -15,6 +15,7 @@ from nnx_fp8.models.blocks import Block
 from nnx_fp8.models.config import TransformerConfig
 from nnx_fp8.models.layers import dropout, norm_layer, split_key
 from nnx_fp8.recipes import Recipe
+from nnx_fp8.scaling import max_dtype
 from nnx_fp8.sharding import constrain
 
 # One cache for each block: in a list, or stacked where the blocks are.
@@ -122,9 +123,11 @@ class Transformer(nnx.Module):
             x, (caches, imbalances) = jax.lax.scan(step, x, layers)
             return x, caches, imbalances
         # A stack has one recipe, so its last blocks run in a second loop, on a view without one.
-        last = jax.tree.map(lambda a: a[count - plain :], layers)
+        arrays, structure = jax.tree.flatten(layers)
+        parts = zip(*(max_dtype.split(array, count - plain) for array in arrays), strict=True)
+        rest, last = (jax.tree.unflatten(structure, part) for part in parts)
         convert(last[0], None)
-        x, early = jax.lax.scan(step, x, jax.tree.map(lambda a: a[: count - plain], layers))
+        x, early = jax.lax.scan(step, x, rest)
         x, late = jax.lax.scan(step, x, last)
         caches, imbalances = jax.tree.map(lambda *parts: jnp.concatenate(parts), early, late)
         return x, caches, imbalances

@@ -73,7 +73,8 @@ def eval_model(
         print(f"Scoring {name}...", file=sys.stderr)
         rows[name] = evaluation.evaluate(source.load(recipe, **changes), scored)
     if source.other_recipes:
-        as_trained = source.load("saved", **{**changes, "scan_layers": None})
+        unscanned: dict[str, Any] = changes | {"scan_layers": None}
+        as_trained = source.load("saved", **unscanned)
         rows["as trained"] = evaluation.evaluate(as_trained, scored)
     if calibration is not None:
         print("Calibrating...", file=sys.stderr)

@@ -96,6 +96,8 @@ class Fp8Format:
             "quantization_status": "compressed",
             "config_groups": {"group_0": group},
             "ignore": plain_layers,
+            # Without this, transformers would take a Conv1D's FP8 values and ignore their scales.
+            **({} if linear_class == "Linear" else {"dequantize": True}),
         }
 
 

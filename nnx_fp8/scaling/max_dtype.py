@@ -6,6 +6,7 @@ This is the only file that imports JAX's internals.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -80,6 +81,22 @@ def unwrap(x: jax.Array) -> jax.Array:
     """float32, from our dtype or any other."""
     plain = lax.convert_element_type(x, jnp.float32)
     return plain[..., 0] if is_tracked(x) else plain
+
+
+def split(x: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+    """`x[:count], x[count:]`. JAX's own gradient of a slice pads it, which our dtype cannot be."""
+    return _split_tracked(x, count) if is_tracked(x) else (x[:count], x[count:])
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
+def _split_tracked(x: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+    return wrap(unwrap(x)[:count], x.dtype), wrap(unwrap(x)[count:], x.dtype)
+
+
+_split_tracked.defvjp(
+    lambda x, count: (_split_tracked.fun(x, count), None),
+    lambda count, _, parts: (wrap(jnp.concatenate(list(map(unwrap, parts))), parts[0].dtype),),
+)
 
 
 def is_tracked(x: Any) -> bool:

@@ -46,6 +46,13 @@ def test_the_last_blocks_stay_out_of_nvfp4_scanned_or_not():
     assert model.transformer.blocks[2].mlp.up.recipe == fp8.NVFP4Scaling()
 
 
+def test_in_a_stack_the_plain_blocks_record_no_amax():
+    model = random_model(replace(LLAMA, scan_layers=True, plain_blocks=1), "delayed")
+    nnx.jit(fp8.grad(GPT.loss))(model, random_batch(LLAMA))
+    for history in jax.tree.leaves(nnx.state(model, fp8.Fp8Meta)):
+        assert history.any(axis=-1).tolist() == [True, False]
+
+
 @pytest.mark.parametrize("config", [GPT2, replace(LLAMA, experts=4)], ids=["gpt2", "experts"])
 def test_the_flops_of_mfu_are_those_of_the_traced_matmuls(config):
     config = replace(config, vocab_size=64)

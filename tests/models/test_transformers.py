@@ -38,7 +38,8 @@ def transformers():
 def load(transformers, folder, config, dtype="float32"):
     auto = "AutoModelForImageClassification" if config is VIT else "AutoModelForCausalLM"
     options = {"dtype": dtype, "output_loading_info": True}
-    if "compressed-tensors" in (folder / "config.json").read_text():
+    # By default they also round the activations. A GPT-2's own config must ask them not to.
+    if "compressed-tensors" in (folder / "config.json").read_text() and config.gated:
         options["quantization_config"] = transformers.CompressedTensorsConfig(dequantize=True)
     model, report = getattr(transformers, auto).from_pretrained(folder, **options)
     assert not any(report.values()), report

@@ -64,7 +64,7 @@ def test_a_model_that_does_not_fit_is_told_what_to_change(capsys):
 @pytest.mark.compiled
 def test_lora_on_a_compressed_8b_model_takes_half_of_a_24_gb_gpu(capsys):
     flags = "--target=h100 --mesh=data=1 --batch-size=1 --context=2048 --param-dtype=bfloat16"
-    assert dry_run(capsys, f"{flags} --lora-rank=16 --compress-base")[1] < 12
+    assert dry_run(capsys, f"{flags} --lora-rank=16 --compress-base --one-pass=never")[1] < 12
 
 
 @pytest.mark.parametrize(
