@@ -94,7 +94,9 @@ def write(
     theirs = configs.to_hf(config, said)
     if not isinstance(config, ViTConfig):
         settings, own_files = preprocessing.tokenizer_files(tokenizer)
-        theirs = settings | theirs
+        if tokenizer:
+            theirs.pop(preprocessing.OWN_TOKENIZER, None)
+        theirs = settings | theirs  # The token ids are the source's, where it gave any.
     elif images:
         settings, own_files = preprocessing.image_files(images, config)
         theirs |= settings

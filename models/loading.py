@@ -133,9 +133,9 @@ class Source(abc.ABC):
         if self.images is None:
             raise UserError(f"{self.name} does not say how images are prepared for it.")
         size, channels = self.config.image_size, self.config.channels
-        _, mean, std, crop, resample = self.images
+        (_, mean, std), framing = self.images, preprocessing.framing(self.images)
         return data.prepare_image(
-            image, size=size, channels=channels, mean=mean, std=std, crop=crop, resample=resample
+            image, size=size, channels=channels, mean=mean, std=std, **framing
         )
 
     def origin_under(self, new_weights: Sequence[str]) -> str:

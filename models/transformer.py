@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from nnx_fp8.conversion import convert
+from nnx_fp8.layers.site import sites_in
 from nnx_fp8.matmul import SAVE_FP8
 from nnx_fp8.models.attention import KVCache, Positions
 from nnx_fp8.models.blocks import Block
@@ -118,7 +119,8 @@ class Transformer(nnx.Module):
 
         keys = None if key is None else jax.random.split(key, count)
         layers = self.blocks, caches, keys, jnp.array([p is first for p in positions])
-        plain = plain_blocks(self.config, self.recipe) if self.recipe else 0
+        recipes = (site.recipe for _, site in sites_in(self.blocks))
+        plain = max((plain_blocks(self.config, recipe) for recipe in recipes), default=0)
         if not plain:
             x, (caches, imbalances) = jax.lax.scan(step, x, layers)
             return x, caches, imbalances

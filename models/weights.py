@@ -65,8 +65,8 @@ def blank_model(
     return create(lambda: clear_weights(_new_model(config, recipe)), mesh=mesh)
 
 
-def blank_model_of(card: Card, mesh: jax.sharding.Mesh | None = None) -> Any:
-    return create(lambda: clear_weights(build(card)), mesh=mesh)
+def blank_model_of(card: Card) -> Any:
+    return create(lambda: clear_weights(build(card)), mesh=None)
 
 
 @functools.cache

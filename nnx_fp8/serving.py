@@ -35,7 +35,7 @@ def freeze(model: Any, frozen: bool = True) -> None:
 def _depends_on_batch(site: Site) -> bool:
     """Whether the rows of an input would share a scale that is taken from the input itself."""
     cast = site.recipe and site.recipe.table().forward.lhs
-    if not (cast and cast.per_tensor):
+    if not (cast and (cast.per_tensor or cast.scale_format == "e4m3")):
         return False
     return not (cast.history_len and site.input_meta.amax_history.any(axis=-1).all())
 

@@ -13,6 +13,7 @@ from nnx_fp8.data.messages import DataError, LeftOut, left_out_lines, notify, so
 Role = Literal["train", "validation", "test"]
 
 _ABOUT = "a description of the data"
+_UNPACKED = "also there unpacked"
 _DESCRIPTION = re.compile(
     r"(readme|licen[cs]e|copying|citation|changelog|(md5|sha\d+)sums)(\.(md|txt|rst|cff))?", re.I
 )
@@ -91,7 +92,11 @@ class Layout:
         return found
 
     def _corpus(self, root: Path, paths: list[Path]) -> Corpus:
-        found = [self._identify(path, in_folder=path != root) for path in paths]
+        # Even a look into a zstd file needs an extra, so one that is not needed is not opened.
+        present = set(paths)
+        unpacked = {p for p in paths if p.suffix == ".zst" and p.with_suffix("") in present}
+        self.left_out += [LeftOut(path, _UNPACKED) for path in sorted(unpacked)]
+        found = [self._identify(p, in_folder=p != root) for p in paths if p not in unpacked]
         chosen = self._choose(found) if not root.is_file() else found
         sources = []
         for file in chosen:
@@ -132,7 +137,7 @@ def _reasons_to_leave_out(found: list[_File]) -> dict[Path, str]:
         if _BOOKKEEPING.fullmatch(path.name):
             reasons[path] = "a log or bookkeeping"
         elif files.unpacked_path(path) != path and files.unpacked_path(path) in present:
-            reasons[path] = "also there unpacked"
+            reasons[path] = _UNPACKED
 
     # A table is not read twice where its conversion to text lies beside it.
     as_text = {_stem(f.path) for f in found if f.format.read and f.format is not formats.PARQUET}

@@ -1,5 +1,6 @@
 """Plots, which need the `plot` extra. Each returns its Matplotlib figure."""
 
+import dataclasses
 import json
 import os
 from collections.abc import Mapping
@@ -60,7 +61,9 @@ def histogram(
     """The magnitudes of `x` after scaling, against the range of the FP8 format."""
     q, resolved = quantize(x, recipe, axis, operand), resolve(recipe)
     assert resolved is not None
-    scales = np.asarray(type(q)(jnp.ones(q.data.shape), q.scale, q.block).dequantize(), np.float64)
+    scales = np.asarray(
+        dataclasses.replace(q, data=jnp.ones(q.data.shape)).dequantize(), np.float64
+    )
     values = np.abs(np.asarray(x).astype(np.float64))
     shown = (values > 0) & np.isfinite(values) & (scales > 0)
     if not shown.any():

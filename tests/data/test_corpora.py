@@ -1,5 +1,7 @@
 """The data of a pre-training run: Parquet, zstd, globs, mixes and document boundaries."""
 
+import sys
+
 import numpy as np
 import pyarrow
 import pyarrow.parquet
@@ -115,3 +117,14 @@ def test_positions_restart_with_each_document_whose_first_token_is_no_target():
     assert batch["mask"].tolist() == [[1, 1, 0, 0, 1, 1], [1, 1, 0, 1, 1, 0]]
     batch = text_batches(tokens, context=5, batch_size=8, seed=0, starts=starts)[0]
     np.testing.assert_array_equal(batch["mask"], ~np.isin(batch["targets"], starts))
+
+
+def test_files_that_are_also_there_as_text_need_no_extra(tmp_path, monkeypatch):
+    write_parquet(tmp_path / "a.parquet", text=["other"])
+    (tmp_path / "a.txt.zst").write_bytes(zstandard.compress(b"other"))
+    (tmp_path / "a.txt").write_text("text")
+    for name in ("zstandard", "pyarrow"):
+        monkeypatch.setitem(sys.modules, name, None)
+    assert len(load_text(tmp_path, val_fraction=0).train) == 4
+    with pytest.raises(UserError, match=r'pip install "\.\[data\]"'):
+        load_text(tmp_path / "a.parquet")

@@ -26,6 +26,12 @@ def test_histogram_states_the_flushed_share():
     assert f"{share:.1%} flushed" in fp8.plots.histogram(x).axes[0].get_title()
 
 
+def test_histogram_takes_both_of_nvfp4s_scales():
+    x = normal(0, 64, 64)
+    share = np.mean(fp8.quantize(x, "nvfp4").dequantize() == 0)
+    assert f"E2M1: {share:.1%} flushed" in fp8.plots.histogram(x, "nvfp4").axes[0].get_title()
+
+
 def test_losses_overlays_runs_even_in_mid_write(tmp_path):
     lines = [{"step": 1, "loss": 3.0}, {"step": 2, "loss": 2.0, "val_loss": 2.5}]
     (tmp_path / "metrics.jsonl").write_text("".join(json.dumps(x) + "\n" for x in lines) + '{"st')

@@ -14,6 +14,7 @@ from fp8_helpers import entries, linear, products
 from oracle import assert_same, normal
 
 import nnx_fp8 as fp8
+from nnx_fp8.errors import warn_once
 
 if jax.__version_info__ < (0, 11, 2):
     pytest.skip("the kernels need jax 0.11.2", allow_module_level=True)
@@ -142,6 +143,7 @@ def test_an_infinity_shows_as_nan(interpreted, recipe):
 
 def test_a_shape_that_no_kernel_serves_falls_back_and_says_so(interpreted):
     x, w, dy = uneven(0, 100, 128), uneven(1, 128, 72), uneven(2, 100, 72)
+    warn_once.cache_clear()  # An earlier test may have had this warning.
     with interpreted() as launched, pytest.warns(fp8.Fp8Warning, match="multiple of 128"):
         results = ready(products(linear(w, "block"), x, dy))
     assert "fp8_product" not in launched

@@ -42,6 +42,11 @@ def test_the_last_blocks_stay_out_of_nvfp4_scanned_or_not():
     assert [b.mlp.up.recipe is None for b in unrolled.transformer.blocks] == [False, False, True]
     scanned = random_model(replace(config, scan_layers=True), "nvfp4")
     assert_same(logits_of(scanned, ids), logits_of(unrolled, ids), db=100)
+    for mixed in (scanned, unrolled):
+        fp8.convert(mixed, None, include="*.qkv")
+    assert_same(logits_of(scanned, ids), logits_of(unrolled, ids), db=100)
+    with pytest.raises(fp8.UserError, match="depend on the rest of the batch"):
+        fp8.freeze(unrolled)
     model = nnx.eval_shape(lambda: GPT(replace(config, plain_blocks=0), "nvfp4", rngs=nnx.Rngs(0)))
     assert model.transformer.blocks[2].mlp.up.recipe == fp8.NVFP4Scaling()
 

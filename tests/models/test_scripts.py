@@ -161,6 +161,7 @@ def test_eval_model_fails_on_a_model_that_has_diverged(run, tmp_path, capsys):
     assert "has diverged" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_diagnose_prints_flags_that_take_the_damaged_layer_out_of_fp8(
     tmp_path, capsys, monkeypatch
 ):

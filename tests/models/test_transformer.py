@@ -108,6 +108,7 @@ def test_attention_dropout_acts_only_in_training():
     [replace(LLAMA, scan_layers=True), MOE, replace(VIT, layers=1)],
     ids=["llama", "moe", "vit"],
 )
+@pytest.mark.slow
 def test_sharded_fp8_gradients_follow_the_plain_ones_on_one_device(config):
     batch, mesh = random_batch(config, size=8), sharding.make_mesh("data=2,fsdp=2,tensor=2")
     loss, grads = nnx.jit(loss_and_grads)(random_model(config), batch)

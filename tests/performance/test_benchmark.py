@@ -18,6 +18,7 @@ def rows_in(folder):
     return json.loads((folder / "results.json").read_text())["rows"]
 
 
+@pytest.mark.slow
 def test_a_race_gives_a_table_json_and_a_plot_without_grain(tmp_path):
     flags = "benchmark --suites linear --shapes 32x16x8 --recipes delayed --seconds 0 --out"
     command = [sys.executable, "-c", WITHOUT_GRAIN, *flags.split(), tmp_path]

@@ -113,7 +113,7 @@ def test_it_resumes_bit_for_bit(tmp_path):
 )
 def test_by_default_it_needs_an_fp8_gpu_and_a_loss_that_shows_a_miss(target, loss, expected):
     with fp8.hardware.target(target) if target else contextlib.nullcontext():
-        assert loop._takes_one_pass(TrainConfig(steps=1), loss) == expected
+        assert loop.takes_one_pass(TrainConfig(steps=1), loss) == expected
 
 
 @pytest.mark.slow

@@ -72,6 +72,7 @@ def test_a_run_logs_and_is_repeated_from_its_config_with_a_pause(finished, tmp_p
     assert_same_bits(saved_arrays(tmp_path), saved_arrays(finished / "run"))
 
 
+@pytest.mark.slow
 def test_a_moved_run_is_finished_and_continues_with_more_steps_on_a_mesh(moved, capsys):
     gpt(moved)
     assert "already finished" in capsys.readouterr().out
@@ -194,6 +195,7 @@ def test_the_wrong_kind_of_model_is_named(finished, tmp_path, refusal):
     assert "is a GPT. Use train_gpt.py" in refusal(train_vit.main, flags)
 
 
+@pytest.mark.slow
 def test_the_vit_trains_offline_and_resumes_its_augmentation_exactly(tmp_path, capsys):
     def vit(out, *flags):
         own = ["--steps=4", "--log-every=1", "--augment=shift", "--microbatches=2"]
