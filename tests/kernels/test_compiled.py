@@ -10,6 +10,7 @@ from flax import nnx
 
 import nnx_fp8 as fp8
 from nnx_fp8.diagnostics import hlo, offline
+from nnx_fp8.errors import warn_once
 from nnx_fp8.models import GPTConfig
 from nnx_fp8.scripts.benchmarking import studies
 
@@ -64,6 +65,7 @@ def test_verify_sees_the_kernels_and_where_they_fall_back():
     report = fp8.verify(step, layer, rows(256, 512), target="h100")
     assert report.ok and report.layers[0].matmuls == 3
     assert "nnx-fp8's kernel" in report.layers[0].evidence
+    warn_once.cache_clear()  # An earlier test may have had this warning.
     with pytest.warns(fp8.Fp8Warning, match="only emulated"):
         assert fp8.verify(step, layer, rows(200, 512), target="h100").fallbacks
 
