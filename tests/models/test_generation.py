@@ -125,6 +125,7 @@ def test_bad_arguments_are_refused(prompt, options, message):
         generate(gpt(), prompt, 1, **options)
 
 
+@pytest.mark.slow
 def test_each_prompt_of_a_batch_gets_the_tokens_that_it_gets_alone_from_few_compiles():
     model = random_model(replace(GEMMA, scan_layers=True, tie_head=False), "rowwise")
     prompts = [PROMPT, [7], PROMPT[:3], list(range(20))]

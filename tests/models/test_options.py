@@ -36,6 +36,7 @@ def test_gradients_of_bfloat16_parameters_are_summed_in_float32():
         assert a.dtype == jnp.bfloat16 and decibels(a, b) > 40
 
 
+@pytest.mark.slow
 def test_the_last_blocks_stay_out_of_nvfp4_scanned_or_not():
     config, ids = replace(LLAMA, layers=3), random_batch(LLAMA)["inputs"]
     unrolled = random_model(config, "nvfp4")
@@ -51,6 +52,7 @@ def test_the_last_blocks_stay_out_of_nvfp4_scanned_or_not():
     assert model.transformer.blocks[2].mlp.up.recipe == fp8.NVFP4Scaling()
 
 
+@pytest.mark.slow
 def test_in_a_stack_the_plain_blocks_record_no_amax():
     model = random_model(replace(LLAMA, scan_layers=True, plain_blocks=1), "delayed")
     nnx.jit(fp8.grad(GPT.loss))(model, random_batch(LLAMA))

@@ -56,6 +56,7 @@ def test_sample_continues_a_prompt_longer_than_the_context(model, run, capsys):
     assert "21 tokens, and the model sees only the last 16" in output.err
 
 
+@pytest.mark.slow
 def test_eval_model_compares_recipes_on_the_held_out_split(model, run, capsys):
     calibrate = ["--calibrate", str(run / "text.txt"), "--calibration-batches", "2"]
     eval_model.main([str(run), "--recipes", "none", "delayed", *calibrate])
@@ -110,6 +111,7 @@ def recipes_of(model):
     return {path: part.recipe for path, part in parts.items() if part}
 
 
+@pytest.mark.slow
 def test_a_mixed_gpt_trained_in_python_loads_samples_and_exports(tmp_path, capsys):
     gpt = random_model(replace(GPT2, vocab_size=10, layers=1), "delayed")
     fp8.convert(gpt, None, include="*.qkv")

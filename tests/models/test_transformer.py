@@ -51,6 +51,7 @@ def two_steps(scan_layers, remat, graph):
 @pytest.mark.parametrize(
     ("scan_layers", "remat", "graph"), [(True, "full", False), (False, "save-fp8", True)]
 )
+@pytest.mark.slow
 def test_scan_and_remat_train_as_the_unrolled_model_does(scan_layers, remat, graph):
     initial, losses, grads, recorded = two_steps(scan_layers, remat, graph)
     plain = two_steps(False, "none", True)

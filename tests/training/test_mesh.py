@@ -142,7 +142,8 @@ CASES = [
     *(
         ("gpt", recipe, mesh)
         for recipe in (*RECIPES, "none")
-        for mesh in (CUBE, "data=8", "fsdp=8", "tensor=8")
+        # The cube has every axis, so only the default recipe tries each alone as well.
+        for mesh in ((CUBE, "data=8", "fsdp=8", "tensor=8") if recipe == "delayed" else (CUBE,))
     ),
     *(("gpt", "delayed", mesh) for mesh in ("data=2,fsdp=4", "data=4,tensor=2", "fsdp=2,tensor=4")),
     ("moe", "delayed", CUBE),
@@ -152,8 +153,9 @@ CASES = [
 
 @pytest.mark.parametrize(
     ("kind", "recipe", "mesh"),
-    [CASES[0], *(pytest.param(*case, marks=pytest.mark.slow) for case in CASES[1:])],
+    CASES,
 )
+@pytest.mark.slow
 def test_a_mesh_gives_the_one_device_loss_and_gradients(kind, recipe, mesh):
     loss, grads = first_step(kind, recipe, mesh)
     expected_loss, expected = first_step(kind, recipe, None)

@@ -86,6 +86,7 @@ def test_a_batch_that_is_really_bad_is_redone_and_then_skipped():
     assert np.isfinite(history[-1]["loss"])
 
 
+@pytest.mark.slow
 def test_it_resumes_bit_for_bit(tmp_path):
     def run(out, **options):
         def make(index):

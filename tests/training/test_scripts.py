@@ -116,6 +116,7 @@ def test_a_run_of_the_first_release_is_told_that_its_data_may_be_read_otherwise(
     assert "0.1.0 read it otherwise" in refusal(gpt, moved, "--val-fraction=0.2")
 
 
+@pytest.mark.slow
 def test_init_from_takes_the_model_and_tokenizer_and_then_no_longer_needs_them(moved):
     (moved / "text.txt").write_text("the lazy fox " * 50)
     new = moved / "new"
@@ -240,6 +241,7 @@ def test_a_setting_that_a_stored_run_lacks_had_its_default(moved, refusal, capsy
     assert "already finished" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_product_left_out_of_fp8_changes_the_run_and_is_stored(finished, tmp_path, refusal):
     (tmp_path / "text.txt").write_text(TEXT)
     gpt(tmp_path, "--no-quantize-kernel-grad", "--stop-at=1")
@@ -250,6 +252,7 @@ def test_a_product_left_out_of_fp8_changes_the_run_and_is_stored(finished, tmp_p
     assert "quantize_kernel_grad: was False, is now True" in refusal(gpt, tmp_path)
 
 
+@pytest.mark.slow
 def test_a_run_inside_its_images_is_no_class(tmp_path, capsys):
     for index in range(20):
         path = tmp_path / ("cat", "dog")[index % 2] / f"{index}.png"
@@ -269,6 +272,7 @@ def test_a_suggested_flag_survives_the_shell(moved, refusal):
     assert f"--init-from '{odd / 'run'}'" in refusal(gpt, odd, "--seed=1")
 
 
+@pytest.mark.slow
 def test_a_run_inside_its_data_resumes_with_layers_excluded_and_is_scored(tmp_path, capsys):
     (tmp_path / "text.txt").write_text(TEXT)
     run = tmp_path / "run"
@@ -282,6 +286,7 @@ def test_a_run_inside_its_data_resumes_with_layers_excluded_and_is_scored(tmp_pa
     assert "as trained" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_text_that_was_edited_is_not_scored_as_held_out(tmp_path, refusal):
     (tmp_path / "text.txt").write_text(TEXT)
     llama = ["--preset=llama-tiny", "--hidden=16", "--recipe=none", "--steps=1"]

@@ -20,6 +20,8 @@ from nnx_fp8.models.loading import ImageInfo
 from nnx_fp8.scripts import export, predict, sample, train_gpt, train_vit
 from nnx_fp8.training import storage
 
+pytestmark = pytest.mark.slow
+
 # The tokenizer has one more id than this, which no text here uses.
 BASE = replace(LLAMA, vocab_size=260, context=8192, layers=1)
 SAID = {"bos_token_id": 256, "eos_token_id": [257, 259], "pad_token_id": 7, "note": "mine"}
@@ -112,7 +114,6 @@ def test_a_chat_remembers_its_turns(tuned, monkeypatch, capsys):
     assert capsys.readouterr().out == "ok\nok\n"
 
 
-@pytest.mark.slow
 def test_bfloat16_parameters_resume_on_a_mesh_and_leave_with_all_their_bits(tmp_path, capsys):
     (tmp_path / "a.txt").write_text("the quick brown fox jumps over the lazy dog\n" * 50)
 
@@ -143,7 +144,6 @@ def test_bfloat16_parameters_resume_on_a_mesh_and_leave_with_all_their_bits(tmp_
         run("plain", "--optimizer=adamw", "--steps=1")
 
 
-@pytest.mark.slow
 def test_a_shorter_context_keeps_all_learned_positions(tmp_path):
     models.export(
         random_model(replace(GPT2, vocab_size=256)),
@@ -156,7 +156,6 @@ def test_a_shorter_context_keeps_all_learned_positions(tmp_path):
     assert open_source(tmp_path / "back").config.context == GPT2.context
 
 
-@pytest.mark.slow
 def test_a_vit_trains_adapters_and_its_new_head_and_predicts(tmp_path, capsys):
     images = ImageInfo(list("abcde"), [0.5] * 3, [0.25] * 3)
     models.export(random_model(VIT), tmp_path / "base", images=images)
