@@ -82,6 +82,13 @@ def _row_major(arrays: Arrays) -> Arrays:
     return [row_major(x) if x.ndim > 1 else x for x in arrays]
 
 
+def _stored_as_its_weight(grad: jax.Array) -> jax.Array:
+    """Under FSDP some gradients arrive transposed, and XLA would turn them round in float32."""
+    if grad.dtype != jnp.bfloat16 or grad.ndim < 2:
+        return grad
+    return jax.lax.optimization_barrier(row_major(grad))
+
+
 def _step_by_rule(
     model: nnx.Module,
     optimizer: nnx.Optimizer,
@@ -110,6 +117,7 @@ def _step_by_rule(
         metas = meta.metas_in(model)
         histories = [x.amax_history for x in metas]
         (loss, extras), grads = differentiate(model, batch)
+        grads = jax.tree.map(_stored_as_its_weight, grads)
         grad_norm = optax.tree.norm(optax.tree.cast(grads, jnp.float32))
         finite = jnp.isfinite(loss) & jnp.isfinite(grad_norm)
 

@@ -151,6 +151,7 @@ def lowered_step(
     recipe: RecipeLike,
     devices: int = 1,
     layout: str = "fsdp=-1",
+    optimizer: OptimizerConfig | None = None,
 ) -> jax.stages.Lowered:
     """The trainer's own step, with one sequence for each GPU."""
     mesh = meshes.make_mesh(layout, offline.gpu_devices(target, devices))
@@ -158,14 +159,15 @@ def lowered_step(
 
     def build() -> tuple[GPT, nnx.Optimizer]:
         model = GPT(config, recipe, rngs=nnx.Rngs(0))
-        return model, nnx.Optimizer(model, make_chain(OptimizerConfig(), 1000), wrt=nnx.Param)
+        chain = make_chain(optimizer or OptimizerConfig(), 1000)
+        return model, nnx.Optimizer(model, chain, wrt=nnx.Param)
 
-    model, optimizer = meshes.abstract(build, mesh)
+    nodes = meshes.abstract(build, mesh)
     sharding = jax.NamedSharding(mesh, jax.P(("data", "fsdp")))
     ids = jax.ShapeDtypeStruct((devices, config.context), jnp.int32, sharding=sharding)
-    step = jax.jit(make_step(model, optimizer, GPT.loss), donate_argnums=0)
+    step = jax.jit(make_step(*nodes, GPT.loss), donate_argnums=0)
     with meshes.using(mesh):
-        return step.lower(state_arrays(model, optimizer), {"inputs": ids, "targets": ids})
+        return step.lower(state_arrays(*nodes), {"inputs": ids, "targets": ids})
 
 
 def accuracy(recipes: Sequence[str]) -> Iterator[Row]:

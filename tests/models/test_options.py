@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import oracle
 import pytest
 from flax import nnx
 from oracle import assert_same, decibels
@@ -86,3 +87,34 @@ def test_the_new_blocks_train_on_a_mesh_and_trace_in_every_recipe(config):
         model = nnx.eval_shape(lambda recipe=recipe: GPT(config, recipe, rngs=nnx.Rngs(0)))
         grads = nnx.eval_shape(lambda model: fp8.grad(GPT.loss)(model, batch), model)
         assert jax.tree.structure(grads) == jax.tree.structure(expected)
+
+
+def oracle_product(recipe):
+    """`x @ w` and its gradients, each computed in NumPy by the oracle."""
+
+    def call(pick, like, x, w, dy):
+        def compute(*arrays):
+            return np.float32(oracle.linear(*map(np.asarray, arrays), recipe)[pick])
+
+        return jax.pure_callback(compute, jax.ShapeDtypeStruct(like.shape, "f4"), x, w, dy)
+
+    @jax.custom_vjp
+    def product(x, w):
+        return call(0, x @ w, x, w, x @ w)
+
+    product.defvjp(
+        lambda x, w: (product(x, w), (x, w)),
+        lambda saved, dy: (call(1, saved[0], *saved, dy), call(2, saved[1], *saved, dy)),
+    )
+    return product
+
+
+@pytest.mark.slow
+def test_gemmas_gradients_are_those_of_the_oracles_products(monkeypatch):
+    """Scales that are powers of two keep the sums exact, so no rounding differs between CPUs."""
+    config, batch = replace(GEMMA, scan_layers=True), random_batch(GEMMA, size=1)
+    ours = nnx.jit(fp8.grad(GPT.loss))(random_model(config, "rowwise"), batch)
+    product = oracle_product("rowwise")
+    monkeypatch.setattr(fp8.Fp8Linear, "__call__", lambda m, x: product(x[0], m.kernel[...])[None])
+    expected = nnx.jit(nnx.grad(GPT.loss))(random_model(config), batch)
+    assert_same(*(tuple(jax.tree.leaves(grads)) for grads in (ours, expected)), db=60)

@@ -87,6 +87,17 @@ def test_with_the_compact_optimizer_it_takes_two_thirds_of_the_memory_and_moves_
     assert ours.total_mib <= 0.62 * bf16.total_mib and ours.other_mib <= 0.95 * bf16.other_mib
 
 
+def test_under_fsdp_the_compact_optimizer_stores_no_gradient_in_float32():
+    config = dataclasses.replace(
+        GPT_PRESETS["llama3-8b"], layers=2, context=128, vocab_size=1024, param_dtype="bfloat16"
+    )
+    compact = OptimizerConfig(optimizer="adamw8")
+    lowered = studies.lowered_step("h100", config, None, devices=8, optimizer=compact)
+    launches = hlo.inspect(lowered.compile(offline.PATHS["cublas"])).launches
+    written = " ".join(launch.arrays.partition("->")[2] for launch in launches)
+    assert "s8[2,14336,512]" in written and "f32[2,14336,512]" not in written
+
+
 def mlp_programs(*contenders, stock=False):
     workload = workloads.mlp(16384, 4096, "bfloat16", stock=stock)
     return [measuring.compile_for("h100", workload, name) for name in contenders]
