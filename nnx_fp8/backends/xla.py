@@ -106,7 +106,14 @@ class Xla(Emulated):
 
 
 def row_major(x: jax.Array) -> jax.Array:
+    """Asks XLA to store `x` with its last axis contiguous."""
+    if jax.__version_info__ < (0, 11) and _is_on_a_mesh(x):
+        return x  # That version would first gather the whole array on every device.
     return with_layout_constraint(x, Layout(tuple(range(x.ndim))))
+
+
+def _is_on_a_mesh(x: jax.Array) -> bool:
+    return jax.sharding.get_abstract_mesh().size > 1 or jax.typeof(x).sharding.mesh.size > 1
 
 
 def _cast_of(q: Quantized, axis: int) -> Cast:
@@ -127,9 +134,8 @@ def _fully_accumulated_dot(
         return highest(a, b)
     # Before jax 0.12.1, XLA's Triton matmul ignores HIGHEST on FP8 operands, and accumulates fast.
     # jax 0.12.0 cannot name an algorithm, and on a mesh the earlier ones drop a forward product's.
-    meshes = jax.sharding.get_abstract_mesh(), jax.typeof(b).sharding.mesh
     forward = (*dims[0][0], *dims[0][1]) == (a.ndim - 1, b.ndim - 2)
-    if jax.__version_info__ >= (0, 12) or (forward and any(mesh.size > 1 for mesh in meshes)):
+    if jax.__version_info__ >= (0, 12) or (forward and _is_on_a_mesh(b)):
         return highest(a.astype(jnp.bfloat16), b.astype(jnp.bfloat16))
     # Naming the algorithm leaves the product to cuBLAS. Only CUDA knows this one.
     named = functools.partial(dot, precision=lax.DotAlgorithmPreset.ANY_F8_ANY_F8_F32)

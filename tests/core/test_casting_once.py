@@ -101,3 +101,15 @@ def test_no_record_is_borrowed_from_another_trace():
         np.ones((8, 4)), oracle.E5M2, np.abs(W).max()
     )
     assert_same(grads[1]["kernel"][...], expected)
+
+
+def test_the_casts_for_a_gpu_gather_nothing_on_a_mesh():
+    """jax 0.10 cannot shard a layout constraint, and gathers its whole operand instead."""
+    options = {"activation": "silu", "gated": True, "use_bias": False, "rngs": nnx.Rngs(0)}
+    mlp = fp8.Fp8NormMLP(16, 32, **options)
+    mesh = jax.sharding.Mesh(np.array(jax.devices()), ("data",))
+    x = jax.device_put(X, jax.NamedSharding(mesh, jax.P("data")))
+    step = jax.jit(fp8.grad(lambda mlp, x: mlp(x).sum(), assume_warm=True))
+    with fp8.hardware.target("h100"):
+        program = step.lower(mlp, x).compile().as_text()
+    assert "all-reduce" in program and "all-gather" not in program
