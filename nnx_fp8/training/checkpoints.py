@@ -16,6 +16,8 @@ from flax import nnx
 from nnx_fp8.errors import UserError
 from nnx_fp8.frozen import Frozen
 from nnx_fp8.hashing import flat_indices, scramble
+from nnx_fp8.layers.adapter import Adapter
+from nnx_fp8.layers.site import path_name
 from nnx_fp8.scaling.meta import Fp8Meta
 from nnx_fp8.scaling.seeds import RoundingSeed
 from nnx_fp8.training import arrays, processes, storage
@@ -94,7 +96,10 @@ def start_save(
     }
     # This is how the zoo's models describe themselves, since the library does not import them.
     description: dict[str, Any] = getattr(model, "checkpoint_metadata", dict)()
-    text = encode_metadata({**description, **metadata}, step=step, optional=optional)
+    own: dict[str, Any] = {"step": step, "optional": optional}
+    if alphas := _alphas(model):
+        own["lora_alphas"] = alphas
+    text = encode_metadata({**description, **metadata}, **own)
     items = {
         item: {name: entry.stored() for name, entry in named.items()}
         for item, named in entries.items()
@@ -203,6 +208,7 @@ def load(folder: Path, model: nnx.Module, optimizer: nnx.Optimizer | None) -> Re
     droppable = {name for names in metadata["optional"].values() for name in names}
     for item, named in entries.items():
         _check_fit(folder, item, named, stored[item], droppable)
+    _check_alphas(folder, _alphas(model), metadata.get("lora_alphas", {}))
 
     targets = {
         item: {
@@ -279,6 +285,21 @@ def _check_fit(
             f"{folder} does not fit this {item}.{''.join(lines)}\n"
             f"Build the {item} as it was when it was saved."
         )
+
+
+def _alphas(model: nnx.Module) -> dict[str, float]:
+    """An adapter's alpha is no array, yet the same arrays compute something else without it."""
+    modules = nnx.iter_modules(model, graph=True)
+    return {path_name(path): x.alpha for path, x in modules if isinstance(x, Adapter)}
+
+
+def _check_alphas(folder: Path, ours: Mapping[str, float], theirs: Mapping[str, float]) -> None:
+    for path, alpha in ours.items():
+        if theirs.get(path, alpha) != alpha:
+            raise UserError(
+                f"{folder} does not fit this model: {path} has an alpha of {theirs[path]:g} there "
+                f"and {alpha:g} here. Give add_lora alpha={theirs[path]:g}."
+            )
 
 
 def _fill(node: Any, entries: Mapping[str, Entry], loaded: Mapping[str, Any]) -> None:

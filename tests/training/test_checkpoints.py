@@ -272,3 +272,15 @@ def test_a_slash_in_a_key_is_not_taken_for_a_deeper_path(tmp_path):
     assert (model.parts["enc/proj"][0], model.parts["enc"]["proj"][0]) == (1, 2)
     save(tmp_path, build([1.0], None), step=2)  # Alone, it keeps the name that it always had.
     assert list(saved_arrays(tmp_path)) == ["model/parts/enc/proj"]
+
+
+def test_adapters_are_not_restored_under_another_alpha(tmp_path):
+    def adapted(**options):
+        model = nnx.Sequential(nnx.Linear(4, 4, rngs=nnx.Rngs(0)))
+        fp8.add_lora(model, 2, rngs=nnx.Rngs(1), **options)
+        return model
+
+    save(tmp_path, adapted(alpha=32), step=3)
+    assert restore(tmp_path, adapted(alpha=32)).step == 3
+    with pytest.raises(fp8.UserError, match=r"layers\.0.* 32 there and 2 here.*alpha=32"):
+        restore(tmp_path, adapted())
