@@ -7,14 +7,11 @@ import numpy as np
 
 from nnx_fp8.data import corpus
 from nnx_fp8.data.chat_template import ChatTemplate, Message, Span, common_length
+from nnx_fp8.data.corpus import CHAT_FORMS
 from nnx_fp8.data.messages import DataError
 from nnx_fp8.data.tokenizer import Tokenizer
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
-_FORMS = (
-    'A chat row is {"messages": [{"role": "user", "content": "..."}, ...]}, or has a "prompt" and '
-    'a "completion" that are both strings or both such lists.'
-)
 
 
 class RowEncoder:
@@ -37,7 +34,7 @@ class RowEncoder:
             return self._continuation(prompt, completion)
         if self._text_field in row:  # Plain text among chats is all trained on.
             return self._continuation("", corpus.text_of(row, self._text_field))
-        raise DataError(f"this row has the fields {list(row)[:20]}. {_FORMS}")
+        raise DataError(f"this row has the fields {list(row)[:20]}. {CHAT_FORMS}")
 
     def _conversation(
         self, row: dict[str, Any], given: list[Message], learned: list[Message]
@@ -77,19 +74,31 @@ def _masked(encode: Any, text: str, spans: list[Span]) -> tuple[np.ndarray, np.n
 def _checked(row: dict[str, Any], field: str) -> list[Message]:
     messages = row[field]
     if not (isinstance(messages, list) and messages and all(isinstance(m, dict) for m in messages)):
-        raise DataError(f"'{field}' is no list of messages. {_FORMS}")
+        raise DataError(f"'{field}' is no list of messages. {CHAT_FORMS}")
     messages = list(map(_without_nulls, messages))
     for number, message in enumerate(messages, 1):
         if message.get("role") not in _ROLES:
             raise DataError(
                 f"message {number} of '{field}' has the role {message.get('role')!r}, not one of "
-                f"{', '.join(_ROLES)}. {_FORMS}"
+                f"{', '.join(_ROLES)}. {CHAT_FORMS}"
             )
         if message.get("tool_calls"):
             message.setdefault("content", "")
+        if _is_text_in_parts(message.get("content")):
+            message["content"] = "".join(part["text"] for part in message["content"])
         if not isinstance(message.get("content"), str):
-            raise DataError(f"message {number} of '{field}' has no text as its content. {_FORMS}")
+            raise DataError(
+                f"message {number} of '{field}' has no text, or more than text, as its content. "
+                + CHAT_FORMS
+            )
     return messages
+
+
+def _is_text_in_parts(content: Any) -> bool:
+    """Some APIs write a content as `[{"type": "text", "text": "..."}]`."""
+    if not (isinstance(content, list) and content):
+        return False
+    return all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content)
 
 
 def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:

@@ -34,6 +34,7 @@ class ChatTemplate:
             )
         self._variables = getattr(tokenizer, "special_tokens", {})
         self._has_tags = bool(_GENERATION_TAG.search(source))
+        self._writes_calls = "tool_calls" in source
         # A tag of transformers' own becomes a filter block, which treats white space alike.
         source = _GENERATION_TAG.sub(
             lambda tag: tag[1] + ("endfilter" if tag[2] else "filter generation") + tag[3], source
@@ -57,6 +58,11 @@ class ChatTemplate:
         self, messages: Sequence[Message], turns: Collection[int], **variables: Any
     ) -> tuple[str, list[Span]]:
         """The text, and where in it the assistant writes the messages with the numbers `turns`."""
+        if not self._writes_calls and any(messages[turn].get("tool_calls") for turn in turns):
+            raise DataError(
+                "the chat template does not write 'tool_calls', so the model would learn this "
+                "answer without them. Write the calls into the content, or remove such rows."
+            )
         text = self.render(messages, **variables)
         spans = [self._span(messages, turn, text, variables) for turn in turns]
         if not (self._has_tags and spans):

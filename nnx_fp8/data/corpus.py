@@ -6,7 +6,7 @@ import dataclasses
 import io
 import itertools
 import json
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, TextIO
 
@@ -38,6 +38,10 @@ _ROWS_CHUNK = 1 << 18  # Characters of JSON Lines that are parsed together.
 _PARQUET_ROWS = 512
 _DECODER = json.JSONDecoder(strict=False)
 
+CHAT_FORMS = (
+    'A chat row is {"messages": [{"role": "user", "content": "..."}, ...]}, or has a "prompt" and '
+    'a "completion" that are both strings or both such lists.'
+)
 _CHAT = (
     "holds conversations. train-gpt reads those from `data`, with a model's own chat template. "
     "They cannot be mixed, or opened as plain text."
@@ -145,11 +149,10 @@ def _parquet_batches(
         )
         names = file.schema_arrow.names
         if column is not None and column not in names:
-            if is_chat(dict.fromkeys(names, ())):
+            if is_chat(names):
                 raise ChatRowError(f"{source.path} {_CHAT}")
             raise DataError(
-                f"{source.path} has no column '{column}' among {names[:20]}. "
-                "Name it with `text_field`."
+                f"{source.path} has no column '{column}' among {names[:20]}. {_name_it(names)}"
             )
         first = 1
         for batch in file.iter_batches(_PARQUET_ROWS, columns=column and [column]):
@@ -199,6 +202,8 @@ def _header(source: Source, line: str) -> tuple[str, list[str], int]:
         names = [name.strip().casefold() for name in header]
         if names.count(field) == 1:
             return delimiter, header, names.index(field)
+        if is_chat(names):
+            raise DataError(f"{source.path} holds chats. Convert it to JSON Lines or Parquet.")
     raise DataError(
         f"{source.path} is a table, but its first line does not name one column "
         f"'{source.text_field}': {line.strip()[:200]!r}. Name the column with `text_field`. "
@@ -267,16 +272,17 @@ def _parsed(source: Source, first: int, lines: list[str]) -> Records:
         # Files that were joined keep their byte order marks.
         if not (line := line.lstrip("\ufeff").strip()):
             continue
+        hint = " To convert a JSON array, use jq -c '.[]'." if line.startswith("[") else ""
         with messages.about(f"{source.path}, line {number}"):
             try:
                 record = _DECODER.decode(line)
             except (ValueError, RecursionError) as error:
                 cause = getattr(error, "msg", error)
-                message = f"not JSON ({cause}). JSON Lines has one whole object a line."
+                message = f"not JSON ({cause}). JSON Lines has one whole object a line.{hint}"
                 raise DataError(message) from None
             if not isinstance(record, dict):
                 example = f'{{"{source.text_field}": "..."}}'
-                raise DataError(f"expected one object a line, like {example}: {line[:40]}")
+                raise DataError(f"expected one object a line, like {example}: {line[:40]}{hint}")
         yield f"line {number}", record
 
 
@@ -284,7 +290,7 @@ def text_of(record: dict[str, Any], field: str) -> str:
     if not isinstance(record.get(field), str) and is_chat(record):
         raise ChatRowError(f"a chat row. The file {_CHAT}")
     if field not in record:
-        raise DataError(f"no field '{field}' among {list(record)[:20]}. Name it with `text_field`.")
+        raise DataError(f"no field '{field}' among {list(record)[:20]}. {_name_it(record)}")
     if not isinstance(value := record[field], str):
         found = json.dumps(value, default=repr)[:40]
         raise DataError(f"'{field}' is {found}, not a string. Mend the row, or see `text_field`.")
@@ -292,15 +298,32 @@ def text_of(record: dict[str, Any], field: str) -> str:
     return value
 
 
+def _name_it(fields: Collection[str]) -> str:
+    """The remedy for a missing text field. One field alone is not what instruction data is for."""
+    if {"instruction", "question", "prompt", "input"}.isdisjoint(fields):
+        return "Name it with `text_field`."
+    return f"Name it with `text_field`, or to train on answers, rewrite the rows. {CHAT_FORMS}"
+
+
 def check_characters(text: str, name: str) -> None:
     if _first_surrogate(text) is not None:
         raise DataError(f"{name} holds half of a surrogate pair, which is no character.")
 
 
-def is_chat(record: dict[str, Any]) -> bool:
+def is_chat(fields: Collection[str]) -> bool:
     """Whether a row is a conversation or a prompt with its completion, however it is spelled."""
-    named = {"messages", "conversations", "conversation"} & record.keys()
-    return bool(named) or {"prompt", "completion"} <= record.keys()
+    named = {"messages", "conversations", "conversation"} & set(fields)
+    return bool(named) or {"prompt", "completion"} <= set(fields)
+
+
+def first_fields(source: Source) -> list[str]:
+    """The fields of the first row of JSON Lines or Parquet. Other formats have none."""
+    if source.records is None:
+        return []
+    with files.open_binary(source.path) as binary:
+        if source.read is read_parquet:
+            return require("pyarrow.parquet", "data").read_schema(binary).names
+        return next((list(row) for _, row in source.records(source, binary)), [])
 
 
 @contextlib.contextmanager

@@ -93,6 +93,10 @@ class Examples:
         return batch
 
     def _require_rows(self, kind: str) -> None:
+        if not len(self):
+            raise DataError(
+                f"The split leaves no {kind} examples. Give more rows, or change `val_fraction`."
+            )
         if not self.rows:
             raise DataError(
                 f"None of the {len(self):,} {kind} examples has an assistant's turn or a "

@@ -92,8 +92,8 @@ class TextOptions(DataOptions):
 
     data: str | None = None
     """A text, JSON Lines, Parquet or CSV file, compressed or not; a folder or a quoted glob of
-    them; a .bin of token ids; or `tinyshakespeare`. Rows may be chats: `messages`, or `prompt` and
-    `completion`. None: Python's language reference."""
+    them; a .bin of token ids; or `tinyshakespeare`. Rows of JSON Lines or Parquet may be chats:
+    `messages`, or `prompt` and `completion`. None: Python's language reference."""
     val_data: str | None = None
     """Held-out text. None: the validation or test split in the folder --data, or else its end."""
     val_fraction: float = 0.1
@@ -128,10 +128,11 @@ class TextOptions(DataOptions):
         corpora: list[tuple[str | None, float]] = []
         for entry in self.mix:
             path, _, weight = entry.rpartition("=")
-            if not (path and re.fullmatch(r"(\d+\.?\d*|\.\d+)(e-?\d+)?", weight) and float(weight)):
+            is_number = re.fullmatch(r"(\d+\.?\d*|\.\d+)(e-?\d+)?", weight)
+            if not (path and is_number and float(weight)) or re.search(r"=[\d.]+,", path):
                 raise UserError(
                     f"Cannot read {entry!r} in `mix`. Give each corpus as PATH=WEIGHT, with a "
-                    "positive weight: web/=0.8 code/=0.2"
+                    "positive weight, and spaces between them: web/=0.8 code/=0.2"
                 )
             corpora.append((path, float(weight)))
         return corpora or [(self.data, 1.0)]

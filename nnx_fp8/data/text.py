@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nnx_fp8.data import cache, files, messages, nanogpt, shares
-from nnx_fp8.data.corpus import Corpus, Document, Rows
+from nnx_fp8.data.corpus import Corpus, Document, Rows, first_fields, is_chat
 from nnx_fp8.data.files import PathLike
 from nnx_fp8.data.layout import Layout
 from nnx_fp8.data.messages import DataError
@@ -87,12 +87,19 @@ def load_text(
     given = None if tokenizer == "char" else load_tokenizer(tokenizer)
 
     layout = Layout(encoding, text_field, files.resolved([*ignore, cache.cache_dir()]))
+    notes = []
     if token_files := _token_files(paths):
         splits, used = _read_token_files(token_files, given)
         if find_documents:
             splits = [split._replace(starts=_starts_in(split.ids, used)) for split in splits]
     else:
-        splits, used = _tokenize(layout.corpora(*paths), given, layout, find_documents)
+        corpora = layout.corpora(*paths)
+        splits, used = _tokenize(corpora, given, layout, find_documents)
+        if is_chat(first_fields(corpora[0].sources[0])):
+            notes.append(
+                f"The rows also hold chats, but only their '{text_field}' is read, as plain text. "
+                "To train on the chats, give --text-field messages."
+            )
 
     if len(splits) == 2:
         train, val = (split.ids for split in splits)
@@ -108,7 +115,7 @@ def load_text(
     if data is None:
         sources[0] = ("Python's language reference", sources[0][1])
     details = shares.describe(sources, len(train), by_fraction=len(splits) == 1)
-    details += messages.left_out_lines(layout.left_out)
+    details += messages.left_out_lines(layout.left_out) + notes
     return TextData(train, val, used, fingerprint, tuple(details), *starts)
 
 

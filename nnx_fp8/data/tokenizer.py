@@ -109,8 +109,8 @@ class CharTokenizer(RowTokenizer):
             named = ", ".join(map(repr, unknown[:20])) + (", ..." if len(unknown) > 20 else "")
             raise DataError(
                 f"The model's character tokenizer does not know {named}: it has only those of the "
-                f"text it was trained on, {self.alphabet[:200]!r}. Keep to these, or train with "
-                "`tokenizer` set to byte, which takes any character."
+                f"text it was trained on, {self.alphabet[:200]!r}. Keep to these, or train a new "
+                "model with `tokenizer` set to byte, which takes any character."
             )
         return ids
 

@@ -76,6 +76,8 @@ def open_chats(path, template="gemma", context=24, **options):
         ({"messages": "Hi"}, "'messages' is no list of messages"),
         ({"messages": [{"from": "human", "value": "Hi"}]}, "message 1 .* role None"),
         ({"messages": [CHAT[0], {"role": "assistant"}]}, "message 2 .* no text"),
+        ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "more than text"),
+        ({"messages": [CHAT[0], CHAT[1] | {"tool_calls": [{}]}]}, "does not write 'tool_calls'"),
         ({"messages": CHAT[1:]}, "Roles must alternate"),
         ({"prompt": "a", "completion": CHAT}, "both strings or both such lists"),
         ({"messages": [{"role": "user", "content": "\ud83e"}]}, "surrogate"),
@@ -129,3 +131,36 @@ def test_special_tokens_come_from_all_of_a_models_files(tmp_path):
     for name in ("a.txt", "b.jsonl"):
         text = load_text(tmp_path / name, tokenizer=tokenizer, val_fraction=0)
         assert text.train.tolist() == [256, 97]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
+def test_rows_with_a_text_and_a_chat_say_which_is_read(tmp_path, name):
+    rows = [{"text": "a title", "messages": CHAT}] * 10
+    write_rows(tmp_path / "a.jsonl", rows)
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
+    for _ in ("cold", "cached"):
+        assert "--text-field messages" in open_chats(tmp_path / name).summary[-1]
+    chats = open_chats(tmp_path / name, context=64, text_field="messages")
+    assert "[[Aye<end>]]" in "".join(chats.summary)
+
+
+def test_a_content_may_come_in_parts(tmp_path):
+    answer = {"role": "assistant", "content": [{"type": "text", "text": t} for t in ("A", "ye")]}
+    tokenizer = load_tokenizer(write_tokenizer(tmp_path))
+    assert trained_texts(tokenizer, {"messages": [CHAT[0], answer]}) == ["Aye<end>"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", '{"instruction": "a", "output": "b"}', "A chat row is"),
+        ("a.csv", "prompt,completion\na,b", "Convert it to JSON Lines"),
+        ("a.json", '[\n {"prompt": "a", "completion": "b"}\n]', "convert a JSON array"),
+        ("a.json", '[{"prompt": "a", "completion": "b"}]', "convert a JSON array"),
+        ("a.jsonl", '{"prompt": "a", "completion": "b"}', "leaves no training examples"),
+    ],
+)
+def test_chats_that_cannot_be_trained_on_get_their_own_remedy(tmp_path, name, content, message):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(UserError, match=message):
+        open_chats(tmp_path / name).batches(1, seed=0)

@@ -103,7 +103,8 @@ def test_a_mix_keeps_its_weights_holds_out_some_of_each_and_ignores_the_process_
 
 
 @pytest.mark.parametrize(
-    "options", [{"mix": ("a",)}, {"mix": ("a=-1",)}, {"mix": ("a=1",), "data": "b"}]
+    "options",
+    [{"mix": ("a",)}, {"mix": ("a=-1",)}, {"mix": ("a=1,b=2",)}, {"mix": ("a=1",), "data": "b"}],
 )
 def test_a_bad_mix_is_refused(options):
     with pytest.raises(UserError, match="`mix`"):
