@@ -67,6 +67,8 @@ class Source(abc.ABC):
     """The fingerprint that the Task of that data had during the run."""
     seed: int | None = None
     """The seed that decided the order of that data."""
+    optimizer: str | None = None
+    """The --optimizer of that run."""
     folder: Path | None = None
     """A run's folder."""
     origin = ""
@@ -201,6 +203,7 @@ class RunSource(Source):
             self.data = self.metadata["data"]
             settings = self.metadata.get("training", {}).get("settings", {})
             self.data_fingerprint, self.seed = settings.get("data"), settings.get("seed")
+            self.optimizer = settings.get("optimizer")
         if isinstance(self.metadata.get("images"), dict):
             self.images = ImageInfo(**self.metadata["images"])
 
@@ -268,13 +271,15 @@ class RunSource(Source):
             training.restore(self.name, model, step=self.step)
             reset(model)
             model.origin = self.origin
-            return []
+            return [f"The adapters of {self.name} are trained further."]
         notes = super().load_into(model, class_names, optimizer)
         if stored.adapters and own.compressed:
             notes.append(
                 f"The adapters of {self.name} are merged and then rounded to FP8, which loses much "
                 "of them. To train them further, keep their rank and the run's other settings."
             )
+        elif stored.adapters:
+            notes.append(f"The adapters of {self.name} are merged into the weights.")
         return notes
 
     def _has_layout_of(self, config: Any) -> bool:

@@ -9,6 +9,7 @@ import signal
 import socket
 import sys
 import threading
+import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
 
 import tyro
@@ -52,10 +53,13 @@ def short_errors(flags: Collection[str] = ()) -> Iterator[None]:
 
     if isinstance(sys.stdout, io.TextIOWrapper):  # Not every terminal has every letter.
         sys.stdout.reconfigure(errors="backslashreplace")
+    # Python's own form quotes a line of the script, which means nothing to its user.
+    usual_form, warnings.formatwarning = warnings.formatwarning, _plain_warning
     try:
         try:
             yield
         finally:
+            warnings.formatwarning = usual_form
             sys.stdout.flush()  # Left to Python's exit, this would report a closed pipe itself.
     except UserError as error:
         raise fail(str(error)) from None
@@ -72,6 +76,10 @@ def short_errors(flags: Collection[str] = ()) -> Iterator[None]:
         advice = " or ".join([", ".join(remedies), "use a smaller model"]).removeprefix(" or ")
         cause = str(error).partition("\n")[0] or "MemoryError"
         raise fail(f"Out of memory ({cause}). To need less, {advice}.") from None
+
+
+def _plain_warning(message: Warning | str, *args: object, **kwargs: object) -> str:
+    return f"warning: {message}\n"
 
 
 @contextlib.contextmanager

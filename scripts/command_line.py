@@ -99,7 +99,9 @@ def _override(
             file = {
                 k: v for k, v in file.items() if (k, v) not in repeated and k not in inapplicable
             }
-    return file | line
+    # These two name the data in different ways, so one on the command line replaces the other.
+    replaced = ["mix"] if line.get("data") else ["data", "val_data"] if line.get("mix") else []
+    return {k: v for k, v in file.items() if k not in replaced} | line
 
 
 class _Parser:

@@ -24,7 +24,7 @@ def export_model(
     Args:
         model: A run (FOLDER, FOLDER@best or FOLDER@1200), or a Hugging Face name or folder.
         out: The folder to write. It must not exist yet, or be empty.
-        format: The weights' dtype. fp8 is for language models, in forms that vLLM also reads.
+        format: The weights' dtype. fp8 is for language models.
         data: For fp8, the text on which to report the change in loss. By default, the run's own
             held-out split.
         batches: For fp8, how many batches of 4 windows to measure that change on.

@@ -53,7 +53,8 @@ class RunOptions:
     lora_rank: int = 0
     """Freeze the weights, and train adapters of this rank on the blocks' kernels. 0: no LoRA."""
     lora_alpha: float | None = None
-    """The adapters' output is multiplied by alpha / rank. None: the rank."""
+    """The adapters' output is multiplied by alpha / rank. None: the rank, or the alpha of the
+    adapters that --init-from has."""
     compress_base: bool = False
     """With --lora-rank, store the frozen kernels in FP8."""
     dry_run: bool = False
@@ -124,6 +125,10 @@ class Flags:
     def architecture(self, cls: type[T], stored: T | None) -> T:
         """The config of the preset, or of the `stored` model that the run starts from."""
         config: Any = self.build(cls, stored)
+        run, optimizer = self.build(RunOptions), self.build(OptimizerConfig).optimizer
+        loses_small_updates = optimizer == "adamw" and not run.lora_rank
+        if loses_small_updates and not run.init_optimizer and "param_dtype" not in self.given:
+            config = dataclasses.replace(config, param_dtype="float32")
         if not isinstance(stored, GPTConfig):
             return config
         # A pretrained context may be far too long to train on, but the model is to keep it.

@@ -3,6 +3,7 @@
 import dataclasses
 import shlex
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -95,7 +96,9 @@ def adapt(
     if stored and isinstance(source, RunSource):
         card = source.card
     elif options.lora_rank:
-        adapter = options.lora_rank, options.lora_alpha or options.lora_rank
+        rank = options.lora_rank
+        alphas = dict(source.card.adapters.values()) if isinstance(source, RunSource) else {}
+        adapter = rank, options.lora_alpha or alphas.get(rank, rank)
         card = dataclasses.replace(
             card,
             compressed=storage_casts(card, source) if options.compress_base else {},
@@ -175,6 +178,11 @@ def _take_weights(
 ) -> None:
     options = flags.build(RunOptions)
     if options.init_optimizer:
+        if source.optimizer not in (None, flags.build(OptimizerConfig).optimizer):
+            raise UserError(
+                f"--init-optimizer needs the same kind of optimizer as {source.name} had. "
+                f"Give --optimizer {source.optimizer}, or drop --init-optimizer."
+            )
         try:
             restore(source.name, model, optimizer)
         except UserError as error:
@@ -220,6 +228,9 @@ def _refuse_changes(flags: Flags, settings: Settings) -> None:
             f"of the same shape, add --init-from {shlex.quote(str(stored.path))}, and "
             "--init-optimizer for the optimizer's state."
         )
+        source = flags.build(RunOptions).init_from
+        if source and Path(source).expanduser().resolve() == stored.path.resolve():
+            advice = "--init-from names this run itself. To resume, drop it, or choose a new --out."
         data = stored.state["settings"].get("data")
         if stored.is_from_first_release and settings.values.get("data", data) != data:
             advice += f"\n{_READ_OTHERWISE}"

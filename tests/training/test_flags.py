@@ -168,3 +168,24 @@ def test_only_a_lone_process_gets_the_cache_of_compiled_programs():
         assert jax.config.jax_compilation_cache_dir
     with devices.cached_compiles(Cluster(coordinator="127.0.0.1:1", processes=2)):
         assert not jax.config.jax_compilation_cache_dir
+
+
+def test_data_on_the_command_line_replaces_a_files_mix_and_the_reverse(read):
+    options = read("--data c", "mix: [a=1, b=2]").build(train_gpt.TextOptions)
+    assert options.corpora() == [("c", 1)]
+    options = read("--mix a=1 b=2", "data: c\nval_data: d").build(train_gpt.TextOptions)
+    assert options.corpora() == [("a", 1), ("b", 2)]
+
+
+@pytest.mark.parametrize(
+    ("line", "dtype"),
+    [
+        ("", "float32"),
+        ("--optimizer adamw8", "bfloat16"),
+        ("--lora-rank 4", "bfloat16"),
+        ("--param-dtype bfloat16", "bfloat16"),
+    ],
+)
+def test_plain_adamw_does_not_inherit_bfloat16_parameters(read, line, dtype):
+    stored = GPTConfig(param_dtype="bfloat16")
+    assert read(f"--init-from a {line}").architecture(GPTConfig, stored).param_dtype == dtype

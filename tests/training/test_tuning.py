@@ -52,7 +52,7 @@ def tuned(tmp_path_factory):
     config = json.loads((base / "config.json").read_text())
     (base / "config.json").write_text(json.dumps(config | SAID))
     write_rows(folder / "chats.jsonl", [{"messages": CHAT[: 2 + i % 2 * 2]} for i in range(10)])
-    tune(folder)
+    tune(folder, "--lora-alpha=3")
     return folder
 
 
@@ -98,6 +98,26 @@ def test_its_export_is_merged_and_says_all_that_the_source_said(tuned, tmp_path)
     np.testing.assert_equal(
         *(weights_of(m)["head.embedding"] for m in (merged, random_model(BASE)))
     )
+
+
+def test_a_continuation_takes_over_its_adapters_and_their_alpha(tuned, tmp_path, capsys):
+    tune(tuned, "--init-from", tuned / "run", "--out", tmp_path, "--learning-rate=0")
+    assert "are trained further" in capsys.readouterr().out
+    assert set(open_source(tmp_path).card.adapters.values()) == {(2, 3)}
+    name = "model/transformer/blocks/0/mlp/up/adapter/lora_b"
+    np.testing.assert_array_equal(saved_arrays(tmp_path)[name], saved_arrays(tuned / "run")[name])
+
+    own = ["--init-from", tuned / "run"]
+    for flags, remedy in [
+        (
+            ["--out", tmp_path / "new", "--init-optimizer", "--optimizer=adamw8"],
+            "--optimizer adamw,",
+        ),
+        ([], "names this run itself"),
+    ]:
+        with pytest.raises(SystemExit):
+            tune(tuned, *own, *flags)
+        assert remedy in capsys.readouterr().err
 
 
 def test_a_chat_remembers_its_turns(tuned, monkeypatch, capsys):
