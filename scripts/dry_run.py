@@ -130,7 +130,7 @@ def _compile(
     state = state_arrays(model, optimizer)
     with sharding.using(mesh):
         lines = [f"{launch.describe(model)}.", *launch.describe_precision(flags, model)]
-        one_pass = takes_one_pass(train, cls.loss)
+        one_pass = takes_one_pass(train, cls.loss, mesh)
         step = make_step(
             model, optimizer, cls.loss, one_pass=one_pass, microbatches=train.microbatches
         )

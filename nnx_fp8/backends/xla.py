@@ -33,6 +33,9 @@ from nnx_fp8.quantization import (
 from nnx_fp8.recipes import Cast, Role, ScaleFormat
 from nnx_fp8.scaling.records import Record
 
+# To give a sharded array a layout, jax 0.10 first gathers all of it on every device.
+SHARDS_LAYOUTS = jax.__version_info__ >= (0, 11)
+
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
@@ -107,8 +110,8 @@ class Xla(Emulated):
 
 def row_major(x: jax.Array) -> jax.Array:
     """Asks XLA to store `x` with its last axis contiguous."""
-    if jax.__version_info__ < (0, 11) and _is_on_a_mesh(x):
-        return x  # That version would first gather the whole array on every device.
+    if not SHARDS_LAYOUTS and _is_on_a_mesh(x):
+        return x
     return with_layout_constraint(x, Layout(tuple(range(x.ndim))))
 
 

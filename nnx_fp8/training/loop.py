@@ -13,6 +13,7 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from nnx_fp8 import hardware
+from nnx_fp8.backends.xla import SHARDS_LAYOUTS
 from nnx_fp8.diagnostics.taps import saturation_meter
 from nnx_fp8.errors import UserError
 from nnx_fp8.sharding import create, make_mesh, mesh_of, place, using
@@ -109,7 +110,7 @@ def train(
         )
         if not run.start():
             return TrainResult(run.step, [])
-        one_pass = takes_one_pass(config, loss_fn)
+        one_pass = takes_one_pass(config, loss_fn, mesh)
         stepper = Stepper(model, optimizer, loss_fn, mesh, one_pass=one_pass, **accumulation)
         usage = Usage(throughput, step_flops, mesh)
         replay = Replay(loss_fn, model, optimizer.wrt, accumulation)
@@ -118,10 +119,12 @@ def train(
     return TrainResult(run.step, loop.history)
 
 
-def takes_one_pass(config: TrainConfig, loss_fn: LossFn) -> bool:
+def takes_one_pass(config: TrainConfig, loss_fn: LossFn, mesh: Mesh | None) -> bool:
     """A miss shows as a NaN, which an unknown loss might hide, as by an `argmax`."""
     if config.one_pass == "auto":
-        return bool(hardware.current().fp8) and getattr(loss_fn, "allows_one_pass", False)
+        # Without layouts, the loop that redoes a step would hold a second copy of much state.
+        pays = hardware.current().fp8 and (SHARDS_LAYOUTS or mesh is None or mesh.size == 1)
+        return pays and getattr(loss_fn, "allows_one_pass", False)
     return config.one_pass == "always"
 
 

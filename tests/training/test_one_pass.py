@@ -14,6 +14,7 @@ from toy_training import Net, arrays_of, assert_same_bits, batch_at, dataset, fi
 
 import nnx_fp8 as fp8
 from nnx_fp8.models import GPT, GPTConfig
+from nnx_fp8.sharding import make_mesh
 from nnx_fp8.training import TrainConfig, loop
 from nnx_fp8.training.step import make_step, state_arrays
 
@@ -114,7 +115,9 @@ def test_it_resumes_bit_for_bit(tmp_path):
 )
 def test_by_default_it_needs_an_fp8_gpu_and_a_loss_that_shows_a_miss(target, loss, expected):
     with fp8.hardware.target(target) if target else contextlib.nullcontext():
-        assert loop.takes_one_pass(TrainConfig(steps=1), loss) == expected
+        assert loop.takes_one_pass(TrainConfig(steps=1), loss, None) == expected
+        on_a_mesh = loop.takes_one_pass(TrainConfig(steps=1), loss, make_mesh("data=2"))
+        assert on_a_mesh == (expected and jax.__version_info__ >= (0, 11))
 
 
 @pytest.mark.slow
