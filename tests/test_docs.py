@@ -5,6 +5,7 @@ import importlib
 import re
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import pytest
 from flax import nnx
@@ -40,6 +41,8 @@ def test_links_lead_somewhere(page):
 
 def test_docstring_examples():
     for file in (ROOT / "nnx_fp8").rglob("*.py"):
+        if file.name == "hardware.py" and jax.__version_info__ < (0, 11, 2):
+            continue  # Its example turns on the Hopper kernels.
         if ">>>" in file.read_text("utf-8"):
             module = importlib.import_module(".".join(file.relative_to(ROOT).with_suffix("").parts))
             failed, attempted = doctest.testmod(module, extraglobs={"jnp": jnp, "nnx": nnx})
