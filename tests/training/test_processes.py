@@ -86,9 +86,13 @@ def test_a_new_process_resumes_bit_for_bit(tmp_path):
     assert_same_bits(saved_arrays(tmp_path / "parts"), saved_arrays(tmp_path / "whole"))
 
 
-def test_two_processes_train_stop_together_and_resume_and_one_goes_on(tmp_path):
+def test_two_processes_train_on_a_mix_stop_together_and_resume_and_one_goes_on(tmp_path):
     run, alone = tmp_path / "run[1]", tmp_path / "alone"
-    flags = ["--dropout=0.1", "--log-every=1", "--decay=constant", "--warmup-steps=1000"]
+    for letters in ("abcdefgh", "stuvwxyz"):
+        text = "".join(np.random.default_rng(0).choice(list(letters), 2000))
+        (tmp_path / f"{letters[0]}.txt").write_text(text)
+    flags = ["--mix", f"{tmp_path / 'a.txt'}=0.7", f"{tmp_path / 's.txt'}=0.3"]
+    flags += ["--dropout=0.1", "--log-every=1", "--decay=constant", "--warmup-steps=1000"]
     with launched_twice(
         *flags, "--out", run, "--steps=100000", "--mesh=data=2,fsdp=2", devices=2
     ) as (first, second):
