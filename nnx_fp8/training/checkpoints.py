@@ -16,8 +16,7 @@ from flax import nnx
 from nnx_fp8.errors import UserError
 from nnx_fp8.frozen import Frozen
 from nnx_fp8.hashing import flat_indices, scramble
-from nnx_fp8.layers.adapter import Adapter
-from nnx_fp8.layers.site import path_name
+from nnx_fp8.lora import adapters_in
 from nnx_fp8.scaling.meta import Fp8Meta
 from nnx_fp8.scaling.seeds import RoundingSeed
 from nnx_fp8.training import arrays, processes, storage
@@ -288,9 +287,8 @@ def _check_fit(
 
 
 def _alphas(model: nnx.Module) -> dict[str, float]:
-    """An adapter's alpha is no array, yet the same arrays compute something else without it."""
-    modules = nnx.iter_modules(model, graph=True)
-    return {path_name(path): x.alpha for path, x in modules if isinstance(x, Adapter)}
+    """Alpha scales an adapter's output but is not among its arrays, so it is stored apart."""
+    return {path: adapter.alpha for path, adapter in adapters_in(model).items()}
 
 
 def _check_alphas(folder: Path, ours: Mapping[str, float], theirs: Mapping[str, float]) -> None:
