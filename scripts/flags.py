@@ -126,6 +126,7 @@ class Flags:
         """The config of the preset, or of the `stored` model that the run starts from."""
         config: Any = self.build(cls, stored)
         run, optimizer = self.build(RunOptions), self.build(OptimizerConfig).optimizer
+        # A stored model may be bfloat16, and plain AdamW would round its small updates away.
         loses_small_updates = optimizer == "adamw" and not run.lora_rank
         if loses_small_updates and not run.init_optimizer and "param_dtype" not in self.given:
             config = dataclasses.replace(config, param_dtype="float32")

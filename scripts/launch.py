@@ -97,6 +97,7 @@ def adapt(
         card = source.card
     elif options.lora_rank:
         rank = options.lora_rank
+        # The source's alpha for each rank, so that adapters of this rank can be trained further.
         alphas = dict(source.card.adapters.values()) if isinstance(source, RunSource) else {}
         adapter = rank, options.lora_alpha or alphas.get(rank, rank)
         card = dataclasses.replace(

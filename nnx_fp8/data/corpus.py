@@ -299,7 +299,7 @@ def text_of(record: dict[str, Any], field: str) -> str:
 
 
 def _name_it(fields: Collection[str]) -> str:
-    """The remedy for a missing text field. One field alone is not what instruction data is for."""
+    """The remedy for a missing text field. Question-and-answer rows may be meant as chats."""
     if {"instruction", "question", "prompt", "input"}.isdisjoint(fields):
         return "Name it with `text_field`."
     return f"Name it with `text_field`, or to train on answers, rewrite the rows. {CHAT_FORMS}"

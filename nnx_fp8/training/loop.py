@@ -122,7 +122,7 @@ def train(
 def takes_one_pass(config: TrainConfig, loss_fn: LossFn, mesh: Mesh | None) -> bool:
     """A miss shows as a NaN, which an unknown loss might hide, as by an `argmax`."""
     if config.one_pass == "auto":
-        # Without layouts, the loop that redoes a step would hold a second copy of much state.
+        # On a mesh with jax 0.10, the loop that redoes a step would hold much of the state twice.
         pays = hardware.current().fp8 and (SHARDS_LAYOUTS or mesh is None or mesh.size == 1)
         return pays and getattr(loss_fn, "allows_one_pass", False)
     return config.one_pass == "always"
