@@ -1,4 +1,4 @@
-"""The arithmetic of attention: which keys a query sees, rotary positions, and the cache."""
+"""What a block's attention works with: the tokens' positions, rotary angles, and the cache."""
 
 import functools
 from typing import NamedTuple, Self
@@ -7,21 +7,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nnx_fp8 import hardware
-from nnx_fp8.models.config import GPTConfig
-from nnx_fp8.models.layers import dropout, logits_einsum
-from nnx_fp8.sharding import constrain, splits
+from nnx_fp8.models.config import GPTConfig, TransformerConfig
+from nnx_fp8.ops.attention import Mask, attention
 
 
 class Positions(NamedTuple):
     """Where a run of tokens lies in its sequences. A `batch` of 1 stands for all rows."""
 
-    start: int | jax.Array = 0
-    """The place of the first token in the cache: one for all rows, or `[batch]`."""
+    mask: Mask
     angles: jax.Array | None = None
     """Rotary angles, `[batch, tokens, head_size / 2]`."""
-    reach: jax.Array | None = None
-    """How many tokens each one sees, counting back from itself: `[batch, tokens]`. None: all."""
 
 
 class KVCache(NamedTuple):
@@ -39,80 +34,26 @@ class KVCache(NamedTuple):
 
 
 def attend(
+    config: TransformerConfig,
     qkv: tuple[jax.Array, ...],
-    positions: Positions,
+    mask: Mask,
     cache: KVCache | None,
-    *,
-    causal: bool,
-    scale: float,
-    rate: float,
     key: jax.Array | None,
 ) -> tuple[jax.Array, KVCache | None]:
-    """Attention on three of `[batch, tokens, heads, head_size]`, with dropout at `rate`."""
+    """Attention on three of `[batch, tokens, heads, head_size]`. A `key` turns dropout on."""
     q, k, v = qkv
-    if cache is None and not rate and positions.reach is None and _cudnn_fits(k):
-        return _attend_with_cudnn(q, k, v, causal, scale), None
-    q, k, v = (a.swapaxes(1, 2) for a in (q, k, v))
     if cache is not None:
-        k, v = cache = cache.write(k, v, positions.start)
-    batch, heads, tokens, size = q.shape
-    group = heads // k.shape[1]
-    # The queries that share a key head become more rows of one matmul.
-    rows = q.reshape(batch, k.shape[1], group * tokens, size)
-    scores = logits_einsum("bhqd,bhkd->bhqk", rows, k) * scale
-    if causal:
-        visible = jnp.tile(_visible(positions, tokens, k.shape[2]), (1, group, 1))
-        scores = jnp.where(visible[:, None], scores, -jnp.inf)
-    weights = dropout(jax.nn.softmax(scores).astype(v.dtype), rate, key)
-    return (weights @ v).reshape(q.shape).swapaxes(1, 2), cache
-
-
-def _visible(positions: Positions, queries: int, keys: int) -> jax.Array:
-    """Whether each query may see each key: `[batch or 1, queries, keys]`."""
-    own_place = jnp.reshape(positions.start, (-1, 1, 1)) + jnp.arange(queries)[None, :, None]
-    distance = own_place - jnp.arange(keys)[None, None]
-    if positions.reach is None:
-        return distance >= 0
-    return (distance >= 0) & (distance < positions.reach[..., None])
-
-
-def _cudnn_fits(keys: jax.Array) -> bool:
-    _, _, heads, head_size = keys.shape
-    return (
-        hardware.current().cudnn_attention
-        and keys.dtype == jnp.bfloat16
-        and head_size % 8 == 0
-        and head_size <= 128
-        and heads % splits("heads") == 0  # or JAX cannot partition it
+        assert mask.start is not None
+        cache = cache.write(k.swapaxes(1, 2), v.swapaxes(1, 2), mask.start)
+        k, v = (a.swapaxes(1, 2) for a in cache)
+    y = attention(
+        *(q, k, v, mask),
+        scale=(config.score_size or config.head_size) ** -0.5,
+        rate=0.0 if key is None else config.attention_dropout,
+        key=key,
+        implementation=config.attention,
     )
-
-
-def _attend_with_cudnn(
-    q: jax.Array, k: jax.Array, v: jax.Array, causal: bool, scale: float | None = None
-) -> jax.Array:
-    """Attention on `[batch, tokens, heads, head_size]`, which never holds all the scores.
-
-    JAX refuses the gradient for an odd number of tokens, such as a ViT's 197, so one is added. That
-    is done here and not to the model's input, so that no FP8 scale or dropout mask depends on it.
-    """
-    batch, tokens = q.shape[:2]
-    attend = functools.partial(
-        jax.nn.dot_product_attention, scale=scale, is_causal=causal, implementation="cudnn"
-    )
-    if tokens % 2 == 0:
-        return attend(q, k, v)
-
-    def lengths(count: int) -> jax.Array:
-        # JAX's partitioning would not split these along with the batch.
-        return constrain(jnp.full(batch, count, jnp.int32), "batch")
-
-    q, k, v = (jnp.pad(a, ((0, 0), (0, 1), (0, 0), (0, 0))) for a in (q, k, v))
-    if causal:  # The causal mask already hides the added key from every real query.
-        return attend(q, k, v)[:, :tokens]
-    y = attend(
-        q, k, v, query_seq_lengths=lengths(tokens + 1), key_value_seq_lengths=lengths(tokens)
-    )
-    return y[:, :tokens]
+    return y, cache
 
 
 def rotary_frequencies(config: GPTConfig, *, windowed: bool = False) -> np.ndarray:

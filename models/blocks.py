@@ -31,11 +31,8 @@ class Attention(nnx.Module):
     split of the columns gives each device whole heads.
     """
 
-    def __init__(
-        self, config: TransformerConfig, *, causal: bool, recipe: Recipe | None, rngs: nnx.Rngs
-    ):
+    def __init__(self, config: TransformerConfig, *, recipe: Recipe | None, rngs: nnx.Rngs):
         self.config = config
-        self.causal = causal
         common: dict[str, Any] = {"recipe": recipe, "dtype": jnp.dtype(config.dtype), "rngs": rngs}
         self.qkv = fp8.Fp8Linear(
             config.width,
@@ -68,15 +65,7 @@ class Attention(nnx.Module):
             q, k = self.q_norm(q), self.k_norm(k)
         if positions.angles is not None:
             q, k = rotate(q, positions.angles), rotate(k, positions.angles)
-        y, cache = attend(
-            (q, k, v),
-            positions,
-            cache,
-            causal=self.causal,
-            scale=(config.score_size or config.head_size) ** -0.5,
-            rate=0.0 if key is None else config.attention_dropout,
-            key=key,
-        )
+        y, cache = attend(config, (q, k, v), positions.mask, cache, key)
         return self.out(constrain(jax.lax.collapse(y, 2), "batch", None, "heads")), cache
 
     def _project(self, x: jax.Array) -> tuple[jax.Array, ...]:
@@ -119,12 +108,10 @@ class Block(nnx.Module):
     gradients. So JAX's plain `scan` and `checkpoint` can take it as a pytree.
     """
 
-    def __init__(
-        self, config: TransformerConfig, *, causal: bool, recipe: Recipe | None, rngs: nnx.Rngs
-    ):
+    def __init__(self, config: TransformerConfig, *, recipe: Recipe | None, rngs: nnx.Rngs):
         self.config = config
         self.norm = norm_layer(config, rngs)
-        self.attention = Attention(config, causal=causal, recipe=recipe, rngs=rngs)
+        self.attention = Attention(config, recipe=recipe, rngs=rngs)
         self.mlp: Any = (MixtureOfExperts if config.experts else _dense_mlp)(
             config, recipe=recipe, rngs=rngs
         )

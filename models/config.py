@@ -11,7 +11,7 @@ VOCAB_MULTIPLE = 64
 
 _EXPERT_FIELDS = ("experts_per_token", "expert_weights", "dense_layers", "dense_hidden")
 _TRAINING_FIELDS = {
-    *("dtype", "param_dtype", "plain_blocks", "scan_layers", "remat"),
+    *("dtype", "param_dtype", "plain_blocks", "scan_layers", "remat", "attention"),
     *("dropout", "attention_dropout", "init_std", "balance_weight"),
 }
 
@@ -84,8 +84,12 @@ class TransformerConfig:
     """How many of the last blocks are not quantized. None: none, but with nvfp4 15% of them."""
     scan_layers: bool = False
     """Stack the blocks and loop over them, so that compile time does not grow with depth."""
-    remat: Literal["none", "full", "save-fp8"] = "none"
-    """Recompute each block in the backward pass: never, wholly, or all but its FP8 operands."""
+    remat: Literal["none", "full", "save-fp8", "dots"] = "none"
+    """Recompute each block in the backward pass: never, wholly, all but its FP8 operands, or all
+    but the results of its matmuls and its attention. dots is the fastest that saves memory."""
+    attention: Literal["auto", "cudnn", "blockwise", "plain"] = "auto"
+    """plain holds every score, and the other two never do. auto: NVIDIA's fused cudnn where it can
+    serve, and otherwise blockwise, or plain for rows of a single block."""
 
     def __post_init__(self) -> None:
         for name in ("dtype", "param_dtype"):
@@ -357,6 +361,22 @@ GPT_PRESETS: dict[str, GPTConfig] = {
         width=4096,
         hidden=14336,
         rope_base=500_000.0,
+        dtype="bfloat16",
+        scan_layers=True,
+        remat="full",
+    ),
+    "qwen3-8b": dataclasses.replace(
+        _LLAMA,
+        vocab_size=151936,
+        context=4096,
+        layers=36,
+        heads=32,
+        kv_heads=8,
+        width=4096,
+        hidden=12288,
+        qk_norm=True,
+        norm_epsilon=1e-6,
+        rope_base=1_000_000.0,
         dtype="bfloat16",
         scan_layers=True,
         remat="full",

@@ -1,5 +1,6 @@
 """The language model: GPT-2, and by its options Llama, Qwen, Mistral and Gemma."""
 
+import dataclasses
 import os
 from typing import Any
 
@@ -16,6 +17,7 @@ from nnx_fp8.models.card import Card
 from nnx_fp8.models.config import GPTConfig
 from nnx_fp8.models.layers import cast_params, normal
 from nnx_fp8.models.transformer import Caches, Output, Transformer
+from nnx_fp8.ops.attention import Mask, Window
 from nnx_fp8.recipes import Recipe, RecipeLike, resolve
 from nnx_fp8.scaling.records import allow_one_pass
 from nnx_fp8.sharding import annotate, constrain, splits
@@ -45,7 +47,7 @@ class GPT(nnx.Module):
         self.tokens = table(config.padded_vocab_size, "vocab")
         self.positions = table(config.longest, None) if config.positions == "learned" else None
         self.head = None if config.tie_head else table(config.padded_vocab_size, "vocab")
-        self.transformer = Transformer(config, causal=True, recipe=resolve(recipe), rngs=rngs)
+        self.transformer = Transformer(config, recipe=resolve(recipe), rngs=rngs)
         cast_params(self, config.param_dtype)
 
     @classmethod
@@ -129,24 +131,24 @@ class GPT(nnx.Module):
             x *= config.width**0.5
         if self.positions is not None:
             x += self.positions(indices)
-        # Without a limit to what a token sees, cuDNN's attention can serve.
-        window_matters = any(config.windowed) and (
-            caches is not None or ids.shape[1] > (config.window or 0)
+        mask = Mask(
+            reach=None if positions is None else indices + 1,
+            start=None if caches is None else start,
         )
-        limited = positions is not None or window_matters
-        kinds = {w: self._positions(indices, start, w, limited) for w in set(config.windowed)}
+        kinds = {w: self._positions(indices, mask, w) for w in set(config.windowed)}
         return self.transformer(x, [kinds[windowed] for windowed in config.windowed], caches)
 
-    def _positions(
-        self, indices: jax.Array, start: int | jax.Array, windowed: bool, limited: bool
-    ) -> Positions:
-        angles, reach = None, indices + 1
+    def _positions(self, indices: jax.Array, mask: Mask, windowed: bool) -> Positions:
+        """Those of the blocks that have the window, or of those that do not."""
+        config, angles = self.config, None
         if self.positions is None:
-            frequencies = rotary_frequencies(self.config, windowed=windowed)
+            frequencies = rotary_frequencies(config, windowed=windowed)
             angles = indices[..., None].astype(jnp.float32) * frequencies[None, None]
-        if windowed and self.config.window:
-            reach = jnp.minimum(reach, self.config.window)
-        return Positions(start, angles, reach if limited else None)
+        # Scanned blocks are one program, in which only a flag can tell the two kinds apart.
+        share = sum(config.windowed) / config.layers if config.scan_layers else float(windowed)
+        if config.window and share and (mask.start is not None or indices.shape[1] > config.window):
+            mask = dataclasses.replace(mask, window=Window(config.window, share, windowed))
+        return Positions(mask, angles)
 
     def _look_up(self, ids: jax.Array) -> jax.Array:
         # In float32, since a bfloat16 sum of a frequent token's gradients would lose most of them.

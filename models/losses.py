@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from nnx_fp8.errors import UserError
-from nnx_fp8.models.layers import logits_einsum
-from nnx_fp8.sharding import constrain
+from nnx_fp8.ops.logits import logits_einsum
+from nnx_fp8.sharding import constrain, splits
 
 Batch = Mapping[str, jax.typing.ArrayLike]
 
@@ -96,17 +96,27 @@ def _chunked_forward(
 
     The loss is a scalar, so the backward pass has only to scale these.
     """
-    loss_and_grads = jax.value_and_grad(_loss, argnums=(1, 2, 4))
     gathered = _gathered(table, features)
+    # Each device sums the table's gradient over its own rows, and these sums cross the links once.
+    parts = math.gcd(splits("batch"), features.shape[1])
 
-    def step(table_grad: jax.Array, chunk: tuple) -> tuple[jax.Array, tuple]:
-        loss, grads = loss_and_grads(vocab_size, chunk[0], gathered, *chunk[1:])
-        table_grad += constrain(grads[1], "vocab", "embed").astype(jnp.float32)
-        return table_grad, (loss, grads[0], grads[2])
+    def by_device(x: jax.Array) -> jax.Array:
+        return x.reshape(parts, -1, x.shape[-1])
 
-    zeros = jnp.zeros_like(table, jnp.float32)  # A bfloat16 sum would lose the later chunks.
-    table_grad, outputs = jax.lax.scan(step, zeros, (features, targets, mask))
-    losses, features_grad, mask_grad = outputs
+    def step(sums: jax.Array, chunk: tuple) -> tuple[jax.Array, tuple]:
+        features, targets, mask = chunk
+        logits = token_logits(features, gathered, vocab_size)
+        loss, (grad, mask_grad) = jax.value_and_grad(cross_entropy, (0, 2))(logits, targets, mask)
+        grad = grad.astype(features.dtype)
+        sums += logits_einsum("ptv,ptd->pvd", by_device(grad), by_device(features))
+        features_grad = jnp.einsum("btv,vd->btd", grad, gathered)
+        return constrain(sums, "batch", "vocab", None), (loss, features_grad, mask_grad)
+
+    # A bfloat16 sum would lose the later chunks.
+    zeros = jnp.zeros_like(table, jnp.float32, shape=(parts, *table.shape))
+    sums, (losses, features_grad, mask_grad) = jax.lax.scan(step, zeros, (features, targets, mask))
+    sent = sums if parts == 1 else sums.astype(features.dtype)
+    table_grad = constrain(jax.lax.reduce_sum(sent, (0,)), "vocab", "embed")
     return losses.sum(), (features_grad, table_grad.astype(table.dtype), None, mask_grad)
 
 

@@ -10,17 +10,25 @@ from flax import nnx
 
 from nnx_fp8.conversion import convert
 from nnx_fp8.layers.site import sites_in
-from nnx_fp8.matmul import SAVE_FP8
+from nnx_fp8.matmul import SAVE_FP8, SAVE_PRODUCTS
 from nnx_fp8.models.attention import KVCache, Positions
 from nnx_fp8.models.blocks import Block
 from nnx_fp8.models.config import TransformerConfig
 from nnx_fp8.models.layers import dropout, norm_layer, split_key
+from nnx_fp8.ops import attention
 from nnx_fp8.recipes import Recipe
 from nnx_fp8.scaling import max_dtype
 from nnx_fp8.sharding import constrain
 
 # One cache for each block: in a list, or stacked where the blocks are.
 Caches = list[KVCache] | KVCache
+
+# What each setting of `remat` keeps for the backward pass, beside a block's input.
+_KEPT = {
+    "full": None,
+    "save-fp8": SAVE_FP8,
+    "dots": jax.checkpoint_policies.save_from_both_policies(SAVE_PRODUCTS, attention.is_result),
+}
 
 
 def plain_blocks(config: TransformerConfig, recipe: Recipe | None) -> int:
@@ -43,12 +51,10 @@ class Transformer(nnx.Module):
     Scanned or unrolled, the same seed gives the same weights and the same dropout masks.
     """
 
-    def __init__(
-        self, config: TransformerConfig, *, causal: bool, recipe: Recipe | None, rngs: nnx.Rngs
-    ):
+    def __init__(self, config: TransformerConfig, *, recipe: Recipe | None, rngs: nnx.Rngs):
         def stack_of(kind: TransformerConfig) -> Block:
             def block(key: jax.Array) -> Block:
-                return Block(kind, causal=causal, recipe=recipe, rngs=nnx.Rngs(key))
+                return Block(kind, recipe=recipe, rngs=nnx.Rngs(key))
 
             return jax.vmap(block)(keys)
 
@@ -151,6 +157,6 @@ class Transformer(nnx.Module):
 
         if self.config.remat == "none":
             return call
-        policy = SAVE_FP8 if self.config.remat == "save-fp8" else None
+        policy = _KEPT[self.config.remat]
         # A loop already keeps XLA from merging the recomputation with the forward pass.
         return jax.checkpoint(call, policy=policy, prevent_cse=not self.config.scan_layers)

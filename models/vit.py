@@ -16,9 +16,12 @@ from nnx_fp8.models.card import Card
 from nnx_fp8.models.config import ViTConfig
 from nnx_fp8.models.layers import Projection, cast_params, normal
 from nnx_fp8.models.transformer import Transformer
+from nnx_fp8.ops.attention import Mask
 from nnx_fp8.recipes import Recipe, RecipeLike, resolve
 from nnx_fp8.scaling.records import allow_one_pass
 from nnx_fp8.sharding import annotate, constrain
+
+_ALL_SEE_ALL = Positions(Mask(causal=False))
 
 
 class ViT(nnx.Module):
@@ -42,7 +45,7 @@ class ViT(nnx.Module):
         self.positions = nnx.Param(
             normal(config.init_std)(rngs.params(), (1 + config.patches, config.width))
         )
-        self.transformer = Transformer(config, causal=False, recipe=resolve(recipe), rngs=rngs)
+        self.transformer = Transformer(config, recipe=resolve(recipe), rngs=rngs)
         self.head = Projection(config.width, config.classes, std=config.init_std, rngs=rngs)
         annotate(self.patches.kernel, None, "embed")
         annotate(self.head.kernel, "embed", None)
@@ -91,7 +94,7 @@ class ViT(nnx.Module):
             self.class_token[...].astype(jnp.float32), (len(x), 1, self.config.width)
         )
         x = jnp.concatenate([class_token, x.astype(jnp.float32)], axis=1)
-        output = self.transformer(x + self.positions[...][None].astype(x.dtype), Positions())
+        output = self.transformer(x + self.positions[...][None].astype(x.dtype), _ALL_SEE_ALL)
         # Or the gradient would take the layout of the head's kernel, and be gathered whole.
         features = constrain(output.features[:, 0].astype(jnp.float32), "batch", None)
         return self.head(features), output.balance_loss

@@ -36,6 +36,12 @@ from nnx_fp8.sharding import constrain, splits
 _SAVED = "fp8_operand"
 SAVE_FP8 = jax.checkpoint_policies.save_only_these_names(_SAVED)
 """A `jax.checkpoint` policy that keeps each matmul's FP8 input and recomputes the rest."""
+_PRODUCT = "fp8_product"
+SAVE_PRODUCTS = jax.checkpoint_policies.save_from_both_policies(
+    jax.checkpoint_policies.save_only_these_names(_PRODUCT),
+    jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
+)
+"""A `jax.checkpoint` policy that keeps the result of each layer's matmul, FP8 or plain."""
 CAST_KERNEL = "fp8_kernel"
 """The `checkpoint_name` of a kernel that has been cast."""
 
@@ -222,6 +228,7 @@ def _forward(
     matmul, x, w = constants
 
     y = matmul.product("forward", x.along_rows, w.along_columns, matmul.dtype)
+    y = checkpoint_name(y, _PRODUCT)
 
     saved = matmul, x.along_columns, w.along_rows, x.amax, w.amax, histories
     if gate is None:

@@ -2,15 +2,12 @@
 
 import math
 
-import jax
 import numpy as np
 import pytest
 from flax import nnx
 from zoo import GPT2, LLAMA, MOE, VIT, logits_of, random_batch, random_model, replace, weights_of
 
-from nnx_fp8 import UserError, hardware
-from nnx_fp8.models.attention import Positions
-from nnx_fp8.sharding import make_mesh, using
+from nnx_fp8 import UserError
 
 ACTIVATIONS = {
     "gelu": lambda x: x / 2 * (1 + np.vectorize(math.erf)(x / 2**0.5)),
@@ -150,57 +147,6 @@ def test_bfloat16_stays_near_float32():
     logits, expected = logits_of(model, ids), np.array([Oracle(model).gpt(row) for row in ids])
     assert logits.dtype == np.float32
     assert 1e-4 < np.linalg.norm(logits - expected) / np.linalg.norm(expected) < 0.03
-
-
-@pytest.mark.parametrize(
-    ("config", "tokens"),
-    [(LLAMA, 16), (replace(LLAMA, context=3), 4), (VIT, 6)],
-    ids=["even", "odd and causal", "odd, like ViT-B/16's 197"],
-)
-def test_cudnn_is_asked_for_the_same_attention(config, tokens, monkeypatch):
-    """XLA's implementation of the same JAX function stands in for it."""
-    model = random_model(replace(config, dtype="bfloat16", layers=1))
-    layer, stock, asked = model.transformer.blocks[0].attention, jax.nn.dot_product_attention, []
-    length = config.patches + 1 if config is VIT else config.context
-    x, dy = np.random.default_rng(0).normal(size=(2, 4, length, config.width))
-
-    def attention(*qkv, implementation, **options):
-        asked.append((implementation, qkv[0].shape[1]))
-        return stock(*(x.astype(np.float32) for x in qkv), **options).astype(qkv[0].dtype)
-
-    def output_and_gradient():
-        y, pull_back = jax.vjp(lambda x: layer(x, Positions(), None, None)[0], x)
-        return y.astype(np.float32), *pull_back(dy.astype(y.dtype))
-
-    expected = jax.jit(lambda: output_and_gradient())()
-    monkeypatch.setattr(hardware.Hardware, "cudnn_attention", True)
-    monkeypatch.setattr(jax.nn, "dot_product_attention", attention)
-    results = jax.jit(lambda: output_and_gradient())()
-    assert asked == [("cudnn", tokens)]
-    for ours, theirs in zip(results, expected, strict=True):
-        assert np.linalg.norm(ours - theirs) / np.linalg.norm(theirs) < 0.015
-
-
-@pytest.mark.parametrize(
-    ("config", "mesh", "fused"),
-    [
-        (replace(LLAMA, scan_layers=True, remat="full"), "tensor=2", True),
-        (LLAMA, "tensor=4", False),  # more devices than key heads
-        (replace(GPT2, context=15), None, True),
-        (replace(VIT, image_size=12), None, True),  # 9 patches and the class token
-        (VIT, "data=2,tensor=2", True),  # an odd count, like ViT-B/16's 197
-    ],
-)
-def test_jax_accepts_the_gradient_that_cudnn_is_asked_for(config, mesh, fused, monkeypatch):
-    """JAX checks cuDNN's limits as it traces, which needs only the library's version."""
-    version = "jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version"
-    monkeypatch.setattr(version, lambda: 91500)
-    monkeypatch.setattr(hardware.Hardware, "cudnn_attention", True)
-    mesh = make_mesh(mesh, jax.devices("cpu"))
-    model = random_model(replace(config, dtype="bfloat16", layers=1), mesh=mesh)
-    with using(mesh):
-        program = jax.make_jaxpr(jax.grad(lambda m: m.loss(random_batch(config))))(model)
-    assert ("dot_product_attention_bwd" in str(program)) == fused
 
 
 @pytest.mark.parametrize("bad", [-1, GPT2.vocab_size])

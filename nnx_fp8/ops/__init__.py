@@ -1,0 +1,1 @@
+"""Operations on arrays that layers and models are built from. They hold no state."""

@@ -1,0 +1,121 @@
+"""Which implementation an attention call gets, and why."""
+
+import math
+from typing import NamedTuple, Self
+
+from jax.sharding import AbstractMesh
+
+from nnx_fp8.errors import UserError, warn_once
+from nnx_fp8.hardware import Hardware
+from nnx_fp8.ops.attention import cudnn, fused
+from nnx_fp8.sharding import LOGICAL_AXES
+
+
+class Call(NamedTuple):
+    """The sizes and the kind of one attention call."""
+
+    rows: int
+    tokens: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    dtype: str
+    causal: bool = True
+    packed: bool = False
+    windowed: bool = False
+    dropout: bool = False
+    cached: bool = False
+
+    def mesh_axes(self, mesh: AbstractMesh) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        """The axes that share out the rows, and those that share out the heads."""
+        row_axes: tuple[str, ...] = ()
+        head_axes: tuple[str, ...] = ()
+        for axis in mesh.auto_axes:
+            if axis in LOGICAL_AXES["heads"]:
+                head_axes += (axis,) * (self.heads % _size(mesh, (*head_axes, axis)) == 0)
+            else:
+                row_axes += (axis,) * (self.rows % _size(mesh, (*row_axes, axis)) == 0)
+        return row_axes, head_axes
+
+    def on_one_device(self, mesh: AbstractMesh) -> Self:
+        """One device's share. It has a copy of any key head that it shares with another."""
+        row_parts, head_parts = (_size(mesh, axes) for axes in self.mesh_axes(mesh))
+        return self._replace(
+            rows=self.rows // row_parts,
+            heads=self.heads // head_parts,
+            kv_heads=math.lcm(self.kv_heads, head_parts) // head_parts,
+        )
+
+
+def _size(mesh: AbstractMesh, axes: tuple[str, ...]) -> int:
+    return math.prod(mesh.shape[axis] for axis in axes)
+
+
+class Choice(NamedTuple):
+    name: str
+    reason: str
+
+    def describe(self) -> str:
+        return f"Attention: {self.name}, {self.reason}."
+
+
+def block_size(device: Hardware) -> int:
+    """Tokens in a block. A CPU's must fit its cache, and a GPU's must be worth their launches."""
+    return 256 if device.platform == "cpu" else 1024
+
+
+def choose(wanted: str, call: Call, device: Hardware) -> Choice:
+    """The implementation for a setting of "auto", "cudnn", "blockwise" or "plain".
+
+    `call` is one device's share. A cache is never cuDNN's, so there "cudnn" means "auto".
+    """
+    if wanted in ("blockwise", "plain"):
+        return Choice(wanted, "as asked")
+    refusal = _refusal(call, device)
+    fault = None if refusal or not device.attached else _fault(call)
+    if not (refusal or fault):
+        return Choice("cudnn", "as asked" if wanted == "cudnn" else "NVIDIA's fused kernel")
+    if wanted == "cudnn" and not call.cached:
+        raise UserError(
+            f"cuDNN's attention cannot serve, since {refusal or fault}. Set attention to auto or "
+            "blockwise."
+        )
+    reason = f"cuDNN's cannot serve: {refusal or fault}"
+    if fault:
+        warn_once(f"A slower attention is used, with the right results, since {reason}.")
+    if call.tokens <= block_size(device):
+        return Choice("plain", f"since a row is a single block and {reason}")
+    return Choice("blockwise", f"since {reason}")
+
+
+def _refusal(call: Call, device: Hardware) -> str | None:
+    """The first of cuDNN's limits that the call is beyond, if any."""
+    if device.platform != "cuda":
+        return "this is no NVIDIA GPU"
+    generation = int(device.name.removeprefix("sm_"))
+    largest_head = 256 if generation == 90 else 128
+    values = call.rows * (call.tokens + 1) * call.heads * call.head_size
+    limits = {
+        "it needs an Ampere GPU or later": generation < 80,
+        "the GPU is not here": not (device.attached or cudnn.standing_in.value),
+        "it takes no cache": call.cached,
+        f"it needs bfloat16, not {call.dtype}": call.dtype != "bfloat16",
+        "the attention weights have dropout": call.dropout,
+        f"it needs a head size that is a multiple of 8, up to {largest_head}": (
+            call.head_size % 8 or call.head_size > largest_head
+        ),
+        "packed rows need a Hopper GPU or later": call.packed and generation < 90,
+        "a device's packed rows overflow its 32-bit offsets": call.packed and values >= 2**31,
+    }
+    return next((limit for limit, is_beyond in limits.items() if is_beyond), None)
+
+
+def _fault(call: Call) -> str | None:
+    return fused.fault(
+        group=call.heads // call.kv_heads,
+        head_size=call.head_size,
+        causal=call.causal,
+        packed=call.packed,
+        windowed=call.windowed,
+        odd=bool(call.tokens % 2),
+    )

@@ -1,0 +1,98 @@
+"""cuDNN's attention for any mask, and the check that it passes on a GPU before a model uses it."""
+
+import concurrent.futures
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from nnx_fp8.ops.attention import blockwise, cudnn, plain
+from nnx_fp8.ops.attention.masks import Mask, Window
+from nnx_fp8.ops.hints import expected_runs
+
+# Rounding to bfloat16 leaves about 45 dB. One key too many in a window of 24 leaves under 20.
+MIN_AGREEMENT_DB = 30.0
+_CHECKED_TOKENS, _CHECKED_WINDOW = 192, 24
+
+
+def attention(
+    q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, scale: float, *, block: int
+) -> jax.Array:
+    """As `plain.attention`. Rows with more documents than cuDNN is built for go blockwise."""
+    if mask.reach is None:
+        whole = functools.partial(cudnn.attention, q, k, v, causal=mask.causal, scale=scale)
+        return _by_window(whole, mask.window)
+    first, _ = Mask(reach=mask.reach).bounds(q.shape[1], k.shape[1])
+    rows = cudnn.documents(jnp.broadcast_to(first, q.shape[:2]))
+    packed = functools.partial(cudnn.packed_attention, q, k, v, rows, scale=scale)
+    return _either(
+        rows.fit,
+        lambda: _by_window(packed, mask.window),
+        lambda: blockwise.attention(q, k, v, mask, scale, block=block),
+        share=1,
+    )
+
+
+def _by_window(attend: Callable[..., jax.Array], window: Window | None) -> jax.Array:
+    """A kernel is built for one window, so a loop over layers of two kinds needs two kernels."""
+    if window is None or window.share == 1:
+        return attend(window=window and window.size)
+    return _either(
+        window.applies,
+        lambda: attend(window=window.size),
+        lambda: attend(window=None),
+        share=window.share,
+    )
+
+
+def _either(condition: Any, usual: Callable, other: Callable, *, share: float) -> jax.Array:
+    """`lax.cond`, which tells the cost model that this share of the calls take the usual branch."""
+
+    def branch(function: Callable, runs: float) -> jax.Array:
+        with expected_runs(runs):
+            return function()
+
+    return lax.cond(condition, lambda: branch(usual, share), lambda: branch(other, 1 - share))
+
+
+@functools.cache
+def fault(
+    *, group: int, head_size: int, causal: bool, packed: bool, windowed: bool, odd: bool
+) -> str | None:
+    """What is wrong with this kind of call on the default GPU. None if it agrees with `plain`."""
+    tokens, device = _CHECKED_TOKENS + odd, jax.config.jax_default_device
+    rng = np.random.default_rng(0)
+    q, dy = rng.standard_normal((2, 2, tokens, 2 * group, head_size), np.float32)
+    k, v = rng.standard_normal((2, 2, tokens, 2, head_size), np.float32)
+    # One row has three documents. The other has one, and then padding.
+    positions = np.array([np.r_[:7, :120, : tokens - 127], np.r_[:150, [0] * (tokens - 150)]])
+
+    def results(attend: Callable, dtype: Any) -> list[np.ndarray]:
+        def both_passes(*arrays: jax.Array) -> tuple:
+            reach = jnp.asarray(positions + 1) if packed else None
+            mask = Mask(causal, reach, Window(_CHECKED_WINDOW) if windowed else None)
+            *qkv, dy = (a.astype(dtype) for a in arrays)
+            y, pull_back = jax.vjp(lambda *qkv: attend(*qkv, mask, head_size**-0.5), *qkv)
+            return y, *pull_back(dy)
+
+        with jax.default_device(device):
+            arrays = (jnp.asarray(a, jnp.bfloat16) for a in (q, k, v, dy))
+            return [np.asarray(a).astype(np.float64) for a in jax.jit(both_passes)(*arrays)]
+
+    def compare() -> str | None:
+        try:
+            ours = results(functools.partial(attention, block=tokens), jnp.bfloat16)
+        except (RuntimeError, ValueError) as error:
+            return f"it fails here ({str(error).strip().splitlines()[0][:200]})"
+        pairs = zip(ours, results(plain.attention, jnp.float32), strict=True)
+        db = 10 * np.log10(np.min([np.sum(b**2) / np.sum((a - b) ** 2) for a, b in pairs]))
+        agrees = db >= MIN_AGREEMENT_DB
+        return None if agrees else f"it disagrees with plain attention here ({db:.0f} dB)"
+
+    # The caller is being traced, perhaps under a mesh. A new thread has neither context.
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        return pool.submit(compare).result()
