@@ -141,14 +141,18 @@ def create(factory: Callable[..., T], *args: Any, mesh: Mesh | None) -> T:
         return nnx.merge(*jax.jit(build)(state))
 
 
-def abstract(factory: Callable[[], T], mesh: Mesh | None) -> T:
+def abstract(factory: Callable[..., T], mesh: Mesh | None, *args: Any) -> T:
     """As `create`, with sharded shapes in place of arrays: enough to compile a step."""
+    graphdef, state = nnx.split(args, graph=True)
+
+    def build(state: nnx.State) -> tuple[nnx.GraphDef, nnx.State]:
+        return nnx.split(factory(*nnx.merge(graphdef, state)), graph=True)
 
     def describe(x: Any, sharding: Sharding) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
 
-    graphdef, state = jax.eval_shape(lambda: nnx.split(factory(), graph=True))
-    return nnx.merge(graphdef, state if mesh is None else _map_arrays(describe, state, mesh))
+    graphdef_out, out = jax.eval_shape(build, state)
+    return nnx.merge(graphdef_out, out if mesh is None else _map_arrays(describe, out, mesh))
 
 
 def place(node: Any, mesh: Mesh | None) -> None:

@@ -20,6 +20,9 @@ Suite = Literal[
     "mlp",
     "gpt",
     "vit",
+    "long",
+    "jobs",
+    "attention",
     "kernels",
     "eager",
     "loop",
@@ -33,7 +36,7 @@ Suite = Literal[
 def benchmark(
     suites: tuple[Suite, ...] = ("step", "linear", "mlp", "gpt", "vit"),
     recipes: tuple[str, ...] = (),
-    target: Literal["a100", "l40s", "h100", "h200", "b200"] | None = None,
+    target: str | None = None,
     shapes: tuple[str, ...] = (),
     peers: bool = True,
     seconds: float = 5.0,
@@ -43,17 +46,20 @@ def benchmark(
     paths: tuple[Literal["triton", "cublas"], ...] = ("triton", "cublas"),
     heaviest: int = 4,
     reuse_memory: bool = True,
+    jobs: tuple[str, ...] = (),
 ) -> None:
     """Prints tables, and writes them to --out as JSON and as a plot.
 
     Args:
         suites: step times the trainer's step on a Llama, beside the baseline, Flax and Qwix. So do
             gpt and vit for those models, and linear and mlp for one layer and one block.
+            long times a few layers of two 8B jobs on long rows, and attention each attention.
+            jobs dry-runs those jobs and others whole, and needs --target.
             kernels times each Hopper kernel alone, and needs --kernels.
             eager, loop and depth time overheads. With --target, kept gives the bytes saved for
             the backward pass, and llama the memory of 8 GPUs. accuracy gives each recipe's error.
         recipes: By default those that the GPU runs natively, or else all.
-        target: Compile for this GPU instead of running. Times are then modelled.
+        target: Compile for this GPU instead of running, as for --dry-run. Times are then modelled.
         shapes: For the linear suite, as ROWSxINxOUT, from small to large.
         peers: Include Flax, and Qwix and PyTorch where they are installed.
         seconds: How long to time each workload.
@@ -64,15 +70,22 @@ def benchmark(
         heaviest: With --target, how many of the step's kernels to list for each contender.
         reuse_memory: On a CPU, keep freed memory as the training scripts do. A program of your own
             runs without this.
+        jobs: For the jobs suite, the names of the rows to give. By default, all.
     """
     import jax
 
     from nnx_fp8 import hardware
+    from nnx_fp8.diagnostics.compiled.gpus import GPUS
     from nnx_fp8.diagnostics.selfcheck import keep_the_cpu
     from nnx_fp8.scripts.allocator import reuse_freed_memory
     from nnx_fp8.scripts.benchmarking import report
     from nnx_fp8.scripts.benchmarking import suites as runner
+    from nnx_fp8.scripts.benchmarking.jobs import JOBS
 
+    if target and target not in GPUS:
+        raise UserError(f"Cannot compile for {target!r}. Choose one of: {', '.join(GPUS)}.")
+    if unknown := set(jobs) - JOBS.keys():
+        raise UserError(f"There is no job {min(unknown)!r}. Choose from: {'; '.join(JOBS)}.")
     keep_the_cpu()
     if reuse_memory:
         reuse_freed_memory()  # for all contenders alike
@@ -113,6 +126,7 @@ def benchmark(
                 kernels=kernels,
                 paths=paths,
                 heaviest=heaviest,
+                job_names=jobs,
             ):
                 print("", report.table(table), sep="\n", flush=True)
                 rows += [{"suite": suite, **row} for row in table]

@@ -6,7 +6,7 @@ import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin
+from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
 
 import tyro
 
@@ -26,9 +26,12 @@ from nnx_fp8.scripts.flags import (
 from nnx_fp8.scripts.presets import LORA_TUNING
 from nnx_fp8.training.config import OptimizerConfig, TrainConfig
 
+if TYPE_CHECKING:
+    from nnx_fp8.scripts.common.job import Job
+
 
 def run_training(
-    function: Callable[[Flags], object],
+    make_job: "Callable[[Flags], Job]",
     argv: Sequence[str] | None,
     description: str | None,
     *,
@@ -37,8 +40,12 @@ def run_training(
     schedules: Mapping[str, Mapping[str, Any]],
     fine_tuning: Mapping[str, Any],
     out: str,
+    run: "Callable[[Job], object]" = lambda job: job.train(),
 ) -> None:
-    """Calls a training script's `function` with its flags. `data` is the options of its Task."""
+    """Makes a script's job from its flags, and calls `run` on it or else dry-runs it.
+
+    `data` is the options of its Task.
+    """
 
     def preset(name: str) -> dict[str, Any]:
         return {"out": out, **vars(models[name]), **schedules[name]}
@@ -76,11 +83,11 @@ def run_training(
 
         with cached_compiles(flags.build(Cluster)), use_kernels(flags.build(RunOptions).kernels):
             if flags.build(RunOptions).dry_run:
-                from nnx_fp8.scripts.dry_run import dry_run
+                from nnx_fp8.scripts.common.dry_run import dry_run
 
-                dry_run(flags, type(models[DEFAULT_PRESET]))
+                dry_run(make_job, flags)
             else:
-                function(flags)
+                run(make_job(flags))
 
 
 def _override(

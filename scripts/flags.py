@@ -61,8 +61,10 @@ class RunOptions:
     """Compile a step, and say whether it fits and how fast it should be. Reads no data, and writes
     no run."""
     target: str | None = None
-    """The GPU that --dry-run compiles for, which need not be here: h100, h200, b200, l40s or a100.
-    None: this machine's device."""
+    """The GPU that --dry-run compiles for, which need not be here: h100, h200, b200, a100,
+    a100-40gb, l40s, l4, rtx4090 or rtx5090. None: this machine's device."""
+    json: bool = False
+    """Print --dry-run's figures as one JSON object, and its words on standard error."""
 
     def __post_init__(self) -> None:
         if self.batch_size < 1:
@@ -78,6 +80,8 @@ class RunOptions:
             raise UserError(f"{given} is for training adapters: add --lora-rank, such as 16.")
         if self.target and not self.dry_run:
             raise UserError("--target names a GPU to compile for, not to train on: add --dry-run.")
+        if self.json and not self.dry_run:
+            raise UserError("--json prints the figures of a dry run: add --dry-run.")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,7 +110,7 @@ def _names(*classes: Any) -> list[str]:
 
 
 # These belong to one launch: from a config file, they would pause or misjoin the next one.
-_NOT_WRITTEN = ("config", "stop_at", "dry_run", "target", "profile", *_names(Cluster))
+_NOT_WRITTEN = ("config", "stop_at", "dry_run", "target", "json", "profile", *_names(Cluster))
 RECIPE_FIELDS = frozenset(_names(*RECIPES.values()))
 
 
@@ -148,6 +152,11 @@ class Flags:
                 "Drop it, or change the recipe."
             )
         return self.build(RECIPES[name]) if name in RECIPES else None
+
+    def in_bf16(self) -> "Flags":
+        """The same job without FP8."""
+        given = {name: value for name, value in self.given.items() if name not in RECIPE_FIELDS}
+        return Flags(given | {"recipe": "none", "dtype": "bfloat16"}, self.defaults)
 
     def check(self) -> None:
         """Reports at once the mistakes that can be seen without the data or a device."""

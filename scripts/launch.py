@@ -1,10 +1,12 @@
 """What the flags that both training scripts share do: --init-from, --exclude and their kin."""
 
 import dataclasses
+import math
+import re
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 from flax import nnx
@@ -13,21 +15,26 @@ from jax.sharding import Mesh
 from nnx_fp8 import hardware
 from nnx_fp8.conversion import convert, matmul_layers
 from nnx_fp8.data.tasks import Task
+from nnx_fp8.diagnostics import offline
+from nnx_fp8.diagnostics.compiled.gpus import GPUS_IN_A_MACHINE
 from nnx_fp8.errors import UserError
 from nnx_fp8.frozen import Compressed, Frozen
 from nnx_fp8.models.card import Card
-from nnx_fp8.models.config import GPTConfig, TransformerConfig
+from nnx_fp8.models.config import TransformerConfig
 from nnx_fp8.models.loading import RunSource, Source, open_source, storage_casts
 from nnx_fp8.models.transformer import plain_blocks
 from nnx_fp8.models.weights import BLOCKS, Model, clear_weights
+from nnx_fp8.scripts import devices
 from nnx_fp8.scripts.flags import Flags, RunOptions
-from nnx_fp8.sharding import mesh_of
+from nnx_fp8.sharding import make_mesh, mesh_of, parse_mesh, using
 from nnx_fp8.training import restore
 from nnx_fp8.training.batches import Dataset, data_shard
 from nnx_fp8.training.config import OptimizerConfig, TrainConfig
 from nnx_fp8.training.optimizer import restart_schedule, schedule
 from nnx_fp8.training.processes import say
 from nnx_fp8.training.run import Settings, StoredRun
+
+Config = TypeVar("Config", bound=TransformerConfig)
 
 # These decide the result, so a resumed run must have them as they were.
 _FIXED = (
@@ -39,6 +46,38 @@ _READ_OTHERWISE = (
     "held-out splits inside --data, for example, and on a table's header. The lines above say what "
     "is read now. Only that version can continue on the data as it read it."
 )
+
+
+def find_mesh(flags: Flags) -> Mesh | None:
+    """The job's devices. For a --target they are absent, and a size of -1 fills whole machines."""
+    options, spec = flags.build(RunOptions), flags.build(TrainConfig).mesh
+    if not options.dry_run:
+        return devices.find_mesh(flags)
+    absent = None
+    if options.target:
+        spec = spec or "data=1"
+        named = math.prod(map(int, re.findall(r"=\s*(\d+)", spec)))
+        count = math.lcm(named, GPUS_IN_A_MACHINE) if "-1" in spec else named
+        parse_mesh(spec, count)  # For its errors, before any device is made.
+        absent = offline.gpu_devices(options.target, count)
+    mesh = make_mesh(spec, absent)
+    devices.check_batch_size(flags, mesh)
+    return mesh
+
+
+def architecture(flags: Flags, kind: type[Config], source: Source | None) -> Config:
+    """The config of --preset or --init-from, under the flags.
+
+    Without --dtype, a run of ours keeps its own, and on an accelerator any other model is bfloat16.
+    """
+    config = flags.architecture(kind, source.config if source else None)
+    if "dtype" in flags.given or isinstance(source, RunSource):
+        return config
+    if stored := _stored_run(flags):
+        own = stored.state["settings"].get("dtype", config.dtype)
+        return dataclasses.replace(config, dtype=own)
+    accelerated = flags.build(RunOptions).target or jax.default_backend() != "cpu"
+    return dataclasses.replace(config, dtype="bfloat16") if accelerated else config
 
 
 def open_init_from(flags: Flags, kind: type[TransformerConfig]) -> Source | None:
@@ -61,13 +100,19 @@ def batches(flags: Flags, task: Task, mesh: Mesh | None) -> tuple[Dataset, Datas
     training = task.batches(options.batch_size, seed=options.seed, shard=shard)
     # Evaluation must fit in the memory that one microbatch needs.
     microbatch_size = options.batch_size // flags.build(TrainConfig).microbatches
-    held_out = task.held_out(microbatch_size, shard=shard)
-    say("\n".join(task.summary))
-    return training, held_out
+    return training, task.held_out(microbatch_size, shard=shard)
 
 
-def fixed_settings(flags: Flags, task: Task, architecture: TransformerConfig) -> Mapping[str, Any]:
-    """What may not change on a resume. A change is refused here, before a model is built."""
+def check(flags: Flags, task: Task, architecture: TransformerConfig, mesh: Mesh | None) -> None:
+    """Says what was read. Refuses too little data, or a changed run, before a model is built."""
+    batches(flags, task, mesh)
+    for line in task.summary:
+        say(line)
+    _refuse_changes(flags, settings(flags, task, architecture))
+
+
+def settings(flags: Flags, task: Task, architecture: TransformerConfig) -> Settings:
+    """What may not change on a resume."""
     values, defaults = {"data": task.fingerprint, **task.settings}, {}
     partly_fixed = [flags.build(RunOptions), flags.build(TrainConfig)]
     wholly_fixed = [architecture, flags.recipe(), flags.build(OptimizerConfig)]
@@ -78,8 +123,8 @@ def fixed_settings(flags: Flags, task: Task, architecture: TransformerConfig) ->
                 values[field.name] = getattr(group, field.name)
                 defaults[field.name] = field.default
     defaults |= {field.name: field.default for field in dataclasses.fields(task.options)}
-    _refuse_changes(flags, Settings(values, defaults))
-    return values
+    del values["attention"]  # Another one changes only the rounding, and a GPU may need another.
+    return Settings(values, defaults)
 
 
 def adapt(
@@ -112,11 +157,6 @@ def adapt(
     return model
 
 
-def step_flops(flags: Flags, architecture: Any) -> float:
-    options = flags.build(RunOptions)
-    return options.batch_size * architecture.flops_per_example(frozen=options.lora_rank > 0)
-
-
 def describe(model: Model) -> str:
     def count(kinds: Any) -> int:
         return sum(variable.size for _, variable in nnx.to_flat_state(nnx.state(model, kinds)))
@@ -130,9 +170,10 @@ def describe(model: Model) -> str:
     return f"{text}, in {config.dtype}"
 
 
-def describe_precision(flags: Flags, model: Model) -> list[str]:
+def describe_precision(flags: Flags, model: Model, mesh: Mesh | None) -> list[str]:
     recipe = flags.recipe()
-    lines = [hardware.describe(recipe)]
+    with using(mesh):
+        lines = [hardware.describe(recipe)]
     plain = plain_blocks(model.config, recipe) if recipe else 0
     if plain:
         lines.append(
@@ -156,16 +197,9 @@ def prepare(
     if used == jax.device_count():
         where = "1 device" if used == 1 else f"{used} devices"
     say(f"{describe(model)}, on {where}.")
-    say("\n".join(describe_precision(flags, model)))
+    say("\n".join(describe_precision(flags, model, mesh)))
     if flags.build(RunOptions).lora_rank and not source:
         say("Without --init-from, the frozen weights are random.")
-    if getattr(task, "masks_attention", False):
-        say("Attention stays inside each document. That takes XLA's attention, and not cuDNN's.")
-    elif (
-        isinstance(model.config, GPTConfig)
-        and 0 < (model.config.window or 0) < model.config.context
-    ):
-        say("The window is shorter than the context. That takes XLA's attention, and not cuDNN's.")
 
     stored = _stored_run(flags)
     if stored:

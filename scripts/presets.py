@@ -46,6 +46,7 @@ GPT_SCHEDULES: dict[str, Schedule] = {
     # Four sequences, or one, on each of 8 GPUs. Llama's own tokenizer is gated, so name yours.
     "llama3-1b": _large_gpt(6e-4, 32) | {"mesh": "fsdp=-1"},
     "llama3-8b": _large_gpt(3e-4, 8) | {"mesh": "fsdp=-1"},
+    "qwen3-8b": _large_gpt(3e-4, 8) | {"mesh": "fsdp=-1"},
 }
 
 

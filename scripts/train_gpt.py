@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from nnx_fp8.data.tasks import LanguageTask, TextOptions, open_language_task
+from nnx_fp8.data.tasks import LanguageTask, Task, TextOptions, open_language_task
 from nnx_fp8.errors import UserError
 from nnx_fp8.models.config import GPT_PRESETS, GPTConfig
 from nnx_fp8.scripts.command_line import run_training
@@ -14,65 +14,64 @@ from nnx_fp8.training.config import OptimizerConfig, TrainConfig
 
 if TYPE_CHECKING:
     from nnx_fp8.models.loading import Source
+    from nnx_fp8.scripts.common.job import Job
 
 
-def train_gpt(flags: Flags) -> None:
+def make_job(flags: Flags) -> "Job":
     # Imported here so that --help does not wait for JAX.
-    import jax
     from flax import nnx
 
     from nnx_fp8.models import GPT
-    from nnx_fp8.models.generation import stream_from_ids
     from nnx_fp8.scaling.records import allow_one_pass
-    from nnx_fp8.scripts import devices, launch
-    from nnx_fp8.sharding import create
-    from nnx_fp8.training import evaluation, processes, train
+    from nnx_fp8.scripts import launch
+    from nnx_fp8.scripts.common.job import Job, create
     from nnx_fp8.training.optimizer import make_chain
 
-    options, config, recipe = flags.build(RunOptions), flags.build(TrainConfig), flags.recipe()
-    mesh = devices.find_mesh(flags)
+    options, mesh = flags.build(RunOptions), launch.find_mesh(flags)
     source = launch.open_init_from(flags, GPTConfig)
-    task, architecture = open_text(flags, source)
-    batches, held_out = launch.batches(flags, task, mesh)
-    settings = launch.fixed_settings(flags, task, architecture)
+    architecture = launch.architecture(flags, GPTConfig, source)
+    find_text = imagine_text if options.dry_run else open_text
+    task, architecture = find_text(flags, architecture, source)
+    launch.check(flags, task, architecture, mesh)
 
     def build() -> Any:
-        model = GPT(architecture, recipe, rngs=nnx.Rngs(options.seed))
-        return launch.adapt(model, flags, source, task.class_names)  # --exclude and LoRA
+        model = GPT(architecture, flags.recipe(), rngs=nnx.Rngs(options.seed))
+        return launch.adapt(model, flags, source)  # --exclude and LoRA
 
-    model = create(build, mesh=mesh)
-    chain = make_chain(flags.build(OptimizerConfig), config.steps)
-    optimizer = create(lambda model: nnx.Optimizer(model, chain, wrt=nnx.Param), model, mesh=mesh)
-    launch.prepare(flags, model, optimizer, source, task)
+    model = create(flags, build, mesh=mesh)
+    chain = make_chain(flags.build(OptimizerConfig), flags.build(TrainConfig).steps)
+    optimizer = create(flags, lambda m: nnx.Optimizer(m, chain, wrt=nnx.Param), model, mesh=mesh)
+
+    @allow_one_pass
+    def loss(model: GPT, batch: Any) -> Any:
+        """The next token's cross-entropy."""
+        return model.loss(task.on_device(batch))
 
     derived = ["vocab_size", "tokenizer", "max_context"] if source else ["vocab_size"]
-    result = train(
-        model,
-        optimizer,
-        # The next token's cross-entropy.
-        allow_one_pass(lambda model, batch: model.loss(task.on_device(batch))),
-        batches,
-        config,
-        evaluate=lambda model: evaluation.means(evaluation.total_scores(model, held_out)),
-        microbatch_weight=task.microbatch_weight,
-        throughput=(task.unit, options.batch_size * task.units_per_example),
-        step_flops=launch.step_flops(flags, architecture),
-        settings=settings,
-        metadata=task.metadata,
-        files={"config.yaml": flags.to_yaml(task.options, architecture, derived)},
-    )
+    return Job(flags, task, model, optimizer, loss, mesh, source, derived)
 
-    finished_now = result.history and result.step == config.steps
-    length = task.options.sample_tokens
+
+def train_and_sample(job: "Job") -> None:
+    import jax
+
+    from nnx_fp8.models import GPT
+    from nnx_fp8.models.generation import stream_from_ids
+    from nnx_fp8.training.processes import say
+
+    result, task, model = job.train(), job.task, job.model
+    assert isinstance(task, LanguageTask) and isinstance(model, GPT)
+    finished_now = result.history and result.step == job.config.steps
+    length, seed = task.options.sample_tokens, job.flags.build(RunOptions).seed
     if finished_now and length > 0 and jax.process_count() == 1:
         prompt, tokenizer = task.sample_prompt(), task.tokenizer
-        text = stream_from_ids(model, tokenizer, prompt, length, temperature=0.8, seed=options.seed)
-        processes.say("\nA sample:\n" + tokenizer.decode(prompt) + "".join(text))
+        text = stream_from_ids(model, tokenizer, prompt, length, temperature=0.8, seed=seed)
+        say("\nA sample:\n" + tokenizer.decode(prompt) + "".join(text))
 
 
-def open_text(flags: Flags, source: "Source | None") -> tuple[LanguageTask, GPTConfig]:
-    """The text, and the model of --preset or --init-from with a vocabulary that fits it."""
-    architecture = flags.architecture(GPTConfig, source.config if source else None)
+def open_text(
+    flags: Flags, architecture: GPTConfig, source: "Source | None"
+) -> tuple[Task, GPTConfig]:
+    """The text, and the architecture with a vocabulary that fits it."""
     task = open_language_task(
         flags.build(TextOptions),
         context=architecture.context,
@@ -96,9 +95,30 @@ def open_text(flags: Flags, source: "Source | None") -> tuple[LanguageTask, GPTC
     return task, architecture
 
 
+def imagine_text(
+    flags: Flags, architecture: GPTConfig, source: "Source | None"
+) -> tuple[Task, GPTConfig]:
+    """As `open_text`, for a dry run. Of the data, it reads only whether the first row is a chat."""
+    from nnx_fp8.data import load_tokenizer
+    from nnx_fp8.scripts.common.synthetic import SyntheticText, holds_chats
+
+    options, summary = flags.build(TextOptions), []
+    if not source and "vocab_size" not in flags.given:
+        if flags.given.get("tokenizer", "char") == "char":
+            ids = architecture.vocab_size
+            summary = [f"The vocabulary of {ids:,} is the preset's. A run takes --tokenizer's."]
+        else:
+            ids = load_tokenizer(options.tokenizer).vocab_size
+        architecture = dataclasses.replace(architecture, vocab_size=ids)
+    packed = options.mask_documents or holds_chats(options)
+    task = SyntheticText(options, architecture, packed=packed)
+    task.summary = summary
+    return task, architecture
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     run_training(
-        train_gpt,
+        make_job,
         argv,
         __doc__,
         data=TextOptions,
@@ -106,6 +126,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         schedules=GPT_SCHEDULES,
         fine_tuning=GPT_FINE_TUNING,
         out="runs/gpt",
+        run=train_and_sample,
     )
 
 

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from nnx_fp8.data.tasks import ImageOptions, ImageTask
+from nnx_fp8.data.tasks import ImageOptions, ImageTask, Task
 from nnx_fp8.errors import UserError
 from nnx_fp8.models.config import VIT_PRESETS, ViTConfig
 from nnx_fp8.scripts.command_line import run_training
@@ -14,55 +14,49 @@ from nnx_fp8.training.config import OptimizerConfig, TrainConfig
 
 if TYPE_CHECKING:
     from nnx_fp8.models.loading import Source
+    from nnx_fp8.scripts.common.job import Job
 
 
-def train_vit(flags: Flags) -> None:
+def make_job(flags: Flags) -> "Job":
     # Imported here so that --help does not wait for JAX.
     from flax import nnx
 
     from nnx_fp8.models import ViT
     from nnx_fp8.scaling.records import allow_one_pass
-    from nnx_fp8.scripts import devices, launch
-    from nnx_fp8.sharding import create
-    from nnx_fp8.training import evaluation, train
+    from nnx_fp8.scripts import launch
+    from nnx_fp8.scripts.common.job import Job, create
+    from nnx_fp8.scripts.common.synthetic import SyntheticImages
     from nnx_fp8.training.optimizer import make_chain
 
-    options, config, recipe = flags.build(RunOptions), flags.build(TrainConfig), flags.recipe()
-    mesh = devices.find_mesh(flags)
+    options, mesh = flags.build(RunOptions), launch.find_mesh(flags)
     source = launch.open_init_from(flags, ViTConfig)
-    task, architecture = open_images(flags, source)
-    batches, held_out = launch.batches(flags, task, mesh)
-    settings = launch.fixed_settings(flags, task, architecture)
+    architecture = launch.architecture(flags, ViTConfig, source)
+    if options.dry_run:
+        task: Task = SyntheticImages(flags.build(ImageOptions), architecture)
+    else:
+        task, architecture = open_images(flags, architecture, source)
+    launch.check(flags, task, architecture, mesh)
 
     def build() -> Any:
-        model = ViT(architecture, recipe, rngs=nnx.Rngs(options.seed))
+        model = ViT(architecture, flags.recipe(), rngs=nnx.Rngs(options.seed))
         return launch.adapt(model, flags, source, task.class_names)  # --exclude and LoRA
 
-    model = create(build, mesh=mesh)
-    chain = make_chain(flags.build(OptimizerConfig), config.steps)
-    optimizer = create(lambda model: nnx.Optimizer(model, chain, wrt=nnx.Param), model, mesh=mesh)
-    launch.prepare(flags, model, optimizer, source, task)
+    model = create(flags, build, mesh=mesh)
+    chain = make_chain(flags.build(OptimizerConfig), flags.build(TrainConfig).steps)
+    optimizer = create(flags, lambda m: nnx.Optimizer(m, chain, wrt=nnx.Param), model, mesh=mesh)
 
-    train(
-        model,
-        optimizer,
-        # The label's cross-entropy.
-        allow_one_pass(lambda model, batch: model.loss(task.on_device(batch))),
-        batches,
-        config,
-        evaluate=lambda model: evaluation.means(evaluation.total_scores(model, held_out)),
-        microbatch_weight=task.microbatch_weight,
-        throughput=(task.unit, options.batch_size * task.units_per_example),
-        step_flops=launch.step_flops(flags, architecture),
-        settings=settings,
-        metadata=task.metadata,
-        files={"config.yaml": flags.to_yaml(task.options, architecture, ["classes", "channels"])},
-    )
+    @allow_one_pass
+    def loss(model: ViT, batch: Any) -> Any:
+        """The label's cross-entropy."""
+        return model.loss(task.on_device(batch))
+
+    return Job(flags, task, model, optimizer, loss, mesh, source, ["classes", "channels"])
 
 
-def open_images(flags: Flags, source: "Source | None") -> tuple[ImageTask, ViTConfig]:
-    """The images, and the model of --preset or --init-from with their classes and channels."""
-    architecture = flags.architecture(ViTConfig, source.config if source else None)
+def open_images(
+    flags: Flags, architecture: ViTConfig, source: "Source | None"
+) -> tuple[ImageTask, ViTConfig]:
+    """The images, and the architecture with their classes and channels."""
     learned = source.images if source else None
     task = ImageTask(
         flags.build(ImageOptions),
@@ -81,7 +75,7 @@ def open_images(flags: Flags, source: "Source | None") -> tuple[ImageTask, ViTCo
 
 def main(argv: Sequence[str] | None = None) -> None:
     run_training(
-        train_vit,
+        make_job,
         argv,
         __doc__,
         data=ImageOptions,

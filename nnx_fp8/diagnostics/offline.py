@@ -1,6 +1,6 @@
 """Compiling for an NVIDIA GPU on a machine that has none. Nothing here can be run or timed."""
 
-import dataclasses
+import contextlib
 import functools
 import importlib.metadata
 import os
@@ -11,66 +11,49 @@ import jax
 import numpy as np
 from jax.experimental import topologies
 
-from nnx_fp8.diagnostics import hlo
+from nnx_fp8.diagnostics.compiled.gpus import GPUS, Gpu
 from nnx_fp8.errors import UserError, missing_extra
+from nnx_fp8.ops.attention import cudnn
 
+# Nothing reads or runs the machine code, and optimizing it takes a third of a compile.
+_ALWAYS = {
+    "xla_gpu_disable_gpuasm_optimizations": True,
+    "xla_llvm_disable_expensive_passes": True,
+    "xla_backend_optimization_level": 0,
+    **cudnn.STAND_IN_OPTIONS,
+}
 # A real GPU autotunes each matmul between these two paths, so a claim has to hold on both.
 PATHS: dict[str, dict[str, Any]] = {
-    "triton": {},
+    "triton": _ALWAYS,
     "cublas": {
+        **_ALWAYS,
         "xla_gpu_enable_triton_gemm": False,
         "xla_gpu_experimental_scaled_dot_with_triton": False,  # or jax 0.11 fails on MXFP8
     },
 }
 
 
-@dataclasses.dataclass(frozen=True)
-class Gpu:
-    """Figures from the vendor's data sheets. FLOP rates are for dense matmuls."""
+def with_cudnn(gpu: str | None) -> contextlib.AbstractContextManager:
+    """Inside this, attention is traced and compiled as that GPU would run it. Use one of `PATHS`.
 
-    capability: tuple[int, int]
-    cores: int
-    memory_gb: int
-    bandwidth_gbs: int
-    l2_mib: int
-    shared_kib: int
-    bf16_tflops: int
-    fp8_tflops: int | None
+    None stands for this machine's own device, which needs nothing.
+    """
+    return cudnn.stand_in(_sheet(gpu).capability) if gpu else contextlib.nullcontext()
 
 
-GPUS = {
-    "a100": Gpu((8, 0), 108, 80, 2039, 40, 164, 312, None),
-    "l40s": Gpu((8, 9), 142, 48, 864, 96, 100, 362, 733),
-    "h100": Gpu((9, 0), 132, 80, 3350, 50, 228, 989, 1979),
-    "h200": Gpu((9, 0), 132, 141, 4800, 50, 228, 989, 1979),
-    "b200": Gpu((10, 0), 148, 180, 7700, 126, 228, 2250, 4500),
-}
-
-
-def modelled_ms(gpu: str, program: hlo.Program) -> float:
-    """A modelled time: matmuls at the peak rate, and all else at the peak bandwidth."""
-    sheet = GPUS[gpu]
-    rates = {True: sheet.fp8_tflops or sheet.bf16_tflops, False: sheet.bf16_tflops}
-    matmuls = sum(matmul.flops / rates[matmul.runs_in_fp8] / 1e9 for matmul in program.matmuls)
-    return matmuls + program.other_mib * 2**20 / sheet.bandwidth_gbs / 1e6
-
-
-def gpu_named(device_kind: str) -> str | None:
-    """The row of `GPUS` for a device. The PCIe and NVL forms of an H100 are slower than theirs."""
-    words = set(device_kind.lower().replace("-", " ").split())
-    name = next((name for name in GPUS if name in words), None)
-    return None if name in ("h100", "h200") and words & {"pcie", "nvl"} else name
+def _sheet(name: str) -> Gpu:
+    if name.lower() not in GPUS:
+        raise UserError(f"Cannot compile for {name!r}. Choose one of: {', '.join(GPUS)}.")
+    return GPUS[name.lower()]
 
 
 @functools.cache
 def gpu_devices(name: str, count: int = 1) -> list[jax.Device]:
     """Devices that can be compiled for. FP8 layers recognize them in an array's sharding."""
-    if name.lower() not in GPUS:
-        raise UserError(f"Cannot compile for {name!r}. Choose one of: {', '.join(GPUS)}.")
+    gpu = _sheet(name)
     _require_plugin()
     # The compiler would run llvm-symbolizer, where installed, for minutes on unseen diagnostics.
     os.environ.setdefault("LLVM_DISABLE_SYMBOLIZATION", "1")
-    gpu = GPUS[name.lower()]
     major, minor = gpu.capability
     features = "feature_extension: ACCELERATED_FEATURES" if major >= 9 else ""
     # Without runtime_version, XLA turns every cuBLAS FP8 matmul into BF16.
@@ -82,7 +65,7 @@ def gpu_devices(name: str, count: int = 1) -> list[jax.Device]:
         cuda_compute_capability {{ major: {major} minor: {minor} {features} }}
         runtime_version: "13.0.0"
         core_count: {gpu.cores} fpus_per_core: 128 clock_rate_ghz: 1.98
-        device_memory_size: {gpu.memory_gb * 10**9} memory_bandwidth: {gpu.bandwidth_gbs * 10**9}
+        device_memory_size: {gpu.memory_mib * 2**20} memory_bandwidth: {gpu.bandwidth_gbs * 10**9}
         l2_cache_size: {gpu.l2_mib * 2**20}
         threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 2048
         registers_per_block_limit: 65536 registers_per_core_limit: 65536

@@ -1,7 +1,6 @@
 """Compiling so that the GPU's instructions show. FP8 operands in the HLO prove nothing."""
 
 import contextlib
-import dataclasses
 import re
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -17,6 +16,13 @@ _TENSOR_CORE = re.compile(r"\b(?:wgmma\.mma_async|mma\.sync|tcgen05\.mma)[\w.:]*
 
 def compile_and_inspect(lowered: jax.stages.Lowered, options: Mapping[str, object]) -> hlo.Program:
     """As `hlo.inspect`, and gives each matmul the tensor-core instructions of its kernel."""
+    return hlo.inspect(*compile_with_ptx(lowered, options))
+
+
+def compile_with_ptx(
+    lowered: jax.stages.Lowered, options: Mapping[str, object]
+) -> tuple[jax.stages.Compiled, dict[str, frozenset[str]]]:
+    """The compiled program, and the tensor-core instructions of each of its kernels."""
     with tempfile.TemporaryDirectory() as folder, _without_persistent_cache():
         dump = {"xla_dump_to": folder, "xla_dump_emitter_re": "ptx"}
         compiled = lowered.compile({**options, **dump})  # type: ignore[dict-item]
@@ -25,12 +31,7 @@ def compile_and_inspect(lowered: jax.stages.Lowered, options: Mapping[str, objec
         code.split("(")[0]: frozenset(_TENSOR_CORE.findall(code))
         for code in ptx.split(".entry ")[1:]
     }
-    program = hlo.inspect(compiled)
-    matmuls = [
-        dataclasses.replace(m, instructions=instructions.get(m.kernel, m.instructions))
-        for m in program.matmuls
-    ]
-    return dataclasses.replace(program, matmuls=matmuls)
+    return compiled, instructions
 
 
 @contextlib.contextmanager

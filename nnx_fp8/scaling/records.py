@@ -17,8 +17,6 @@ from nnx_fp8.scaling.max_dtype import Rule
 MAX_SHRINKAGE = 16
 # How far a tensor may outgrow its record before a one-pass step has to be taken again.
 HEADROOM = 2
-# The named scope of that second attempt, which the figures of a usual step leave out.
-REDO_SCOPE = "redo_step"
 
 Loss = TypeVar("Loss", bound=Callable)
 

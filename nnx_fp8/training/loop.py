@@ -5,15 +5,13 @@ import dataclasses
 import functools
 import time
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import optax
 from flax import nnx
 from jax.sharding import Mesh
 
-from nnx_fp8 import hardware
-from nnx_fp8.backends.xla import SHARDS_LAYOUTS
 from nnx_fp8.diagnostics.taps import saturation_meter
 from nnx_fp8.errors import UserError
 from nnx_fp8.sharding import create, make_mesh, mesh_of, place, using
@@ -110,22 +108,12 @@ def train(
         )
         if not run.start():
             return TrainResult(run.step, [])
-        one_pass = takes_one_pass(config, loss_fn, mesh)
-        stepper = Stepper(model, optimizer, loss_fn, mesh, one_pass=one_pass, **accumulation)
+        stepper = Stepper(model, optimizer, loss_fn, config, mesh, microbatch_weight)
         usage = Usage(throughput, step_flops, mesh)
         replay = Replay(loss_fn, model, optimizer.wrt, accumulation)
         loop = _Loop(run, config, stepper, evaluate, saturation, callback, usage, replay)
         loop.train(mesh, throughput)
     return TrainResult(run.step, loop.history)
-
-
-def takes_one_pass(config: TrainConfig, loss_fn: LossFn, mesh: Mesh | None) -> bool:
-    """A miss shows as a NaN, which an unknown loss might hide, as by an `argmax`."""
-    if config.one_pass == "auto":
-        # On a mesh with jax 0.10, the loop that redoes a step would hold much of the state twice.
-        pays = hardware.current().fp8 and (SHARDS_LAYOUTS or mesh is None or mesh.size == 1)
-        return pays and getattr(loss_fn, "allows_one_pass", False)
-    return config.one_pass == "always"
 
 
 def _placed_optimizer(
@@ -138,6 +126,15 @@ def _placed_optimizer(
         optimizer = create(build, model, mesh=mesh)
     place((model, optimizer), mesh)
     return optimizer
+
+
+class _Started(NamedTuple):
+    """A step that the devices may still be working on."""
+
+    metrics: Metrics
+    inputs: tuple
+    measured: Metrics
+    """What was measured before it, to be logged with it."""
 
 
 @dataclasses.dataclass
@@ -194,7 +191,7 @@ class _Loop:
         for the host. The exceptions are a step after which the model itself is needed, and a run
         that skips spikes, whose limits depend on the step before.
         """
-        running: Metrics | None = None
+        running: _Started | None = None
         numbers = range(self.first_step, self.run.last_step + 1)
         steps: Iterable[int] = numbers
         if self.config.profile and self.run.folder:
@@ -208,18 +205,22 @@ class _Loop:
                 break
             measured: Metrics = {}
             if self.saturation and self.config.is_due(step, self.config.saturation_every):
+                if running is not None:
+                    running = self._finish_step(running, progress)
                 self._release()  # Before the step, whose amaxes would hide what it clipped.
                 measured = self.saturation(batch)
-            with self.interrupts.shield():
-                previous, running = running, self.stepper(*self._inputs(batch)) | measured
+            previous, running = running, self._start(self._inputs(batch), measured)
             if previous is not None:
-                self._finish_step(previous, progress)
-            if self._needs_model(step) or self.config.skip_spikes:
-                self._finish_step(running, progress, batch)
-                running = None
+                running = self._finish_step(previous, progress, queued=running)
+            if running is not None and (self._needs_model(step) or self.config.skip_spikes):
+                running = self._finish_step(running, progress)
         if running is not None:
             self._finish_step(running, progress)
         return batch is None
+
+    def _start(self, inputs: tuple, measured: Metrics) -> _Started:
+        with self.interrupts.shield():
+            return _Started(self.stepper(*inputs), inputs, measured)
 
     def _inputs(self, batch: Any) -> tuple:
         return (batch, self.run.spikes.limits()) if self.config.skip_spikes else (batch,)
@@ -247,11 +248,22 @@ class _Loop:
         intervals = config.log_every, config.saturation_every, eval_every
         return any(config.is_due(step, every) for every in intervals)
 
-    def _finish_step(self, metrics: Metrics, progress: Progress, batch: Any = None) -> None:
-        run = self.run
-        record = self._read(metrics)
+    def _finish_step(
+        self, step: _Started, progress: Progress, queued: _Started | None = None
+    ) -> _Started | None:
+        """Waits for a step, redoes it if it missed, and logs it. Returns the step that follows it.
+
+        After a miss the `queued` step has changed nothing, and so is started again.
+        """
+        run, metrics = self.run, step.metrics
+        if self.stepper.can_miss and not metrics["finite"]:
+            self.redone += 1
+            with self.interrupts.shield():
+                metrics = self.stepper.redo(*step.inputs)
+            queued = queued and self._start(queued.inputs, queued.measured)
+        record = self._read(metrics | step.measured)
         if self.config.skip_spikes:
-            self._judge_spike(record, batch)
+            self._judge_spike(record, step.inputs[0])
         needs_model = self._needs_model(run.step) or "spike" in record
         if needs_model:
             self._release()
@@ -266,6 +278,7 @@ class _Loop:
         if needs_model:
             run.save_if_due(record)
             self.clock = time.perf_counter()
+        return queued
 
     def _judge_spike(self, record: Record, batch: Any) -> None:
         """If the step was skipped as a spike, finds out why and adds that to its record."""
@@ -285,8 +298,7 @@ class _Loop:
         self.step_seconds.append(now - self.clock)
         self.clock = now
         self.run.count_step(bool(values.pop("finite")))
-        if "redone" in values:
-            self.redone += int(values.pop("redone"))
+        if self.stepper.can_miss:
             values["redone_steps"] = self.redone
         seconds = sum(self.step_seconds) / len(self.step_seconds)
         return {

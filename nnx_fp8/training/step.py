@@ -1,6 +1,5 @@
 """One training step, as a pure function."""
 
-import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -12,10 +11,8 @@ from flax import nnx
 
 from nnx_fp8 import autodiff
 from nnx_fp8.backends.xla import row_major
-from nnx_fp8.errors import UserError
 from nnx_fp8.scaling import meta
 from nnx_fp8.scaling.max_dtype import Rule
-from nnx_fp8.scaling.records import REDO_SCOPE
 from nnx_fp8.scaling.seeds import RoundingSeed
 
 Arrays = list[jax.Array]
@@ -35,83 +32,43 @@ def make_step(
     loss_fn: LossFn,
     *,
     one_pass: bool = False,
-    assume_warm: bool = False,
     **grad_options: Any,
 ) -> Step:
     """The bare step `(state_arrays, batch) -> (state_arrays, metrics)`, ready for `jax.jit`.
 
     Only the structure of the model and the optimizer is read, so they may be abstract.
-    `assume_warm` and `grad_options` are those of `fp8.value_and_grad`. A step whose loss or
-    gradient is not finite changes nothing but the metas and the random streams, and reports
-    `finite=False`.
+    `grad_options` are those of `fp8.value_and_grad`. A step whose loss or gradient is not finite
+    changes nothing but the metas and the random streams, and reports `finite=False`.
 
     With `one_pass`, delayed scaling casts each tensor without waiting for its amax. A tensor that
-    does not fit its record becomes NaN. The step is then taken again in the safe way, and reports
-    `redone=True`. So a NaN in any FP8 layer's output must reach the loss or its gradient.
+    does not fit its record becomes NaN, so a NaN in any FP8 layer's output must reach the loss or
+    its gradient. Such a step changes nothing at all, and the caller redoes it without `one_pass`.
 
     A step may be given `limits` too: the largest loss and gradient norm to accept. One that exceeds
     either changes nothing at all, so that it can be replayed, and reports `spike=True`.
+
+    A one-pass step may also be given `in_turn`, the `finite` of the step before. If that is false,
+    it changes nothing either. So it can be queued before anyone knows whether that step missed.
     """
-    if one_pass and assume_warm:
-        raise UserError("one_pass never clips a tensor and assume_warm does. Choose one of them.")
-    by_rule = functools.partial(_step_by_rule, model, optimizer, loss_fn, grad_options)
-    step = by_rule("classic" if assume_warm else "safe")
-    return _redone_by(by_rule("checked"), step) if one_pass and meta.metas_in(model) else step
-
-
-def _redone_by(first: Step, second: Step) -> Step:
-    """A step that tries `first`, and takes `second` only where that was not finite."""
-
-    def step(arrays: Arrays, *inputs: Any) -> tuple[Arrays, Metrics]:
-        arrays, metrics = first(arrays, *inputs)
-        redone = ~metrics["finite"]
-        # A loop that runs once or never. A `cond` would copy the whole state when it does nothing.
-        with jax.named_scope(REDO_SCOPE):
-            _, arrays, metrics = jax.lax.while_loop(
-                lambda carry: carry[0],
-                lambda carry: (jnp.bool_(False), *second(_row_major(carry[1]), *inputs)),
-                (redone, arrays, metrics),
-            )
-        return arrays, {**metrics, "redone": redone}
-
-    return step
-
-
-def _row_major(arrays: Arrays) -> Arrays:
-    """Or XLA would give the loop a transposed copy of each kernel and of its moments."""
-    return [row_major(x) if x.ndim > 1 else x for x in arrays]
-
-
-def _stored_as_its_weight(grad: jax.Array) -> jax.Array:
-    """Under FSDP some gradients arrive transposed, and XLA would turn them round in float32."""
-    if grad.dtype != jnp.bfloat16 or grad.ndim < 2:
-        return grad
-    return jax.lax.optimization_barrier(row_major(grad))
-
-
-def _step_by_rule(
-    model: nnx.Module,
-    optimizer: nnx.Optimizer,
-    loss_fn: LossFn,
-    grad_options: dict[str, Any],
-    rule: Rule,
-) -> Step:
     graphdef, state = nnx.split((model, optimizer), graph=True)
     treedef = jax.tree.structure(state)
     # After an overflow the scales must adapt, and the next step needs new dropout masks. An attempt
     # that will be redone leaves no trace.
-    always_updated = () if rule == "checked" else (meta.Fp8Meta, nnx.RngState, RoundingSeed)
+    always_updated = () if one_pass else (meta.Fp8Meta, nnx.RngState, RoundingSeed)
 
     def loss_and_extras(model: nnx.Module, batch: Any) -> tuple[jax.Array, Metrics]:
         result = loss_fn(model, batch)
         return result if isinstance(result, tuple) else (result, {})
 
     wrt = nnx.DiffState(0, optimizer.wrt)
+    rule: Rule = "checked" if one_pass else "safe"
     differentiate = autodiff.value_and_grad_by_rule(
         loss_and_extras, rule=rule, argnums=wrt, has_aux=True, **grad_options
     )
 
-    def step(arrays: Arrays, batch: Any, limits: Any = None) -> tuple[Arrays, Metrics]:
+    def step(
+        arrays: Arrays, batch: Any, limits: Any = None, in_turn: jax.Array | None = None
+    ) -> tuple[Arrays, Metrics]:
         model, optimizer = nnx.merge(graphdef, jax.tree.unflatten(treedef, arrays))
         model.train()
         metas = meta.metas_in(model)
@@ -120,6 +77,7 @@ def _step_by_rule(
         grads = jax.tree.map(_stored_as_its_weight, grads)
         grad_norm = optax.tree.norm(optax.tree.cast(grads, jnp.float32))
         finite = jnp.isfinite(loss) & jnp.isfinite(grad_norm)
+        finite = finite if in_turn is None else finite & in_turn
 
         def loss_at(params: nnx.State) -> jax.Array:
             # From the state before this step, so that every trial draws the step's dropout masks.
@@ -142,6 +100,13 @@ def _step_by_rule(
         return committed, {**metrics, "finite": finite}
 
     return step
+
+
+def _stored_as_its_weight(grad: jax.Array) -> jax.Array:
+    """Under FSDP some gradients arrive transposed, and XLA would turn them round in float32."""
+    if grad.dtype != jnp.bfloat16 or grad.ndim < 2:
+        return grad
+    return jax.lax.optimization_barrier(row_major(grad))
 
 
 def _accepted(chain: optax.GradientTransformation, offered: dict[str, Any]) -> dict[str, Any]:

@@ -2,17 +2,20 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 
 from nnx_fp8.errors import UserError
 from nnx_fp8.sharding import copy_to, place
+from nnx_fp8.training.config import TrainConfig
+from nnx_fp8.training.programs import Programs
 from nnx_fp8.training.slots import Slots
-from nnx_fp8.training.step import Arrays, LossFn, Metrics, make_step
+from nnx_fp8.training.step import Arrays, LossFn, Metrics
 
 
 class Stepper:
@@ -27,8 +30,9 @@ class Stepper:
         model: nnx.Module,
         optimizer: nnx.Optimizer,
         loss_fn: LossFn,
+        config: TrainConfig,
         mesh: Mesh | None,
-        **grad_options: Any,
+        microbatch_weight: Callable[[Any], Any] | None = None,
     ) -> None:
         # This copies: the user may hold these arrays too, and two Variables may hold the same one.
         place((model, optimizer), mesh)
@@ -36,21 +40,34 @@ class Stepper:
         self._arrays = self._slots.read()
         self._shardings = [array.sharding for array in self._arrays]
         self._released = True
-        self._step = jax.jit(
-            make_step(model, optimizer, loss_fn, **grad_options),
-            donate_argnums=0,
-            out_shardings=(self._shardings, None),
-        )
+        self._programs = Programs.build(model, optimizer, loss_fn, config, mesh, microbatch_weight)
+        self._in_turn = self._no_miss()
 
-    def compile(self, *inputs: Any) -> None:
+    @property
+    def can_miss(self) -> bool:
+        """Whether a step that is not finite has changed nothing, and must be given to `redo`."""
+        return self._programs.redo is not None
+
+    def compile(self, batch: Any, limits: Any = None) -> None:
         """Compiles the step without running it, so that an interrupt meanwhile harms nothing."""
-        self._step.lower(self._arrays, *inputs).compile()
+        self._programs.lower(self._arrays, batch, limits).compile()
 
-    def __call__(self, *inputs: Any) -> Metrics:
+    def __call__(self, batch: Any, limits: Any = None) -> Metrics:
         """Starts a step, and returns its metrics without waiting for them."""
-        self._arrays, metrics = self._step(self._arrays, *inputs)
+        self._arrays, metrics = self._programs.usual(self._arrays, batch, limits, self._in_turn)
+        self._in_turn = metrics["finite"] if self.can_miss else None
         self._released = False
         return metrics
+
+    def redo(self, batch: Any, limits: Any = None) -> Metrics:
+        """Takes a missed step in the safe way. Steps that were started after it did nothing."""
+        assert self._programs.redo is not None
+        self._arrays, metrics = self._programs.redo(self._arrays, batch, limits)
+        self._in_turn, self._released = self._no_miss(), False
+        return metrics
+
+    def _no_miss(self) -> jax.Array | None:
+        return jax.device_put(np.True_, self._programs.replicated) if self.can_miss else None
 
     def wait(self) -> None:
         jax.block_until_ready(self._arrays)

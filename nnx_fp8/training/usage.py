@@ -7,7 +7,7 @@ from pathlib import Path
 import jax
 from jax.sharding import Mesh
 
-from nnx_fp8.diagnostics import offline
+from nnx_fp8.diagnostics.compiled.gpus import GPUS, gpu_named
 from nnx_fp8.training.processes import say
 
 # The first steps compile, and fill the allocator.
@@ -20,9 +20,9 @@ class Usage:
     ) -> None:
         self._throughput, self._step_flops = throughput, step_flops
         self._devices = mesh.local_devices if mesh else jax.local_devices()[:1]
-        gpu = offline.gpu_named(self._devices[0].device_kind)
+        gpu = gpu_named(self._devices[0].device_kind)
         # BF16's peak for every recipe, so that FP8's figure can be compared with the baseline's.
-        self._peak = gpu and offline.GPUS[gpu].bf16_tflops * 1e12 * (mesh.size if mesh else 1)
+        self._peak = gpu and GPUS[gpu].tflops["bf16"] * 1e12 * (mesh.size if mesh else 1)
 
     def figures(self, step: int, seconds: float) -> dict[str, float]:
         """For a line of the log, given the time that a step takes."""

@@ -12,7 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from nnx_fp8.diagnostics import hlo, offline, ptx
-from nnx_fp8.scripts.benchmarking.workloads import Workload, setting_of
+from nnx_fp8.diagnostics.compiled import cost, gpus
+from nnx_fp8.scripts.benchmarking.workloads import Start, Workload, setting_of
 
 Row = dict[str, Any]
 
@@ -85,16 +86,15 @@ def _timed_together(
     seconds: float,
     extra: Mapping[str, Callable[[], Any]],
 ) -> list[Row]:
-    batch = workload.make_batch()
-    runs, memory, flops = {}, {}, 0.0
+    runs, programs, flops = {}, {}, 0.0
+    gpu, tokens = gpus.gpu_named(jax.devices()[0].device_kind), workload.tokens
     for name in contenders:
-        step, shapes = workload.step(name)
         with setting_of(name):
-            lowered = jax.jit(step, donate_argnums=0).lower(shapes, batch)
-        compiled = lowered.compile()
-        runs[name] = _repeatable(compiled, workload.state(name), batch)
-        memory[name] = hlo.inspect(compiled).total_mib
-        flops = flops or sum(matmul.flops for matmul in hlo.requested_matmuls(lowered))
+            lowered = workload.lower(name)
+            compiled, instructions = ptx.compile_with_ptx(lowered, {})
+            runs[name] = _repeatable(compiled, workload.start(name))
+        programs[name] = hlo.inspect(compiled, instructions)
+        flops = flops or programs[name].flops
     # Before and after, since a machine that is slow for a moment would flatter the utilization.
     rate = _matmul_rate()
     results = interleaved({**runs, **extra}, seconds)
@@ -104,18 +104,22 @@ def _timed_together(
             "workload": workload.name,
             "contender": name,
             **times,
-            "tokens_per_s": 1e3 * workload.tokens / times["ms"],
+            "tokens_per_s": 1e3 * tokens / times["ms"],
             "utilization": 1e3 * flops / times["ms"] / rate,
-            "peak_mib": memory.get(name),
+            "peak_mib": program and program.total_mib,
+            "modelled_ms": program and gpu and cost.price(gpu, program.schedule).ms,
         }
         for name, times in results.items()
+        for program in [programs.get(name)]
     ]
 
 
-def _repeatable(step: Callable, state: Any, batch: Any) -> Callable[[], Any]:
+def _repeatable(step: Callable, start: Start) -> Callable[[], Any]:
+    state, inputs = start
+
     def run() -> Any:
         nonlocal state
-        state, results = step(state, batch)
+        state, results = step(state, *inputs)
         return results
 
     return run
@@ -132,16 +136,18 @@ def _matmul_rate() -> float:
 def compile_for(
     target: str, workload: Workload, contender: str, paths: Sequence[str] = tuple(offline.PATHS)
 ) -> dict[str, hlo.Program]:
-    step, shapes = workload.step(contender)
-    batch = jax.eval_shape(workload.make_batch)
-    with setting_of(contender):
-        lowered = offline.lower_for(target, step, shapes, batch, donate_argnums=0)
-    return {path: ptx.compile_and_inspect(lowered, offline.PATHS[path]) for path in paths}
+    with setting_of(contender), offline.with_cudnn(target):
+        lowered = workload.lower(contender, target)
+        return {path: ptx.compile_and_inspect(lowered, offline.PATHS[path]) for path in paths}
 
 
 def modelled(target: str, name: str, programs: Mapping[str, dict[str, hlo.Program]]) -> list[Row]:
     """A row for each contender and path. The first contender is the baseline."""
     baseline = next(iter(programs.values()))
+
+    def ms(program: hlo.Program) -> float:
+        return cost.price(target, program.schedule).ms
+
     return [
         {
             "workload": name,
@@ -154,9 +160,8 @@ def modelled(target: str, name: str, programs: Mapping[str, dict[str, hlo.Progra
             "other_mib": program.other_mib,
             "temp_mib": program.temp_mib,
             "peak_mib": program.total_mib,
-            "modelled_ms": offline.modelled_ms(target, program),
-            "ratio": offline.modelled_ms(target, program)
-            / offline.modelled_ms(target, baseline[path]),
+            "modelled_ms": ms(program),
+            "ratio": ms(program) / ms(baseline[path]),
         }
         for path in baseline
         for contender, by_path in programs.items()
@@ -172,7 +177,7 @@ def heaviest(program: hlo.Program, count: int) -> list[Row]:
     rows: list[Row] = [
         {
             "mib": sum(launch.mib for launch in launches),
-            "launches": len(launches),
+            "launches": sum(launch.runs for launch in launches),
             "arrays": arrays,
             "last_operation": launches[0].scope.rpartition("/")[2],
         }

@@ -10,6 +10,7 @@ from nnx_fp8.errors import require
 from nnx_fp8.scripts.benchmarking.measuring import Row
 
 _FORMATS = {"ratio": ".2f", "spread": ".0%", "utilization": ".0%", "ms": ",.2f", "db": ".1f"}
+_FORMATS |= {"gb": ",.1f", "share": ".0%"}
 
 _TITLES = {
     "other_mib": "MiB outside matmuls",
@@ -23,6 +24,8 @@ def table(rows: Sequence[Row]) -> str:
     def cell(key: str, value: Any) -> str:
         if value is None or isinstance(value, str):
             return value or "-"
+        if isinstance(value, bool):
+            return "yes" if value else "no"
         return format(value, _FORMATS.get(key.split("_")[-1], ",.0f"))
 
     keys = [key for key in rows[0] if key != "basis"]

@@ -1,5 +1,6 @@
 """Measurements that compare no libraries: overheads, memory kept, and accuracy."""
 
+import functools
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,16 +11,14 @@ import numpy as np
 from flax import nnx
 
 import nnx_fp8 as fp8
-from nnx_fp8 import sharding as meshes
 from nnx_fp8.diagnostics import hlo, offline
 from nnx_fp8.diagnostics.selfcheck import decibels
-from nnx_fp8.models import GPT, GPT_PRESETS, GPTConfig
-from nnx_fp8.recipes import RecipeLike
+from nnx_fp8.ops.attention import Call, Mask, choose
+from nnx_fp8.ops.attention import attention as attend_by
 from nnx_fp8.scripts.benchmarking import workloads
 from nnx_fp8.scripts.benchmarking.measuring import Row, interleaved
-from nnx_fp8.training.config import OptimizerConfig
-from nnx_fp8.training.optimizer import make_chain
-from nnx_fp8.training.step import make_step, state_arrays
+from nnx_fp8.scripts.common.prediction import Prediction
+from nnx_fp8.training.step import state_arrays
 
 
 class _ByHand(nnx.Module):
@@ -62,10 +61,9 @@ def loop(steps: int = 10, turns: int = 120) -> Iterator[Row]:
     text = data.load_text()
     workload = workloads.gpt("tiny", 12, vocab_size=text.tokenizer.vocab_size)
     dataset = data.text_batches(text.train, context=64, batch_size=12, seed=0)
-    model, optimizer = workload.nodes("delayed")
-    assert optimizer is not None
-    bare = jax.jit(make_step(model, optimizer, GPT.loss), donate_argnums=0)
-    state, batch = jax.tree.map(jnp.copy, state_arrays(model, optimizer)), dataset[0]
+    job = workload.job("delayed", real=True)
+    bare, batch = job.programs().usual, dataset[0]
+    state = jax.tree.map(jnp.copy, state_arrays(job.model, job.optimizer))
     marks = []
 
     def run_bare(_: Any) -> None:
@@ -77,7 +75,7 @@ def loop(steps: int = 10, turns: int = 120) -> Iterator[Row]:
         marks.append((start, time.perf_counter()))
 
     config = training.TrainConfig(steps=turns * steps, log_every=steps)
-    training.train(model, optimizer, GPT.loss, dataset, config, callback=run_bare)
+    training.train(job.model, job.optimizer, job.loss, dataset, config, callback=run_bare)
     starts, ends = np.array(marks).T
     times = {"bare step": (ends - starts)[1:], "train": starts[1:] - ends[:-1]}
     for name, seconds in times.items():
@@ -97,8 +95,7 @@ def depth() -> Iterator[Row]:
 
         def run() -> None:
             jax.clear_caches()
-            step, shapes = workload.step("delayed")
-            jax.jit(step).lower(shapes, jax.eval_shape(workload.make_batch)).compile()
+            workload.lower("delayed").compile()
 
         return run
 
@@ -134,7 +131,8 @@ def kept(target: str, recipes: Sequence[str], tokens: int = 8192) -> Iterator[Ro
 def llama(target: str, recipes: Sequence[str]) -> Iterator[Row]:
     """The memory of each of 8 GPUs in a Llama-3-8B step under FSDP."""
     for recipe in ("none", *recipes):
-        program = hlo.inspect(lowered_step(target, GPT_PRESETS["llama3-8b"], recipe, 8).compile())
+        job = workloads.job_of("gpt", "llama3-8b", {"target": target, "recipe": recipe})
+        program = Prediction.of(job).program
         yield {
             "workload": "gpt llama3-8b, fsdp=8",
             "contender": recipe,
@@ -145,29 +143,30 @@ def llama(target: str, recipes: Sequence[str]) -> Iterator[Row]:
         }
 
 
-def lowered_step(
-    target: str,
-    config: GPTConfig,
-    recipe: RecipeLike,
-    devices: int = 1,
-    layout: str = "fsdp=-1",
-    optimizer: OptimizerConfig | None = None,
-) -> jax.stages.Lowered:
-    """The trainer's own step, with one sequence for each GPU."""
-    mesh = meshes.make_mesh(layout, offline.gpu_devices(target, devices))
-    assert mesh is not None
+def attention(seconds: float) -> Iterator[Row]:
+    """Both passes of each attention that this device has, on short rows, long ones and packed."""
+    device = fp8.hardware.current()
+    on_cpu = device.platform == "cpu"
+    heads, size, dtype = (4, 32, "float32") if on_cpu else (16, 128, "bfloat16")
+    short, long = (256, 2048) if on_cpu else (1024, 8192)
+    for tokens, document in ((short, None), (long, None), (long, long // 8)):
+        q, dy = jax.random.normal(jax.random.key(0), (2, 1, tokens, heads, size), dtype)
+        k, v = jax.random.normal(jax.random.key(1), (2, 1, tokens, heads // 2, size), dtype)
+        mask = Mask(reach=jnp.arange(tokens)[None] % document + 1 if document else None)
+        call = Call(1, tokens, heads, heads // 2, size, dtype, packed=bool(document))
 
-    def build() -> tuple[GPT, nnx.Optimizer]:
-        model = GPT(config, recipe, rngs=nnx.Rngs(0))
-        chain = make_chain(optimizer or OptimizerConfig(), 1000)
-        return model, nnx.Optimizer(model, chain, wrt=nnx.Param)
+        def both_passes(name: str, mask: Mask, dy: jax.Array, *qkv: jax.Array) -> Any:
+            attend = functools.partial(attend_by, mask=mask, scale=size**-0.5, implementation=name)
+            return jax.vjp(attend, *qkv)[1](dy)
 
-    nodes = meshes.abstract(build, mesh)
-    sharding = jax.NamedSharding(mesh, jax.P(("data", "fsdp")))
-    ids = jax.ShapeDtypeStruct((devices, config.context), jnp.int32, sharding=sharding)
-    step = jax.jit(make_step(*nodes, GPT.loss), donate_argnums=0)
-    with meshes.using(mesh):
-        return step.lower(state_arrays(*nodes), {"inputs": ids, "targets": ids})
+        names = dict.fromkeys(["plain", "blockwise", choose("auto", call, device).name])
+        jitted, inputs = jax.jit(both_passes, static_argnums=0), (mask, dy, q, k, v)
+        steps = {name: jitted.lower(name, *inputs).compile() for name in names}
+        runs = {name: functools.partial(step, *inputs) for name, step in steps.items()}
+        workload = f"attention {tokens}" + f", documents of {document}" * bool(document)
+        for name, times in interleaved(runs, seconds / 3).items():
+            scratch = hlo.inspect(steps[name]).temp_mib
+            yield {"workload": workload, "contender": name, **times, "temp_mib": scratch}
 
 
 def accuracy(recipes: Sequence[str]) -> Iterator[Row]:

@@ -1,14 +1,15 @@
 """Which workloads each suite runs, at sizes that suit the device."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 
 from nnx_fp8 import hardware
 from nnx_fp8.errors import UserError
-from nnx_fp8.scripts.benchmarking import measuring, peers, studies, workloads
+from nnx_fp8.scripts.benchmarking import jobs, measuring, peers, studies, workloads
 from nnx_fp8.scripts.benchmarking.measuring import Row
 from nnx_fp8.scripts.benchmarking.workloads import BASELINE, KERNELS, ONE_PASS, WARM
 
-COMPARISONS = ("step", "linear", "mlp", "gpt", "vit")
+COMPARISONS = ("step", "linear", "mlp", "gpt", "vit", "long")
 
 
 def run(
@@ -22,12 +23,18 @@ def run(
     kernels: bool,
     paths: Sequence[str],
     heaviest: int,
+    job_names: Sequence[str],
 ) -> Iterator[list[Row]]:
     """Yields a table at a time, so that the caller can stop when its time is up."""
     if suite == "kernels":
         from nnx_fp8.scripts.benchmarking.kernels import timed_alone  # Pallas is slow to import.
 
         yield [{**row, "basis": "run"} for row in timed_alone(seconds, with_peers)]
+        return
+    if suite == "jobs":
+        if not target:
+            raise UserError("The suite 'jobs' needs --target. To time such jobs, use 'long'.")
+        yield from ([{**row, "basis": "modelled"}] for row in jobs.predicted(target, job_names))
         return
     if suite not in COMPARISONS:
         table = list(_study(suite, recipes, target, seconds))
@@ -51,6 +58,9 @@ def run(
     elif suite == "mlp":
         rows, width = (768, 128) if small else (16384, 4096)
         cases = [(workloads.mlp(rows, width, dtype, stock=s), None) for s in (False, True)]
+    elif suite == "long":
+        cases = [(workload, None) for workload in _long_rows(small)]
+        contenders = [BASELINE, ONE_PASS]  # Each one's state takes much of a GPU.
     else:
         cases = [(_whole(suite, small, bool(target)), None)]
     for workload, shape in cases:
@@ -74,11 +84,24 @@ def run(
 _GPU_SWEEP = [(8192, width, 4 * width) for width in (512, 1024, 2048, 4096)]
 
 
+_NARROW = {"width": 128, "heads": 4, "kv_heads": 1, "hidden": 448, "vocab_size": 256}
+
+
+def _long_rows(small: bool) -> Iterator[workloads.Workload]:
+    """Four layers of two of `jobs.JOBS`, so that both contenders fit one GPU together."""
+    cut = {"layers": 4, "vocab_size": 16032}
+    if small:
+        cut = {**_NARROW, "layers": 1, "context": 512}
+    for name in ("llama, remat dots", "qwen, packed"):
+        preset, changes, _ = jobs.JOBS[name]
+        workload = workloads.gpt(preset, 1, **{**changes, **cut})
+        yield dataclasses.replace(workload, name=f"{name}, {cut['layers']} of its layers")
+
+
 def _whole(suite: str, small: bool, offline: bool) -> workloads.Workload:
     if suite == "step":
-        narrow = {"width": 128, "heads": 4, "kv_heads": 1, "hidden": 448, "vocab_size": 256}
         return (
-            workloads.llama(**narrow, context=32, dtype="float32") if small else workloads.llama()
+            workloads.llama(**_NARROW, context=32, dtype="float32") if small else workloads.llama()
         )
     if suite == "vit":
         return workloads.vit("tiny", 128) if small else workloads.vit("b16", 128, scan_layers=True)
@@ -99,6 +122,8 @@ def _study(suite: str, recipes: Sequence[str], target: str | None, seconds: floa
         return (studies.kept if suite == "kept" else studies.llama)(target, recipes)
     if suite == "eager":
         return studies.eager(recipes, seconds)
+    if suite == "attention":
+        return studies.attention(seconds)
     if suite == "accuracy":
         return studies.accuracy(recipes)
     return studies.loop() if suite == "loop" else studies.depth()

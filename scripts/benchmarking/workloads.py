@@ -2,20 +2,25 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable
-from typing import Any
+import importlib
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 import nnx_fp8 as fp8
-from nnx_fp8.models import GPT, GPT_PRESETS, VIT_PRESETS, GPTConfig, ViT
+from nnx_fp8 import sharding
+from nnx_fp8.diagnostics import offline
+from nnx_fp8.models import GPT_PRESETS, VIT_PRESETS
 from nnx_fp8.scaling.meta import metas_in
 from nnx_fp8.scripts.benchmarking import peers
-from nnx_fp8.training.config import OptimizerConfig
-from nnx_fp8.training.optimizer import make_chain
-from nnx_fp8.training.step import make_step
+from nnx_fp8.scripts.common.job import Job
+from nnx_fp8.scripts.flags import Flags
+from nnx_fp8.scripts.presets import GPT_SCHEDULES, VIT_SCHEDULES
+from nnx_fp8.training.step import state_arrays
 
 BASELINE = "baseline"
 WARM = "delayed, assume_warm"
@@ -23,62 +28,133 @@ ONE_PASS = "delayed, one pass"
 KERNELS = ", kernels"  # after any FP8 contender of ours
 
 
-@dataclasses.dataclass(frozen=True)
-class Workload:
+class Start(NamedTuple):
+    """The first arguments of `step(state, *inputs) -> (state, results)`."""
+
+    state: list[jax.Array]
+    inputs: tuple
+
+
+class Workload(Protocol):
     """A contender is the baseline, a peer, a recipe, WARM or ONE_PASS. All get the same body."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def tokens(self) -> int: ...
+
+    def lower(self, contender: str, target: str | None = None) -> jax.stages.Lowered:
+        """The contender's step, for that GPU or else for this device."""
+
+    def start(self, contender: str) -> Start:
+        """Real arrays for it, in which delayed scaling has a record."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Layers:
+    """The loss and the gradients of a few layers, with no optimizer."""
 
     name: str
     tokens: int
     make_model: Callable[[str], nnx.Module]
     make_batch: Callable[[], Any]
-    loss: Callable[..., Any]
-    optimized: bool = False  # the trainer's step, with AdamW; otherwise it returns the gradients
     argnums: tuple[int, ...] = ()  # of the batch too, for a layer's input gradient
-    optimizer: OptimizerConfig = dataclasses.field(default_factory=OptimizerConfig)
 
-    def nodes(self, contender: str) -> tuple[nnx.Module, Any]:
-        """The model, and its optimizer or None."""
+    def model(self, contender: str) -> nnx.Module:
         model = self.make_model(contender)
         if contender in peers.PEERS:
             peers.install(model, contender)
-        if not self.optimized:
-            return model, None
-        optimizer = nnx.Optimizer(model, make_chain(self.optimizer, 1000), wrt=nnx.Param)
-        return model, peers.Overwriting(optimizer) if contender == "flax" else optimizer
+        return model
 
-    def step(self, contender: str) -> tuple[Callable, Any]:
-        """`step(state, batch) -> (state, results)`, and the shapes of its state."""
-        graphdef, shapes = jax.eval_shape(lambda: nnx.split(self.nodes(contender)))
+    def lower(self, contender: str, target: str | None = None) -> jax.stages.Lowered:
+        graphdef, shapes = jax.eval_shape(lambda: nnx.split(self.model(contender)))
         leaves, treedef = jax.tree.flatten(shapes)
-        warm, one_pass = contender.startswith(WARM), contender.startswith(ONE_PASS)
-        if self.optimized:
-            model, optimizer = nnx.merge(graphdef, shapes)
-            return make_step(
-                model, optimizer, self.loss, assume_warm=warm, one_pass=one_pass
-            ), leaves
         wrt = nnx.DiffState(0, (nnx.Param, peers.Overwritten))
 
         def step(state: list[jax.Array], batch: Any) -> tuple[list[jax.Array], Any]:
-            model, _ = nnx.merge(graphdef, jax.tree.unflatten(treedef, state))
+            model = nnx.merge(graphdef, jax.tree.unflatten(treedef, state))
             value, (grads, *others) = fp8.value_and_grad(
-                self.loss, argnums=(wrt, *self.argnums), assume_warm=warm
+                _weighted_sum, argnums=(wrt, *self.argnums), assume_warm=contender.startswith(WARM)
             )(model, *batch)
             grads, overwritten = nnx.split_state(grads, nnx.Param, ...)
             nnx.update(model, overwritten)
             return jax.tree.leaves(nnx.state(model)), (value, grads, others)
 
-        return step, leaves
+        batch = jax.eval_shape(self.make_batch)
+        if target:
+            return offline.lower_for(target, step, leaves, batch, donate_argnums=0)
+        return jax.jit(step, donate_argnums=0).lower(leaves, batch)
 
-    def state(self, contender: str) -> list[jax.Array]:
-        """Initial state, with one amax in each history so that `assume_warm` holds."""
-
+    def start(self, contender: str) -> Start:
         def build() -> list[jax.Array]:
-            nodes = self.nodes(contender)
-            for meta in metas_in(nodes):
+            model = self.model(contender)
+            for meta in metas_in(model):
                 meta[...] = meta[...].at[..., -1].set(1)
-            return jax.tree.leaves(nnx.state(nodes))
+            return jax.tree.leaves(nnx.state(model))
 
-        return jax.jit(build)()
+        return Start(jax.jit(build)(), (self.make_batch(),))
+
+
+def job_of(kind: str, preset: str, given: Mapping[str, Any]) -> Job:
+    """The job that train_gpt.py or train_vit.py makes of these flags for a dry run."""
+    script = importlib.import_module(f"nnx_fp8.scripts.train_{kind}")  # It loads Grain and Orbax.
+    models: Mapping[str, Any] = GPT_PRESETS if kind == "gpt" else VIT_PRESETS
+    defaults = vars(models[preset]) | (GPT_SCHEDULES if kind == "gpt" else VIT_SCHEDULES)[preset]
+    fixed = {"dry_run": True, "vocab_size": defaults.get("vocab_size")}
+    return script.make_job(Flags({**fixed, **given}, defaults))
+
+
+@dataclasses.dataclass(frozen=True)
+class Training:
+    """A training script's own step, on one device."""
+
+    name: str
+    kind: str  # "gpt" or "vit"
+    preset: str
+    changes: Mapping[str, Any]
+
+    @property
+    def tokens(self) -> int:
+        job = self.job(BASELINE)
+        return job.batch_size * job.tokens
+
+    def job(self, contender: str, target: str | None = None, *, real: bool = False) -> Job:
+        """Its model holds only shapes, unless it is to be `real`."""
+        given = {
+            "recipe": _recipe(contender) or "none",
+            "one_pass": "always" if contender.startswith(ONE_PASS) else "never",
+            # The one batch is never learned, so no tensor comes to miss its record.
+            "learning_rate": 1e-9,
+        }
+        job = job_of(
+            self.kind, self.preset, {"mesh": None, **given, **self.changes, "target": target}
+        )
+
+        cls: Any = type(job.model)
+
+        def build() -> tuple[Any, Any]:
+            model = cls(job.model.config, job.flags.recipe(), rngs=nnx.Rngs(0))
+            if contender in peers.PEERS:
+                peers.install(model, contender)
+            optimizer = nnx.Optimizer(model, job.optimizer.tx, wrt=nnx.Param)
+            return model, peers.Overwriting(optimizer) if contender == "flax" else optimizer
+
+        if not real and contender not in peers.PEERS:
+            return job
+        model, optimizer = (sharding.create if real else sharding.abstract)(build, mesh=job.mesh)
+        return dataclasses.replace(job, model=model, optimizer=optimizer)
+
+    def lower(self, contender: str, target: str | None = None) -> jax.stages.Lowered:
+        return self.job(contender, target).lower()
+
+    def start(self, contender: str) -> Start:
+        job = self.job(contender, real=True)
+        state, redo = state_arrays(job.model, job.optimizer), job.programs().redo
+        batch = jax.device_put(job.example())
+        if redo is None:
+            return Start(state, (batch, None, None))
+        return Start(redo(state, batch)[0], (batch, None, jax.device_put(np.True_)))
 
 
 def _recipe(contender: str) -> str | None:
@@ -98,24 +174,23 @@ def _weighted_sum(model: Any, x: jax.Array, dy: jax.Array) -> jax.Array:
     return jnp.sum((model(x) * dy).astype(jnp.float32))
 
 
-def linear(rows: int, inputs: int, outputs: int, dtype: str) -> Workload:
+def linear(rows: int, inputs: int, outputs: int, dtype: str) -> Layers:
     """All three products of one layer."""
 
     def make(contender: str) -> nnx.Module:
         recipe = _recipe(contender)
         return fp8.Fp8Linear(inputs, outputs, recipe=recipe, dtype=dtype, rngs=nnx.Rngs(0))
 
-    return Workload(
+    return Layers(
         f"linear {rows}x{inputs}x{outputs}",
         rows,
         make,
         lambda: _normal(dtype, (rows, inputs), (rows, outputs)),
-        _weighted_sum,
         argnums=(1,),
     )
 
 
-def mlp(rows: int, width: int, dtype: str, *, stock: bool = False) -> Workload:
+def mlp(rows: int, width: int, dtype: str, *, stock: bool = False) -> Layers:
     """LayerNorm, linear, GELU, linear: as an `Fp8NormMLP`, or from NNX's stock layers."""
 
     def make(contender: str) -> nnx.Module:
@@ -133,44 +208,19 @@ def mlp(rows: int, width: int, dtype: str, *, stock: bool = False) -> Workload:
 
     shape = (rows, width)
     name = f"{'stock ' * stock}mlp {rows}x{width}x{4 * width}"
-    return Workload(name, rows, make, lambda: _normal(dtype, shape, shape), _weighted_sum)
+    return Layers(name, rows, make, lambda: _normal(dtype, shape, shape))
 
 
-def gpt(preset: str, batch_size: int, **changes: Any) -> Workload:
-    config: GPTConfig = dataclasses.replace(GPT_PRESETS[preset], **changes)
-
-    def batch() -> Any:
-        shape = (batch_size, config.context + 1)
-        ids = jax.random.randint(jax.random.key(0), shape, 0, config.vocab_size)
-        return {"inputs": ids[:, :-1], "targets": ids[:, 1:]}
-
-    return _whole(f"gpt {preset}", batch_size * config.context, GPT, config, batch)
+def gpt(preset: str, batch_size: int, **changes: Any) -> Training:
+    return Training(f"gpt {preset}", "gpt", preset, {"batch_size": batch_size, **changes})
 
 
-def llama(**changes: Any) -> Workload:
+def llama(**changes: Any) -> Training:
     """Two of Llama-3-8B's layers. The vocabulary shrinks with the depth, to keep its share."""
     shape = {"layers": 2, "vocab_size": 8016, "context": 256, "scan_layers": False, "remat": "none"}
     workload = gpt("llama3-8b", 32, **shape | changes)
     return dataclasses.replace(workload, name=f"llama, width {changes.get('width', 4096)}")
 
 
-def vit(preset: str, batch_size: int, **changes: Any) -> Workload:
-    config = dataclasses.replace(VIT_PRESETS[preset], **changes)
-
-    def batch() -> Any:
-        shape = (batch_size, config.image_size, config.image_size, config.channels)
-        labels = jnp.arange(batch_size) % config.classes
-        return {"images": _normal("float32", shape)[0], "labels": labels}
-
-    return _whole(f"vit {preset}", batch_size * (config.patches + 1), ViT, config, batch)
-
-
-def _whole(name: str, tokens: int, cls: Any, config: Any, batch: Callable) -> Workload:
-    return Workload(
-        name,
-        tokens,
-        lambda contender: cls(config, _recipe(contender), rngs=nnx.Rngs(0)),
-        batch,
-        cls.loss,
-        optimized=True,
-    )
+def vit(preset: str, batch_size: int, **changes: Any) -> Training:
+    return Training(f"vit {preset}", "vit", preset, {"batch_size": batch_size, **changes})

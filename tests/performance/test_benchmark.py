@@ -83,7 +83,7 @@ def test_every_contender_gets_the_same_mlp(stock):
     bodies = {
         (type(model), *nnx.to_flat_state(nnx.state(model, nnx.Param)).paths)
         for name in ("baseline", "delayed", workloads.WARM, "flax")
-        for model in [nnx.eval_shape(lambda name=name: workload.nodes(name)[0])]
+        for model in [nnx.eval_shape(lambda name=name: workload.model(name))]
     }
     assert len(bodies) == 1
 
@@ -95,10 +95,11 @@ def test_a_target_models_only_fp8_instructions_at_the_fp8_rate(tmp_path):
     rows = {(row["contender"], row["path"]): row for row in rows_in(tmp_path)}
     assert rows["baseline", "cublas"]["fp8_matmuls"] == 0
     # Untuned, Triton's kernels for an H100 take FP8 operands and widen them.
-    for path, at_fp8_rate, tflops in [("cublas", 3, 1979), ("triton", 0, 989)]:
+    for path, at_fp8_rate, tflops in [("cublas", 3, 1300), ("triton", 0, 700)]:
         ours = rows["current", path]
         assert (ours["fp8_matmuls"], ours["at_fp8_rate"]) == (3, at_fp8_rate)
-        expected = 6 * 8192 * 4096**2 / tflops / 1e9 + ours["other_mib"] * 2**20 / 3350e6
+        expected = 6 * 8192 * 4096**2 / tflops / 1e9 + ours["other_mib"] * 2**20 / 2900e6
+        expected += (ours["other_kernels"] + 3) * 2.5e-3
         assert (ours["basis"], ours["modelled_ms"]) == ("modelled", pytest.approx(expected))
 
 

@@ -83,7 +83,7 @@ def test_the_bare_step_is_lowered_from_shapes_alone():
     ids = jax.ShapeDtypeStruct((8, 16), jnp.int32, sharding=NamedSharding(mesh, P("fsdp")))
     arrays = state_arrays(model, optimizer)
     with sharding.using(mesh):
-        step = jax.jit(make_step(model, optimizer, GPT.loss, assume_warm=True), donate_argnums=0)
+        step = jax.jit(make_step(model, optimizer, GPT.loss, one_pass=True), donate_argnums=0)
         new, metrics = step.lower(arrays, {"inputs": ids, "targets": ids}).out_info
     assert [(x.shape, x.dtype) for x in new] == [(x.shape, x.dtype) for x in arrays]
     assert set(metrics) == {"loss", "grad_norm", "finite", "missed_records"}

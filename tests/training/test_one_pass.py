@@ -14,8 +14,7 @@ from toy_training import Net, arrays_of, assert_same_bits, batch_at, dataset, fi
 
 import nnx_fp8 as fp8
 from nnx_fp8.models import GPT, GPTConfig
-from nnx_fp8.sharding import make_mesh
-from nnx_fp8.training import TrainConfig, loop
+from nnx_fp8.training import TrainConfig, programs
 from nnx_fp8.training.step import make_step, state_arrays
 
 # The inputs outgrow the headroom twice and collapse once. The first step has no record.
@@ -61,21 +60,45 @@ def test_the_classic_rule_would_fail_that_check():
 
 
 @pytest.mark.parametrize("microbatches", [1, 2])
-def test_a_redone_step_is_the_safe_step_and_its_first_attempt_leaves_no_trace(microbatches):
+def test_a_missed_step_and_the_one_queued_behind_it_leave_no_trace(microbatches):
     model = Net()
     optimizer = nnx.Optimizer(model, optax.adam(0.05), wrt=nnx.Param)
     safe, one_pass = (
         jax.jit(make_step(model, optimizer, loss_fn, one_pass=flag, microbatches=microbatches))
         for flag in (False, True)
     )
+
+    def unchanged(result):
+        return [bool((a == b).all()) for a, b in zip(result[0], warm, strict=True)]
+
     warm, _ = safe(state_arrays(model, optimizer), batch_at(0))
-    assert not one_pass(warm, batch_at(0))[1]["redone"]
+    usual = one_pass(warm, batch_at(0), None, np.True_)
+    assert usual[1]["finite"] and not all(unchanged(usual))
     outlier = jax.tree.map(lambda x: 100 * x, batch_at(1))
-    (ours, metrics), (expected, _) = one_pass(warm, outlier), safe(warm, outlier)
-    assert metrics["redone"] and metrics["finite"] and metrics["missed_records"] > 0
-    for a, b in zip(ours, expected, strict=True):
-        is_key = jax.dtypes.issubdtype(a.dtype, jax.dtypes.prng_key)
-        assert (a == b).all() if is_key else np.allclose(a, b, rtol=1e-5, atol=1e-7)
+    for batch, in_turn in ((outlier, np.True_), (batch_at(0), np.False_)):
+        result = one_pass(warm, batch, None, in_turn)
+        assert not result[1]["finite"] and all(unchanged(result))
+
+
+def test_a_step_that_is_redone_late_gives_the_bits_of_one_that_is_redone_at_once():
+    def run(**options):
+        model = Net()
+        data = dataset(lambda i: jax.tree.map(lambda x: x * np.float32(SIZES[i % 10]), batch_at(i)))
+        history = fit(model, data=data, steps=10, one_pass="always", **options).history
+        return arrays_of(model), [(line["loss"], line["redone_steps"]) for line in history]
+
+    # A callback needs the model after each step, so then no step is queued behind another.
+    (late, late_log), (at_once, log) = run(), run(callback=lambda line: None)
+    assert late_log == log and 3 < sum(redone for _, redone in log) < 10
+    assert_same_bits(late, at_once)
+
+
+def test_the_usual_step_holds_no_second_copy_of_the_matmuls():
+    model = Net()
+    optimizer = nnx.Optimizer(model, optax.adam(0.05), wrt=nnx.Param)
+    steps = programs.Programs.build(model, optimizer, loss_fn, TrainConfig(one_pass="always"), None)
+    text = steps.lower(state_arrays(model, optimizer), batch_at(0)).as_text()
+    assert text.count("stablehlo.dot_general") == 5 and steps.redo is not None
 
 
 def test_a_batch_that_is_really_bad_is_redone_and_then_skipped():
@@ -115,9 +138,7 @@ def test_it_resumes_bit_for_bit(tmp_path):
 )
 def test_by_default_it_needs_an_fp8_gpu_and_a_loss_that_shows_a_miss(target, loss, expected):
     with fp8.hardware.target(target) if target else contextlib.nullcontext():
-        assert loop.takes_one_pass(TrainConfig(steps=1), loss, None) == expected
-        on_a_mesh = loop.takes_one_pass(TrainConfig(steps=1), loss, make_mesh("data=2"))
-        assert on_a_mesh == (expected and jax.__version_info__ >= (0, 11))
+        assert programs.takes_one_pass(TrainConfig(steps=1), loss) == expected
 
 
 @pytest.mark.slow
@@ -128,12 +149,12 @@ def test_a_miss_in_any_tensor_of_a_gpt_is_seen():
     step = jax.jit(make_step(model, optimizer, GPT.loss, one_pass=True))
     ids = np.random.default_rng(0).integers(0, 16, (4, 9))
     batch = {"inputs": ids[:, :-1], "targets": ids[:, 1:]}
-    warm, _ = step(state_arrays(model, optimizer), batch)
-    assert not step(warm, batch)[1]["redone"]
+    warm, _ = jax.jit(make_step(model, optimizer, GPT.loss))(state_arrays(model, optimizer), batch)
+    assert step(warm, batch)[1]["finite"]
     state = jax.tree.leaves(nnx.state((model, optimizer)), is_leaf=nnx.graph.is_node_leaf)
     metas = [i for i, variable in enumerate(state) if isinstance(variable, fp8.Fp8Meta)]
     assert len(metas) == 4 * 3
     for i in metas:
         for factor in (1 / 3, 20):
             stale = [factor * x if j == i else x for j, x in enumerate(warm)]
-            assert step(stale, batch)[1]["redone"], (i, factor)
+            assert not step(stale, batch)[1]["finite"], (i, factor)

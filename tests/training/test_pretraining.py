@@ -29,7 +29,7 @@ def test_the_manuals_job_on_8_devices(tmp_path, monkeypatch, capsys):
     Path("job.yaml").write_text(re.search("```yaml\n(.*?)```", PAGE, re.S)[1])
     dry, *training, exporting = (shlex.split(x)[2:] for x in re.findall("^nnx-fp8 .*", PAGE, re.M))
     train_gpt.main([*dry, *SHRUNK.split(), "--one-pass=never"])
-    assert "It fits the H100's 80 GB" in capsys.readouterr().out and not Path("runs").exists()
+    assert "It fits the H100's 85.5 GB" in capsys.readouterr().out and not Path("runs").exists()
 
     for folder in ("web", "code"):
         Path(folder).mkdir()
@@ -41,7 +41,7 @@ def test_the_manuals_job_on_8_devices(tmp_path, monkeypatch, capsys):
     for command in training:
         train_gpt.main([*command, *SHRUNK.split()])
     said, log = capsys.readouterr().out, records("runs/1b")
-    assert "on 8 devices" in said and "80.00% of the rows" in said and "not cuDNN's" in said
+    assert "on 8 devices" in said and "80.00% of the rows" in said and "Attention: plain" in said
     assert [line["tokens"] for line in log] == [2560, 5120, 7680]
     assert log[-1]["val_loss"] < 0.6 * math.log(256) and log[1]["learning_rate"] > 0.0099
     assert list(Path("runs/1b/profile").rglob("*.xplane.pb"))

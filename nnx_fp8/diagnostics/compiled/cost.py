@@ -1,0 +1,96 @@
+"""The time that a compiled program should take on a GPU. It is a model: nothing is timed.
+
+Each kernel takes a launch, and then the longer of its arithmetic and its bytes. Transfers queue on
+one link beside the kernels, and cost only the time that the program waits for them.
+"""
+
+import collections
+import dataclasses
+
+from nnx_fp8.diagnostics.compiled.gpus import GPUS, GPUS_IN_A_MACHINE, Gpu
+from nnx_fp8.diagnostics.compiled.schedule import (
+    Event,
+    Kernel,
+    Repeat,
+    Transfer,
+    Wait,
+)
+from nnx_fp8.ops.attention import SCOPES
+
+# What an H100 attains, as shares of its data sheet. Other GPUs are taken to attain the same shares.
+# These are fixed: a job gets faster by changing the program.
+_WIDE, _NARROW = 700 / 989, 1300 / 1979
+_ATTAINED = {"f32": _WIDE, "tf32": _WIDE, "bf16": _WIDE, "fp8": _NARROW, "fp4": _NARROW}
+_ATTENTION = {"attention": 550 / 989, "attention_backward": 450 / 989}  # of BF16's peak
+_MEMORY, _LINK = 2900 / 3350, 350 / 450
+_LAUNCH_SECONDS, _TRANSFER_SECONDS = 2.5e-6, 20e-6
+_BETWEEN_MACHINES = 50e9  # bytes a second for each GPU
+
+FP8, MATMULS, ATTENTION = "FP8 matmuls", "other matmuls", "attention"
+TRAFFIC, LAUNCHES, LINKS = "casts, norms and the optimizer", "launches", "waiting for links"
+
+
+@dataclasses.dataclass(frozen=True)
+class Cost:
+    """Of one run of a program, on one device."""
+
+    parts: dict[str, float]
+    """Milliseconds by what takes them, the largest first."""
+
+    @property
+    def ms(self) -> float:
+        return sum(self.parts.values())
+
+
+def price(gpu: str, schedule: list[Event]) -> Cost:
+    """The modelled time of a program's `schedule` on a row of `GPUS`."""
+    seconds = _seconds(GPUS[gpu], schedule)
+    return Cost({part: 1e3 * time for part, time in seconds.most_common() if time})
+
+
+def _part(kernel: Kernel) -> str:
+    if kernel.is_attention or any(scope in kernel.scope for scope in SCOPES):
+        return ATTENTION
+    return TRAFFIC if kernel.unit is None else FP8 if kernel.unit in ("fp8", "fp4") else MATMULS
+
+
+def _seconds(gpu: Gpu, events: list[Event]) -> collections.Counter[str]:
+    parts: dict[str, float] = collections.defaultdict(float)
+    link_free = 0.0  # When the link will have finished all that it was given.
+    arrivals: dict[str, float] = {}
+    for event in events:
+        now = sum(parts.values())
+        if isinstance(event, Kernel):
+            parts[LAUNCHES] += _LAUNCH_SECONDS
+            parts[_part(event)] += _kernel_seconds(gpu, event)
+        elif isinstance(event, Repeat):
+            for part, seconds in _seconds(gpu, event.events).items():
+                parts[part] += event.runs * seconds
+        elif isinstance(event, Transfer):
+            link_free = arrivals[event.name] = max(link_free, now) + _transfer_seconds(gpu, event)
+        if isinstance(event, Wait) or (isinstance(event, Transfer) and event.blocks):
+            parts[LINKS] += max(arrivals.pop(event.name, 0) - now, 0)
+    parts[LINKS] += max(link_free - sum(parts.values()), 0)
+    return collections.Counter(parts)
+
+
+def _kernel_seconds(gpu: Gpu, kernel: Kernel) -> float:
+    moving = kernel.bytes / (_MEMORY * gpu.bandwidth_gbs * 1e9)
+    if kernel.unit is None:
+        return moving
+    if kernel.is_attention:
+        tflops = _ATTENTION[kernel.unit] * gpu.tflops["bf16"]
+    else:
+        unit = kernel.unit if kernel.unit in gpu.tflops else "bf16"
+        tflops = _ATTAINED[unit] * gpu.tflops[unit]
+    return max(kernel.flops / tflops / 1e12, moving)
+
+
+def _transfer_seconds(gpu: Gpu, transfer: Transfer) -> float:
+    rate = _LINK * gpu.link_gbs * 1e9
+    machines = min(-(-transfer.span // GPUS_IN_A_MACHINE), transfer.devices)
+    if machines > 1 and "all-to-all" in transfer.op:  # All that leaves the machine is slow.
+        rate = min(rate, _BETWEEN_MACHINES * machines / (machines - 1))
+    elif machines > 1:  # Rings share out the crossing among the group's GPUs in each machine.
+        rate = min(rate, _BETWEEN_MACHINES * transfer.devices / machines)
+    return _TRANSFER_SECONDS + transfer.bytes / rate

@@ -1,0 +1,151 @@
+"""The text of an HLO module, as instructions that know their sizes and how often they run."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from nnx_fp8.ops.hints import expected_runs_in
+
+_INSTRUCTION = re.compile(r"%([\w.-]+) = (.*?) ([a-z][\w-]*)\((.*?)\)(.*)")
+_COMPUTATION = re.compile(r"^(ENTRY )?%([\w.-]+) [^\n]*\{\n(.*?)^\}", re.M | re.S)
+_NAME = re.compile(r"%([\w.-]+)")
+KERNELS = {"fusion", "copy", "transpose", "custom-call"}
+# A kernel of ours: compiled, or still waiting to be cut into each device's share.
+_OWN_TARGET = re.compile(r'custom_call_target="(mosaic_gpu_v2|CustomSPMDPartitioning)"')
+_OWN_NAME = re.compile(r'op_name="[^"]*\b(fp8_(?:product|cast)\w*)/[^"/]*"')
+
+
+@dataclasses.dataclass(frozen=True)
+class Instruction:
+    name: str
+    shape: str
+    op: str
+    operands: list[str]  # their shapes
+    operand_names: list[str]
+    rest: str
+    calls: list[str]
+
+    @property
+    def own_kernel(self) -> str:
+        """Its name, if this launches one of our Hopper kernels."""
+        name = _OWN_TARGET.search(self.rest) and _OWN_NAME.search(self.rest)
+        return name[1] if name else ""
+
+    @property
+    def scope(self) -> str:
+        return "".join(re.findall(r'op_name="([^"]*)"', self.rest))
+
+    @property
+    def target(self) -> str:
+        """What a custom call calls."""
+        return "".join(re.findall(r'custom_call_target="([^"]*)"', self.rest))
+
+    @property
+    def is_matmul(self) -> bool:
+        by_xla = self.op in ("dot", "scaled-dot") or self.target.startswith("__cublas")
+        return by_xla or self.own_kernel.startswith("fp8_product")
+
+    @property
+    def kernel_name(self) -> str:
+        """Its name in the PTX. Identical fusions share one kernel, named after the first."""
+        shared = re.search(r'deduplicated_name="([^"]+)"', self.rest)
+        return re.sub(r"\W", "_", shared[1] if shared else self.name)
+
+
+class Visit(NamedTuple):
+    instruction: Instruction
+    runs: float
+    scope: str
+    kernel: str  # the name of the GPU kernel that it is part of
+
+
+class Module:
+    """The computations of a program, by name. A compiled one lists instructions as they run."""
+
+    def __init__(self, text: str) -> None:
+        computations = _COMPUTATION.findall(text)
+        names = {name for _, name, _ in computations}
+        self.bodies = {name: _parse(body, names) for _, name, body in computations}
+        self.entry = self.bodies[next(name for entry, name, _ in computations if entry)]
+
+    def walk(
+        self, instructions: list[Instruction], runs: float = 1, scope: str = "", kernel: str = ""
+    ) -> Iterator[Visit]:
+        """Each instruction and all that it calls, but for what is expected never to run."""
+        for i in instructions:
+            # Only a call is transparent. A fusion is named after just one of its members.
+            path = f"{scope}/{i.scope}" if not (kernel and i.scope) else i.scope
+            inside = kernel or (i.kernel_name if i.op in KERNELS else "")
+            yield Visit(i, runs, path, inside)
+            for callee in i.calls:
+                count = self.runs_of(i, callee)
+                if count != 0:
+                    yield from self.walk(self.bodies[callee], runs * (count or 1), path, inside)
+
+    def runs_of(self, caller: Instruction, callee: str) -> float | None:
+        """How often a loop's body or a branch runs, if the compiler knows or the code has said."""
+        if known := re.search(r'"known_trip_count":\{"n":"(\d+)"', caller.rest):
+            return int(known[1])
+        if caller.op not in ("while", "conditional"):
+            return None
+        # The hints of enclosing loops and branches come first in a scope, and do not count here.
+        outer = len(expected_runs_in(caller.scope))
+        hints = (expected_runs_in(i.scope)[outer:] for i in self.bodies[callee])
+        own = min(filter(None, hints), key=len, default=None)
+        return own[0] if own else None
+
+    def members(self, kernel: Instruction) -> list[Instruction]:
+        return [visit.instruction for visit in self.walk([kernel])]
+
+
+def _parse(body: str, computations: set[str]) -> list[Instruction]:
+    lines = _INSTRUCTION.findall(body)
+    shapes = {variable: shape for variable, shape, *_ in lines}
+    return [
+        Instruction(
+            variable,
+            shape,
+            op,
+            [shapes.get(operand, "") for operand in _NAME.findall(args)],
+            _NAME.findall(args),
+            rest,
+            [n for n in _NAME.findall(rest.split("metadata=")[0]) if n in computations],
+        )
+        for variable, shape, op, args, rest in lines
+    ]
+
+
+def arrays_in(shapes: str) -> list[tuple[str, tuple[int, ...]]]:
+    """The dtype and the shape of each array in a text such as "(f32[8,4], s32[])"."""
+    found = re.findall(r"\b([a-z]\w*)\[([\d,]*)\]", shapes)
+    return [(dtype, tuple(int(n) for n in dims.split(",") if n)) for dtype, dims in found]
+
+
+def size_of(shape: str) -> int:
+    return math.prod(arrays_in(shape)[0][1])
+
+
+def bytes_in(shapes: str, touched: dict[int, float] | None = None) -> float:
+    """Of all arrays in a text. `touched` gives, by an array's size, how many values count."""
+    total = 0.0
+    for dtype, shape in arrays_in(shapes):
+        bits, size = re.search(r"\d+", dtype), math.prod(shape)
+        total += (int(bits[0]) / 8 if bits else 1) * (touched or {}).get(size, size)
+    return total
+
+
+def bytes_moved(kernel: Instruction, members: list[Instruction]) -> float:
+    """The bytes read and written. Of a stack that a loop indexes, only the slice counts."""
+    touched: dict[int, float] = {}
+    for i in members:
+        if i.op == "dynamic-slice":
+            touched[size_of(i.operands[0])] = size_of(i.shape)
+        elif i.op == "dynamic-update-slice":  # in place: half as operand, half as result
+            touched[size_of(i.shape)] = size_of(i.operands[1]) / 2
+    # cuBLAS's last result is its workspace.
+    results = kernel.shape
+    if kernel.target.startswith("__cublas"):
+        results = re.sub(r"s8\[\d+\]", "", results)
+    return bytes_in(" ".join([results, *kernel.operands]), touched)

@@ -1,0 +1,81 @@
+"""The one place where a training step is jitted: for the loop, the dry run and the benchmark."""
+
+import dataclasses
+import os
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.sharding import Mesh
+
+from nnx_fp8 import hardware
+from nnx_fp8.scaling.meta import metas_in
+from nnx_fp8.sharding import using
+from nnx_fp8.training.config import TrainConfig
+from nnx_fp8.training.step import Arrays, LossFn, make_step, state_arrays
+
+# XLA's options that let transfers between GPUs run beside the arithmetic.
+OVERLAP: dict[str, Any] = {}
+
+
+@dataclasses.dataclass(frozen=True)
+class Programs:
+    """A run's jitted steps. Each takes `make_step`'s arguments, and destroys the first."""
+
+    usual: Any
+    redo: Any | None
+    """The safe step, if the usual one casts in one pass and so can miss."""
+    mesh: Mesh | None
+    replicated: jax.sharding.Sharding | None
+    """The layout of the metrics."""
+
+    @classmethod
+    def build(
+        cls,
+        model: nnx.Module,
+        optimizer: nnx.Optimizer,
+        loss_fn: LossFn,
+        config: TrainConfig,
+        mesh: Mesh | None,
+        microbatch_weight: Callable[[Any], Any] | None = None,
+    ) -> "Programs":
+        """Compiles nothing yet. The model and the optimizer may hold shapes in place of arrays."""
+        layouts = [array.sharding for array in state_arrays(model, optimizer)]
+        replicated = jax.NamedSharding(mesh, jax.P()) if mesh else layouts[0]
+        with using(mesh):
+            one_pass = takes_one_pass(config, loss_fn) and bool(metas_in(model))
+            options = _compiler_options(mesh)
+
+        def jitted(one_pass: bool) -> Any:
+            step = make_step(
+                *(model, optimizer, loss_fn),
+                one_pass=one_pass,
+                microbatches=config.microbatches,
+                microbatch_weight=microbatch_weight,
+            )
+            outputs = layouts, replicated
+            return jax.jit(step, donate_argnums=0, out_shardings=outputs, compiler_options=options)
+
+        return cls(jitted(one_pass), jitted(False) if one_pass else None, mesh, replicated)
+
+    def lower(self, arrays: Arrays, batch: Any, limits: Any = None) -> jax.stages.Lowered:
+        """The usual step, for these arrays or their shapes."""
+        in_turn = self.redo and jax.ShapeDtypeStruct((), jnp.bool_, sharding=self.replicated)
+        with using(self.mesh):
+            return self.usual.lower(arrays, batch, limits, in_turn)
+
+
+def takes_one_pass(config: TrainConfig, loss_fn: LossFn) -> bool:
+    """A miss shows as a NaN, which an unknown loss might hide, as by an `argmax`."""
+    if config.one_pass == "auto":
+        return hardware.current().fp8 and getattr(loss_fn, "allows_one_pass", False)
+    return config.one_pass == "always"
+
+
+def _compiler_options(mesh: Mesh | None) -> dict[str, Any]:
+    """`OVERLAP` on several NVIDIA GPUs, unless XLA_FLAGS sets any of those options."""
+    chosen = any(name in os.environ.get("XLA_FLAGS", "") for name in OVERLAP)
+    several = mesh is not None and mesh.size > 1 and mesh.devices.flat[0].platform == "gpu"
+    return OVERLAP if several and hardware.current().platform == "cuda" and not chosen else {}

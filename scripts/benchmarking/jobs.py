@@ -1,0 +1,63 @@
+"""The jobs that people really run, as flags of train_gpt.py, and the dry run's figures for each."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from nnx_fp8.scripts.benchmarking import workloads
+from nnx_fp8.scripts.benchmarking.measuring import Row
+from nnx_fp8.scripts.common.prediction import Prediction
+
+
+class RealJob(NamedTuple):
+    preset: str
+    changes: Mapping[str, Any]
+    published: float | None = None
+    """The tokens a second on each H100 that others have timed for this job."""
+
+    def predict(self, target: str = "h100", **changes: Any) -> Prediction:
+        given = {"target": target, **self.changes, **changes}
+        return Prediction.of(workloads.job_of("gpt", self.preset, given))
+
+
+# Each has one row of 8,192 tokens on each of 8 GPUs, under FSDP, unless it says otherwise.
+_LONG = {"context": 8192}
+_PACKED = {**_LONG, "mask_documents": True}
+_BF16 = {"recipe": "none"}
+_LLAMA2 = {"vocab_size": 32000, "kv_heads": 32, "hidden": 11008, "context": 4096}
+_ONE_GPU = {"mesh": "data=1", "batch_size": 1}
+
+JOBS = {
+    "llama, remat dots": RealJob("llama3-8b", {**_LONG, "remat": "dots"}),
+    "llama, remat dots, bf16": RealJob("llama3-8b", {**_LONG, **_BF16, "remat": "dots"}),
+    "llama": RealJob("llama3-8b", _LONG),
+    "llama, bf16": RealJob("llama3-8b", {**_LONG, **_BF16}),
+    "llama, muon": RealJob("llama3-8b", {**_LONG, "optimizer": "muon"}),
+    "llama, packed 32k": RealJob("llama3-8b", {**_PACKED, "context": 32768}),
+    "qwen": RealJob("qwen3-8b", _LONG),
+    "qwen, packed": RealJob("qwen3-8b", _PACKED),
+    "qwen, packed, bf16": RealJob("qwen3-8b", {**_PACKED, **_BF16}),
+    "qwen, lora, packed 16k, one gpu": RealJob(
+        "qwen3-8b", {**_PACKED, **_ONE_GPU, "context": 16384, "lora_rank": 16}
+    ),
+    # NVIDIA's JAX-Toolbox: Llama-2-7B in 721 ms a step.
+    "as maxtext": RealJob(
+        "llama3-8b",
+        {**_LLAMA2, **_BF16, "batch_size": 16, "scan_layers": False, "remat": "dots"},
+        published=2 * 4096 / 0.721,
+    ),
+    # Megatron-Bridge's performance summary.
+    "as megatron": RealJob(
+        "llama3-8b",
+        {**_LONG, "recipe": "current", "batch_size": 128, "microbatches": 16, "remat": "dots"},
+        published=14451,
+    ),
+}
+
+
+def predicted(target: str, names: Sequence[str] = ()) -> Iterator[Row]:
+    """A row for each of these jobs, or for all."""
+    for name in names or JOBS:
+        figures = JOBS[name].predict(target).figures()
+        del figures["speedup"]
+        published = JOBS[name].published if target == "h100" else None
+        yield {"workload": name, **figures, "published_tokens_per_second": published}

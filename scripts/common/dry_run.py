@@ -1,0 +1,157 @@
+"""--dry-run: whether a job fits its GPUs, how fast it should be and what would help."""
+
+import contextlib
+import json
+import sys
+from collections.abc import Callable, Iterator
+
+import jax
+
+from nnx_fp8 import terminal
+from nnx_fp8.diagnostics.compiled import cost
+from nnx_fp8.diagnostics.compiled.gpus import GPUS, GPUS_IN_A_MACHINE
+from nnx_fp8.models import GPTConfig
+from nnx_fp8.scripts import launch
+from nnx_fp8.scripts.common.job import Job
+from nnx_fp8.scripts.common.prediction import DEFAULT_SHARE, LARGEST_SHARE, Prediction, gigabytes
+from nnx_fp8.scripts.flags import Flags, RunOptions
+from nnx_fp8.training.config import OptimizerConfig
+
+# A part of the step is worth advice from this share of its time.
+_LARGE = 0.2
+# Recomputation and hidden scores add up to about half to the FLOPs that a model needs.
+_REPEATED = 1.9
+
+
+def dry_run(make_job: Callable[[Flags], Job], flags: Flags) -> None:
+    """Compiles the script's own job, on shapes in place of arrays, and prints what it finds."""
+    options = flags.build(RunOptions)
+    if options.target:  # Or JAX looks for a real GPU, and prints a traceback where there is none.
+        jax.config.update("jax_platforms", "cpu")
+    # With --json, standard output holds the object alone, and the words go to standard error.
+    with contextlib.redirect_stdout(sys.stderr) if options.json else contextlib.nullcontext():
+        job = make_job(flags)
+        print(f"Compiling a step for {_hardware(job)}...", file=sys.stderr)
+        ours = baseline = Prediction.of(job)
+        terminal.show("\n".join(_report(ours)))
+        if ours.gpu and (flags.recipe() or job.model.config.dtype != "bfloat16"):
+            baseline = Prediction.of(make_job(flags.in_bf16()))
+            terminal.show(
+                f"The same in BF16: {_gb(baseline.program.total_mib)} of memory and "
+                f"{baseline.cost.ms:,.1f} ms. This job should be "
+                f"{baseline.cost.ms / ours.cost.ms:.2f} times as fast."
+            )
+        terminal.show("\n".join(_closing(ours, baseline)))
+    if options.json:
+        print(json.dumps(ours.figures(baseline)))
+
+
+def _hardware(job: Job) -> str:
+    device = job.mesh.devices.flat[0] if job.mesh else jax.devices()[0]
+    sizes = job.mesh.shape if job.mesh else {}
+    axes = ",".join(f"{axis}={size}" for axis, size in sizes.items() if size > 1)
+    return f"{job.devices} x {device.device_kind}{f' ({axes})' * bool(axes)}"
+
+
+def _report(ours: Prediction) -> Iterator[str]:
+    job, program, figures = ours.job, ours.program, ours.figures()
+    yield (
+        f"Dry run on {_hardware(job)}, with a batch of {job.batch_size}. "
+        "Nothing was run or written."
+    )
+    yield f"{launch.describe(job.model)}."
+    yield from launch.describe_precision(job.flags, job.model, job.mesh)
+    yield ours.attention.describe()
+    yield (
+        f"Memory of each device (compiled): {_gb(program.total_mib)}, of which "
+        f"{_gb(job.state_mib)} are weights and optimizer state."
+    )
+    if ours.gpu is None:
+        return
+    yield _verdict(ours)
+    yield (
+        f"Work of each device (compiled): {figures['tflop']:,.1f} TFLOP, of which "
+        f"{figures['fp8_share']:.1%} in FP8. Other kernels move {_gb(program.other_mib)}, and it "
+        f"sends {_gb(program.link_mib)}."
+    )
+    step = ours.cost
+    yield (
+        f"Step (modelled): {step.ms:,.1f} ms, or {figures['tokens_per_second']:,.0f} tokens a "
+        "second on each device."
+    )
+    for part, ms in step.parts.items():
+        yield f"  {ms / step.ms:4.0%} {ms:9,.1f} ms  {part}"
+
+
+def _closing(ours: Prediction, baseline: Prediction) -> Iterator[str]:
+    if ours.gpu is None:
+        yield "For a GPU's figures, add --target, such as --target h100."
+        return
+    if advice := list(_faster(ours, baseline)):
+        yield "What would help:" + "".join(f"\n  - {line}" for line in advice)
+    if getattr(ours.job.task, "masks_attention", False):
+        yield "A packed row is priced as one document. With shorter ones, attention takes less."
+    if ours.attention.name == "cudnn" and ours.job.flags.build(RunOptions).target:
+        yield "The memory leaves out cuDNN's workspace, which only a real GPU knows."
+
+
+def _faster(ours: Prediction, baseline: Prediction) -> Iterator[str]:
+    job, config, step = ours.job, ours.job.model.config, ours.cost
+    shares = {part: ms / step.ms for part, ms in step.parts.items()}
+    repeats = ours.program.flops * job.devices / job.step_flops
+    if job.devices > 1 and repeats > _REPEATED:
+        cause = "No mesh shares out experts." if config.experts else "Try another --mesh."
+        yield (
+            f"The devices repeat each other's work: together they do {repeats:.1f} times the "
+            f"arithmetic that the model needs. {cause}"
+        )
+    if shares.get(cost.LINKS, 0) > _LARGE:
+        remedy = "Give each device more tokens at once, by --batch-size or fewer --microbatches"
+        if job.mesh and job.mesh.shape["tensor"] > 1:
+            remedy = "Give the devices of --mesh tensor to fsdp"
+        elif job.mesh and job.mesh.shape["fsdp"] > GPUS_IN_A_MACHINE:
+            remedy += f", or keep fsdp inside a machine: --mesh data=-1,fsdp={GPUS_IN_A_MACHINE}"
+        yield f"The job is bound by the links between its GPUs. {remedy}."
+    if shares.get(cost.ATTENTION, 0) > _LARGE and ours.attention.name != "cudnn":
+        yield f"cuDNN's attention is several times faster. {ours.attention.describe()}"
+    if shares.get(cost.LAUNCHES, 0) > _LARGE:
+        yield "The kernels are too small to keep the GPU busy. Raise --batch-size."
+    if config.remat in ("full", "save-fp8") and ours.memory_share < DEFAULT_SHARE / 2:
+        yield "There is memory to spare. --remat dots would compute no matmul twice."
+    if config.dtype != "bfloat16":
+        yield "--dtype bfloat16 would halve the bytes of the activations."
+    if job.flags.recipe() and baseline.cost.ms < step.ms:
+        yield "FP8 does not pay here. Try another --recipe, or --recipe none."
+
+
+def _verdict(ours: Prediction) -> str:
+    assert ours.gpu is not None
+    job, config, capacity = ours.job, ours.job.model.config, GPUS[ours.gpu].memory_mib
+    memory = f"the {ours.gpu.upper()}'s {gigabytes(capacity):.1f} GB"
+    if ours.memory_share <= DEFAULT_SHARE:
+        return f"It fits {memory}."
+    if ours.memory_share <= LARGEST_SHARE:
+        return f"It fits {memory}, but only with XLA_PYTHON_CLIENT_MEM_FRACTION={LARGEST_SHARE}."
+    options, optimizer = job.flags.build(RunOptions), job.flags.build(OptimizerConfig).optimizer
+    compact = config.param_dtype == "bfloat16" and optimizer == "adamw8"
+    for_weights = {
+        "spread the model over more devices, as by --mesh fsdp=8 or more": True,
+        "add --param-dtype bfloat16 --optimizer adamw8": not (compact or options.lora_rank),
+        "fine-tune with --lora-rank 16 --compress-base": not options.compress_base,
+    }
+    for_activations = {
+        "set --attention auto": config.attention == "plain",
+        "raise --microbatches, or lower --batch-size": options.batch_size > 1,
+        "set --remat full": config.remat != "full",
+        "shorten --context": isinstance(config, GPTConfig),
+    }
+    # Gradients take up to half as much again as the weights and the optimizer's state.
+    remedies = for_weights | (for_activations if 1.5 * job.state_mib < capacity else {})
+    if 3 * job.state_mib < ours.program.total_mib:
+        remedies = for_activations | remedies
+    advice = "".join(f"\n  - {remedy}" for remedy, applies in remedies.items() if applies)
+    return f"It does not fit {memory}. To need less:{advice}"
+
+
+def _gb(mib: float) -> str:
+    return f"{gigabytes(mib):,.{2 if mib > 100 or not mib else 4}f} GB"

@@ -1,0 +1,149 @@
+"""A training job: what a script makes of its flags, to be trained, dry-run or timed."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Collection
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import jax
+import numpy as np
+from flax import nnx
+from jax.sharding import Mesh
+
+from nnx_fp8 import hardware, sharding
+from nnx_fp8.data.tasks import Task
+from nnx_fp8.models.config import GPTConfig
+from nnx_fp8.models.weights import Model
+from nnx_fp8.ops import attention
+from nnx_fp8.scripts.common.synthetic import Synthetic
+from nnx_fp8.scripts.flags import Flags, RunOptions
+from nnx_fp8.training.config import TrainConfig
+from nnx_fp8.training.programs import Programs
+from nnx_fp8.training.step import LossFn, state_arrays
+
+if TYPE_CHECKING:
+    from nnx_fp8.models.loading import Source
+    from nnx_fp8.training.loop import TrainResult
+
+T = TypeVar("T")
+
+
+def create(flags: Flags, factory: Callable[..., T], *args: Any, mesh: Mesh | None) -> T:
+    """Makes a model or an optimizer in its shards. For --dry-run, it holds only their shapes."""
+    if flags.build(RunOptions).dry_run:
+        return sharding.abstract(factory, mesh, *args)
+    return sharding.create(factory, *args, mesh=mesh)
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """All that decides a training step."""
+
+    flags: Flags
+    task: Task
+    model: Model
+    optimizer: nnx.Optimizer
+    loss: LossFn
+    mesh: Mesh | None
+    source: "Source | None" = None
+    """The model of --init-from."""
+    derived: Collection[str] = ()
+    """The flags that the data or the source decides, which config.yaml leaves out."""
+
+    @property
+    def config(self) -> TrainConfig:
+        return self.flags.build(TrainConfig)
+
+    @property
+    def batch_size(self) -> int:
+        return self.flags.build(RunOptions).batch_size
+
+    @property
+    def devices(self) -> int:
+        return self.mesh.size if self.mesh else 1
+
+    @property
+    def tokens(self) -> int:
+        """In one example. A ViT's are its patches and its class token."""
+        config = self.model.config
+        return config.context if isinstance(config, GPTConfig) else config.patches + 1
+
+    @property
+    def step_flops(self) -> float:
+        """What the model needs for one batch, without recomputation."""
+        frozen = self.flags.build(RunOptions).lora_rank > 0
+        return self.batch_size * self.model.config.flops_per_example(frozen=frozen)
+
+    @property
+    def state_mib(self) -> float:
+        """Each device's weights and optimizer state."""
+        arrays = state_arrays(self.model, self.optimizer)
+        shapes = (x.sharding.shard_shape(x.shape) if self.mesh else x.shape for x in arrays)
+        sizes = (math.prod(s) * x.dtype.itemsize for s, x in zip(shapes, arrays, strict=True))
+        return sum(sizes) / 2**20
+
+    def attention(self) -> attention.Choice:
+        """The attention that the training step has, and why."""
+        config = self.model.config
+        is_gpt = isinstance(config, GPTConfig)
+        window = config.window if isinstance(config, GPTConfig) and any(config.windowed) else None
+        call = attention.Call(
+            rows=self.batch_size // self.config.microbatches,
+            tokens=self.tokens,
+            heads=config.heads,
+            kv_heads=config.num_kv_heads,
+            head_size=config.head_size,
+            dtype=config.dtype,
+            causal=is_gpt,
+            packed=getattr(self.task, "masks_attention", False),
+            windowed=window is not None and window < self.tokens,
+            dropout=config.attention_dropout > 0,
+        )
+        with sharding.using(self.mesh):
+            share = call.on_one_device(jax.sharding.get_abstract_mesh())
+            return attention.choose(config.attention, share, hardware.current())
+
+    def programs(self) -> Programs:
+        """The steps that `train` builds for this job."""
+        weight = self.task.microbatch_weight
+        return Programs.build(self.model, self.optimizer, self.loss, self.config, self.mesh, weight)
+
+    def example(self) -> dict[str, np.ndarray]:
+        """A batch of the task, which must be a synthetic one."""
+        assert isinstance(self.task, Synthetic)
+        return self.task.example(self.batch_size)
+
+    def lower(self) -> jax.stages.Lowered:
+        """The usual step, ready to compile, for batches like the `example`."""
+        layout = self.mesh and jax.NamedSharding(self.mesh, jax.P(sharding.LOGICAL_AXES["batch"]))
+        batch = {
+            name: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=layout)
+            for name, x in self.example().items()
+        }
+        limits = np.zeros(2, np.float32) if self.config.skip_spikes else None
+        return self.programs().lower(state_arrays(self.model, self.optimizer), batch, limits)
+
+    def train(self) -> "TrainResult":
+        """Trains the model, or resumes its run."""
+        # These load Grain and Orbax, which a machine that only runs the benchmark need not have.
+        from nnx_fp8.scripts import launch
+        from nnx_fp8.training import evaluation, processes, train
+
+        flags, task, architecture = self.flags, self.task, self.model.config
+        batches, held_out = launch.batches(flags, task, self.mesh)
+        launch.prepare(flags, self.model, self.optimizer, self.source, task)
+        processes.say(self.attention().describe())
+        return train(
+            self.model,
+            self.optimizer,
+            self.loss,
+            batches,
+            self.config,
+            evaluate=lambda model: evaluation.means(evaluation.total_scores(model, held_out)),
+            microbatch_weight=task.microbatch_weight,
+            throughput=(task.unit, self.batch_size * task.units_per_example),
+            step_flops=self.step_flops,
+            settings=launch.settings(flags, task, architecture).values,
+            metadata=task.metadata,
+            files={"config.yaml": flags.to_yaml(task.options, architecture, self.derived)},
+        )

@@ -1,0 +1,101 @@
+"""Tasks whose data is random, in the shapes of the real data: for the dry run and the benchmark."""
+
+import abc
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from nnx_fp8.data.tasks import ImageOptions, Task, TextOptions
+from nnx_fp8.errors import UserError
+from nnx_fp8.models.config import GPTConfig, ViTConfig
+
+if TYPE_CHECKING:
+    import grain
+
+_DOCUMENT_TOKENS = 2048
+
+
+class Synthetic(Task):
+    """It reads nothing. Every batch is the same `example`."""
+
+    fingerprint = "synthetic"
+    summary: Sequence[str] = ()
+    settings: Mapping[str, Any] = {}
+    metadata: Mapping[str, Any] = {}
+
+    @abc.abstractmethod
+    def example(self, batch_size: int) -> dict[str, np.ndarray]:
+        """A training batch, with the keys, shapes and dtypes of the real Task's."""
+
+    def batches(self, batch_size: int, **_: Any) -> "grain.MapDataset":
+        return self.held_out(batch_size).repeat()
+
+    def held_out(self, batch_size: int, **_: Any) -> "grain.MapDataset":
+        import grain
+
+        return grain.MapDataset.source([self.example(batch_size)])
+
+
+class SyntheticText(Synthetic):
+    """Random ids. If `packed`, each row holds documents of 2,048 tokens."""
+
+    unit = "tokens"
+
+    def __init__(self, options: TextOptions, config: GPTConfig, *, packed: bool) -> None:
+        self.options, self._config, self.units_per_example = options, config, config.context
+        self.masks_attention = packed
+        if packed:
+            self.microbatch_weight = lambda batch: batch["mask"].sum()
+
+    def example(self, batch_size: int) -> dict[str, np.ndarray]:
+        shape = batch_size, self._config.context
+        rng = np.random.default_rng(0)
+        inputs, targets = rng.integers(self._config.vocab_size, size=(2, *shape), dtype=np.int32)
+        batch = {"inputs": inputs, "targets": targets}
+        if not self.masks_attention:
+            return batch
+        positions = np.broadcast_to(np.arange(shape[1], dtype=np.int32) % _DOCUMENT_TOKENS, shape)
+        return batch | {"positions": positions, "mask": np.ones(shape, np.float32)}
+
+
+def holds_chats(options: TextOptions) -> bool:
+    """Whether a run would pack conversations. Data that is not here is taken for plain text."""
+    from nnx_fp8.data import corpus, text
+    from nnx_fp8.data.layout import Layout
+
+    if options.data in (None, "tinyshakespeare"):
+        return False
+    try:
+        (root,) = text.locate(options.data, None, 0)
+        layout = Layout(options.encoding, options.text_field, ())
+        fields = corpus.first_fields(layout.corpora(root)[0].sources[0])
+    except (UserError, IndexError):
+        return False
+    is_text = options.text_field in fields and not corpus.is_chat([options.text_field])
+    return corpus.is_chat(fields) and not is_text
+
+
+class SyntheticImages(Synthetic):
+    unit = "images"
+    options: ImageOptions
+
+    def __init__(self, options: ImageOptions, config: ViTConfig) -> None:
+        self.options, self._config = options, config
+
+    def example(self, batch_size: int) -> dict[str, np.ndarray]:
+        from nnx_fp8.data import augmentation
+
+        size, rows = self._config.image_size, np.arange(batch_size, dtype=np.int32)
+        shape = size, size, self._config.channels
+        image = np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
+        images = np.broadcast_to(image, (batch_size, *shape))  # A large batch takes no memory.
+        moves = augmentation.draw(self.options.augment, size, 0, rows)
+        return {"images": images, "labels": rows % self._config.classes, **moves}
+
+    def on_device(self, batch: Mapping[str, jax.Array]) -> Mapping[str, jax.Array]:
+        from nnx_fp8.data import augmentation
+
+        channels = self._config.channels
+        return augmentation.on_device(batch, [0.5] * channels, [0.25] * channels)
