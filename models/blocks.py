@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 import nnx_fp8 as fp8
+from nnx_fp8.layers.linear import mark_fused
 from nnx_fp8.models.attention import KVCache, Positions, attend, rotate
 from nnx_fp8.models.config import TransformerConfig
 from nnx_fp8.models.experts import MixtureOfExperts
@@ -51,6 +52,8 @@ class Attention(nnx.Module):
         if config.qk_norm:
             self.q_norm = norm_layer(config, rngs, config.head_size)
             self.k_norm = norm_layer(config, rngs, config.head_size)
+        queries = config.heads // config.num_kv_heads * config.head_size
+        mark_fused(self.qkv.kernel, queries, config.head_size, config.head_size)
         annotate_linear(self.qkv, "embed", "heads")
         annotate_linear(self.out, "heads", "embed")
         narrow_kernel_grads(self.qkv, self.out)

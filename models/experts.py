@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 import nnx_fp8 as fp8
+from nnx_fp8.layers.linear import mark_fused
 from nnx_fp8.layers.norm_mlp import activate
 from nnx_fp8.models.config import TransformerConfig
 from nnx_fp8.models.layers import (
@@ -44,6 +45,8 @@ class MixtureOfExperts(nnx.Module):
         self.down = fp8.Fp8GroupedLinear(
             experts, hidden, width, kernel_init=residual_init(config), **common
         )
+        if config.gated:
+            mark_fused(self.up.kernel, hidden, hidden)
         annotate_linear(self.up, "expert", "embed", "mlp")
         annotate_linear(self.down, "expert", "mlp", "embed")
         narrow_kernel_grads(self.up, self.down)

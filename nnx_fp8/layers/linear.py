@@ -1,4 +1,4 @@
-"""`Fp8Linear`."""
+"""`Fp8Linear`, and the mark of a kernel that holds several layers' matrices."""
 
 from typing import Any
 
@@ -53,3 +53,18 @@ class Fp8Linear(Site, nnx.Linear):
         y = self._dot(inputs, kernel, dimensions, inputs.dtype, dtype, out_sharding)
         y = self._adapted(y, inputs, dimensions)
         return y if bias is None else y + jnp.expand_dims(bias, range(y.ndim - 1))
+
+
+def mark_fused(kernel: nnx.Variable, *widths: int) -> None:
+    """Records that a kernel holds several matrices side by side, which Muon must treat apart.
+
+    Its columns are a run of each of these widths in turn, and that pattern may repeat.
+    """
+    if not widths or min(widths) < 1 or kernel.shape[-1] % sum(widths):
+        raise UserError(f"Runs of {widths} columns do not fill a kernel of shape {kernel.shape}.")
+    kernel.set_metadata(fused_widths=widths)
+
+
+def fused_widths(kernel: nnx.Variable) -> tuple[int, ...]:
+    """What `mark_fused` recorded, or else the kernel's whole width."""
+    return kernel.get_metadata("fused_widths", kernel.shape[-1:])

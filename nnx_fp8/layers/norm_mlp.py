@@ -14,7 +14,7 @@ from nnx_fp8 import dots, hardware
 from nnx_fp8.activations import ACTIVATIONS, SLOPES, Gated
 from nnx_fp8.errors import UserError
 from nnx_fp8.frozen import Compressed
-from nnx_fp8.layers.linear import Fp8Linear
+from nnx_fp8.layers.linear import Fp8Linear, mark_fused
 from nnx_fp8.recipes import Cast, Recipe, RecipeLike
 
 Norm = Literal["layernorm", "rmsnorm", "rmsnorm_offset"]
@@ -71,6 +71,8 @@ class Fp8NormMLP(nnx.Module):
         self.up = linear(features, 2 * hidden if gated else hidden, kernel_init=kernel_init)
         self.down = linear(hidden, features, kernel_init=down_kernel_init or kernel_init)
         self.activation, self.gated = activation, gated
+        if gated:
+            mark_fused(self.up.kernel, hidden, hidden)
 
     @property
     def recipe(self) -> Recipe | None:

@@ -9,11 +9,9 @@ from flax import nnx
 
 from nnx_fp8.errors import warn_once
 from nnx_fp8.optim import adam
+from nnx_fp8.optim.muon import scale_by_muon
 from nnx_fp8.optim.remainder import keep_remainders, remainders_in
 from nnx_fp8.training.config import OptimizerConfig
-
-# AdamW's updates have about this root mean square. With it, Muon takes the same learning rate.
-_UPDATE_RMS = 0.2
 
 
 def schedule(config: OptimizerConfig, steps: int) -> optax.Schedule:
@@ -39,7 +37,7 @@ def make_chain(config: OptimizerConfig, steps: int) -> optax.GradientTransformat
     scale_by_adam = adam.scale_by_adam if config.optimizer == "adamw8" else optax.scale_by_adam
     direction = scale_by_adam(config.beta1, config.beta2, config.adam_epsilon)
     if config.optimizer == "muon":
-        direction = optax.partition({"muon": _muon(), "adam": direction}, _muon_or_adam)
+        direction = optax.partition({"muon": scale_by_muon(), "adam": direction}, _muon_or_adam)
     clip = _clip_by_one_factor if config.optimizer == "adamw8" else optax.clip_by_global_norm
     # Spelled out so that only the rate is injected, where the loop can log it. Injected constants
     # would be saved too, and would override the flags of a run that starts from this state.
@@ -88,21 +86,6 @@ def _clip_by_one_factor(limit: float) -> optax.GradientTransformation:
         return optax.tree.scale(limit / jnp.maximum(optax.tree.norm(grads), limit), grads)
 
     return optax.stateless(clip)
-
-
-def _muon() -> optax.GradientTransformation:
-    """Each matrix of a stack of layers or experts is orthogonalized by itself."""
-
-    def last_two_axes(kernels: Any) -> Any:
-        return jax.tree.map(lambda _: optax.contrib.MuonDimensionNumbers(-2, -1), kernels)
-
-    def resized(update: jax.Array, _: Any) -> jax.Array:
-        return update * _UPDATE_RMS * max(update.shape[-2:]) ** 0.5
-
-    return optax.chain(
-        optax.contrib.scale_by_muon(weight_dimension_numbers=last_two_axes),
-        optax.stateless_with_tree_map(resized),
-    )
 
 
 def _muon_or_adam(params: Any) -> Any:
