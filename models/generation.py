@@ -1,7 +1,7 @@
 """Sampling from a GPT, one token at a time, with a key-value cache."""
 
 import functools
-from collections.abc import Collection, Iterator, Mapping, Sequence, Set, Sized
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, Set, Sized
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
@@ -10,6 +10,7 @@ import numpy as np
 
 from nnx_fp8.data.chat_template import ChatTemplate
 from nnx_fp8.errors import UserError
+from nnx_fp8.hoisting import with_weights_cast
 from nnx_fp8.models.gpt import GPT
 from nnx_fp8.models.transformer import Caches
 
@@ -137,8 +138,10 @@ def _stream(
         key = jax.random.key(seed)
         keys = jnp.stack([key, *(jax.random.fold_in(key, i + 1) for i in range(1, len(rows)))])
         seen, running = [row[-capacity:] for row in rows], set(range(len(rows)))
+        decode_token = None
         for step in range(count):
-            if step == 0 or max(map(len, seen)) > capacity:
+            reads_prompt = step == 0 or max(map(len, seen)) > capacity
+            if reads_prompt:
                 # Sliding by one would cost a whole pass per token, since every position shifts.
                 seen = [s if len(s) <= capacity else s[-max(capacity // 2, 1) :] for s in seen]
                 width = _padded(max(map(len, seen)), _SHORTEST_PROMPT, capacity)
@@ -149,7 +152,11 @@ def _stream(
                 ids = [np.array(s[-1:]) for s in seen]
                 starts, lasts = [len(s) - 1 for s in seen], [0] * len(seen)
             inputs = [np.array(values, np.int32) for values in (ids, starts, lasts)]
-            logits, caches = _decode(structure, arrays, caches, *inputs)
+            if reads_prompt:
+                logits, caches = _decode_prompt(structure, arrays, caches, *inputs)
+            else:
+                decode_token = decode_token or _cast_weights(structure, arrays, caches, *inputs)
+                logits, caches = _run(decode_token, arrays, caches, *inputs)
             tokens, keys = _draw(logits, keys, sampling)
             for row, token in enumerate(tokens.tolist()):
                 if row in running and token < 0:
@@ -186,9 +193,22 @@ def filter_logits(logits: jax.Array, top_k: int | None, top_p: float | None) -> 
     return jnp.full_like(logits, -jnp.inf).at[ids].set(best)
 
 
-@functools.partial(jax.jit, static_argnames="structure", donate_argnames="caches")
 def _decode(structure: Any, arrays: list, caches: Caches, ids: jax.Array, *places: Any) -> tuple:
     return jax.tree.unflatten(structure, arrays).decode(ids, caches, *places)
+
+
+_decode_prompt = jax.jit(_decode, static_argnames="structure", donate_argnames="caches")
+
+
+@functools.partial(jax.jit, static_argnames="structure")
+def _cast_weights(structure: Any, arrays: list, *inputs: Any) -> Callable:
+    """`_decode` with its weights already cast, which costs more than a token's matmuls do."""
+    return with_weights_cast(functools.partial(_decode, structure), arrays, *inputs)
+
+
+@functools.partial(jax.jit, donate_argnames="caches")
+def _run(decode: Callable, arrays: list, caches: Caches, *inputs: Any) -> tuple:
+    return decode(arrays, caches, *inputs)
 
 
 @functools.partial(jax.jit, static_argnames="sampling")

@@ -1,15 +1,18 @@
 import functools
 import itertools
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from chat_models import write_tokenizer
+from flax import nnx
 from zoo import GEMMA, GPT2, LLAMA, MOE, logits_of, random_model, replace, weights_of
 
+import nnx_fp8 as fp8
 from nnx_fp8 import UserError
 from nnx_fp8.data import load_tokenizer
-from nnx_fp8.models import generate, generation, stream_text
+from nnx_fp8.models import GPT, generate, generation, stream_text
 from nnx_fp8.models.weights import set_weights
 
 PROMPT = [3, 1, 4, 1, 5, 9, 2, 6]
@@ -49,6 +52,104 @@ def test_the_cache_gives_the_uncached_tokens_also_past_the_context(config):
         ids.append(int(next_logits(model, ids[start:]).argmax()))
     assert len(set(ids[8:])) > 3
     assert generate(model, PROMPT, 24, temperature=0).tolist() == ids[8:]
+
+
+def with_adapters(model):
+    fp8.add_lora(model, rank=2, rngs=nnx.Rngs(0))
+    for adapter in fp8.lora.adapters_in(model).values():
+        adapter.lora_b[...] += 0.1
+
+
+def compressed(model):
+    fp8.compress(model, "rowwise")
+
+
+def equations_in(jaxpr):
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in jax.extend.core.jaxprs_in_params(equation.params):
+            yield from equations_in(inner)
+
+
+def programs_for_a_token(model):
+    """What `_cast_weights` gives, and the jaxprs of a token without it and with it."""
+    arrays, structure = jax.tree.flatten(model)
+    places = np.zeros(1, np.int32)
+    inputs = arrays, model.transformer.empty_caches(1, 8), places[None], places, places
+    decode = generation._cast_weights.eval_shape(structure, *inputs)
+    plain = jax.make_jaxpr(generation._decode, static_argnums=0)(structure, *inputs)
+    return decode, plain.jaxpr, jax.make_jaxpr(generation._run)(decode, *inputs).jaxpr
+
+
+def kernel_casts_in(jaxpr):
+    """How many arrays of a kernel's size are rounded. A token's activations are smaller."""
+    casts = (e for e in equations_in(jaxpr) if e.primitive.name == "convert_element_type")
+    pairs = ((cast.invars[0].aval, cast.outvars[0].aval) for cast in casts)
+    return sum(x.size >= 1024**2 and y.dtype.itemsize < x.dtype.itemsize for x, y in pairs)
+
+
+WIDE = replace(LLAMA, width=1024, hidden=1024, layers=1)  # Only ever traced.
+
+
+@pytest.mark.filterwarnings("ignore:.*only emulated")
+@pytest.mark.parametrize(
+    ("options", "recipe", "adapt"),
+    [
+        ({}, "delayed", None),
+        ({"scan_layers": True, "remat": "full", "layers": 2}, "rowwise", None),
+        ({"scan_layers": True}, "mxfp8", with_adapters),
+        ({"experts": 2}, "current", None),
+        ({"scan_layers": True, "dtype": "bfloat16"}, None, None),
+    ],
+    ids=["unrolled", "scanned-with-remat", "lora", "experts", "bfloat16"],
+)
+def test_no_token_casts_a_kernel_and_each_is_held_once(options, recipe, adapt):
+    def build():
+        model = GPT(replace(WIDE, **options), recipe, rngs=nnx.Rngs(0))
+        if adapt:
+            adapt(model)
+        return model
+
+    with fp8.hardware.target("h100"):
+        model = nnx.eval_shape(build)
+        decode, plain, hoisted = programs_for_a_token(model)
+    assert kernel_casts_in(plain) >= 4
+    assert kernel_casts_in(hoisted) == 0
+    held = sum(array.size for array in jax.tree.leaves(decode))
+    assert held < 1.1 * sum(array.size for array in jax.tree.leaves(model))
+
+
+@pytest.mark.parametrize("recipe", ["rowwise", None])
+def test_sampling_keeps_no_second_copy_of_a_compressed_kernel(recipe):
+    def build():
+        model = GPT(replace(WIDE, dtype="bfloat16", scan_layers=True), rngs=nnx.Rngs(0))
+        compressed(model)
+        fp8.convert(model, recipe)
+        return model
+
+    decode, _, _ = programs_for_a_token(nnx.eval_shape(build))
+    assert sum(array.size for array in jax.tree.leaves(decode)) < 1024**2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("config", "recipe", "adapt"),
+    [
+        (replace(LLAMA, layers=1), "delayed", with_adapters),
+        (replace(LLAMA, scan_layers=True, remat="full"), "nvfp4", None),
+        (replace(LLAMA, scan_layers=True), "rowwise", compressed),
+        (MOE, "current", None),
+    ],
+    ids=["lora", "scanned", "compressed", "experts"],
+)
+def test_casting_once_changes_no_token(config, recipe, adapt, monkeypatch):
+    model = random_model(replace(config, tie_head=False), recipe)
+    if adapt:
+        adapt(model)
+    once = generate(model, PROMPT, 20).tolist()
+    monkeypatch.setattr(generation, "_cast_weights", lambda structure, *_: structure)
+    monkeypatch.setattr(generation, "_run", generation._decode_prompt)
+    assert generate(model, PROMPT, 20).tolist() == once
 
 
 def test_of_a_long_prompt_the_model_sees_the_end():
@@ -129,9 +230,10 @@ def test_bad_arguments_are_refused(prompt, options, message):
 def test_each_prompt_of_a_batch_gets_the_tokens_that_it_gets_alone_from_few_compiles():
     model = random_model(replace(GEMMA, scan_layers=True, tie_head=False), "rowwise")
     prompts = [PROMPT, [7], PROMPT[:3], list(range(20))]
-    before = generation._decode._cache_size()
+    programs = generation._decode_prompt, generation._cast_weights, generation._run
+    before = [program._cache_size() for program in programs]
     alone = [generate(model, prompt, 14, temperature=0).tolist() for prompt in prompts]
-    assert generation._decode._cache_size() == before + 2
+    assert [program._cache_size() - 1 for program in programs] == before
     assert [row.tolist() for row in generate(model, prompts, 14, temperature=0)] == alone
 
     stops = {alone[0][2], alone[1][9]}
