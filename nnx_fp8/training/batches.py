@@ -26,7 +26,8 @@ def batch_splits(mesh: Mesh | None) -> int:
 def data_shard(mesh: Mesh | None) -> tuple[int, int]:
     """`(index, count)`: this process feeds the index-th of `count` equal runs of a batch's rows.
 
-    Processes that differ only along the tensor axis feed the same rows.
+    Processes that differ only along the tensor axis feed the same rows. Where a process's devices
+    are not neighbours in the mesh, the global batch has the same rows in another order.
     """
     if mesh is None:
         return 0, 1
@@ -37,13 +38,19 @@ def data_shard(mesh: Mesh | None) -> tuple[int, int]:
     rows: dict[int, set[int]] = {}
     for device, (part,) in layout.items():
         rows.setdefault(device.process_index, set()).add(part.start or 0)
-    if sum(map(len, {frozenset(own) for own in rows.values()})) != parts:
+    shares = sorted({tuple(sorted(own)) for own in rows.values()})
+    if any(len(share) * len(shares) != parts for share in shares):
         raise UserError(
-            f"The mesh {dict(mesh.shape)} shares a batch unevenly among the processes. The tensor "
-            "axis must divide the devices of one process, or be a multiple of them."
+            f"The mesh {dict(mesh.shape)} shares a batch unevenly among the processes. Each must "
+            "have equally many devices in it, and the tensor axis must divide the devices of one "
+            "process, or be a multiple of them."
         )
-    own = rows[jax.process_index()]
-    return min(own) // len(own), parts // len(own)
+    if len(rows) < jax.process_count():
+        raise UserError(
+            f"The mesh {dict(mesh.shape)} has devices of only {len(rows)} of the "
+            f"{jax.process_count()} processes. Build it from all of jax.devices()."
+        )
+    return shares.index(tuple(sorted(rows[jax.process_index()]))), len(shares)
 
 
 def to_mesh(batch: Any, mesh: Mesh | None) -> Any:

@@ -21,10 +21,10 @@ TIMEOUT = 600
 
 
 @contextlib.contextmanager
-def launched(*flags, devices=1, **environment):
+def launched(*flags, devices=1, command=train_gpt_command, **environment):
     environment |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
     with subprocess.Popen(
-        train_gpt_command(*flags),
+        command(*flags),
         env=os.environ | environment,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -36,11 +36,15 @@ def launched(*flags, devices=1, **environment):
             process.kill()
 
 
-@contextlib.contextmanager
-def launched_twice(*flags, devices):
+def free_address():
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{free.getsockname()[1]}"
+        return f"127.0.0.1:{free.getsockname()[1]}"
+
+
+@contextlib.contextmanager
+def launched_twice(*flags, devices):
+    address = free_address()
     flags += ("--coordinator", address, "--processes=2")
     options = {"devices": devices, "JAX_COORDINATOR_BIND_ADDRESS": address}
     options["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
@@ -124,6 +128,15 @@ def test_two_processes_train_on_a_mix_stop_together_and_resume_and_one_goes_on(t
         [line["loss"] for line in records(alone)],
         rtol=1e-3,
     )
+
+
+def test_two_processes_feed_each_row_once_in_any_order_of_axes_and_devices():
+    address, script = free_address(), Path(__file__).with_name("feed_meshes.py")
+    options = {"devices": 4, "JAX_COORDINATOR_BIND_ADDRESS": address}
+    options["command"] = lambda number: [sys.executable, script, address, number]
+    with launched("0", **options) as first, launched("1", **options) as second:
+        output_of(first)
+        output_of(second)
 
 
 def test_sigterm_before_the_first_step_ends_several_processes(tmp_path):
