@@ -29,10 +29,27 @@ def find_mesh(flags: Flags) -> Mesh | None:
             cluster.process_id,
             cluster_detection_method="deactivate",  # The flags say it all.
         )
+    _check_joined(cluster)
     reuse_freed_memory()
     mesh = make_mesh(config.mesh)
     check_batch_size(flags, mesh)
     return mesh
+
+
+def _check_joined(cluster: Cluster) -> None:
+    """A TPU pod's hosts find each other without the flags, but could then save no checkpoint."""
+    found = jax.process_count()
+    if found > 1 and not jax.distributed.is_initialized():
+        raise UserError(
+            f"This machine is one of {found} that share their devices, as in a TPU pod. Start the "
+            f"command on each with --processes {found}, --coordinator HOST:PORT of the first, and "
+            "a --process-id of its own."
+        )
+    if cluster.processes not in (1, found):
+        raise UserError(
+            f"--processes is {cluster.processes}, but the {jax.default_backend()} devices span "
+            f"{found}. Start one process on each machine of the same pod or cluster."
+        )
 
 
 def check_batch_size(flags: Flags, mesh: Mesh | None) -> None:
@@ -52,10 +69,12 @@ def cached_compiles(cluster: Cluster) -> Iterator[None]:
     Several processes get no cache. Only process 0 would write to it, so without a shared home
     folder it alone would skip a compilation, while the others wait for its share of the autotuning.
     """
-    ours = {
-        "jax_compilation_cache_dir": str(cache_dir() / "compiled"),
-        "jax_persistent_cache_min_compile_time_secs": 0.2,
-    }
+    # A program with cuDNN's attention on a mesh holds an address that changes with each launch.
+    ours: dict[str, Any] = {"jax_remove_custom_partitioning_ptr_from_cache_key": True}
+    alone = cluster.processes == 1 and not jax.distributed.is_initialized()
+    if alone and not jax.config.jax_compilation_cache_dir:
+        ours["jax_compilation_cache_dir"] = str(cache_dir() / "compiled")
+        ours["jax_persistent_cache_min_compile_time_secs"] = 0.2
     before = {name: getattr(jax.config, name) for name in ours}
 
     def apply(options: Mapping[str, Any]) -> None:
@@ -63,7 +82,7 @@ def cached_compiles(cluster: Cluster) -> Iterator[None]:
             jax.config.update(name, value)
         compilation_cache.reset_cache()
 
-    apply(before if before["jax_compilation_cache_dir"] or cluster.processes > 1 else ours)
+    apply(ours)
     try:
         yield
     finally:
