@@ -15,6 +15,7 @@ COMMANDS = {
     "diagnose": "find the layers that FP8 hurts, and the flags that spare them",
     "export": "write a run as a Hugging Face folder",
     "benchmark": "time FP8 beside its baseline and its peers",
+    "check-gpu": "run the GPU tests and the benchmark on a new GPU, within 10 minutes",
 }
 
 

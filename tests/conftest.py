@@ -4,6 +4,7 @@ import shutil
 
 import jax
 import pytest
+from jax.experimental.compilation_cache import compilation_cache
 
 jax.config.update("jax_num_cpu_devices", 8)
 
@@ -38,7 +39,23 @@ def _private_cache(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
+def _share_compiles(request, _private_cache):
+    """Many tests compile a program that an earlier one has compiled, so they share a cache."""
+    folder = None
+    if not any(map(request.node.get_closest_marker, ("compiled", "release", "gpu", "own_cache"))):
+        folder = os.environ["NNX_FP8_CACHE"] + "-compiles"
+    if folder != jax.config.jax_compilation_cache_dir:
+        jax.config.update("jax_compilation_cache_dir", folder)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+        compilation_cache.reset_cache()
+
+
+@pytest.fixture(autouse=True)
 def _compile_quickly(request):
     """Most tests run each program once, so optimizing its machine code would double their time."""
-    wanted = any(map(request.node.get_closest_marker, ("optimized", "compiled", "download", "gpu")))
+    wanted = any(
+        map(
+            request.node.get_closest_marker, ("optimized", "compiled", "release", "download", "gpu")
+        )
+    )
     jax.config.update("jax_disable_most_optimizations", not wanted)

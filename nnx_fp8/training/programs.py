@@ -17,7 +17,14 @@ from nnx_fp8.training.config import TrainConfig
 from nnx_fp8.training.step import Arrays, LossFn, make_step, state_arrays
 
 # XLA's options that let transfers between GPUs run beside the arithmetic.
-OVERLAP: dict[str, Any] = {}
+OVERLAP: dict[str, Any] = {"xla_gpu_enable_latency_hiding_scheduler": True}
+if jax.__version_info__ >= (0, 12):
+    OVERLAP |= {
+        # A loop over layers gathers the next layer's kernels while it computes with this one's.
+        "xla_gpu_pipeline_all_gather": "COLLECTIVE_PIPELINING_MODE_ON",
+        # XLA overestimates the memory of such a loop, and would compute the head's logits thrice.
+        "xla_disable_hlo_passes": "rematerialization",
+    }
 
 
 @dataclasses.dataclass(frozen=True)

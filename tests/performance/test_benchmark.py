@@ -31,6 +31,13 @@ def test_a_race_gives_a_table_json_and_a_plot_without_grain(tmp_path):
     assert (tmp_path / "ratios.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_on_a_known_gpu_each_timing_has_its_modelled_time_beside_it(monkeypatch):
+    monkeypatch.setattr(measuring.gpus, "gpu_named", lambda kind: "h100")
+    monkeypatch.setattr(measuring, "_matmul_rate", lambda: 1e9)
+    (row,) = measuring.timed(workloads.linear(8, 8, 8, "float32"), ["baseline"], 0, {})
+    assert row["ms"] > 0 and 2.5e-3 <= row["modelled_ms"] < 0.1  # A few launches.
+
+
 def test_ratios_follow_the_clock(monkeypatch):
     clock = [0.0]
     monkeypatch.setattr(measuring.time, "perf_counter", lambda: clock[0])
@@ -56,7 +63,17 @@ def test_break_even_is_where_the_last_winning_run_begins():
 
 
 @pytest.mark.parametrize(
-    "flags", ["--shapes 3x4", "--recipes fp9", "--suites kept", "--kernels", "--suites kernels"]
+    "flags",
+    [
+        "--shapes 3x4",
+        "--recipes fp9",
+        "--suites kept",
+        "--kernels",
+        "--suites kernels",
+        "--suites jobs",
+        "--target h9",
+        "--jobs none",
+    ],
 )
 def test_bad_flags_get_a_short_error(flags, capsys):
     with pytest.raises(SystemExit, match="2"):

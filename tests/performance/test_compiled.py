@@ -9,13 +9,14 @@ import jax
 import jax.numpy as jnp
 import pytest
 from flax import nnx
+from gpu_steps import compiled_step
 from oracle import RECIPES
 
 import nnx_fp8 as fp8
 from nnx_fp8.diagnostics import hlo, offline
+from nnx_fp8.diagnostics.compiled import cost
 from nnx_fp8.models import GPT_PRESETS, GPTConfig
 from nnx_fp8.scripts.benchmarking import measuring, studies, workloads
-from nnx_fp8.training.config import OptimizerConfig
 
 pytestmark = [pytest.mark.compiled, pytest.mark.filterwarnings("ignore:.*only emulated")]
 SMALL = GPTConfig(layers=1, width=256, context=128, dtype="bfloat16")
@@ -29,9 +30,9 @@ SMALL = GPTConfig(layers=1, width=256, context=128, dtype="bfloat16")
     ],
 )
 def test_every_linear_matmul_of_the_gpt_step_is_fp8(recipe, full_accumulations):
-    lowered, recipe = studies.lowered_step("h100", SMALL, recipe), fp8.recipes.resolve(recipe)
-    for options in offline.PATHS.values():
-        program = hlo.inspect(lowered.compile(options))
+    recipe = fp8.recipes.resolve(recipe)
+    for path in offline.PATHS:
+        program = compiled_step(SMALL, recipe, path=path)
         ours = [matmul for matmul in program.matmuls if matmul.fp8]
         assert len(ours) == 4 * 3
         assert sum(matmul.full_accumulation for matmul in ours) == full_accumulations
@@ -48,7 +49,7 @@ def test_dequantizing_first_would_fail_that_check(monkeypatch):
 
     monkeypatch.setattr("nnx_fp8.backends.xla.Xla.product", dequantize_first)
     jax.clear_caches()
-    program = hlo.inspect(studies.lowered_step("h100", SMALL, "delayed").compile())
+    program = compiled_step(SMALL, "delayed", path="triton")
     jax.clear_caches()
     assert program.fp8_matmuls < 4 * 3 <= len(program.matmuls)
 
@@ -70,18 +71,21 @@ needs_kernels = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="ne
         pytest.param("block" + workloads.KERNELS, 1.08, 1.45, marks=needs_kernels),
     ],
 )
+@pytest.mark.release
 def test_the_llama_step_beside_bf16s(contender, most_bytes, least_speed):
     ours, bf16 = llama_step(contender), llama_step(workloads.BASELINE)
     assert sum(matmul.runs_in_fp8 for matmul in ours.matmuls) == 2 * 4 * 3
     assert sum(m.flops for m in ours.matmuls) == sum(m.flops for m in bf16.matmuls)
     assert ours.other_mib <= most_bytes * bf16.other_mib
-    assert offline.modelled_ms("h100", bf16) >= least_speed * offline.modelled_ms("h100", ours)
+    assert (
+        cost.price("h100", bf16.schedule).ms >= least_speed * cost.price("h100", ours.schedule).ms
+    )
     assert ours.total_mib <= 0.93 * bf16.total_mib
 
 
+@pytest.mark.release
 def test_with_the_compact_optimizer_it_takes_two_thirds_of_the_memory_and_moves_less():
-    compact = OptimizerConfig(optimizer="adamw8")
-    workload = dataclasses.replace(workloads.llama(param_dtype="bfloat16"), optimizer=compact)
+    workload = workloads.llama(param_dtype="bfloat16", optimizer="adamw8")
     ours = measuring.compile_for("h100", workload, workloads.ONE_PASS, ["cublas"])["cublas"]
     bf16 = llama_step(workloads.BASELINE)
     assert ours.total_mib <= 0.62 * bf16.total_mib and ours.other_mib <= 0.95 * bf16.other_mib
@@ -91,9 +95,7 @@ def test_under_fsdp_the_compact_optimizer_stores_no_gradient_in_float32():
     config = dataclasses.replace(
         GPT_PRESETS["llama3-8b"], layers=2, context=128, vocab_size=1024, param_dtype="bfloat16"
     )
-    compact = OptimizerConfig(optimizer="adamw8")
-    lowered = studies.lowered_step("h100", config, None, devices=8, optimizer=compact)
-    launches = hlo.inspect(lowered.compile(offline.PATHS["cublas"])).launches
+    launches = compiled_step(config, None, "fsdp=8", optimizer="adamw8").launches
     written = " ".join(launch.arrays.partition("->")[2] for launch in launches)
     assert "s8[2,14336,512]" in written and "f32[2,14336,512]" not in written
 
@@ -103,6 +105,7 @@ def mlp_programs(*contenders, stock=False):
     return [measuring.compile_for("h100", workload, name) for name in contenders]
 
 
+@pytest.mark.release
 def test_the_mlp_beside_flax_and_bf16_in_the_same_body():
     safe, warm, flax, bf16 = mlp_programs("delayed", workloads.WARM, "flax", "baseline")
     assert warm["cublas"].other_mib <= 0.78 * flax["cublas"].other_mib
@@ -115,6 +118,7 @@ def test_the_mlp_beside_flax_and_bf16_in_the_same_body():
         assert ours["cublas"].temp_mib <= 1.04 * bf16["cublas"].temp_mib
 
 
+@pytest.mark.release
 def test_a_converted_stock_mlp_moves_less_than_flaxs():
     safe, warm, flax = mlp_programs("delayed", workloads.WARM, "flax", stock=True)
     assert safe["cublas"].other_mib <= 0.84 * flax["cublas"].other_mib
@@ -145,6 +149,7 @@ def test_about_half_of_bf16s_bytes_are_handed_to_the_backward_pass():
 
 
 @pytest.mark.parametrize("recipe", ["delayed", "mxfp8"])
+@pytest.mark.release
 def test_and_the_compiler_does_not_keep_the_bf16_input_instead(recipe):
     if recipe == "mxfp8" and jax.__version_info__ < (0, 12):
         pytest.skip("this compiler saves no memory for an emulated recipe")
@@ -164,6 +169,7 @@ def test_and_the_compiler_does_not_keep_the_bf16_input_instead(recipe):
     assert bytes_per_layer(recipe) <= 0.55 * bytes_per_layer(None)
 
 
+@pytest.mark.release
 def test_gpt2_xl_takes_less_memory_than_its_bf16_twin():
     workload = workloads.gpt("gpt2-xl", 2)
     ours, bf16 = (
@@ -173,9 +179,10 @@ def test_gpt2_xl_takes_less_memory_than_its_bf16_twin():
     assert ours.total_mib < bf16.total_mib
 
 
+@pytest.mark.release
 def test_llama3_8b_on_8_gpus_gathers_fp8_kernels_and_fits():
     config = GPT_PRESETS["llama3-8b"]
-    program = hlo.inspect(studies.lowered_step("h100", config, "delayed", devices=8).compile())
+    program = compiled_step(config, "delayed", "fsdp=8")
     # Four layers, each with three products, and all but the last run again for remat.
     assert program.fp8_matmuls == 4 * 3 + 3
     kernels = {4096 * n for n in (6144, 4096, 2 * 14336, 14336)}

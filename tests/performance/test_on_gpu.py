@@ -1,5 +1,6 @@
 """A GPU's own FP8 against the emulation, which the other tests hold to the oracle."""
 
+import json
 import os
 import subprocess
 import sys
@@ -8,6 +9,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import pytest
+from attention_oracle import Case, lowest_db, positions_of
 from flax import nnx
 from oracle import RECIPES
 
@@ -55,6 +57,32 @@ def test_our_kernels_pass_their_own_check_and_agree_with_the_emulation(recipe):
         assert agreement(recipe, (256, 512, 384), "bfloat16", jax.devices()[0]) >= MIN_AGREEMENT_DB
 
 
+WIDE = {"heads": 4, "kv_heads": 2, "size": 128}
+PACKED = positions_of([100, 1, 27, 128], [200] + [1] * 56)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(fp8.hardware.current().platform != "cuda", reason="needs an NVIDIA GPU")
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(256, window=100, **WIDE),
+        Case(197, causal=False, size=64),
+        Case(256, size=256),
+        Case(256, positions=PACKED, **WIDE),
+        Case(256, positions=PACKED, window=50, **WIDE),
+        Case(256, positions=positions_of([4] * 64, [256]), **WIDE),
+    ],
+    ids=["window", "vit", "heads of 256", "packed", "packed, window", "too many documents"],
+)
+def test_cudnns_attention_and_ours_agree_with_numpy(case):
+    expected = case.expected("bfloat16")
+    assert lowest_db(case.run("blockwise", "bfloat16"), expected) > 35
+    if fp8.hardware.current().name != "sm_90" and (case.size > 128 or case.positions is not None):
+        pytest.skip("cuDNN is known to take this on Hopper only")
+    assert lowest_db(case.run("cudnn", "bfloat16"), expected) > 35
+
+
 def second_cpu_as(name, monkeypatch):
     device = jax.devices("cpu")[1]
     gpu, real = fp8.hardware.lookup(name), fp8.hardware.current
@@ -83,6 +111,28 @@ def python(code, **environment):
     run = subprocess.run([sys.executable, "-c", code], cwd=root, env=env, capture_output=True)
     assert run.returncode == 0, run.stdout.decode() + run.stderr.decode()
     return run.stdout.decode()
+
+
+@pytest.mark.slow
+def test_the_command_for_a_new_gpu_is_rehearsed(tmp_path, monkeypatch, capfd):
+    from nnx_fp8.scripts import check_gpu
+
+    monkeypatch.chdir(Path(__file__).parents[2])
+    check_gpu.main(["--suites", "long", "--seconds", "0", "--out", str(tmp_path)])
+    said, rows = capfd.readouterr().out, json.loads((tmp_path / "results.json").read_text())["rows"]
+    assert "rehearsal" in said and " skipped" in said and "The benchmark: done." in said
+    assert [row["contender"] for row in rows] == ["baseline", "delayed, one pass"] * 2
+    assert all(row["ms"] > 0 and row["modelled_ms"] is None for row in rows)
+
+
+@pytest.mark.slow
+def test_that_command_keeps_to_its_time_and_fails_on_unfinished_tests(tmp_path, monkeypatch, capfd):
+    from nnx_fp8.scripts import check_gpu
+
+    monkeypatch.chdir(Path(__file__).parents[2])
+    with pytest.raises(SystemExit, match="1"):
+        check_gpu.main(["--minutes", "0.001", "--out", str(tmp_path)])
+    assert capfd.readouterr().out.count("stopped for lack of time") == 2
 
 
 @pytest.mark.slow

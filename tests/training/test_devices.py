@@ -10,6 +10,8 @@ from nnx_fp8.scripts import devices
 from nnx_fp8.scripts.flags import Cluster, Flags
 from nnx_fp8.sharding import make_mesh
 
+pytestmark = pytest.mark.own_cache
+
 
 def test_the_host_of_a_pod_is_told_which_flags_it_lacks(monkeypatch):
     monkeypatch.setattr(jax, "process_count", lambda: 4)

@@ -163,6 +163,7 @@ def test_the_slurm_example_has_a_cpu_for_each_gpu():
     assert int(cpus[1]) >= int(gpus[1])
 
 
+@pytest.mark.own_cache
 def test_only_a_lone_process_gets_the_cache_of_compiled_programs():
     with devices.cached_compiles(Cluster()):
         assert jax.config.jax_compilation_cache_dir

@@ -1,4 +1,4 @@
-"""The manual's pre-training job, shrunk, and the dry run's figures."""
+"""The manual's pre-training job, shrunk."""
 
 import json
 import math
@@ -47,24 +47,6 @@ def test_the_manuals_job_on_8_devices(tmp_path, monkeypatch, capsys):
     assert list(Path("runs/1b/profile").rglob("*.xplane.pb"))
     export.main(exporting)
     assert len(open_source("my-1b").stored_casts()) == 2 * 4
-
-
-def dry_run(capsys, flags):
-    train_gpt.main(["--preset=llama3-8b", "--dry-run", *flags.split()])
-    said = capsys.readouterr().out
-    return said, float(re.search(r"device \(compiled\): ([\d.]+) GB", said)[1])
-
-
-@pytest.mark.compiled
-def test_a_model_that_does_not_fit_is_told_what_to_change(capsys):
-    said, _ = dry_run(capsys, "--target=h100 --mesh=data=1 --batch-size=1 --recipe=none")
-    assert "does not fit" in said and "--mesh fsdp=8" in said and "--optimizer adamw8" in said
-
-
-@pytest.mark.compiled
-def test_lora_on_a_compressed_8b_model_takes_half_of_a_24_gb_gpu(capsys):
-    flags = "--target=h100 --mesh=data=1 --batch-size=1 --context=2048 --param-dtype=bfloat16"
-    assert dry_run(capsys, f"{flags} --lora-rank=16 --compress-base --one-pass=never")[1] < 12
 
 
 @pytest.mark.parametrize(

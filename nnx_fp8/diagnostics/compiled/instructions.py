@@ -1,5 +1,6 @@
 """The text of an HLO module, as instructions that know their sizes and how often they run."""
 
+import collections
 import dataclasses
 import math
 import re
@@ -96,8 +97,36 @@ class Module:
         own = min(filter(None, hints), key=len, default=None)
         return own[0] if own else None
 
-    def members(self, kernel: Instruction) -> list[Instruction]:
-        return [visit.instruction for visit in self.walk([kernel])]
+    def bytes_moved(self, kernel: Instruction) -> float:
+        """What a kernel reads and writes. Of an array that it only slices, the slices count."""
+        if kernel.op != "fusion":
+            is_cublas = kernel.target.startswith("__cublas")  # Its last result is a workspace.
+            results = re.sub(r"s8\[\d+\]", "", kernel.shape) if is_cublas else kernel.shape
+            return bytes_in(" ".join([results, *kernel.operands]))
+        body = self.bodies[kernel.calls[0]]
+        users = collections.defaultdict(list)
+        for i in body:
+            for name in set(i.operand_names):
+                users[name].append(i)
+
+        def read(value: Instruction) -> float:
+            parts = [read_by(user, value) for user in users[value.name]]
+            return min(sum(parts), bytes_in(value.shape))
+
+        def read_by(user: Instruction, value: Instruction) -> float:
+            if user.op in ("bitcast", "reshape") and users[user.name]:
+                return read(user)
+            if user.op in ("slice", "dynamic-slice") and user.operand_names[0] == value.name:
+                return bytes_in(user.shape)
+            if user.op == "dynamic-update-slice" and user.operand_names[0] == value.name:
+                return 0
+            return bytes_in(value.shape)
+
+        # An update is in place, so the rest of its array is not written.
+        updates = (i for i in body if i.op == "dynamic-update-slice")
+        untouched = sum(bytes_in(i.shape) - bytes_in(i.operands[1]) for i in updates)
+        written = max(bytes_in(kernel.shape) - untouched, 0)
+        return written + sum(read(i) for i in body if i.op == "parameter")
 
 
 def _parse(body: str, computations: set[str]) -> list[Instruction]:
@@ -127,25 +156,10 @@ def size_of(shape: str) -> int:
     return math.prod(arrays_in(shape)[0][1])
 
 
-def bytes_in(shapes: str, touched: dict[int, float] | None = None) -> float:
-    """Of all arrays in a text. `touched` gives, by an array's size, how many values count."""
+def bytes_in(shapes: str) -> float:
+    """Of all arrays in a text."""
     total = 0.0
     for dtype, shape in arrays_in(shapes):
-        bits, size = re.search(r"\d+", dtype), math.prod(shape)
-        total += (int(bits[0]) / 8 if bits else 1) * (touched or {}).get(size, size)
+        bits = re.search(r"\d+", dtype)
+        total += (int(bits[0]) / 8 if bits else 1) * math.prod(shape)
     return total
-
-
-def bytes_moved(kernel: Instruction, members: list[Instruction]) -> float:
-    """The bytes read and written. Of a stack that a loop indexes, only the slice counts."""
-    touched: dict[int, float] = {}
-    for i in members:
-        if i.op == "dynamic-slice":
-            touched[size_of(i.operands[0])] = size_of(i.shape)
-        elif i.op == "dynamic-update-slice":  # in place: half as operand, half as result
-            touched[size_of(i.shape)] = size_of(i.operands[1]) / 2
-    # cuBLAS's last result is its workspace.
-    results = kernel.shape
-    if kernel.target.startswith("__cublas"):
-        results = re.sub(r"s8\[\d+\]", "", results)
-    return bytes_in(" ".join([results, *kernel.operands]), touched)

@@ -14,7 +14,6 @@ from nnx_fp8.diagnostics.compiled.instructions import (
     Module,
     arrays_in,
     bytes_in,
-    bytes_moved,
 )
 from nnx_fp8.diagnostics.compiled.matmuls import TensorCoreInstructions, matmul_at
 
@@ -111,8 +110,7 @@ class Reader:
         unit, flops = matmuls[0].format if matmuls else None, sum(m.flops for m in matmuls)
         if _FUSED_ATTENTION.search(i.target):
             unit, flops = _attention(i)
-        moved = bytes_moved(i, [visit.instruction for visit in visits])
-        return Kernel(unit, flops, moved, _large_arrays(i), i.scope)
+        return Kernel(unit, flops, self.module.bytes_moved(i), _large_arrays(i), i.scope)
 
     def _transfer(self, start: Instruction, collective: Instruction) -> Transfer:
         op = collective.op.removesuffix("-start")

@@ -54,8 +54,8 @@ def documents(first: jax.Array) -> Documents:
     alone = first == jnp.arange(tokens)[None]
     # Positions that neither start again nor go on by one make a mask that is no list of documents.
     regular = (alone[:, 1:] | (first[:, 1:] == first[:, :-1])).all() & alone[:, 0].all()
-    # Each token of a row's padding is a document. A run of those counts as one, whose results
-    # `packed_attention` replaces.
+    # Each token of a row's padding is a document. A run of those counts as one, and the caller
+    # replaces its results.
     single = alone & jnp.pad(alone[:, 1:], ((0, 0), (0, 1)), constant_values=True)
     begins = alone & ~(single & jnp.pad(single[:, :-1], ((0, 0), (1, 0))))
     end = tokens + tokens % 2
@@ -74,11 +74,9 @@ def documents(first: jax.Array) -> Documents:
 def packed_attention(
     q: jax.Array, k: jax.Array, v: jax.Array, rows: Documents, *, window: int | None, scale: float
 ) -> jax.Array:
-    """Causal attention inside each document."""
-    group = q.shape[2] // k.shape[2]
-    own_values = jnp.repeat(v, group, axis=2)
+    """Causal attention inside each document. Results of tokens that are `alone` may be wrong."""
     if not KEEPS_GROUPED_KEYS_APART:
-        k, v = jnp.repeat(k, group, axis=2), own_values
+        k, v = (jnp.repeat(x, q.shape[2] // x.shape[2], axis=2) for x in (k, v))
     y = fused.dot_product_attention(
         _even(q),
         _even(k),
@@ -91,7 +89,7 @@ def packed_attention(
         mask_type=fused.MaskType.PADDING_CAUSAL,
         sliding_window_length=window,
     )
-    return jnp.where(rows.alone[..., None, None], own_values, y[:, : q.shape[1]])
+    return y[:, : q.shape[1]]
 
 
 def _even(x: jax.Array) -> jax.Array:

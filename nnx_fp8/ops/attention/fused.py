@@ -29,12 +29,14 @@ def attention(
     first, _ = Mask(reach=mask.reach).bounds(q.shape[1], k.shape[1])
     rows = cudnn.documents(jnp.broadcast_to(first, q.shape[:2]))
     packed = functools.partial(cudnn.packed_attention, q, k, v, rows, scale=scale)
-    return _either(
+    y = _either(
         rows.fit,
         lambda: _by_window(packed, mask.window),
         lambda: blockwise.attention(q, k, v, mask, scale, block=block),
         share=1,
     )
+    # A token that sees only itself gets its own value. Out here, XLA fuses this with the next cast.
+    return jnp.where(rows.alone[..., None, None], jnp.repeat(v, q.shape[2] // v.shape[2], 2), y)
 
 
 def _by_window(attend: Callable[..., jax.Array], window: Window | None) -> jax.Array:

@@ -1,0 +1,48 @@
+"""The manual's figures for whole 8B jobs, from the rows of `benchmark --suites jobs`."""
+
+import functools
+
+import pytest
+
+from nnx_fp8.scripts.benchmarking.jobs import JOBS, RealJob
+
+pytestmark = [pytest.mark.compiled, pytest.mark.release]
+
+
+@functools.cache
+def figures(name):
+    return JOBS[name].predict().figures()
+
+
+def speed(name):
+    return figures(name)["tokens_per_second"]
+
+
+@pytest.mark.parametrize("name", [name for name, job in JOBS.items() if job.published])
+def test_the_model_is_within_15_percent_of_a_published_timing(name):
+    assert speed(name) == pytest.approx(JOBS[name].published, rel=0.15)
+
+
+def test_packing_costs_little():
+    assert speed("qwen, packed") >= 0.9 * speed("qwen")
+    assert speed("qwen, packed") >= 1.3 * speed("qwen, packed, bf16")
+    assert figures("qwen, packed")["memory_gb"] < 25
+
+
+def test_llama_with_remat_dots():
+    assert speed("llama, remat dots") >= 13_000
+
+
+def test_long_rows_fit():
+    assert figures("llama, packed 32k")["memory_gb"] < 70
+    assert figures("qwen, lora, packed 16k, one gpu")["fits"]
+
+
+def test_muon_adds_little_to_the_links():
+    assert figures("llama, muon")["link_gb"] - figures("llama")["link_gb"] < 20
+
+
+def test_lora_on_a_compressed_8b_model_takes_half_of_a_24_gb_gpu():
+    flags = {"mesh": "data=1", "batch_size": 1, "context": 2048, "param_dtype": "bfloat16"}
+    job = RealJob("llama3-8b", {**flags, "lora_rank": 16, "compress_base": True})
+    assert job.predict().figures()["memory_gb"] < 12
