@@ -4,6 +4,7 @@ FP8 wgmma reads only operands whose contracted axis is contiguous, so a matrix t
 two products is written twice: as it is, and transposed.
 """
 
+import dataclasses
 from typing import Any, Literal
 
 import jax
@@ -18,6 +19,8 @@ from nnx_fp8.quantization import Computed, scale_for
 
 Ref = Any
 Scaling = Literal["tensor", "vector", "square"]
+
+_LARGEST_INPUTS = 3 * BLOCK * BLOCK * 4  # bytes: the gate, the value and the cotangent
 
 
 def fused_cast(
@@ -65,12 +68,23 @@ def fused_cast(
             # Mosaic gives all warpgroups the same scratch memory for a reduction across warps, so
             # they take turns. The interpreter does not model that memory, and would see no race.
             pl.when(part == 1)(lambda: plgpu.barrier_wait(reduced.at[run]))
-            peaks_smem[run, part] = jnp.abs(y).max(0)
-            pl.when(part == 0)(lambda: plgpu.barrier_arrive(reduced.at[run]))
+            peaks = jnp.abs(y).max(0)
+
+            def stored() -> jax.Array:
+                return plgpu.load(peaks_smem.at[run], layout=WGMMA.reduce(0))
+
+            @pl.when(part == 0)
+            def _() -> None:
+                peaks_smem[run] = peaks
+                plgpu.barrier_arrive(reduced.at[run])
+
+            @pl.when(part == 1)
+            def _() -> None:
+                peaks_smem[run] = jnp.maximum(peaks, stored())
+
             plgpu.barrier_arrive(exchanged.at[run])
             plgpu.barrier_wait(exchanged.at[run])
-            halves = (plgpu.load(peaks_smem.at[run, h], layout=WGMMA.reduce(0)) for h in (0, 1))
-            return jnp.maximum(*halves)
+            return stored()
 
         def store_once(name: str, index: tuple, value: jax.Array) -> None:
             """Both warpgroups hold the value."""
@@ -126,13 +140,18 @@ def fused_cast(
 
     results = result_types((stack, m, n), fmt, scaling, layouts)
     staging = {"data": (HALF, BLOCK), "data_t": (BLOCK, HALF)}
+    # This is only the activations' exponential. Its error is far below FP8's rounding.
+    options = plgpu.CompilerParams(approx_math=True)
+    # A gated activation's gradient in float32 leaves 3 KiB of shared memory for everything else.
+    if height * BLOCK * sum(x.arrays[i].dtype.itemsize for i, _ in sources) >= _LARGEST_INPUTS:
+        options = dataclasses.replace(options, reduction_scratch_bytes=1024)
     return plgpu.kernel(
         kernel,
         out_type=results,
         scratch_types=[
             [tiles((HALF, BLOCK), x.arrays[source].dtype) for source, _ in sources],
             {name: tiles(shape, fmt.dtype) for name, shape in staging.items() if name in results},
-            plgpu.SMEM((runs, 2, BLOCK), jnp.float32),
+            plgpu.SMEM((runs, BLOCK), jnp.float32),
             plgpu.Barrier(num_arrivals=len(sources), num_barriers=warpgroups),
             plgpu.Barrier(num_arrivals=1, num_barriers=runs),
             plgpu.Barrier(num_arrivals=2, num_barriers=runs),
@@ -141,8 +160,7 @@ def fused_cast(
         grid_names=("fp8_matrix", "fp8_row", "fp8_column"),
         num_threads=warpgroups,
         thread_name="fp8_warpgroup",
-        # This is only the activations' exponential. Its error is far below FP8's rounding.
-        compiler_params=plgpu.CompilerParams(approx_math=True),
+        compiler_params=options,
         kernel_name=f"fp8_cast_{scaling}",
     )(list(x.arrays), [] if reciprocal is None else [reciprocal])
 
