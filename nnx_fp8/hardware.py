@@ -24,6 +24,7 @@ from nnx_fp8.recipes import (
 _FNUZ: dict[FormatName, FormatName] = {"e4m3": "e4m3fnuz", "e5m2": "e5m2fnuz"}
 _KERNEL_BLOCKS = {(1, 128), (128, 128)}
 _KERNELS_NEED_JAX = (0, 11, 2)
+_BEFORE_JAX_0_12 = jax.__version_info__ < (0, 12)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +38,8 @@ class Hardware:
     fnuz: bool = False  # has the FNUZ formats instead of the OCP ones
     attached: bool = False  # False while compiling for a device that is not here
     kernels: bool = False  # runs our own kernels: see `use_kernels`
+    meshed: bool = False  # the traced code runs on several devices
+    manual: bool = False  # and does so inside a `shard_map`
 
     @property
     def cudnn_attention(self) -> bool:
@@ -60,12 +63,25 @@ class Hardware:
         if any(cast.format.endswith("fnuz") != self.fnuz for cast in (lhs, rhs)):
             return False
         if "e2m1" in (lhs.format, rhs.format):
-            return self.fp4 and all(c.format == "e2m1" and c.block[1] == 16 for c in (lhs, rhs))
+            nvfp4 = (c.format == "e2m1" and c.block[1] == 16 for c in (lhs, rhs))
+            return self.fp4 and all(nvfp4) and not self._obstacle(lhs)
         if lhs.blocked or rhs.blocked:
             microscaled = (c.scale_format == "e8m0" and c.block == (1, 32) for c in (lhs, rhs))
-            return self.mx and all(microscaled)
-        # The vendors' matmul libraries have no E5M2 x E5M2 product.
-        return self.fp8 and not all(cast.format.startswith("e5m2") for cast in (lhs, rhs))
+            return self.mx and all(microscaled) and not self._obstacle(lhs)
+        # The GPU vendors' matmul libraries have no E5M2 x E5M2 product.
+        both_e5m2 = all(cast.format.startswith("e5m2") for cast in (lhs, rhs))
+        return self.fp8 and (self.platform == "tpu" or not both_e5m2)
+
+    def _obstacle(self, cast: Cast) -> str:
+        """Why XLA cannot use the device's block-scaled instructions here, or else nothing."""
+        if not (self.fp4 if cast.format == "e2m1" else self.mx and cast.scale_format == "e8m0"):
+            return ""
+        if self.manual:  # The compiler would crash.
+            return "XLA has no block-scaled matmul inside shard_map. Shard with jax.jit instead."
+        if _BEFORE_JAX_0_12 and (self.meshed or cast.format == "e2m1"):
+            what = "FP4" if cast.format == "e2m1" else "MXFP8 on a mesh"
+            return f"Native {what} needs jax 0.12.1 or later, and so Python 3.12."
+        return ""
 
     def runs_natively(self, recipe: Recipe) -> bool:
         pairs = [(lhs, rhs) for lhs, rhs, _ in self.table(recipe) if lhs and rhs]
@@ -77,7 +93,7 @@ class Hardware:
     def kernels_multiply(self, *casts: Cast) -> bool:
         """Whether our own kernels are on, and have these block-scaled casts."""
         served = (c.block in _KERNEL_BLOCKS and c.format in _FNUZ for c in casts)
-        return self.kernels and all(served)
+        return self.kernels and all(served) and all(c.scale_format == "float32" for c in casts)
 
     def describe(self, recipe: Recipe) -> str:
         bits = "FP4" if recipe.forward_format == "e2m1" else "FP8"
@@ -93,9 +109,11 @@ class Hardware:
             )
         native = [name for name, default in RECIPES.items() if self.runs_natively(default())]
         advice = f"Native there, in their default formats: {', '.join(native)}."
+        reason = self._obstacle(recipe.cast("input"))
         return (
             f"{bits} ({recipe.name}): only emulated on {self.name}, with {bits} values multiplied "
             f"in bfloat16, which is slower than plain bfloat16. "
+            + (reason and f"{reason} ")
             + (advice if native else "No recipe is native there.")
         )
 
@@ -107,12 +125,14 @@ HARDWARE = {
         Hardware("cpu", "cpu"),
         Hardware("sm_70", "cuda", ("v100",)),
         Hardware("sm_80", "cuda", ("a100",)),
-        Hardware("sm_89", "cuda", ("l40s", "l4"), fp8=True),
+        Hardware("sm_89", "cuda", ("l40s", "l4", "rtx4090", "4090"), fp8=True),
         Hardware("sm_90", "cuda", ("h100", "h200"), fp8=True),
         Hardware("sm_100", "cuda", ("b200", "b300"), fp8=True, mx=True, fp4=True),
+        Hardware("sm_120", "cuda", ("rtx5090", "5090"), fp8=True, mx=True, fp4=True),
         Hardware("gfx90a", "rocm", ("mi250",)),
         Hardware("gfx942", "rocm", ("mi300x", "mi325x"), fp8=True, fnuz=True),
         Hardware("gfx950", "rocm", ("mi350x", "mi355x"), fp8=True, mx=True),
+        Hardware("tpu7", "tpu", ("tpu7x", "v7"), fp8=True),
         Hardware("tpu", "tpu"),
     )
 }
@@ -160,20 +180,22 @@ def lookup(name: str) -> Hardware:
 
 def current(operand: jax.Array | None = None) -> Hardware:
     """The `target` if one is set, else the device of the operand's mesh, else the default one."""
-    row = _traced_for(operand)
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.empty and operand is not None:
+        mesh = jax.typeof(operand).sharding.mesh
+    row = _traced_for(mesh)
+    if row.mx and mesh.size > 1:  # Only block-scaled matmuls depend on the mesh.
+        row = dataclasses.replace(row, meshed=True, manual=bool(mesh.manual_axes))
     # No other architecture has wgmma, and a compile for one can abort the process.
     return dataclasses.replace(row, kernels=True) if _kernels.value and row.name == "sm_90" else row
 
 
-def _traced_for(operand: jax.Array | None) -> Hardware:
+def _traced_for(mesh: jax.sharding.AbstractMesh) -> Hardware:
     if _target.value is not None:
         return _target.value
     device = jax.config.jax_default_device
     if device is None or isinstance(device, str):
         device = jax.local_devices(backend=device)[0]
-    mesh = jax.sharding.get_abstract_mesh()
-    if mesh.empty and operand is not None:
-        mesh = jax.typeof(operand).sharding.mesh
     kind = getattr(mesh.abstract_device, "device_kind", device.device_kind)
     return (kind != device.device_kind and _find(kind)) or _identify(device)
 
@@ -201,13 +223,15 @@ def _find(name: str) -> Hardware | None:
 @functools.cache
 def _identify(device: jax.Device) -> Hardware:
     capability = str(getattr(device, "compute_capability", ""))
-    if device.platform != "gpu":
+    if device.platform == "tpu":
+        row = _find(device.device_kind) or HARDWARE["tpu"]
+    elif device.platform != "gpu":
         row = HARDWARE.get(device.platform, Hardware(device.platform, device.platform))
     elif capability.startswith("gfx"):
         name = capability.split(":")[0]
         row = HARDWARE.get(name, Hardware(name, "rocm"))
     else:
         major, minor = map(int, capability.split("."))
-        reached = [sm for sm in (80, 89, 90, 100) if 10 * major + minor >= sm]
+        reached = [sm for sm in (80, 89, 90, 100, 120) if 10 * major + minor >= sm]
         row = HARDWARE[f"sm_{max(reached, default=70)}"]
     return dataclasses.replace(row, attached=True)

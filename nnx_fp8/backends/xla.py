@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,7 @@ from nnx_fp8.backends.emulated import (
     apply_tensor_scales,
     dimensions,
 )
+from nnx_fp8.backends.partitioning import partitioned_dot
 from nnx_fp8.formats import FORMATS
 from nnx_fp8.hardware import Hardware
 from nnx_fp8.quantization import (
@@ -40,7 +41,7 @@ SHARDS_LAYOUTS = jax.__version_info__ >= (0, 11)
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Xla(Emulated):
-    """For a GPU with FP8 instructions."""
+    """For a GPU or a TPU with FP8 instructions."""
 
     device: Hardware
 
@@ -91,18 +92,19 @@ class Xla(Emulated):
             and self.device.multiplies(_cast_of(a, contract[0]), _cast_of(b, contract[1]))
         ):
             return super().product(a, b, contract, fast, dtype)
-        dims = dimensions(a.data, contract)
         # Unscaled sums overflow float16. bfloat16 has float32's range, and only when the dot
         # itself returns it does cuBLAS take over the scale and the bias.
         result = jnp.bfloat16 if dtype == jnp.bfloat16 else jnp.float32
         if a.block:
-            return apply_tensor_scales(_block_scaled_dot(a, b, dims, result), a, b).astype(dtype)
+            out = _block_scaled_dot(a, b, contract, result)
+            return apply_tensor_scales(out, a, b).astype(dtype)
 
         # The scales come afterwards: XLA silently runs dequantize-then-dot in BF16.
-        if fast:
+        if fast or self.device.platform == "tpu":  # A TPU always accumulates in float32.
+            dims = dimensions(a.data, contract)
             out = lax.dot_general(a.data, b.data, dims, lax.Precision.DEFAULT, result)
         else:
-            out = _fully_accumulated_dot(a.data, b.data, dims, result)
+            out = _fully_accumulated_dot(a.data, b.data, contract, result)
         if a.scale.size == b.scale.size == 1:
             return (out * (a.scale * b.scale).astype(result)).astype(dtype)
         return apply_scales(out, a, b, contract).astype(dtype)
@@ -129,42 +131,54 @@ def _cast_of(q: Quantized, axis: int) -> Cast:
 
 
 def _fully_accumulated_dot(
-    a: jax.Array, b: jax.Array, dims: lax.DotDimensionNumbers, dtype: DTypeLike
+    a: jax.Array, b: jax.Array, contract: Contraction, dtype: DTypeLike
 ) -> jax.Array:
-    dot = functools.partial(lax.dot_general, dimension_numbers=dims, preferred_element_type=dtype)
-    highest = functools.partial(dot, precision=lax.Precision.HIGHEST)
-    if jax.__version_info__ >= (0, 12, 1):
-        return highest(a, b)
-    # Before jax 0.12.1, XLA's Triton matmul ignores HIGHEST on FP8 operands, and accumulates fast.
-    # jax 0.12.0 cannot name an algorithm, and on a mesh the earlier ones drop a forward product's.
-    forward = (*dims[0][0], *dims[0][1]) == (a.ndim - 1, b.ndim - 2)
-    if jax.__version_info__ >= (0, 12) or (forward and _is_on_a_mesh(b)):
-        return highest(a.astype(jnp.bfloat16), b.astype(jnp.bfloat16))
+    if jax.__version_info__ >= (0, 12):
+        return lax.dot_general(a, b, dimensions(a, contract), lax.Precision.HIGHEST, dtype)
+    # Before jax 0.12, XLA's Triton matmul ignores HIGHEST on FP8 operands, and accumulates fast.
     # Naming the algorithm leaves the product to cuBLAS. Only CUDA knows this one.
-    named = functools.partial(dot, precision=lax.DotAlgorithmPreset.ANY_F8_ANY_F8_F32)
-    return lax.platform_dependent(a, b, cuda=named, default=highest)
+    if contract == (-1, -2):  # On a mesh, XLA drops the algorithm of a plain `a @ b`.
+        b, contract = b.mT, (-1, -1)
+
+    def dot(precision: lax.PrecisionLike) -> Callable[[jax.Array, jax.Array], jax.Array]:
+        return lambda a, b: lax.dot_general(a, b, dimensions(a, contract), precision, dtype)
+
+    named, highest = lax.DotAlgorithmPreset.ANY_F8_ANY_F8_F32, lax.Precision.HIGHEST
+    return lax.platform_dependent(a, b, cuda=dot(named), default=dot(highest))
 
 
 def _block_scaled_dot(
-    a: Quantized, b: Quantized, dims: lax.DotDimensionNumbers, dtype: DTypeLike
+    a: Quantized, b: Quantized, contract: Contraction, dtype: DTypeLike
 ) -> jax.Array:
-    def padded(q: Quantized, summed: int) -> tuple[jax.Array, jax.Array]:
-        assert q.block is not None
-        codes = q.scale.view(jnp.uint8)
-        for axis, size in enumerate(q.block):
-            if size > 1 and axis != summed:  # The tensor cores want a scale for every row.
-                codes = lax.slice_in_dim(codes.repeat(size, axis), 0, q.data.shape[axis], axis=axis)
-        # XLA finds no kernel for some shapes unless the scales come in whole fours.
-        fours = [4 if axis == summed else 1 for axis in range(codes.ndim)]
-        data = pad_to_multiple(q.data, [n * q.block[summed] if n > 1 else 1 for n in fours])
-        return data, pad_to_multiple(codes, fours).view(q.scale.dtype)
+    """The product of the values times their block scales, which the tensor cores apply."""
+    assert a.block is not None
+    size, scale_dtype = a.block[contract[0]], a.scale.dtype
 
-    (lhs, lhs_scale), (rhs, rhs_scale) = padded(a, dims[0][0][0]), padded(b, dims[0][1][0])
-    return lax.scaled_dot(
-        lhs,
-        rhs,
-        lhs_scale=lhs_scale,
-        rhs_scale=rhs_scale,
-        dimension_numbers=dims,
-        preferred_element_type=dtype,
-    )
+    def whole_blocks(q: Quantized, summed: int) -> tuple[jax.Array, jax.Array]:
+        """The values in whole blocks, and the bits of a scale for every row of every block."""
+        assert q.block is not None
+        kept, codes = -3 - summed, q.scale.view(jnp.uint8)
+        if q.block[kept] > 1:
+            codes = codes.repeat(q.block[kept], kept)
+            codes = lax.slice_in_dim(codes, 0, q.data.shape[kept], axis=kept)
+        return _pad_axis(q.data, summed, size), codes
+
+    def on_one_device(
+        lhs: jax.Array, rhs: jax.Array, lhs_codes: jax.Array, rhs_codes: jax.Array
+    ) -> jax.Array:
+        # XLA finds no kernel for some shapes unless the scales come in whole fours.
+        return lax.scaled_dot(
+            _pad_axis(lhs, contract[0], 4 * size),
+            _pad_axis(rhs, contract[1], 4 * size),
+            lhs_scale=_pad_axis(lhs_codes, contract[0], 4).view(scale_dtype),
+            rhs_scale=_pad_axis(rhs_codes, contract[1], 4).view(scale_dtype),
+            dimension_numbers=dimensions(lhs, contract),
+            preferred_element_type=dtype,
+        )
+
+    (lhs, lhs_codes), (rhs, rhs_codes) = whole_blocks(a, contract[0]), whole_blocks(b, contract[1])
+    return partitioned_dot(on_one_device, contract, lhs, rhs, lhs_codes, rhs_codes)
+
+
+def _pad_axis(x: jax.Array, axis: int, multiple: int) -> jax.Array:
+    return pad_to_multiple(x, [multiple if i == axis else 1 for i in range(-x.ndim, 0)])

@@ -60,6 +60,18 @@ def test_no_kernel_spills_or_serializes_its_products(tmp_path, monkeypatch):
     assert sum(with_fp8_wgmma) == sum(case.flops > 0 for case in cases)
 
 
+def test_the_largest_kernels_fit_in_shared_memory():
+    """Those are in float32: the cast of a gated activation's gradient, and the products."""
+    options = {"activation": "silu", "gated": True, "use_bias": False, "recipe": "block"}
+    mlp = nnx.eval_shape(lambda: fp8.Fp8NormMLP(128, 256, rngs=nnx.Rngs(0), **options))
+    step = fp8.grad(lambda m, x: (m(x) ** 2).sum(), argnums=(0, 1))
+    lowered = offline.lower_for("h100", step, mlp, jax.ShapeDtypeStruct((128, 128), jnp.float32))
+    program = hlo.inspect(lowered.compile(CUBLAS))
+    assert [matmul.runs_in_fp8 for matmul in program.matmuls] == [True] * 6
+    ours = [launch.arrays for launch in program.launches if "fp8_cast" in launch.scope]
+    assert any(arrays.startswith("f32[1,128,512] f32[1,128,256] ->") for arrays in ours)
+
+
 def test_verify_sees_the_kernels_and_where_they_fall_back():
     layer, step = layer_and_step("block")
     report = fp8.verify(step, layer, rows(256, 512), target="h100")
@@ -77,11 +89,12 @@ def test_other_gpus_get_no_kernel(gpu):
     assert "mosaic" not in offline.lower_for(gpu, step, layer, rows(256, 512)).as_text()
 
 
-def test_a_batch_of_layers_falls_back():
+def test_a_batch_of_layers_falls_back_and_says_so():
     layer, _ = layer_and_step("block")
-    lowered = offline.lower_for(
-        "h100", jax.vmap(lambda m, x: m(x), (None, 0)), layer, rows(2, 256, 512)
-    )
+    mapped = jax.vmap(lambda m, x: m(x), (None, 0))
+    warn_once.cache_clear()  # An earlier test may have had this warning.
+    with pytest.warns(fp8.Fp8Warning, match="only emulated"):
+        lowered = offline.lower_for("h100", mapped, layer, rows(2, 256, 512))
     assert [matmul.kind for matmul in hlo.inspect(lowered.compile(CUBLAS)).matmuls] == ["cublas"]
 
 

@@ -14,6 +14,7 @@ from fp8_helpers import entries, linear, products
 from oracle import assert_same, normal
 
 import nnx_fp8 as fp8
+from nnx_fp8.backends import partitioning
 from nnx_fp8.errors import warn_once
 
 if jax.__version_info__ < (0, 11, 2):
@@ -22,7 +23,7 @@ if jax.__version_info__ < (0, 11, 2):
 from jax._src.pallas.mosaic_gpu.interpret import interpret_pallas_call as interpreter
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from nnx_fp8.backends.hopper import cast_kernel, first_use, matmul_kernel, partitioning
+from nnx_fp8.backends.hopper import cast_kernel, first_use, matmul_kernel
 from nnx_fp8.backends.hopper.casts import as_computed
 from nnx_fp8.formats import FORMATS
 

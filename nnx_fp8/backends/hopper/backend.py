@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from nnx_fp8.backends import partitioning
 from nnx_fp8.backends.emulated import KERNEL_GRAD, Contraction, FindAmax
 from nnx_fp8.backends.hopper import casts as kernel_casts
-from nnx_fp8.backends.hopper import partitioning, products
+from nnx_fp8.backends.hopper import products, shares
 from nnx_fp8.backends.xla import Xla
 from nnx_fp8.errors import warn_once
 from nnx_fp8.quantization import Computed, Matrix, Operand, Quantized
@@ -19,8 +20,8 @@ from nnx_fp8.scaling.records import Record
 _READABLE = (jnp.float32, jnp.bfloat16, jnp.float16)
 _EMULATED = (
     "A block-scaled matmul is only emulated, in bfloat16, which is slower than plain bfloat16. The "
-    "Hopper kernels need matrices with no batch axis, and a multiple of 128 rows and columns on "
-    "each device."
+    "Hopper kernels need matrices with no batch axis and no vmap, and a multiple of 128 rows and "
+    "columns on each device."
 )
 
 
@@ -54,9 +55,7 @@ class Hopper(Xla):
         layouts = rows is not None, columns is not None
         # Two layouts of a sharded kernel would be two gathers. Each device transposes one instead.
         symmetric = cast.block[0] == cast.block[1]
-        one_layout = (
-            role == "kernel" and symmetric and partitioning.shards_kernels(source.arrays[0])
-        )
+        one_layout = role == "kernel" and symmetric and shares.shards_kernels(source.arrays[0])
         if one_layout:
             layouts = True, False
 
@@ -79,16 +78,16 @@ class Hopper(Xla):
     def product(
         self, a: Matrix, b: Matrix, contract: Contraction, fast: bool, dtype: DTypeLike
     ) -> jax.Array:
-        by_xla = functools.partial(
-            Xla(self.device).product, contract=contract, fast=fast, dtype=dtype
-        )
+        def by_xla(a: Matrix, b: Matrix) -> jax.Array:
+            _warn_if_emulated(a, contract)
+            return Xla(self.device).product(a, b, contract, fast, dtype)
+
         # Where the scales can be applied after the sum, cuBLAS has the product already.
         if not (isinstance(a, Quantized) and isinstance(b, Quantized) and (a.block or b.block)):
             return by_xla(a, b)
         if a.data.ndim == b.data.ndim == 2 and _can_multiply(a, b, contract):
             by_kernel = functools.partial(products.dense, contract=contract, dtype=dtype)
             return partitioning.unless_vmapped(by_kernel, by_xla, a, b)
-        _warn_if_emulated(a, contract)
         return by_xla(a, b)
 
     def grouped_product(
@@ -102,6 +101,7 @@ class Hopper(Xla):
         count: int,
     ) -> jax.Array:
         def by_xla(a: Matrix, b: Matrix, groups: jax.Array) -> jax.Array:
+            _warn_if_emulated(a, contract)
             return Xla(self.device).grouped_product(a, b, contract, fast, dtype, groups, count)
 
         def by_kernel(a: Quantized, b: Quantized, groups: jax.Array) -> jax.Array:
@@ -109,10 +109,8 @@ class Hopper(Xla):
                 return products.sum_by_group(a, b, dtype, groups, count)
             return products.times_kernels(a, b, contract, dtype, groups)
 
-        if isinstance(a, Quantized) and isinstance(b, Quantized):
-            if _can_multiply(a, b, contract):
-                return partitioning.unless_vmapped(by_kernel, by_xla, a, b, groups)
-            _warn_if_emulated(a, contract)
+        if isinstance(a, Quantized) and isinstance(b, Quantized) and _can_multiply(a, b, contract):
+            return partitioning.unless_vmapped(by_kernel, by_xla, a, b, groups)
         return by_xla(a, b, groups)
 
 
@@ -124,19 +122,19 @@ def _can_cast(x: jax.Array | Computed, role: Role, cast: Cast) -> bool:
         kernel_casts.scaling_of(cast) is not None
         and first.ndim in (2, 3)
         and all(array.dtype in _READABLE for array in source.arrays)
-        and partitioning.shares_are_whole_blocks(first, run_shape, role == "kernel")
+        and shares.shares_are_whole_blocks(first, run_shape, role == "kernel")
     )
 
 
 def _can_multiply(a: Quantized, b: Quantized, contract: Contraction) -> bool:
     def served(q: Quantized, axis: int, is_kernel: bool) -> bool:
-        whole_blocks = partitioning.shares_are_whole_blocks(q.data, q.data.shape, is_kernel)
+        whole_blocks = shares.shares_are_whole_blocks(q.data, q.data.shape, is_kernel)
         return whole_blocks and products.can_read(q, axis)
 
     return served(a, contract[0], False) and served(b, contract[1], contract != KERNEL_GRAD)
 
 
-def _warn_if_emulated(a: Quantized, contract: Contraction) -> None:
+def _warn_if_emulated(a: Matrix, contract: Contraction) -> None:
     """The layer has not warned, since the kernels have this recipe at other shapes."""
-    if a.block and products.can_read(a, contract[0]):
+    if isinstance(a, Quantized) and a.block and products.can_read(a, contract[0]):
         warn_once(_EMULATED)

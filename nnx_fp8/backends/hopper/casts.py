@@ -11,8 +11,9 @@ import itertools
 import jax
 import jax.numpy as jnp
 
+from nnx_fp8.backends import partitioning
 from nnx_fp8.backends.emulated import FindAmax
-from nnx_fp8.backends.hopper import cast_kernel, partitioning
+from nnx_fp8.backends.hopper import cast_kernel, shares
 from nnx_fp8.backends.hopper.cast_kernel import Scaling
 from nnx_fp8.backends.hopper.memory import BLOCK
 from nnx_fp8.formats import FORMATS, Format, nan_unless
@@ -97,7 +98,7 @@ def _launch(
     widths = [array.shape[2] for array in (*x.arrays, jax.eval_shape(Computed.value, x))]
     # A device's share of the columns has to come from every run. So where the mesh can cut
     # columns, runs travel as arrays of their own, although that costs a copy.
-    apart = max(widths) > x.width and partitioning.mesh_sizes(x.arrays[0])[1] > 1
+    apart = max(widths) > x.width and shares.mesh_sizes(x.arrays[0])[1] > 1
     if apart:
         cut = (jnp.split(array, array.shape[2] // x.width, axis=2) for array in x.arrays)
         x = dataclasses.replace(x, arrays=tuple(itertools.chain(*cut)))

@@ -1,10 +1,12 @@
 """Running a kernel on each device's share of its operands.
 
 XLA cannot look into a kernel. Left alone, it would gather the operands and have every device
-compute everything. So each call names the axes of its arrays, as an einsum does.
+compute everything. It also crashes when it shares out its own block-scaled matmul. So each call
+names the axes of its arrays, as an einsum does.
 """
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -16,9 +18,7 @@ from jax.custom_batching import custom_vmap
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
-from nnx_fp8.backends.hopper.memory import BLOCK
 from nnx_fp8.scaling.transforms import vary_alike
-from nnx_fp8.sharding import LOGICAL_AXES
 
 Arrays = Sequence[jax.Array]
 MeshAxes = tuple[str, ...]
@@ -51,6 +51,39 @@ def partitioned(kernel: Callable[..., Arrays], axes: Axes, *operands: jax.Array)
     return _partitioned_by_xla(kernel, axes, operands)
 
 
+def partitioned_dot(
+    dot: Callable[..., jax.Array], contract: tuple[int, int], *operands: jax.Array
+) -> jax.Array:
+    """`dot(a, b)` or `dot(a, b, a_scale, b_scale)`, where each device multiplies its own share.
+
+    `contract` says which of the last two axes of `a` and of `b` is summed over. The axes before
+    those are batch axes, and `dot` must take any number of them. Scales count whole blocks along
+    the summed axis, and no block is cut.
+    """
+
+    @custom_vmap
+    def call(*operands: jax.Array) -> jax.Array:
+        batch = "abcdefghij"[: operands[0].ndim - 2]
+        sides = [
+            batch + (kept + "k" if axis == -1 else "k" + kept)
+            for kept, axis in zip("mn", contract, strict=True)
+        ]
+        # The last two operands are the scales, if there are any.
+        shapes = (array.shape for array in operands[-2:])
+        sizes = dict(zip("".join(sides), itertools.chain(*shapes), strict=True))
+        units = {letter: sizes[letter] for letter in f"k{batch}mn"}
+        axes = Axes(sides * (len(operands) // 2), [f"{batch}mn"], units)
+        return partitioned(lambda *shares: [dot(*shares)], axes, *operands)[0]
+
+    @call.def_vmap
+    def _(size: int, batched: Sequence[bool], *operands: jax.Array) -> tuple[jax.Array, bool]:
+        """JAX cannot batch `partitioned`, so the mapped axis becomes one more batch axis."""
+        pairs = zip(operands, batched, strict=True)
+        return call(*(x if mapped else lax.broadcast(x, [size]) for x, mapped in pairs)), True
+
+    return call(*operands)
+
+
 def unless_vmapped(function: Callable, otherwise: Callable, *args: Any) -> Any:
     """`function(*args)`, or under `vmap` `otherwise(*args)`. JAX cannot batch `partitioned`."""
     call = custom_vmap(function)
@@ -62,42 +95,6 @@ def unless_vmapped(function: Callable, otherwise: Callable, *args: Any) -> Any:
         return out, jax.tree.map(lambda _: True, out)
 
     return call(*args)
-
-
-def mesh_sizes(x: jax.Array) -> tuple[int, int]:
-    """Into how many parts the mesh cuts a batch, and into how many its other axes can cut."""
-    mesh = _mesh_of(x)
-    batch = math.prod(mesh.shape[a] for a in mesh.auto_axes if a in LOGICAL_AXES["batch"])
-    return batch, math.prod(mesh.shape[axis] for axis in mesh.auto_axes) // batch
-
-
-def shards_kernels(x: jax.Array) -> bool:
-    """Whether the mesh of `x` has an axis that a layer's kernel may be gathered over."""
-    mesh = _mesh_of(x)
-    return any(mesh.shape[a] > 1 for a in mesh.auto_axes if a not in ("data", "tensor"))
-
-
-def shares_are_whole_blocks(x: jax.Array, shape: Sequence[int], is_kernel: bool) -> bool:
-    """Whether a matrix of this shape, on the mesh of `x`, gives each device whole blocks.
-
-    The compiler chooses the shardings only later, so this goes by the names of the mesh's axes.
-    """
-    mesh = _mesh_of(x)
-    if mesh.explicit_axes or (mesh.manual_axes and mesh.auto_axes):
-        return False
-    batch, other = mesh_sizes(x)
-    if is_kernel:
-        sizes = (mesh.shape[axis] for axis in mesh.auto_axes if axis != "data")
-        parts = (math.lcm(*sizes),) * 2
-    else:  # A stack of tiles is shared out tile by tile.
-        parts = batch if len(shape) == 2 else 1, other
-    pairs = zip(shape[-2:], parts, strict=True)
-    return all(shape) and all(size % (BLOCK * count) == 0 for size, count in pairs)
-
-
-def _mesh_of(x: jax.Array) -> jax.sharding.AbstractMesh:
-    mesh = jax.sharding.get_abstract_mesh()
-    return jax.typeof(x).sharding.mesh if mesh.empty else mesh
 
 
 def _partitioned_by_xla(kernel: Callable[..., Arrays], axes: Axes, operands: Arrays) -> Arrays:
