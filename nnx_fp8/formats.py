@@ -13,6 +13,7 @@ from nnx_fp8.recipes import FormatName
 _MANTISSA_BITS = 23
 _MANTISSA_MASK = (1 << _MANTISSA_BITS) - 1
 _EXPONENT_MASK = 0xFF << _MANTISSA_BITS
+_SIGN_MASK = -(1 << 31)
 EXPONENT_BIAS = 127
 
 
@@ -47,7 +48,7 @@ class Format:
         magnitude = jnp.minimum(jnp.abs(x), self.max)
         step = _from_bits(self._binade(magnitude) - (jnp.finfo(self.dtype).nmant << _MANTISSA_BITS))
         steps = jnp.ceil(magnitude / step if offset is None else magnitude / step - offset)
-        return jnp.copysign(steps * step, x)
+        return with_sign_of(x, steps * step)
 
     def _binade(self, x: jax.Array) -> jax.Array:
         """The bits of the power of two below `x`, or of the smallest normal value."""
@@ -76,6 +77,11 @@ FORMATS: dict[FormatName, Format] = {
 def power_of_two(exponent: jax.Array) -> jax.Array:
     """2^exponent for int32 exponents from -126 to 127. `jnp.exp2` is not exact."""
     return _from_bits((exponent + EXPONENT_BIAS) << _MANTISSA_BITS)
+
+
+def with_sign_of(source: jax.Array, x: jax.Array) -> jax.Array:
+    """`jnp.copysign(x, source)` for float32. With that one, XLA stores every sign in memory."""
+    return _from_bits(_bits(jnp.abs(x)) | (_bits(source) & _SIGN_MASK))
 
 
 def nan_unless(valid: jax.Array, x: jax.Array) -> jax.Array:

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 from nnx_fp8 import hardware, nvfp4
 from nnx_fp8.errors import UserError
 from nnx_fp8.formats import EXPONENT_BIAS, FORMATS, Format, nan_unless, power_of_two
+from nnx_fp8.hashing import flat_indices
 from nnx_fp8.recipes import ROLES, WHOLE_AXIS, Cast, RecipeLike, Role, Rounding, resolve
 
 # XLA flushes subnormals to zero, so a scale and its reciprocal must both be normal.
@@ -177,12 +178,14 @@ def quantize_along(
     if cast.scale_format == "e4m3":
         x = nvfp4.rotated(pad_to_multiple(x, block), axis) if cast.hadamard else x
         blocks, inner = _split(x, block), _inner_axes(block)
-        amaxes = nvfp4.block_amaxes(blocks, inner)
+        amaxes = nvfp4.magnitudes(blocks).max(inner, keepdims=True, initial=0)
         amax = find_amax(amaxes.squeeze(inner), None)
-        offsets = nvfp4.offsets(blocks.shape, seed, amax, axis) if cast.stochastic else None
-        values, scale, tensor_scale = nvfp4.quantize(blocks, amaxes, amax, offsets)
+        scales, offsets = nvfp4.scales_for(amaxes, amax, cast.stochastic), None
+        if cast.stochastic:
+            offsets = nvfp4.offsets(flat_indices(blocks.shape), seed, amax, axis)
+        values = nvfp4.rounded(blocks, scales.factors, offsets)
         data = _join(values if as_float32 else values.astype(FORMATS["e2m1"].dtype), x.shape, block)
-        return Quantized(data, scale.squeeze(inner), block, tensor_scale)
+        return Quantized(data, scales.blocks.squeeze(inner), block, scales.tensor)
     blocks = _split(x, block)
     q = quantize_by(blocks, cast, amax_of(blocks, _inner_axes(block)), as_float32)
     return Quantized(_join(q.data, x.shape, block), q.scale.squeeze(_inner_axes(block)), block)

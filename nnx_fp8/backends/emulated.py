@@ -56,7 +56,7 @@ class Emulated:
 
         def quantize(cast: Cast, axis: int) -> Quantized:
             if cast.blocked:
-                return quantize_along(x, cast, axis, self.as_float32, find_amax, seed)
+                return self.quantize_blocks(x, cast, axis, find_amax, seed)
             if not cast.per_tensor:
                 return quantize_by(x, cast, find_amax(x, [axis]), self.as_float32)
             assert amax is not None
@@ -73,6 +73,12 @@ class Emulated:
         wanted = {-1: rows, -2: columns}
         done = self.materialize({axis: quantize(c, axis) for axis, c in wanted.items() if c})
         return Operand(done.get(-1, x), done.get(-2, x), amax)
+
+    def quantize_blocks(
+        self, x: jax.Array, cast: Cast, axis: int, find_amax: FindAmax, seed: jax.Array | None
+    ) -> Quantized:
+        """One of the two casts of `x`, for a recipe whose scales change along `axis`."""
+        return quantize_along(x, cast, axis, self.as_float32, find_amax, seed)
 
     def amax(self, x: jax.Array, axes: Sequence[int] | None) -> jax.Array:
         return amax_of(x, axes)

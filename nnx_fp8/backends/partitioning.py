@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 from jax.custom_batching import custom_vmap
 from jax.experimental.custom_partitioning import custom_partitioning
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 
 from nnx_fp8.scaling.transforms import vary_alike
 
@@ -103,8 +103,11 @@ def _partitioned_by_xla(kernel: Callable[..., Arrays], axes: Axes, operands: Arr
         summed = sum((chosen[letter] for letter in axes.summed), ())
 
         def on_one_device(*shares: jax.Array) -> Arrays:
-            results = tuple(kernel(*shares))
-            return lax.psum(results, summed) if summed else results
+            # Under an Explicit mesh JAX would give each result a sharding, too late for XLA.
+            manual = dict.fromkeys(mesh.axis_names, AxisType.Manual)
+            with jax.sharding.use_abstract_mesh(mesh.abstract_mesh.update_axis_types(manual)):
+                results = tuple(kernel(*shares))
+                return lax.psum(results, summed) if summed else results
 
         def shardings(arrays: Sequence[str]) -> tuple[NamedSharding, ...]:
             specs = ([chosen.get(letter) or None for letter in a.lower()] for a in arrays)

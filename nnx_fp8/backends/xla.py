@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental.layout import Layout, with_layout_constraint
 from jax.typing import DTypeLike
 
 from nnx_fp8.backends.emulated import (
@@ -19,7 +18,9 @@ from nnx_fp8.backends.emulated import (
     apply_tensor_scales,
     dimensions,
 )
+from nnx_fp8.backends.layouts import SHARDS_LAYOUTS, row_major
 from nnx_fp8.backends.partitioning import partitioned_dot
+from nnx_fp8.backends.rotated_cast import quantize_rotated
 from nnx_fp8.formats import FORMATS
 from nnx_fp8.hardware import Hardware
 from nnx_fp8.quantization import (
@@ -34,8 +35,7 @@ from nnx_fp8.quantization import (
 from nnx_fp8.recipes import Cast, Role, ScaleFormat
 from nnx_fp8.scaling.records import Record
 
-# To give a sharded array a layout, jax 0.10 first gathers all of it on every device.
-SHARDS_LAYOUTS = jax.__version_info__ >= (0, 11)
+__all__ = ["SHARDS_LAYOUTS", "Xla", "row_major"]
 
 
 @jax.tree_util.register_static
@@ -83,6 +83,14 @@ class Xla(Emulated):
         both = Quantized(row_major(jnp.concatenate(data, axis=-1)), scale)
         return Operand(both, both, amax)
 
+    def quantize_blocks(
+        self, x: jax.Array, cast: Cast, axis: int, find_amax: FindAmax, seed: jax.Array | None
+    ) -> Quantized:
+        rotates_columns = cast.hadamard and axis == -2 and cast.block == (1, 16)
+        if rotates_columns and self.device.multiplies(cast, cast):
+            return quantize_rotated(x, cast.stochastic, find_amax, seed)
+        return super().quantize_blocks(x, cast, axis, find_amax, seed)
+
     def product(
         self, a: Matrix, b: Matrix, contract: Contraction, fast: bool, dtype: DTypeLike
     ) -> jax.Array:
@@ -108,17 +116,6 @@ class Xla(Emulated):
         if a.scale.size == b.scale.size == 1:
             return (out * (a.scale * b.scale).astype(result)).astype(dtype)
         return apply_scales(out, a, b, contract).astype(dtype)
-
-
-def row_major(x: jax.Array) -> jax.Array:
-    """Asks XLA to store `x` with its last axis contiguous."""
-    if not SHARDS_LAYOUTS and _is_on_a_mesh(x):
-        return x
-    return with_layout_constraint(x, Layout(tuple(range(x.ndim))))
-
-
-def _is_on_a_mesh(x: jax.Array) -> bool:
-    return jax.sharding.get_abstract_mesh().size > 1 or jax.typeof(x).sharding.mesh.size > 1
 
 
 def _cast_of(q: Quantized, axis: int) -> Cast:

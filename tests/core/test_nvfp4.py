@@ -12,6 +12,8 @@ from oracle import assert_same, decibels, normal
 
 import nnx_fp8 as fp8
 from nnx_fp8 import nvfp4
+from nnx_fp8.backends.rotated_cast import quantize_rotated
+from nnx_fp8.quantization import amax_of, quantize_along
 
 NEAREST = fp8.NVFP4Scaling(stochastic_rounding=False)
 
@@ -34,7 +36,7 @@ def rotated(x):
     """The rows of `x`, padded and turned in runs of 16."""
     hadamard = np.array([[(-1) ** (i & j).bit_count() for j in range(16)] for i in range(16)])
     runs = np.pad(x, ((0, -len(x) % 16), (0, 0))).reshape(-1, 16, x.shape[1])
-    return (hadamard * nvfp4._SIGNS / 4 @ runs).reshape(-1, x.shape[1])
+    return (hadamard * nvfp4.SIGNS / 4 @ runs).reshape(-1, x.shape[1])
 
 
 @eager_and_jitted
@@ -63,6 +65,22 @@ def test_the_three_products(shape, switches):
         rounded(turn(x).T) @ rounded(turn(dy).T).T,
     )
     assert_same(products(linear(w, recipe), x, dy), expected)
+
+
+@pytest.mark.parametrize(("shape", "stochastic"), [((48, 24), False), ((2, 21, 5), True)])
+def test_the_gpus_form_of_the_rotated_cast_equals_the_plain_one_bit_for_bit(shape, stochastic):
+    # The two add in different orders, so these values have exact sums.
+    x, seed = np.round(64 * normal(0, *shape) * np.exp(normal(1, *shape))), jnp.uint32(7)
+    cast = fp8.NVFP4Scaling(stochastic_rounding=stochastic).table().kernel_grad.rhs
+    plain = jax.jit(lambda x: quantize_along(x, cast, -2, seed=seed))(x)
+    fused = jax.jit(lambda x: quantize_rotated(x, stochastic, amax_of, seed))
+
+    def bits(q):
+        return q.block, [(a.dtype, a.shape, np.float32(a).tobytes()) for a in jax.tree.leaves(q)]
+
+    assert bits(fused(x)) == bits(plain)
+    x[..., 3, 4] = np.nan
+    assert np.isnan(fused(x).dequantize()[..., 3, 4]).all()
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
