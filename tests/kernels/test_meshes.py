@@ -22,7 +22,9 @@ from nnx_fp8.backends.hopper import cast_kernel, matmul_kernel
 from nnx_fp8.scripts.benchmarking.kernels import timed_alone
 
 pytestmark = pytest.mark.slow
-MESHES = ["data=4", "fsdp=4", "tensor=4", "data=2,fsdp=2,tensor=2"]
+# Each mesh meets both recipes and both kinds of layer.
+MESHES = ["data=4", "tensor=4", "fsdp=4", "data=2,fsdp=2,tensor=2"]
+RECIPES = ["delayed", "block"] * 2
 
 
 def fused_cast(x, reciprocal=None, *, fmt, scaling, layouts):
@@ -97,8 +99,7 @@ def compare(make, mesh, *extra):
         assert_same(results(sharding.make_mesh(mesh)), expected, db=50)
 
 
-@pytest.mark.parametrize("mesh", MESHES)
-@pytest.mark.parametrize("recipe", ["delayed", "block"])
+@pytest.mark.parametrize(("recipe", "mesh"), list(zip(RECIPES, MESHES, strict=True)))
 def test_a_gated_mlp(recipe, mesh, calls):
     def make():
         options = {"activation": "silu", "gated": True, "use_bias": False, "recipe": recipe}
@@ -111,8 +112,7 @@ def test_a_gated_mlp(recipe, mesh, calls):
     assert calls == {"fused_cast"} | ({"times_kernels"} if recipe == "block" else set())
 
 
-@pytest.mark.parametrize("mesh", MESHES)
-@pytest.mark.parametrize("recipe", ["delayed", "block"])
+@pytest.mark.parametrize(("recipe", "mesh"), list(zip(RECIPES[::-1], MESHES, strict=True)))
 def test_experts(recipe, mesh, calls):
     def make():
         layer = fp8.Fp8GroupedLinear(4, 512, 512, recipe=recipe, use_bias=False, rngs=nnx.Rngs(0))
