@@ -9,10 +9,10 @@ import pytest
 from flax import nnx
 
 import nnx_fp8 as fp8
+from nnx_fp8 import sharding
 from nnx_fp8.diagnostics import hlo, offline
 from nnx_fp8.errors import warn_once
-from nnx_fp8.models import GPTConfig
-from nnx_fp8.scripts.benchmarking import studies
+from nnx_fp8.models import GPT, GPTConfig
 
 pytestmark = [
     pytest.mark.compiled,
@@ -36,6 +36,16 @@ def layer_and_step(recipe, inputs=512, outputs=256):
     options = {"recipe": recipe, "dtype": jnp.bfloat16}
     layer = nnx.eval_shape(lambda: fp8.Fp8Linear(inputs, outputs, **options, rngs=nnx.Rngs(0)))
     return layer, fp8.grad(lambda m, x: (m(x) ** 2).sum(), argnums=(0, 1))
+
+
+def gradient_on_8_gpus(config, recipe, spec):
+    """The compiled program of a GPT's gradient, with one row for each GPU."""
+    mesh = sharding.make_mesh(spec)
+    model = sharding.abstract(lambda: GPT(config, recipe, rngs=nnx.Rngs(0)), mesh)
+    by_rows = jax.NamedSharding(mesh, jax.P(sharding.LOGICAL_AXES["batch"]))
+    ids = jax.ShapeDtypeStruct((8, config.context), jnp.int32, sharding=by_rows)
+    lowered = offline.lower_for("h100", fp8.grad(GPT.loss), model, {"inputs": ids, "targets": ids})
+    return hlo.inspect(lowered.compile(CUBLAS))
 
 
 def test_no_kernel_spills_or_serializes_its_products(tmp_path, monkeypatch):
@@ -124,7 +134,7 @@ def test_each_of_8_gpus_multiplies_its_share_and_gathers_each_kernel_once_in_fp8
     config = GPTConfig(
         layers=1, width=width, hidden=hidden, heads=8, context=640, vocab_size=256, **LLAMA
     )
-    program = hlo.inspect(studies.lowered_step("h100", config, recipe, 8, mesh).compile(CUBLAS))
+    program = gradient_on_8_gpus(config, recipe, mesh)
     sizes = [width * n for n in (3 * width, width, 2 * hidden, hidden)]
     ours = [matmul for matmul in program.matmuls if matmul.runs_in_fp8]
     assert len(ours) == 4 * 3
@@ -140,9 +150,7 @@ def test_experts_are_shared_out_too():
     config = GPTConfig(
         layers=1, width=512, hidden=1024, context=1024, vocab_size=256, experts=4, **LLAMA
     )
-
-    lowered = studies.lowered_step("h100", config, "block", 8, "data=2,fsdp=2,tensor=2")
-    matmuls = hlo.inspect(lowered.compile(CUBLAS)).matmuls
+    matmuls = gradient_on_8_gpus(config, "block", "data=2,fsdp=2,tensor=2").matmuls
     flops = [m.flops for m in matmuls if m.runs_in_fp8 and "grouped_dot" in m.scope]
     rows = 8 * 1024 * config.experts_per_token
     assert len(flops) == 2 * 3
