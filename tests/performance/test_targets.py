@@ -18,7 +18,7 @@ from nnx_fp8.models.layers import annotate_linear
 from nnx_fp8.recipes import RECIPES, resolve
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*only emulated")
-ROWS, WIDTH, HIDDEN = 1024, 256, 512
+ROWS, WIDTH, HIDDEN = 1024, 256, 1024
 NEW_JAX = jax.__version_info__ >= (0, 12)
 # An amax that differs in its last bit would give other random bits.
 NEAREST = fp8.NVFP4Scaling(stochastic_rounding=False)
