@@ -41,10 +41,6 @@ class Hardware:
     meshed: bool = False  # the traced code runs on several devices
     manual: bool = False  # and does so inside a `shard_map`
 
-    @property
-    def cudnn_attention(self) -> bool:
-        return self.platform == "cuda" and self.name != "sm_70" and self.attached
-
     def adapt(self, cast: Cast) -> Cast:
         """The cast, in the variant of its format that this device multiplies."""
         if self.fnuz and cast.scale_format != "e8m0":

@@ -25,6 +25,7 @@ from jax.typing import DTypeLike
 
 from nnx_fp8.activations import Gated
 from nnx_fp8.backends.emulated import KERNEL_GRAD, Contraction
+from nnx_fp8.backends.xla import Xla
 from nnx_fp8.errors import UserError
 from nnx_fp8.formats import FORMATS
 from nnx_fp8.quantization import Computed, Matrix, Operand, Quantized
@@ -241,8 +242,7 @@ def _backward(static: _Static, saved: tuple, cotangents: tuple[jax.Array, ...]) 
     matmul, x, w, x_amax, w_amax, histories, y = saved
     cotangent: jax.Array | Computed = cotangents[0]
     if gate:
-        # Or XLA would store parts of the activation in the forward pass, to reuse them here.
-        cotangent = gate.gradient(*jax.lax.optimization_barrier((y, cotangents[0])))
+        cotangent = gate.gradient(*_disguised(y, cotangents[0], matmul.backend))
     dy = matmul.cast(cotangent, "grad")
 
     dx = None if x_dtype is None else matmul.product("input_grad", dy.along_rows, w, x_dtype)
@@ -256,6 +256,18 @@ def _backward(static: _Static, saved: tuple, cotangents: tuple[jax.Array, ...]) 
 
 
 _three_products.defvjp(_forward, _backward)
+
+
+def _disguised(y: jax.Array, dy: jax.Array, backend: Backend) -> tuple[jax.Array, jax.Array]:
+    """Hides that `y` is the forward pass's, or XLA would store parts of its activation for reuse.
+
+    A barrier makes XLA copy `y` out of a loop's stack, while a hidden factor of 1 fuses into the
+    cast. It cannot fuse into a kernel of ours.
+    """
+    if isinstance(backend, Xla) and not backend.device.kernels:
+        one, dy = jax.lax.optimization_barrier((jnp.ones((), y.dtype), dy))
+        return y * one, dy
+    return jax.lax.optimization_barrier((y, dy))
 
 
 def _named(x: Operand, name: str, *, rows: bool) -> Operand:

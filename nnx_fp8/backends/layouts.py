@@ -4,12 +4,12 @@ import jax
 from jax.experimental.layout import Layout, with_layout_constraint
 
 # To give a sharded array a layout, jax 0.10 first gathers all of it on every device.
-SHARDS_LAYOUTS = jax.__version_info__ >= (0, 11)
+_SHARDS_LAYOUTS = jax.__version_info__ >= (0, 11)
 
 
 def row_major(x: jax.Array) -> jax.Array:
     """Asks XLA to store `x` with its last axis contiguous."""
-    if not SHARDS_LAYOUTS and _is_on_a_mesh(x):
+    if not _SHARDS_LAYOUTS and _is_on_a_mesh(x):
         return x
     return with_layout_constraint(x, Layout(tuple(range(x.ndim))))
 

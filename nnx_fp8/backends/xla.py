@@ -18,7 +18,7 @@ from nnx_fp8.backends.emulated import (
     apply_tensor_scales,
     dimensions,
 )
-from nnx_fp8.backends.layouts import SHARDS_LAYOUTS, row_major
+from nnx_fp8.backends.layouts import row_major
 from nnx_fp8.backends.partitioning import partitioned_dot
 from nnx_fp8.backends.rotated_cast import quantize_rotated
 from nnx_fp8.formats import FORMATS
@@ -34,8 +34,6 @@ from nnx_fp8.quantization import (
 )
 from nnx_fp8.recipes import Cast, Role, ScaleFormat
 from nnx_fp8.scaling.records import Record
-
-__all__ = ["SHARDS_LAYOUTS", "Xla", "row_major"]
 
 
 @jax.tree_util.register_static

@@ -11,7 +11,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from nnx_fp8 import backends, dots, frozen, grouped, hardware
-from nnx_fp8.backends.xla import row_major
+from nnx_fp8.backends.layouts import row_major
 from nnx_fp8.errors import UserError, warn_once
 from nnx_fp8.frozen import KernelAxes
 from nnx_fp8.layers.adapter import Adapter

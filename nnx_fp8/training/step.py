@@ -10,7 +10,7 @@ import optax
 from flax import nnx
 
 from nnx_fp8 import autodiff
-from nnx_fp8.backends.xla import row_major
+from nnx_fp8.backends.layouts import row_major
 from nnx_fp8.scaling import meta
 from nnx_fp8.scaling.max_dtype import Rule
 from nnx_fp8.scaling.seeds import RoundingSeed

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 import pytest
 from flax import nnx
+from gpu_steps import lowered_step
 
 import nnx_fp8 as fp8
 from nnx_fp8.diagnostics import hlo, offline
 from nnx_fp8.models import GPTConfig
-from nnx_fp8.scripts.benchmarking import studies
 
 pytestmark = pytest.mark.compiled
 FULL = fp8.CurrentScaling(fast_forward=False)
@@ -42,5 +42,5 @@ def test_only_the_products_that_ask_for_it_accumulate_fast(recipe, fast, path, t
 @pytest.mark.parametrize("path", offline.PATHS)
 def test_sharding_keeps_the_accumulation_full(path, tmp_path):
     config = GPTConfig(layers=1, width=256, context=128, dtype="bfloat16")
-    lowered = studies.lowered_step("h100", config, FULL, devices=4)
+    lowered = lowered_step(config, FULL, "fsdp=4")
     assert fast_accumulations(lowered, offline.PATHS[path], tmp_path) == 0
