@@ -1,12 +1,22 @@
 """Scoring a model, and calibrating its delayed scales for serving."""
 
+import functools
 from collections.abc import Iterable
 from typing import Any
 
 from flax import nnx
 
 import nnx_fp8 as fp8
-from nnx_fp8.data.tasks import ImageOptions, ImageTask, Task, TextOptions, open_language_task
+from nnx_fp8.data import versions
+from nnx_fp8.data.tasks import (
+    LONGEST_FITTED,
+    ChatTask,
+    ImageOptions,
+    ImageTask,
+    Task,
+    TextOptions,
+    open_language_task,
+)
 from nnx_fp8.errors import UserError
 from nnx_fp8.models.config import GPTConfig
 from nnx_fp8.models.loading import Source
@@ -34,22 +44,26 @@ def held_out_batches(
     if max_batches is not None and max_batches < 1:
         raise UserError(f"Evaluation needs at least one batch, not {max_batches}.")
     config = source.config
-    if isinstance(config, GPTConfig):
-        context = min(config.context, _DEFAULT_CONTEXT) if context is None else context
-        if context > config.longest:
-            raise UserError(f"`context` ({context}) exceeds the model's own, {config.longest}.")
+    if isinstance(config, GPTConfig) and context is not None and context > config.longest:
+        raise UserError(f"`context` ({context}) exceeds the model's own, {config.longest}.")
     given = {name: value for name, value in text_options.items() if value is not None}
     if path is None:
         task = _own_task(source, context, given)
     else:
-        task = _task(source, {"data": path, "val_fraction": 1}, context, given)
+        task = _task(source, {"data": path, "val_fraction": 1}, context, given, versions.CURRENT)
     return task.held_out(batch_size)[:max_batches]
 
 
 def _own_task(source: Source, context: int | None, text_options: dict[str, Any]) -> Task:
     """The data of the run itself, provided that it is still split as it was then."""
+    stored = source.data or {"version": versions.CURRENT}
+    origin = {name: value for name, value in stored.items() if name != "version"}
     try:
-        task = _task(source, dict(source.data or {}), context, text_options)
+        task = versions.reopen(
+            lambda version: _task(source, origin, context, text_options, version, is_own=True),
+            stored,
+            source.data_fingerprint,
+        )
     except UserError as error:
         raise UserError(f"Give `data`, since {source.data_name} cannot be used: {error}") from error
     if source.data_fingerprint not in (None, task.fingerprint):
@@ -62,15 +76,28 @@ def _own_task(source: Source, context: int | None, text_options: dict[str, Any])
 
 
 def _task(
-    source: Source, origin: dict[str, Any], context: int | None, text_options: dict[str, Any]
+    source: Source,
+    origin: dict[str, Any],
+    context: int | None,
+    text_options: dict[str, Any],
+    version: int,
+    is_own: bool = False,
 ) -> Task:
     config, ignore = source.config, [source.folder] if source.folder else []
     if isinstance(config, GPTConfig):
-        assert context is not None
         options = TextOptions(**origin | text_options)
-        return open_language_task(
-            options, context=context, tokenizer=source.tokenizer, ignore=ignore
+        opened = functools.partial(
+            open_language_task, options, tokenizer=source.tokenizer, ignore=ignore, version=version
         )
+        if context is not None:
+            return opened(context=context)
+        context = min(config.context, _DEFAULT_CONTEXT)
+        if not is_own:
+            return opened(context=context, longest=min(config.longest, LONGEST_FITTED))
+        task = opened(context=context)
+        # A run's own chats are cut exactly where the run cut them.
+        is_cut_early = isinstance(task, ChatTask) and context < config.context
+        return opened(context=config.context) if is_cut_early else task
     if source.images is None:
         raise UserError(f"{source.name} does not say what its classes are, so it cannot be scored.")
     return ImageTask(
@@ -80,6 +107,7 @@ def _task(
         class_names=source.images.class_names,
         normalization=(source.images.mean, source.images.std),
         ignore=ignore,
+        version=version,
     )
 
 

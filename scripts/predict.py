@@ -40,8 +40,7 @@ def predict(
     paths = [
         path
         for given in (files.existing(image, "IMAGE") for image in images)
-        for path in files.walk(given)
-        if path == given or path.suffix.lower() in pixels.SUFFIXES
+        for path in (pixels.pictures_among(files.walk(given)) if given.is_dir() else [given])
     ]
     if not paths:
         raise UserError("There is no image to classify. Name files, or a folder that holds some.")

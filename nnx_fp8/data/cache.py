@@ -3,9 +3,11 @@
 An entry is a folder of files and a manifest. It is built aside and renamed into place under a
 lock, so a process that is killed leaves no half entry, and two that start together build it once.
 Its files are compared with their checksums whenever they have been touched since the last check.
+Only its owner can open it, since it holds the user's data in another form.
 """
 
 import contextlib
+import errno
 import hashlib
 import json
 import os
@@ -21,6 +23,7 @@ from nnx_fp8.data.messages import DataError
 
 # Part of every entry's path, so that no release reads an entry in another's format.
 VERSION = 1
+_RESERVE = 256 << 20  # Bytes that a growing entry leaves free on its disk.
 
 Info = dict[str, Any]
 Checksums = Callable[[Info], dict[str, str]]
@@ -65,7 +68,22 @@ def cached(
             f"Cannot write to the cache in {cache_dir()}: {error.strerror or error}. "
             "Set NNX_FP8_CACHE to a writable folder with enough room."
         ) from error
+    with contextlib.suppress(OSError):  # Older entries were open to all. One may not be ours.
+        if folder.stat().st_mode & 0o077:
+            _make_private(folder)
     return folder, info
+
+
+def require_room(folder: Path) -> None:
+    """Stops a `build` before it fills the disk."""
+    if shutil.disk_usage(folder).free < _RESERVE:
+        raise OSError(errno.ENOSPC, f"under {_RESERVE >> 20} MiB would be left on its disk")
+
+
+def _make_private(folder: Path) -> None:
+    folder.chmod(0o700)
+    for path in folder.iterdir():
+        path.chmod(0o600)
 
 
 def _manifest(folder: Path) -> Info:
@@ -102,6 +120,7 @@ def _is_intact(folder: Path, checksums: dict[str, str]) -> bool:
     if any(checksum(folder / name) != expected for name, expected in checksums.items()):
         return False
     with contextlib.suppress(OSError):  # A cache that cannot be written to is checked each time.
+        note.touch(0o600)
         note.write_bytes(seen)
     return True
 
@@ -115,7 +134,7 @@ def checksum(path: Path) -> str:
 def _write(folder: Path, state: str, build: Callable[[Path], Info]) -> Info:
     partial = folder.with_suffix(".partial")
     shutil.rmtree(partial, ignore_errors=True)  # What a killed process left.
-    partial.mkdir()
+    partial.mkdir(0o700)
     try:
         info = build(partial)
         sizes = {path.name: path.stat().st_size for path in partial.iterdir()}
@@ -124,6 +143,8 @@ def _write(folder: Path, state: str, build: Callable[[Path], Info]) -> Info:
         for path in partial.iterdir():  # After a power cut, a rename can outlive unsynced data.
             with path.open("r+b") as file:
                 os.fsync(file)
+        with contextlib.suppress(PermissionError):  # Some file systems have no modes.
+            _make_private(partial)
         shutil.rmtree(folder, ignore_errors=True)
         partial.rename(folder)
     finally:

@@ -12,6 +12,8 @@ from nnx_fp8.data.messages import DataError
 from nnx_fp8.data.tokenizer import Tokenizer
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
+MAX_CHARACTERS, MAX_MESSAGES = 1 << 22, 1000
+_READ = ("messages", "prompt", "completion", "tools")
 
 
 class RowEncoder:
@@ -25,6 +27,10 @@ class RowEncoder:
     def __call__(self, row: dict[str, Any]) -> tuple[np.ndarray, np.ndarray]:
         """The ids, and for each whether it is a target."""
         row = _without_nulls(row)
+        if _characters([row.get(name) for name in {*_READ, self._text_field}]) > MAX_CHARACTERS:
+            raise DataError(
+                f"the row is over the limit of {MAX_CHARACTERS:,} characters. Split it."
+            )
         prompt, completion = row.get("prompt"), row.get("completion")
         if "messages" in row:
             return self._conversation(row, [], _checked(row, "messages"))
@@ -53,7 +59,7 @@ class RowEncoder:
         ids, trained = _masked(encode, text, [(len(prompt), len(text))])
         if eos_id is None or ids[-1:].tolist() == [eos_id]:
             return ids, trained
-        return np.append(ids, eos_id), np.append(trained, bool(completion))
+        return np.append(ids, np.int32(eos_id)), np.append(trained, bool(completion))
 
 
 def _masked(encode: Any, text: str, spans: list[Span]) -> tuple[np.ndarray, np.ndarray]:
@@ -75,6 +81,8 @@ def _checked(row: dict[str, Any], field: str) -> list[Message]:
     messages = row[field]
     if not (isinstance(messages, list) and messages and all(isinstance(m, dict) for m in messages)):
         raise DataError(f"'{field}' is no list of messages. {CHAT_FORMS}")
+    if len(messages) > MAX_MESSAGES:
+        raise DataError(f"'{field}' is over the limit of {MAX_MESSAGES:,} messages. Split the row.")
     messages = list(map(_without_nulls, messages))
     for number, message in enumerate(messages, 1):
         if message.get("role") not in _ROLES:
@@ -92,6 +100,16 @@ def _checked(row: dict[str, Any], field: str) -> list[Message]:
                 + CHAT_FORMS
             )
     return messages
+
+
+def _characters(values: list[Any]) -> int:
+    """The length of all the strings in nested lists and objects. Any other value counts as one."""
+    total = 0
+    for value in values:  # The list grows on the way.
+        total += len(value) if isinstance(value, str) else 1
+        if isinstance(value, dict | list) and total <= MAX_CHARACTERS:
+            values += [*value, *value.values()] if isinstance(value, dict) else value
+    return total
 
 
 def _is_text_in_parts(content: Any) -> bool:

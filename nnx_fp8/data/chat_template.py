@@ -2,6 +2,7 @@
 
 import bisect
 import datetime
+import functools
 import itertools
 import json
 import re
@@ -21,7 +22,7 @@ _GENERATION_TAG = re.compile(r"(\{%-?\s*)(end)?generation(\s*-?%\})")
 
 
 class ChatTemplate:
-    """A template is a program from the model's folder, so it runs in Jinja's immutable sandbox."""
+    """A template is a program from the model's folder, so it runs in a sandbox."""
 
     def __init__(self, tokenizer: Tokenizer):
         source = getattr(tokenizer, "config", {}).get("chat_template")
@@ -39,15 +40,17 @@ class ChatTemplate:
         source = _GENERATION_TAG.sub(
             lambda tag: tag[1] + ("endfilter" if tag[2] else "filter generation") + tag[3], source
         )
-        jinja, sandbox = require("jinja2", "hf"), require("jinja2.sandbox", "hf")
-        environment = sandbox.ImmutableSandboxedEnvironment(
+        jinja = require("jinja2", "hf")
+        from nnx_fp8.data import sandbox
+
+        environment = sandbox.Sandbox(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
         environment.filters |= {"tojson": _to_json, "generation": lambda text: _BEGIN + text + _END}
         environment.globals |= {"raise_exception": _raise, "strftime_now": _now}
         try:
-            self._template = environment.from_string(source)
-        except jinja.TemplateError as error:
+            self._render = functools.partial(sandbox.render, environment.metered(source))
+        except (jinja.TemplateError, RecursionError, SyntaxError) as error:
             raise DataError(f"The tokenizer's chat template is not valid Jinja: {error}") from None
 
     def render(self, messages: Sequence[Message], prompt: bool = False, **variables: Any) -> str:
@@ -107,7 +110,10 @@ class ChatTemplate:
     def _marked(self, messages: Sequence[Message], prompt: bool, variables: Any) -> str:
         given = {"tools": None, "documents": None} | self._variables | variables
         try:
-            return self._template.render(given, messages=messages, add_generation_prompt=prompt)
+            return self._render(given | {"messages": messages, "add_generation_prompt": prompt})
+        except (OverflowError, MemoryError) as error:
+            cause = str(error) or "it runs out of memory"
+            raise DataError(f"the chat template was stopped: {cause}. Mend the template.") from None
         except Exception as error:  # A template may fail in any way that Python can.
             raise DataError(f"the chat template refuses this conversation: {error}") from None
 

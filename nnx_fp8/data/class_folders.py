@@ -1,7 +1,8 @@
 """Reads a folder of class folders, after telling its classes from its splits."""
 
+import contextlib
+import functools
 import hashlib
-import re
 import statistics
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -9,116 +10,167 @@ from pathlib import Path
 
 import numpy as np
 
-from nnx_fp8.data import cache, files, messages, pixels, splits
-from nnx_fp8.data.image_split import Labelled
+from nnx_fp8.data import cache, files, messages, pixels, splits, versions
+from nnx_fp8.data.image_split import Found, Labelled
 from nnx_fp8.data.messages import DataError, LeftOut
-
-_TRAIN_WORD = re.compile("training|train")
 
 
 def read(
-    root: Path, ignore: Sequence[Path], held_out: Path | None
-) -> tuple[list[Labelled], list[LeftOut]]:
-    """The training split, then the held-out one if `root` has one, and what belongs to neither.
-
-    `held_out` is read elsewhere, so it is no class and no part of one.
-    """
+    root: Path, ignore: Sequence[Path], given: Path | None, version: int, to_train: bool
+) -> Found:
+    """`given` is held-out data that is read elsewhere, so it is no class and no part of one."""
     files.check_not_ignored(root, ignore)
-    train, val = _split_folders(root, ignore)
-    left_out = []
+    is_current = version == versions.CURRENT
+    if is_current:
+        train, scored, unlabelled = _split_folders(root, ignore, given)
+        val = min(scored, key=lambda path: splits.parse(path.name).role == "test", default=None)
+        unused = [path for path in scored + unlabelled if path != val]
+    else:
+        (train, val), unused = versions.picture_folders(version, root, ignore), []
+    left_out = [LeftOut(path, "a held-out split") for path in unused]
     if train != root:
-        others = [path for path in _folders(root, ignore) if path not in (train, val)]
-        left_out = [LeftOut(path, f"outside {train.name}") for path in others]
-    apart = [path.resolve() for path in (val, held_out) if path]
-    found = [_labelled(train, [*ignore, *apart], left_out)]
-    if val:
-        found.append(_labelled(val, ignore, left_out))
-    return found, left_out
+        others = [p for p in files.folders(root, ignore) if p not in (train, val, *unused)]
+        left_out += [LeftOut(path, f"outside {train.name}") for path in others]
+    apart = [path.resolve() for path in (val, given, *unused) if path]
+    training = _labelled(train, [*ignore, *apart], left_out, is_current)
+    if is_current and to_train:
+        _refuse_held_out_names(training)
+    held_out = _labelled(val, ignore, left_out, is_current) if val else None
+    keys = [_keys_in(path, ignore) for path in unused if to_train]
+    return Found(training, held_out, keys, left_out)
 
 
-def _folders(parent: Path, ignore: Sequence[Path]) -> list[Path]:
-    return [path for path in files.children(parent, ignore) if path.is_dir()]
+def _split_folders(
+    root: Path, ignore: Sequence[Path], given: Path | None
+) -> tuple[Path, list[Path], list[Path]]:
+    """The folder of the training classes, and the held-out splits with labels and without."""
+    names = {path: splits.parse(path.name) for path in files.folders(root, ignore)}
+    inside = {path: _names_in(_unwrapped(path, ignore), ignore) for path in names}
+    named = [path for path in names if names[path].sounds_held_out]
 
+    def has_twin(path: Path) -> bool:
+        return any(_is_twin(names[other], names[path]) for other in named)
 
-def _split_folders(root: Path, ignore: Sequence[Path]) -> tuple[Path, Path | None]:
-    """The folder of the training classes, and that of the held-out ones if there is one."""
-    folders = {path.name.lower(): path for path in _folders(root, ignore)}
     # A split holds folders. "train" is also a class of vehicle, whose folder holds only images.
-    nested = {name: path for name, path in folders.items() if _folders(path, ignore)}
-    for name in sorted(nested, key=lambda name: name not in splits.TRAIN):
-        if splits.word_of(nested[name]) not in splits.TRAIN and name not in splits.TRAIN:
-            continue
-        # The twin of training_set is val_set or test_set, or else a plain val or test.
-        twins = [twin for word in splits.HELD_OUT for twin in (_TRAIN_WORD.sub(word, name), word)]
-        # Competitions ship a test folder of unlabelled images, which cannot be scored.
-        val = next((nested[twin] for twin in twins if twin in nested), None)
-        if name in splits.TRAIN or len(folders) == 1 or folders.keys() & twins:
-            return nested[name], val
-    for word in splits.HELD_OUT:  # The classes may also lie beside a split that repeats them.
-        if word in nested and _names_in(nested[word], ignore) <= folders.keys():
-            return root, nested[word]
-    return root, None
+    trains = [p for p in names if names[p].role == "train" and inside[p]]
+    trains = [p for p in trains if names[p].plain or len(names) == 1 or has_twin(p)]
+    train = min(trains, key=lambda path: len(path.name), default=root)
+    classes = inside[train] if trains else {path.name.lower() for path in names}
+    scored = [p for p in named if inside[p] & classes or (trains and inside[p] and names[p].plain)]
+    # Competitions ship a test folder of unlabelled images.
+    unlabelled = [p for p in named if p not in scored and (trains or (scored and names[p].plain))]
+    rest = [p for p in names if p not in (train, *scored, *unlabelled) and p.resolve() != given]
+
+    def may_be_split(path: Path) -> bool:
+        if trains:  # It has labelled images, which would go unused.
+            return bool({path.name.lower(), *inside[path]} & classes)
+        if not names[path].role or _is_vouched(root):
+            return False
+        # Of just two folders, such as valid/ and invalid/, each has to be a class.
+        is_plain = path in named and names[path].plain and len(rest) > 2
+        return (
+            is_plain or has_twin(path) or any(inside[path] & inside[p] for p in named if p != path)
+        )
+
+    if unclear := next(filter(may_be_split, rest), None):
+        raise DataError(f"{unclear} may be one of the splits, or a class. {_advice(root)}")
+    if trains:
+        train, inner, more = _split_folders(train, ignore, given)
+        return train, scored + inner, unlabelled + more
+    return root, scored, unlabelled
+
+
+def _is_vouched(folder: Path) -> bool:
+    """Whether its name says which split a folder is. Names inside it then count for less."""
+    name = splits.parse(folder.absolute().name)
+    return name.plain or name.role == "train"
+
+
+def _is_twin(name: splits.Name, train: splits.Name) -> bool:
+    return name.sounds_held_out and train.role == "train" and name.rest == train.rest
 
 
 def _names_in(folder: Path, ignore: Sequence[Path]) -> set[str]:
-    return {path.name.lower() for path in _folders(folder, ignore)}
+    return {path.name.lower() for path in files.folders(folder, ignore)}
 
 
-def _labelled(root: Path, ignore: Sequence[Path], left_out: list[LeftOut]) -> Labelled:
+def _advice(root: Path) -> str:
+    return (
+        f"Lay images out like {root}/train/cat/1.jpg and {root}/val/cat/2.jpg, "
+        "or name the two folders with `data` and `val_data`."
+    )
+
+
+def _refuse_held_out_names(split: Labelled) -> None:
+    """Within a class, as in cat/test/1.jpg or cat/val_1.jpg, a split cannot be told for sure."""
+    root, parse = Path(split.source), functools.cache(splits.parse)
+    is_vouched = _is_vouched(root)
+    for path in split.images:
+        label, *inner, _ = path.parts[len(root.parts) :]
+        # The class valid/ may well hold valid_1.jpg.
+        if not (is_vouched or parse(label).sounds_held_out):
+            inner.append(path.stem)
+        if any(name.sounds_held_out and name.plain for name in map(parse, inner)):
+            raise DataError(f"{path} is named like held-out splits. {_advice(root)}")
+
+
+def _labelled(
+    root: Path, ignore: Sequence[Path], left_out: list[LeftOut], is_current: bool
+) -> Labelled:
     root = _unwrapped(root, ignore)
-    _refuse_splits_as_classes(root, ignore)
-    paths, labels, skipped = [], [], []
+    paths, labels, loose = [], [], []
     for entry in files.children(root, ignore):
         found = files.walk(entry, ignore)
-        images = [p for p in found if entry.is_dir() and p.suffix.lower() in pixels.SUFFIXES]
+        if not entry.is_dir():
+            images = []
+            loose += found if is_current and entry.suffix.lower() in pixels.SUFFIXES else []
+        elif is_current:
+            images = pixels.pictures_among(found)
+        else:
+            images = [path for path in found if path.suffix.lower() in versions.PICTURE_SUFFIXES]
         if entry.is_dir() and not images:
             raise DataError(f"The class folder {entry} holds no images. Fill it or remove it.")
         paths += images
         labels += [files.name_of(entry)] * len(images)
-        skipped += sorted(set(found) - set(images))
+        left_out += [LeftOut(path, "no image of a class") for path in sorted({*found} - {*images})]
     if not paths:
         raise DataError(f"{root} has no class folders. Lay images out like {root}/cat/1.jpg.")
-    if skipped:
-        messages.notify(
-            f"Skipping {len(skipped):,} file(s) of other types or in no class, such as {skipped[0]}"
+    if loose:
+        raise DataError(
+            f"{messages.some(list(map(str, loose)), 3)}: an image beside the class folders has no "
+            "label. Move it into its class, or out of the data."
         )
-        left_out += [LeftOut(path, "of another type, or in no class") for path in skipped]
-    state = files.signature(paths)
-    _, facts = cache.cached("images", root.resolve(), state, lambda _: _inspect(root, paths))
-    return Labelled(str(root), paths, np.array(labels), **facts)
+    return Labelled(str(root), paths, np.array(labels), **_facts(root, paths))
 
 
 def _unwrapped(root: Path, ignore: Sequence[Path]) -> Path:
     """Unpacking an archive into a folder of its name gives test_set/test_set/cats."""
     inner = root / root.name
-    is_doubled = _folders(root, ignore) == [inner] and _folders(inner, ignore)
-    return inner if is_doubled else root
+    is_doubled = inner.is_dir() and files.folders(root, ignore) == [inner]
+    return inner if is_doubled and files.folders(inner, ignore) else root
 
 
-def _refuse_splits_as_classes(root: Path, ignore: Sequence[Path]) -> None:
-    classes = _folders(root, ignore)
-    layout = (
-        f"Lay images out like {root}/train/cat/1.jpg and {root}/val/cat/2.jpg, "
-        "or name the two folders with `data` and `val_data`."
-    )
-    if named := _splits_among(classes, ignore):
-        raise DataError(f"In {root}, {named} look like splits, not classes. {layout}")
-    for folder in classes:
-        if named := _splits_among(_folders(folder, ignore), ignore):
-            raise DataError(f"The class folder {folder} holds the splits {named}. {layout}")
+def _keys_in(folder: Path, ignore: Sequence[Path]) -> np.ndarray:
+    """The keys of a split that is not scored. A broken image there is no reason to stop."""
+    paths = [path for path in files.walk(folder, ignore) if path.suffix.lower() in pixels.SUFFIXES]
+
+    def key(path: Path) -> int:
+        with contextlib.suppress(DataError):
+            return pixels.inspect(path).key
+        return 0
+
+    def build(_: Path) -> cache.Info:
+        with ThreadPoolExecutor() as pool:
+            return {"keys": list(pool.map(key, paths))}
+
+    _, info = cache.cached("unscored", folder.resolve(), files.signature(paths), build)
+    return np.array(info["keys"], np.uint64)
 
 
-def _splits_among(folders: list[Path], ignore: Sequence[Path]) -> str | None:
-    """Names two of `folders` that are splits of one data set, if there are such."""
-    parsed = {path: splits.parse(path.name) for path in folders if splits.word_of(path)}
-    for first, (first_word, first_rest) in parsed.items():
-        for second, (second_word, second_rest) in parsed.items():
-            if first == second or second_word in splits.TRAIN:
-                continue
-            are_twins = first_word in splits.TRAIN and first_rest == second_rest
-            if are_twins or _names_in(first, ignore) & _names_in(second, ignore):
-                return f"{first.name} and {second.name}"
-    return None
+def _facts(root: Path, paths: list[Path]) -> cache.Info:
+    state = cache.digest(files.signature(paths), "keys")
+    _, facts = cache.cached("images", root.resolve(), state, lambda _: _inspect(root, paths))
+    return facts | {"keys": np.array(facts["keys"], np.uint64)}
 
 
 def _inspect(root: Path, paths: list[Path]) -> cache.Info:
@@ -140,4 +192,5 @@ def _inspect(root: Path, paths: list[Path]) -> cache.Info:
         "short_side": statistics.median_low(fact.short_side for fact in facts),
         "grey": all(fact.grey for fact in facts),
         "digest": hashlib.sha256(b"".join(fact.digest for fact in facts)).hexdigest(),
+        "keys": [fact.key for fact in facts],
     }

@@ -6,6 +6,7 @@ import dataclasses
 import io
 import itertools
 import json
+import re
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, TextIO
@@ -35,7 +36,8 @@ Reader = Callable[["Source", BinaryIO], Iterator[Document]]
 CHUNK = 1 << 15  # Characters. Few enough that their ids stay in the processor's cache.
 MAX_LINE = 1 << 26
 _ROWS_CHUNK = 1 << 18  # Characters of JSON Lines that are parsed together.
-_PARQUET_ROWS = 512
+_PARQUET_ROWS, _PARQUET_BYTES = 512, 1 << 24  # The most that is read together.
+_TITLE_LINES = 20  # How far down a table's header may stand.
 _DECODER = json.JSONDecoder(strict=False)
 
 CHAT_FORMS = (
@@ -46,6 +48,7 @@ _CHAT = (
     "holds conversations. train-gpt reads those from `data`, with a model's own chat template. "
     "They cannot be mixed, or opened as plain text."
 )
+_TOO_LONG = "longer than the limit of {:,} characters. Split the document."
 _NAME_THE_ENCODING = "Name its encoding with `encoding`, such as cp1252, latin-1 or utf-16-le."
 
 
@@ -154,8 +157,8 @@ def _parquet_batches(
             raise DataError(
                 f"{source.path} has no column '{column}' among {names[:20]}. {_name_it(names)}"
             )
-        first = 1
-        for batch in file.iter_batches(_PARQUET_ROWS, columns=column and [column]):
+        first, most = 1, _rows_at_a_time(source, file.metadata)
+        for batch in file.iter_batches(most, columns=column and [column]):
             batch.validate(full=True)
             yield first, batch
             first += len(batch)
@@ -165,13 +168,24 @@ def _parquet_batches(
         ) from error
 
 
+def _rows_at_a_time(source: Source, metadata: Any) -> int:
+    """Fewer where the rows of a Parquet file are long."""
+    groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
+    unpacked = sum(group.total_byte_size for group in groups)
+    files.check_growth(source.path, files.total_size([source.path]), unpacked)
+    row = max((group.total_byte_size // max(group.num_rows, 1) for group in groups), default=0)
+    if row > 4 * MAX_LINE:
+        raise DataError(f"{source.path} has a row that is {_TOO_LONG.format(MAX_LINE)}")
+    return min(_PARQUET_ROWS, _PARQUET_BYTES // (row + 1) + 1)
+
+
 def read_table(source: Source, binary: BinaryIO) -> Iterator[Document]:
-    """The first line names the columns, and each row has a document in the text column."""
+    """A header names the columns, and each row has a document in the text column."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
     lines = _lines(source, binary)
-    if not (first := next(lines, "")):
+    if not (found := _header(source, lines)):
         return
-    delimiter, header, column = _header(source, first)
+    delimiter, header, column, above = found
     padded = any(name.startswith(" ") for name in header)
     rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=padded, strict=True)
     try:
@@ -187,27 +201,49 @@ def read_table(source: Source, binary: BinaryIO) -> Iterator[Document]:
                 yield [row[column]]
     except csv.Error as error:
         raise DataError(
-            f"{source.path}, line {rows.line_num + 1}: {error}. Put a text in double quotes if it "
-            f"holds {delimiter!r}, a quote or a line break, and double the quotes inside it. "
-            "Or convert the file to JSON Lines."
+            f"{source.path}, line {rows.line_num + above + 1}: {error}. Put a text in double "
+            f"quotes if it holds {delimiter!r}, a quote or a line break, and double the quotes "
+            "inside it. Or convert the file to JSON Lines."
         ) from None
 
 
-def _header(source: Source, line: str) -> tuple[str, list[str], int]:
-    """The delimiter that makes the text field one of the columns, their names, and its place."""
+def _header(source: Source, lines: Iterator[str]) -> tuple[str, list[str], int, int] | None:
+    """Reads up to the first line that has the text field as a column, under any title.
+
+    Returns its delimiter, its names, the text's place among them, and the number of lines above.
+    """
     is_tsv = files.unpacked_path(source.path).suffix.lower() == ".tsv"
-    field = source.text_field.casefold()
-    for delimiter in "\t,;" if is_tsv else ",;\t":
-        header = next(csv.reader([line], delimiter=delimiter))
-        names = [name.strip().casefold() for name in header]
-        if names.count(field) == 1:
-            return delimiter, header, names.index(field)
-        if is_chat(names):
-            raise DataError(f"{source.path} holds chats. Convert it to JSON Lines or Parquet.")
+    delimiters, field = "\t,;" if is_tsv else ",;\t", source.text_field.casefold()
+    above: list[str] = []
+    for number, line in enumerate(itertools.islice(lines, _TITLE_LINES + 1)):
+        if not number and (excel := re.fullmatch(r'"?sep=(.)"?[\s,;]*', line, re.IGNORECASE)):
+            delimiters = excel[1]
+            continue
+        for delimiter in delimiters:
+            header = next(csv.reader([line], delimiter=delimiter))
+            names = [name.strip().casefold() for name in header]
+            if names.count(field) == 1 and _are_titles(above, header, delimiter):
+                return delimiter, header, names.index(field), number
+            if is_chat(names):
+                raise DataError(f"{source.path} holds chats. Convert it to JSON Lines or Parquet.")
+        if line.strip():
+            above.append(line)
+    if not above:
+        return None
     raise DataError(
-        f"{source.path} is a table, but its first line does not name one column "
-        f"'{source.text_field}': {line.strip()[:200]!r}. Name the column with `text_field`. "
+        f"{source.path} is a table, but no header at its top names one column "
+        f"'{source.text_field}': {above[0].strip()[:200]!r}. Name the column with `text_field`. "
         "To train on the file as it is, rename it to .txt."
+    )
+
+
+def _are_titles(lines: list[str], header: list[str], delimiter: str) -> bool:
+    """Whether `lines` are titles. If one fills every column, `header` is only a row of data."""
+    # A header may leave the first column unnamed, as pandas does.
+    named = [index for index, name in enumerate(header) if index and name.strip()]
+    return not named or not any(
+        len(row) == len(header) and all(row[index].strip() for index in named)
+        for row in csv.reader(lines, delimiter=delimiter)
     )
 
 
@@ -249,10 +285,7 @@ def _line_runs(source: Source, binary: BinaryIO) -> Iterator[tuple[int, list[str
 
 def _check_length(source: Source, number: int, line: str) -> None:
     if len(line) > MAX_LINE:
-        raise DataError(
-            f"{source.path}, line {number}: longer than the limit of {MAX_LINE:,} "
-            "characters. Split the document."
-        )
+        raise DataError(f"{source.path}, line {number}: {_TOO_LONG.format(MAX_LINE)}")
 
 
 def _usual_texts(lines: list[str], field: str) -> list[str] | None:
@@ -322,7 +355,7 @@ def first_fields(source: Source) -> list[str]:
         return []
     with files.open_binary(source.path) as binary:
         if source.read is read_parquet:
-            return require("pyarrow.parquet", "data").read_schema(binary).names
+            return next((b.schema.names for _, b in _parquet_batches(source, binary, None)), [])
         return next((list(row) for _, row in source.records(source, binary)), [])
 
 

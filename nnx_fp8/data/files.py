@@ -23,6 +23,7 @@ PathLike = str | os.PathLike[str]
 _CLUTTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir", "icon\r"}
 _RUN_MARKER = "checkpoints/.nnx-fp8"  # Every training run leaves this file in its folder.
 _HEAD = 8192
+_MOST_GROWTH = 200  # Text packs to a fifth or so, and logs to a fiftieth.
 _SMALL = 32 << 20  # Bytes that are read too quickly to be worth a shortcut.
 
 
@@ -46,7 +47,7 @@ class _Zstd(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         while not (count := self._unpacked.readinto(buffer)):
-            packed, self._unread = self._unread or self._file.read(1 << 13), b""
+            packed, self._unread = self._unread or self._file.read(1 << 11), b""
             if not packed and self._frame:
                 raise EOFError("it ends inside a frame")
             if not packed:
@@ -60,6 +61,30 @@ class _Zstd(io.RawIOBase):
             if self._frame.eof:
                 self._frame, self._unread = None, self._frame.unused_data
         return count
+
+
+class _Bounded(io.RawIOBase):
+    """What unpacks from `packed`, until it is out of all proportion to what was read."""
+
+    def __init__(self, path: Path, packed: BinaryIO, unpacked: Any):
+        self._path, self._packed, self._unpacked, self._count = path, packed, unpacked, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        self._count += (count := self._unpacked.readinto(buffer))
+        check_growth(self._path, self._packed.tell(), self._count)
+        return count
+
+
+def check_growth(path: Path, packed: int, unpacked: int) -> None:
+    """Refuses a file whose few bytes would fill the memory or the disk."""
+    if unpacked > max(_SMALL, _MOST_GROWTH * packed):
+        raise DataError(
+            f"{path} unpacks to over {_MOST_GROWTH} times its size, which is the limit. If it is "
+            "real data, save it without compression."
+        )
 
 
 _PACKINGS = (
@@ -103,6 +128,10 @@ def children(folder: Path, ignore: Sequence[Path] = ()) -> list[Path]:
     with reading(folder):
         paths = [path for path in _visible(folder) if not _is_ignored(path, ignore)]
     return sorted(paths, key=name_of)
+
+
+def folders(parent: Path, ignore: Sequence[Path]) -> list[Path]:
+    return [path for path in children(parent, ignore) if path.is_dir()]
 
 
 def _visible(folder: Path) -> list[Path]:
@@ -184,8 +213,8 @@ def open_binary(path: Path, watch: Callable[[Any], Any] = lambda file: file) -> 
         io.BufferedReader(watch(raw), 1 << 18) as file,
     ):
         if packing := _packing(file.peek(16)):
-            with io.BufferedReader(packing.open(file), 1 << 18) as unpacked:
-                yield unpacked
+            with packing.open(file) as unpacked:
+                yield io.BufferedReader(_Bounded(path, file, unpacked), 1 << 18)
         else:
             yield file
 

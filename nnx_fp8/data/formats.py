@@ -35,6 +35,7 @@ JSON_LINES = Format(
     holds="records",
     records=corpus.json_records,
 )
+_UNNAMED_JSON_LINES = dataclasses.replace(JSON_LINES, name="JSON Lines, by its content")
 PARQUET = Format(
     "Parquet",
     (".parquet",),
@@ -116,6 +117,12 @@ def identify(path: Path, head: bytes, encoding: str, *, in_folder: bool) -> Form
         if not is_utf8 and len(_CONTROL.findall(text)) > len(head) // 20:
             return binary
     return named or TEXT
+
+
+def of_text(start: str, text_field: str) -> Format:
+    """Text that opens with a row of data is JSON Lines, whatever the file is called."""
+    field = f"{re.escape(text_field)}|messages|prompt"
+    return _UNNAMED_JSON_LINES if re.match(rf'\{{(".*)?"({field})" ?:', start) else TEXT
 
 
 def is_plainly_binary(path: Path, head: bytes, encoding: str) -> bool:

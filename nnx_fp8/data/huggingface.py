@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from nnx_fp8.data import cache, files
-from nnx_fp8.data.corpus import Document
+from nnx_fp8.data.corpus import CHUNK, Document
 from nnx_fp8.data.messages import DataError
 from nnx_fp8.data.tokenizer import DOCUMENT_START, SEPARATOR, RowTokenizer, checked_ids
 from nnx_fp8.errors import hub_failure, require
@@ -141,7 +141,8 @@ class HuggingFaceTokenizer(RowTokenizer):
         return self._backend.encode(text, add_special_tokens=False).ids
 
     def _opened(self, ids: list[int]) -> list[int]:
-        return ids if ids[: len(self.opening)] == self.opening else [*self.opening, *ids]
+        is_open = ids[: len(self.opening)] == self.opening and not self.always_opens
+        return ids if is_open else [*self.opening, *ids]
 
     def decode(self, ids: ArrayLike) -> str:
         return self._backend.decode(checked_ids(ids, self.vocab_size), skip_special_tokens=False)
@@ -171,6 +172,11 @@ class HuggingFaceTokenizer(RowTokenizer):
         yield from self._encode_batch(batch)
 
     def encode_rows(self, rows: Sequence[str], first: bool) -> tuple[np.ndarray, np.ndarray]:
+        if sum(map(len, rows)) > _BATCH:  # Whole, they would take 70 bytes a character.
+            parts = [np.array([] if first else self._between, np.int32)]
+            parts += self.encode_documents([row] for row in rows)
+            places = np.cumsum([len(part) for part in parts])
+            return np.concatenate(parts), places[[part is DOCUMENT_START for part in parts]]
         ids: list[int] = []
         starts: list[int] = []
         for encoding in self._backend.encode_batch(list(rows), add_special_tokens=False):
@@ -178,6 +184,10 @@ class HuggingFaceTokenizer(RowTokenizer):
             starts.append(len(ids))
             ids += self._opened(encoding.ids)
         return np.array(ids, np.int32), np.array(starts, np.int64)
+
+    @property
+    def gap(self) -> int:
+        return len(self._between)
 
     @functools.cached_property
     def _between(self) -> list[int]:
@@ -198,7 +208,7 @@ class HuggingFaceTokenizer(RowTokenizer):
         A piece repeats the end of the one before, and skips those ids: some tokenizers treat the
         start of a text specially, as by adding a space.
         """
-        chunks = iter(document)
+        chunks = (text[i : i + CHUNK] for text in document for i in range(0, len(text), CHUNK))
         text, skip, first = next(chunks, ""), 0, True
         for chunk in chunks:
             start = max(len(text) - _MARGIN, _MARGIN)

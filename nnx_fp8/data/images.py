@@ -9,10 +9,21 @@ from typing import get_args
 import grain
 import numpy as np
 
-from nnx_fp8.data import augmentation, cache, files, labelled, messages, order, pixels
+from nnx_fp8.data import (
+    augmentation,
+    cache,
+    files,
+    holding_out,
+    labelled,
+    messages,
+    order,
+    pixels,
+    splits,
+    versions,
+)
 from nnx_fp8.data.augmentation import Augment
 from nnx_fp8.data.files import PathLike
-from nnx_fp8.data.image_split import Labelled
+from nnx_fp8.data.image_split import Found, Labelled
 from nnx_fp8.data.messages import DataError
 
 _LARGEST_DEFAULT_SIZE = 224
@@ -70,6 +81,7 @@ def load_images(
     val_fraction: float = 0.1,
     class_names: Sequence[str] | None = None,
     ignore: Sequence[PathLike] = (),
+    version: int = versions.CURRENT,
 ) -> ImageData:
     """Opens labelled images. Files are checked now, and decoded when a batch needs them.
 
@@ -77,12 +89,13 @@ def load_images(
         data: A folder with a folder of images per class, an .npz file, an IDX file or a folder of
             them, or "fashion-mnist". None is scikit-learn's handwritten digits.
         val_data: Held-out images of the same kinds. By default, the validation or test split
-            that comes with `data`, or else `val_fraction` of each class.
+            that comes with `data`, or else `val_fraction` of each class. No copy is trained on.
         image_size: Height and width. By default, the median shorter side, up to 224.
         channels: 1 or 3. By default, 1 if every image is grey.
         val_fraction: How much of `data` to hold out, where there is no other held-out data.
         class_names: The classes in the order of their labels, as for a model already trained.
         ignore: Paths inside the data that are no part of it, such as the run's own folder.
+        version: The rules that choose and split the data. A stored run has its own.
     """
     if not 0 <= val_fraction <= 1:
         raise DataError(f"`val_fraction` must be between 0 and 1, not {val_fraction}.")
@@ -90,62 +103,102 @@ def load_images(
         raise DataError(f"`image_size` must be at least 1, not {image_size}.")
     if channels not in (None, 1, 3):
         raise DataError(f"`channels` must be 1 (grey) or 3 (colour), not {channels}.")
-    splits, left_out = _read(data, val_data, files.resolved([*ignore, cache.cache_dir()]))
-    size = image_size or min(splits[0].short_side, _LARGEST_DEFAULT_SIZE)
-    channels = channels or (1 if splits[0].grey else 3)
-    names = tuple(class_names or _class_names(splits))
+    to_train = val_data is not None or val_fraction < 1  # Otherwise it is only to be scored.
+    found = _read(data, val_data, files.resolved([*ignore, cache.cache_dir()]), version, to_train)
+    sets, is_checked = found.splits, to_train and version == versions.CURRENT
+    if is_checked and not found.train and not splits.parse(Path(data or "").name).sounds_held_out:
+        raise DataError(f"{sets[0].source} is held-out data, and `data` has no other to train on.")
+    size = image_size or min(sets[0].short_side, _LARGEST_DEFAULT_SIZE)
+    channels = channels or (1 if sets[0].grey else 3)
+    names = tuple(class_names or _class_names(sets))
+    sources = [ImageSource(_numbered(s, names), _reader(s, size, channels)) for s in sets]
 
-    sources = [ImageSource(_numbered(s, names), _reader(s, size, channels)) for s in splits]
-    train, val = sources if len(sources) == 2 else _hold_out(sources[0], val_fraction)
+    labels = sources[0].labels
+    is_held = _evenly(labels, 0 if sets[1:] else val_fraction)
+    kept, held = np.flatnonzero(~is_held), np.flatnonzero(is_held)
+    if is_checked:
+        kept, held = _without_copies(found, labels, names, val_fraction)
+    train, val = sources[0].subset(kept), sources[1] if sets[1:] else sources[0].subset(held)
+
     mean, std = _statistics(train if len(train) else val)
-    labels = [source.labels.tolist() for source in (train, val)]
-    fingerprint = cache.digest([s.digest for s in splits], labels, names, size, channels)
-    details = _by_source(splits, len(train), len(val)) + messages.left_out_lines(left_out)
+    split = [source.labels.tolist() for source in (train, val)]
+    if not np.array_equal(kept, np.flatnonzero(~is_held)):  # Copies have changed the split.
+        split += [kept.tolist(), held.tolist()]
+    fingerprint = cache.digest([s.digest for s in sets], split, names, size, channels)
+    details = _by_source(sets, len(train), len(val)) + messages.left_out_lines(found.left_out)
+    if copies := len(labels) - len(kept) - len(held):
+        details.append(f"Left out, as copies of held-out images: {copies:,}.")
     return ImageData(train, val, names, size, channels, mean, std, fingerprint, tuple(details))
 
 
 def _read(
-    data: PathLike | None, val_data: PathLike | None, ignore: list[Path]
-) -> tuple[list[Labelled], list[messages.LeftOut]]:
+    data: PathLike | None,
+    val_data: PathLike | None,
+    ignore: list[Path],
+    version: int,
+    to_train: bool,
+) -> Found:
     if val_data is None:
-        return labelled.read(data, "`data`", ignore)
+        return labelled.read(data, "`data`", ignore, version, to_train)
     val_path = Path(val_data).expanduser().resolve()
-    (train, *own), left_out = labelled.read(data, "`data`", ignore, val_path)
-    given, left_out_of_val = labelled.read(val_data, "`val_data`", ignore)
-    val = given[-1]
-    if val.digest == train.digest:
-        messages.notify(f"The held-out images in {val.source} are the training images.")
-    left_out = [item for item in left_out if item.path.resolve() != val_path] + left_out_of_val
-    unused = [Path(split.source) for split in own if split.digest != val.digest]
-    left_out += [messages.LeftOut(path, "other held-out data was given") for path in unused]
-    return [train, val], list(dict.fromkeys(left_out))
-
-
-def _by_source(splits: list[Labelled], train: int, held_out: int) -> list[str]:
-    if len(splits) == 1:
-        share = f"{train:,} to train on, and {held_out:,} held out evenly from the classes"
-        return [f"{splits[0].source}: {share}"]
-    return [
-        f"{splits[0].source}: {train:,} to train on",
-        f"{splits[1].source}: {held_out:,} held out",
+    own = labelled.read(data, "`data`", ignore, version, True, val_path if version > 1 else None)
+    given = labelled.read(val_data, "`val_data`", ignore, version, False)
+    val = given.splits[-1]
+    replaced = [split for split in own.splits[1:] if split.digest != val.digest]
+    left_out = [item for item in own.left_out if item.path.resolve() != val_path]
+    left_out += [
+        messages.LeftOut(Path(s.source), "other held-out data was given") for s in replaced
     ]
+    unused = [*own.unused, *(split.keys for split in replaced)]
+    return Found(own.splits[0], val, unused, list(dict.fromkeys([*left_out, *given.left_out])))
 
 
-def _class_names(splits: list[Labelled]) -> Sequence[str]:
-    train = splits[0]
+def _without_copies(
+    found: Found, labels: np.ndarray, names: Sequence[str], fraction: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Which images of the first split to train on, and which to hold out if there is no second."""
+    keys, *others = (split.keys for split in found.splits)
+    kept, held = holding_out.not_among(keys, [*found.unused, *others]), np.arange(0)
+    if not others:
+        chosen = holding_out.split_examples(keys[kept], labels[kept], fraction, _evenly)
+        kept, held = kept[chosen[0]], kept[chosen[1]]
+    if len(lost := np.setdiff1d(labels, labels[kept])):
+        raise DataError(
+            f"Every training image of the class {names[lost[0]]!r} is also held out. Give it "
+            "images of its own."
+        )
+    return kept, held
+
+
+def _by_source(sets: list[Labelled], train: int, held_out: int) -> list[str]:
+    if len(sets) == 1:
+        share = f"{train:,} to train on, and {held_out:,} held out evenly from the classes"
+        return [f"{sets[0].source}: {share}"]
+    return [f"{sets[0].source}: {train:,} to train on", f"{sets[1].source}: {held_out:,} held out"]
+
+
+def _class_names(sets: list[Labelled]) -> Sequence[str]:
+    train = sets[0]
     if train.class_names:
         return train.class_names
     if len(found := np.unique(train.labels).tolist()) < 2:
         raise DataError(f"`data` has only the class {found[0]!r}. A classifier needs at least two.")
     if train.labels.dtype.kind == "U":
         return found
-    largest = max(s.labels.max() for s in splits if s.labels.dtype.kind != "U")
+    largest = max(s.labels.max() for s in sets if s.labels.dtype.kind != "U")
     return [str(number) for number in range(largest + 1)]
 
 
 def _numbered(split: Labelled, names: tuple[str, ...]) -> np.ndarray:
     """Each label's place in `names`: by name where names can be matched, or else by number."""
     places = {name: place for place, name in enumerate(names)}
+    if split.labels.dtype.kind == "U" and len(places) < len(names):
+        for name in set(split.labels.tolist()):
+            if names.count(name) > 1:
+                raise DataError(
+                    f"The model has several classes named {name!r}, so those images have no "
+                    "one label. Move them out of the data."
+                )
     if split.labels.dtype.kind != "U":
         if split.class_names and set(split.class_names) <= set(names):
             places = {str(label): places[name] for label, name in enumerate(split.class_names)}
@@ -181,12 +234,12 @@ def _reader(split: Labelled, size: int, channels: int) -> Callable[[np.ndarray],
     return resize
 
 
-def _hold_out(source: ImageSource, fraction: float) -> list[ImageSource]:
-    """Takes evenly spaced images from each class. The seed plays no part, so runs compare."""
-    held = np.zeros(len(source), bool)
-    quota = np.floor(np.arange(len(source) + 1) * fraction + 0.5)
-    held[np.argsort(source.labels, kind="stable")] = np.diff(quota) > 0
-    return [source.subset(np.flatnonzero(chosen)) for chosen in (~held, held)]
+def _evenly(labels: np.ndarray, fraction: float) -> np.ndarray:
+    """Marks evenly spaced images of each class. The seed plays no part, so runs compare."""
+    held = np.zeros(len(labels), bool)
+    quota = np.floor(np.arange(len(labels) + 1) * fraction + 0.5)
+    held[np.argsort(labels, kind="stable")] = np.diff(quota) > 0
+    return held
 
 
 def _statistics(source: ImageSource) -> tuple[tuple[float, ...], tuple[float, ...]]:

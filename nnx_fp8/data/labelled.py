@@ -1,16 +1,16 @@
 """Readers of labelled images: IDX files, .npz, the sets known by name, and the choice of one."""
 
+import collections
 import hashlib
 import math
 import re
-import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from nnx_fp8.data import cache, class_folders, files, pixels, splits
-from nnx_fp8.data.image_split import Labelled
+from nnx_fp8.data import arrays, cache, class_folders, files, pixels, splits, versions
+from nnx_fp8.data.image_split import Found, Labelled
 from nnx_fp8.data.messages import DataError, LeftOut
 from nnx_fp8.errors import require
 
@@ -30,126 +30,127 @@ _FASHION_CLASSES = (
 )
 
 _NPZ_KEYS = (("images", "labels"), ("x", "y"), ("data", "labels"), ("arr_0", "arr_1"))
-_IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
 _IDX_IMAGES = re.compile(r"images([-._])idx\d-ubyte(\.gz)?$")
 
 
 def read(
-    data: files.PathLike | None, keyword: str, ignore: Sequence[Path], held_out: Path | None = None
-) -> tuple[list[Labelled], list[LeftOut]]:
-    """The training split, then the held-out one if the data comes with one, and what is left."""
+    data: files.PathLike | None,
+    keyword: str,
+    ignore: Sequence[Path],
+    version: int,
+    to_train: bool,
+    held_out: Path | None = None,
+) -> Found:
+    """The splits of `data`. `held_out` may lie inside it, and is no part of them."""
     if data is None:
         digits = require("sklearn.datasets", "vision").load_digits()
-        return [_from_arrays(digits.images / 16, digits.target, "scikit-learn's digits")], []
+        return Found(_from_arrays(digits.images / 16, digits.target, "scikit-learn's digits"))
     if data == "fashion-mnist" and not Path(data).exists():
-        return _fashion_mnist(), []
+        return Found(*_fashion_mnist())
     path = files.existing(data, keyword)
     if path.is_dir():
-        found = _idx_folder(path)
-        return (found, []) if found else class_folders.read(path, ignore, held_out)
+        return _idx_folder(path) or class_folders.read(path, ignore, held_out, version, to_train)
     if path.suffix.lower() == ".npz":
-        return _npz(path)
+        return _npz(path, version)
     if _IDX_IMAGES.search(path.name):
-        return [_idx_pair(path)], []
+        return Found(_idx_pair(path))
     raise DataError(
         f"{keyword}: {path} is not a folder of class folders, an .npz file, "
         "or an IDX file named like train-images-idx3-ubyte."
     )
 
 
-def _fashion_mnist() -> list[Labelled]:
+def _fashion_mnist() -> tuple[Labelled, Labelled]:
     paths = [DEBIAN_FASHION_MNIST / f"{name}-ubyte.gz" for name in FASHION_MNIST_FILES]
     if not all(path.is_file() for path in paths):
         paths = [
             cache.download(f"{FASHION_MNIST_URL}/{name}-ubyte.gz", checksum)
             for name, checksum in FASHION_MNIST_FILES.items()
         ]
-    return [
-        _from_arrays(_idx(images), _idx(labels), images, _FASHION_CLASSES)
+    train, test = (
+        _from_arrays(arrays.read_idx(images), arrays.read_idx(labels), images, _FASHION_CLASSES)
         for images, labels in (paths[:2], paths[2:])
-    ]
+    )
+    return train, test
 
 
-def _idx_folder(folder: Path) -> list[Labelled]:
+def _idx_folder(folder: Path) -> Found | None:
     found = {  # A file may lie there both packed and unpacked.
         path.name.removesuffix(".gz"): path
         for path in files.children(folder)
         if path.is_file() and _IDX_IMAGES.search(path.name)
     }
-    held_out = [p for name, p in found.items() if {*re.split("[-._]", name)} & {*splits.HELD_OUT}]
+    held_out = [p for name, p in found.items() if splits.parse(name).sounds_held_out]
     train = [path for path in found.values() if path not in held_out]
     if len(train) > 1 or len(held_out) > 1:
         raise DataError(
             f"{folder} holds several sets: {', '.join(found)}. "
             "Name one file with `data`, and one with `val_data`."
         )
-    return [_idx_pair(path) for path in train + held_out]
+    own, other = (_idx_pair(paths[0]) if paths else None for paths in (train, held_out))
+    return Found(own, other) if found else None
 
 
 def _idx_pair(images: Path) -> Labelled:
     name = _IDX_IMAGES.sub(r"labels\1idx1-ubyte", images.name)
     for labels in (images.with_name(name), images.with_name(f"{name}.gz")):
         if labels.is_file():
-            return _from_arrays(_idx(images), _idx(labels), images)
+            return _from_arrays(arrays.read_idx(images), arrays.read_idx(labels), images)
     raise DataError(f"{images} has no labels: {name} should lie beside it.")
 
 
-def _idx(path: Path) -> np.ndarray:
-    with files.open_binary(path) as file:
-        magic = file.read(4)
-        if len(magic) < 4 or magic[:2] != b"\0\0" or magic[2] not in _IDX_TYPES:
-            raise DataError(f"{path} is not an IDX file.")
-        shape = [int.from_bytes(file.read(4), "big") for _ in range(magic[3])]
-        body, dtype = file.read(), np.dtype(_IDX_TYPES[magic[2]])
-    if len(body) != math.prod(shape) * dtype.itemsize:
-        raise DataError(f"{path} is damaged: it promises {shape} values in {len(body):,} bytes.")
-    return np.frombuffer(body, dtype).reshape(shape)
+def _npz(path: Path, version: int) -> Found:
+    named, is_current = arrays.read_npz(path), version == versions.CURRENT
+    stored = named.pop("class_names", np.array([]))
+    names = tuple(map(str, _decoded(stored, path).flat if version > 1 else stored.flat)) or None
+    repeated = [name for name, count in collections.Counter(names or ()).items() if count > 1]
+    if repeated and is_current:
+        raise DataError(
+            f"{path}: class_names has {repeated[0]!r} more than once. Give each class a name of "
+            "its own, or give both one label if they are one class."
+        )
 
-
-def _npz(path: Path) -> tuple[list[Labelled], list[LeftOut]]:
-    with files.reading(path), path.open("rb") as file:
-        try:
-            with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-                arrays = {key.lower(): np.asarray(archive[key]) for key in archive}
-        except (ValueError, zipfile.BadZipFile) as error:
-            raise DataError(
-                f"{path} is not an .npz of plain arrays ({error}). Objects are never unpickled: "
-                "save arrays of numbers or strings with numpy.savez."
-            ) from None
-    names = tuple(map(str, _decoded(arrays.pop("class_names", np.array([]))).flat)) or None
-
-    def split(*words: str) -> Labelled | None:
-        """Takes the first pair of arrays that is named after one of `words` out of `arrays`."""
+    def taken(words: Sequence[str]) -> Iterator[Labelled]:
+        """Takes each pair of arrays that is named after one of `words` out of `named`."""
         for word in words:
             for form in (f"{word}_{{}}", f"{{}}_{word}") if word else ("{}",):
                 for keys in _NPZ_KEYS:
                     images, labels = (form.format(key) for key in keys)
-                    if images in arrays and labels in arrays:
+                    if images in named and labels in named:
                         source = f"{path} ({images})"
-                        return _from_arrays(arrays.pop(images), arrays.pop(labels), source, names)
-        return None
+                        yield _from_arrays(named.pop(images), named.pop(labels), source, names)
 
-    if not (found := [s for s in (split("train", ""), split(*splits.HELD_OUT)) if s]):
+    words = {r: [w for w in splits.WORDS if splits.WORDS[w] == r] for r in splits.WORDS.values()}
+    train = next(taken([*words["train"], ""]), None)
+    others = taken(words["validation"] + words["test"] if is_current else versions.HELD_OUT)
+    held_out = next(others, None)
+    if not (train or held_out):
         raise DataError(
-            f"{path} holds {list(arrays)}. It needs 'images' and 'labels', or x_train and y_train."
+            f"{path} holds {list(named)}. It needs 'images' and 'labels', or x_train and y_train."
         )
-    return found, [LeftOut(path, f"only its arrays {', '.join(arrays)}")] if arrays else []
+    left_out = [LeftOut(path, f"only its arrays {', '.join(named)}")] if named else []
+    return Found(train, held_out, [split.keys for split in others] if is_current else [], left_out)
 
 
-def _decoded(names: np.ndarray) -> np.ndarray:
-    return np.char.decode(names, errors="replace") if names.dtype.kind == "S" else names
+def _decoded(names: np.ndarray, source: object) -> np.ndarray:
+    try:
+        return np.char.decode(names, "utf-8") if names.dtype.kind == "S" else names
+    except UnicodeError:
+        message = f"{source}: the names of its classes are not UTF-8. Save them as strings."
+        raise DataError(message) from None
 
 
 def _from_arrays(
     images: np.ndarray, labels: np.ndarray, name: object, class_names: tuple[str, ...] | None = None
 ) -> Labelled:
-    images = np.ascontiguousarray(pixels.to_uint8(_channels_last(images, name), name))
+    with arrays.in_memory(name):
+        images = np.ascontiguousarray(pixels.to_uint8(_channels_last(images, name), name))
     if labels.shape[:1] != images.shape[:1]:
         raise DataError(f"{name} has {len(images):,} images, but labels of shape {labels.shape}.")
     digest = cache.digest(images.shape, hashlib.sha256(images.data).hexdigest())
     side, grey = min(images.shape[1:3]), images.shape[3] == 1
-    labels = _one_label_each(labels, name)
-    return Labelled(str(name), images, labels, side, grey, digest, class_names)
+    labels, keys = _one_label_each(labels, name), np.fromiter(map(pixels.key_of, images), np.uint64)
+    return Labelled(str(name), images, labels, side, grey, digest, keys, class_names)
 
 
 def _channels_last(images: np.ndarray, name: object) -> np.ndarray:
@@ -172,7 +173,7 @@ def _one_label_each(labels: np.ndarray, name: object) -> np.ndarray:
     labels, kind = labels.reshape(len(labels), -1), labels.dtype.kind
     if labels.shape[1] == 1:
         if kind in "SU":
-            return _decoded(labels[:, 0])
+            return _decoded(labels[:, 0], name)
         if kind in "biuf" and (labels == labels.astype(float).clip(0, 999_999).round()).all():
             return labels[:, 0].astype(np.int32)
     elif kind in "biuf" and np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all():

@@ -1,16 +1,15 @@
 """Decides which of the text files in a folder are trained on, held out, or left out."""
 
+import collections
 import dataclasses
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-from nnx_fp8.data import files, formats, splits
+from nnx_fp8.data import corpus, files, formats, splits, versions
 from nnx_fp8.data.corpus import Corpus, Source
 from nnx_fp8.data.messages import DataError, LeftOut, left_out_lines, notify, some
-
-Role = Literal["train", "validation", "test"]
 
 _ABOUT = "a description of the data"
 _UNPACKED = "also there unpacked"
@@ -38,7 +37,9 @@ class Layout:
     encoding: str | None
     text_field: str
     ignore: Sequence[Path]
+    version: int = versions.CURRENT
     left_out: list[LeftOut] = dataclasses.field(default_factory=list)
+    _unused: list[Path] = dataclasses.field(default_factory=list)
 
     def __post_init__(self) -> None:
         try:
@@ -46,9 +47,12 @@ class Layout:
         except LookupError:
             raise DataError(f"`encoding`: there is no text encoding '{self.encoding}'.") from None
 
-    def corpora(self, root: Path, val_root: Path | None = None) -> list[Corpus]:
-        """The training text, and then the held-out text if any is given or lies in `root`."""
-        found = self._by_role(root)
+    def corpora(self, paths: Sequence[Path], val_fraction: float) -> list[Corpus]:
+        """The training text, and then the held-out text if `paths` name any or it lies there."""
+        root, val_root = (*paths, None)[:2]
+        assert root is not None
+        is_checked = self.version == versions.CURRENT and (val_root is not None or val_fraction < 1)
+        found = self._by_role(root, is_checked)
         train, held_out = found["train"], found["validation"] or found["test"]
         if val_root is not None:
             held_out = self._given_held_out(root, val_root)
@@ -60,44 +64,69 @@ class Layout:
         for role in ("validation", "test"):
             unused = [path for path in found[role] if path.resolve() not in taken]
             self.left_out += [LeftOut(path, f"a {role} split") for path in unused]
-        if rest := [path for path in train if not taken or path.resolve() not in taken]:
-            train = rest
-        elif train:
-            notify(f"The held-out text includes {root}, which is also trained on.")
-
-        corpora = [self._corpus(root, train)]
+            self._unused += unused
+        unclear = [str(path) for path in found["unclear"] if path.resolve() not in taken]
+        if unclear and is_checked:
+            top = files.top_of(root)
+            raise DataError(
+                f"The name of {some(unclear, 3)} may mean held-out data. If it does, move it to "
+                f"{top / 'val'}, or name it with `val_data`. If it is to be trained on, rename it, "
+                f"or move it or all the data to {top / 'train'}."
+            )
+        rest = [path for path in train if not taken or path.resolve() not in taken]
+        if train and not rest and is_checked:
+            raise DataError(
+                f"`val_data` includes all of {root}, so nothing is left to train on. Give other "
+                "held-out data, or drop `val_data`, and a part of `data` is held out."
+            )
+        corpora = [self._corpus(root, rest or train)]
         if val_root is not None or held_out:
             corpora.append(self._corpus(val_root or root, held_out))
-        _warn_of_held_out_names(corpora[0])
         return corpora
+
+    def unused(self) -> list[Corpus]:
+        """The held-out splits that `corpora` left out, as one corpus, if there are any."""
+        quiet = dataclasses.replace(self, left_out=[])
+        return [quiet._corpus(self._unused[0], self._unused)] if self._unused else []
 
     def _given_held_out(self, root: Path, val_root: Path) -> list[Path]:
         """All of `val_root`, or only its held-out split if it also holds the training text."""
         if not root.resolve().is_relative_to(val_root.resolve()):
             return files.walk(val_root, self.ignore)
-        found = self._by_role(val_root)
+        found = self._by_role(val_root, False)
         return found["validation"] or found["test"] or found["train"]
 
-    def _by_role(self, root: Path) -> dict[Role, list[Path]]:
-        found: dict[Role, list[Path]] = {"train": [], "validation": [], "test": []}
-        paths = files.walk(root, self.ignore)
-        roles = list(_roles(files.top_of(root), paths))
-        # A folder that holds only a validation split was named in order to read that split.
-        has_train = any(
-            role == "train" and not _describes(path)
-            for path, role in zip(paths, roles, strict=True)
-        )
+    def _by_role(self, root: Path, is_checked: bool) -> dict[str, list[Path]]:
+        """The files at `root` under their roles. The unclear ones are also under "train"."""
+        paths, top = files.walk(root, self.ignore), files.top_of(root)
+        routes = [path.parts[len(top.parts) :] for path in paths]
+        is_current = self.version == versions.CURRENT
+        roles = _roles(top, routes) if is_current else versions.text_roles(self.version, routes)
+        found = collections.defaultdict(list)
         for path, role in zip(paths, roles, strict=True):
-            found[role if has_train else "train"].append(path)
-        return found
+            found[role].append(path)
+            if role == "unclear":
+                found["train"].append(path)
+        if any(not _describes(path) for path in found["train"]):
+            return found
+        # To train on nothing but a held-out split, the user has to name that split.
+        only, name = found["validation"] + found["test"], splits.parse(root.name)
+        if only and is_checked and not (name.sounds_held_out and (name.plain or root != top)):
+            raise DataError(
+                f"{root} holds only held-out data: {some(list(map(str, only)), 3)}. Add the "
+                "training data, or name the files to train on with `data`."
+            )
+        return collections.defaultdict(list, train=paths)
 
     def _corpus(self, root: Path, paths: list[Path]) -> Corpus:
+        if self.version == 1:
+            return self._corpus_of_version_1(root, paths)
         # Even a look into a zstd file needs an extra, so one that is not needed is not opened.
         present = set(paths)
         unpacked = {p for p in paths if p.suffix == ".zst" and p.with_suffix("") in present}
         self.left_out += [LeftOut(path, _UNPACKED) for path in sorted(unpacked)]
         found = [self._identify(p, in_folder=p != root) for p in paths if p not in unpacked]
-        chosen = self._choose(found) if not root.is_file() else found
+        chosen = found if paths == [root] else self._choose(found)
         sources = []
         for file in chosen:
             if file.format.read is None:
@@ -110,17 +139,29 @@ class Layout:
         methods -= {formats.TEXT.name, formats.JSON_LINES.name, "gzip", ""}
         return Corpus(root, sources, watched, sorted(methods))
 
+    def _corpus_of_version_1(self, root: Path, paths: list[Path]) -> Corpus:
+        """It read JSON Lines, passed over binary files, and took all else for plain text."""
+        sources = []
+        for path in paths:
+            head, packing = files.head(path)
+            encoding = formats.encoding_of(head, self.encoding or "utf-8")
+            if packing in ("", "gzip") and not formats.is_plainly_binary(path, head, encoding):
+                is_json = {*map(str.lower, path.suffixes)} & {*formats.JSON_LINES.suffixes}
+                read = corpus.read_json_lines if is_json else corpus.read_text
+                sources.append(Source(path, read, encoding, self.text_field))
+        return Corpus(root, sources, paths, [])
+
     def _identify(self, path: Path, *, in_folder: bool) -> _File:
         head, packing = files.head(path)
         encoding = formats.encoding_of(head, self.encoding or "utf-8")
         format = formats.identify(path, head, encoding, in_folder=in_folder)
-        if format is formats.TEXT and head.decode(encoding, errors="ignore").startswith('{"'):
-            notify(f"Reading {path} as plain text. If it is JSON Lines, name it .jsonl.")
+        if format is formats.TEXT and self.version == versions.CURRENT:
+            format = formats.of_text(head.decode(encoding, errors="ignore"), self.text_field)
         plainly_binary = formats.is_plainly_binary(path, head, encoding)
         return _File(path, format, encoding, packing, plainly_binary)
 
     def _choose(self, found: list[_File]) -> list[_File]:
-        reasons = _reasons_to_leave_out(found)
+        reasons = _reasons_to_leave_out(found, self.version)
         chosen = [file for file in found if file.path not in reasons]
         left_out = [LeftOut(path, reason) for path, reason in reasons.items()]
         for line in left_out_lines(left_out):
@@ -129,8 +170,8 @@ class Layout:
         return chosen
 
 
-def _reasons_to_leave_out(found: list[_File]) -> dict[Path, str]:
-    """The files that a folder can do without. It is refused if much of its text cannot be read."""
+def _reasons_to_leave_out(found: list[_File], version: int) -> dict[Path, str]:
+    """The files that a folder can do without. It is refused if any of its text cannot be read."""
     present = {file.path for file in found}
     reasons = {}
     for path in [file.path for file in found]:
@@ -159,11 +200,9 @@ def _reasons_to_leave_out(found: list[_File]) -> dict[Path, str]:
     # An original is not missed where its conversion lies beside it: a.pdf and a.txt, a.zip and a/.
     converted = {_stem(file.path) for file in readable}
     converted |= {parent for file in readable for parent in file.path.parents}
-    missed = [file for file in unreadable if _stem(file.path) not in converted]
-    prose = [file.path for file in missed if file.format.holds == "prose"]
-    mostly_missed = files.total_size(prose) > files.total_size([file.path for file in readable])
-    for file in missed:
-        if file.format.holds == "records" or (file.format.holds == "prose" and mostly_missed):
+    needed = ("records", "prose") if version == versions.CURRENT else ("records",)
+    for file in unreadable:
+        if file.format.holds in needed and _stem(file.path) not in converted:
             raise _refusal(file, " Or move it out of the folder.")
     return reasons | {file.path: file.format.name for file in unreadable}
 
@@ -180,49 +219,54 @@ def _stem(path: Path) -> Path:
     return files.unpacked_path(path).with_suffix("")
 
 
-def _roles(root: Path, paths: list[Path]) -> Iterator[Role]:
-    """The role of each file: that of the outermost folder or file on its path that has one."""
-    routes = [path.parts[len(root.parts) :] for path in paths]
-    folders = {route[:depth] for route in routes for depth in range(1, len(route))}
-    names = {place: _split_name(place[-1], is_file=False) for place in folders}
-    names |= {route: _split_name(route[-1], is_file=True) for route in routes if route}
-    trained = {(place[:-1], rest) for place, (word, rest) in names.items() if word in splits.TRAIN}
+def _roles(top: Path, routes: list[tuple[str, ...]]) -> Iterator[str]:
+    """The role of each file, from the names on its route below `top`, or else "unclear"."""
+    places = {route[:depth] for route in routes for depth in range(1, len(route))}
+    names = {place: splits.parse(place[-1]) for place in places}
+    names |= {route: _name_of_file(route[-1]) for route in routes if route}
+    neighbours = collections.defaultdict(set)
+    for place, name in names.items():
+        neighbours[place[:-1]].add(name)
+    outermost = splits.parse(top.absolute().name)
 
-    def role_of(place: tuple[str, ...]) -> Role | None:
-        word, rest = names[place]
-        if word is None or word in splits.TRAIN:
-            return None
-        if (place[:-1], rest) in trained:
-            return "test" if word in splits.TEST else "validation"
-        # With no training split to match, only the plainest names at the top count.
-        stands_alone = not rest or word in place[-1].lower().split(".")
-        if len(place) == 1 and word in splits.VALIDATION and stands_alone:
-            return "validation"
-        return None
-
-    for route in routes:
-        roles = (role_of(route[: depth + 1]) for depth in range(len(route)))
-        yield next(filter(None, roles), "train")
-
-
-def _split_name(name: str, *, is_file: bool) -> tuple[str | None, tuple[str, ...]]:
-    path = files.unpacked_path(Path(name))
-    if not is_file or splits.parse(path.suffix)[0]:  # The suffix may be the split: news.dev.
-        return splits.parse(path.name)
-    is_data = not path.suffix or _DATA_SUFFIXES & {suffix.lower() for suffix in path.suffixes}
-    return splits.parse(path.stem) if is_data else (None, ())
-
-
-def _warn_of_held_out_names(corpus: Corpus) -> None:
-    top = files.top_of(corpus.root)
-    depth = len(top.parts)
-    suspects = [
-        str(source.path)
-        for source in corpus.sources
-        if set(splits.words("/".join(source.path.parts[depth:]))) & set(splits.HELD_OUT)
-    ]
-    if 0 < len(suspects) < len(corpus.sources):
-        notify(
-            f"Reading {some(suspects, 3)} as training text, in spite of the name. "
-            f"To hold a file out, move it to {top / 'val'}."
+    def role_of(route: tuple[str, ...]) -> str:
+        way = [route[: depth + 1] for depth in range(len(route))]
+        is_data, unclear = bool(route) and _is_data(route[-1]), False
+        for place in way:
+            name = names[place]
+            if name.role is None or name.role == "train":
+                continue
+            has_twin = name.has_twin(neighbours[place[:-1]])
+            if is_data:
+                is_clear = name.plain or has_twin
+            else:  # Source code and manuals have a test/ or a testing.md of their own.
+                is_clear = place != route and (has_twin or _is_val_folder(place))
+            if is_clear:
+                return name.role
+            unclear |= is_data or name.plain
+        is_vouched = any(
+            n.role == "train" and n.plain for n in (outermost, *map(names.__getitem__, way))
         )
+        return "unclear" if unclear and not is_vouched else "train"
+
+    return map(role_of, routes)
+
+
+def _is_val_folder(place: tuple[str, ...]) -> bool:
+    name = splits.parse(place[-1])
+    return len(place) == 1 and name.plain and name.role == "validation"
+
+
+def _name_of_file(name: str) -> splits.Name:
+    path = files.unpacked_path(Path(name))
+    if splits.parse(path.suffix).role:  # The suffix may be the split: news.dev.
+        return splits.parse(path.name)
+    if _is_data(name) or path.suffix.lower() == ".md":
+        return splits.parse(re.sub(r"\.(jsonl?|ndjson)\b", "", path.stem))
+    return splits.NO_SPLIT
+
+
+def _is_data(name: str) -> bool:
+    path = files.unpacked_path(Path(name))
+    is_named = _DATA_SUFFIXES & {suffix.lower() for suffix in path.suffixes}
+    return bool(is_named or not path.suffix or splits.parse(path.suffix).role)

@@ -3,6 +3,7 @@
 import bisect
 import dataclasses
 import functools
+import hashlib
 
 import grain
 import numpy as np
@@ -25,7 +26,7 @@ class Examples:
     def __len__(self) -> int:
         return len(self.starts)
 
-    def __getitem__(self, which: slice) -> "Examples":
+    def __getitem__(self, which: slice | np.ndarray) -> "Examples":
         return dataclasses.replace(self, starts=self.starts[which], lengths=self.lengths[which])
 
     def example(self, index: int) -> tuple[np.ndarray, np.ndarray]:
@@ -33,6 +34,22 @@ class Examples:
         start = self.starts[index]
         span = slice(start, start + min(self.lengths[index], self.context + 1))
         return self.ids[span], self.trained[span]
+
+    def keys(self) -> np.ndarray:
+        """For each example, a 64-bit hash of all its ids."""
+        spans = zip(self.starts.tolist(), (self.starts + self.lengths).tolist(), strict=True)
+        digests = (hashlib.sha256(self.ids[a:b].data).digest()[:8] for a, b in spans)
+        return np.frombuffer(b"".join(digests), np.uint64)
+
+    def contexts_needed(self) -> np.ndarray:
+        """For each example, a context that reaches its last trained token."""
+        needed = np.minimum(self.lengths - 1, self.context)
+        for index in np.flatnonzero(self.lengths - 1 > self.context):
+            start = self.starts[index]
+            needed[index] = np.flatnonzero(self.trained[start : start + self.lengths[index]]).max(
+                initial=0
+            )
+        return needed
 
     @functools.cached_property
     def targets(self) -> np.ndarray:

@@ -2,14 +2,16 @@
 
 import contextlib
 import hashlib
+import mimetypes
 import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from nnx_fp8.data import files
+from nnx_fp8.data import files, messages
 from nnx_fp8.data.messages import DataError
 from nnx_fp8.errors import require
 
@@ -18,11 +20,16 @@ if TYPE_CHECKING:
 
 MAX_PIXELS = 80_000_000
 SUFFIXES = {
-    *(".avif", ".bmp", ".gif", ".jfif", ".jpe", ".jpeg", ".jpg"),
-    *(".pbm", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"),
+    *(".avif", ".bmp", ".gif", ".heic", ".heif", ".hif", ".jfif", ".jpe", ".jpeg", ".jpg"),
+    *(".pbm", ".pgm", ".png", ".pnm", ".ppm", ".tif", ".tiff", ".webp"),
 }
 # Pillow goes by content, not by suffix, and would hand a PostScript file to Ghostscript to run.
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "PPM", "WEBP", "AVIF")
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "PPM", "WEBP", "AVIF", "HEIF")
+_HEIF = re.compile(rb"....ftyp(he[iv].|m[is]f1)", re.DOTALL)
+# A camera's raw file opens as a TIFF, which is only its thumbnail. So TIFF is not among these.
+_SIGNATURES = re.compile(
+    rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|....ftyp(hei|avif)", re.DOTALL
+)
 # For each EXIF orientation, Pillow's transposition that makes the image upright.
 _UPRIGHT = {2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 4: "FLIP_TOP_BOTTOM", 5: "TRANSPOSE"}
 _UPRIGHT |= {6: "ROTATE_270", 7: "TRANSVERSE", 8: "ROTATE_90"}
@@ -34,8 +41,40 @@ class Facts(NamedTuple):
     short_side: int
     grey: bool
     digest: bytes
+    key: int
+    """The `key_of` its pixels."""
     faint: bool
     """Whether it is a 16-bit or float image that would be almost black in 8 bits."""
+
+
+def pictures_among(paths: Sequence[Path]) -> list[Path]:
+    """The files that are pictures. It refuses any that may be one, but cannot be read."""
+    found = {path for path in paths if path.suffix.lower() in SUFFIXES}
+    stems, unreadable = {path.with_suffix("") for path in found}, []
+    for path in paths:
+        if path in found:
+            continue
+        with files.reading(path), path.open("rb") as file:
+            head = file.read(1024)
+        kind = mimetypes.guess_type(path.name)[0] or ("image" if b"\0" in head else "text")
+        if _SIGNATURES.match(head):
+            found.add(path)
+        # A raw file is not missed where its JPEG lies beside it.
+        elif kind.startswith("image") and path.with_suffix("") not in stems:
+            unreadable.append(str(path))
+    if unreadable:
+        raise DataError(
+            f"Cannot read {messages.some(unreadable, 3)} as an image. Convert such files to JPEG "
+            "or PNG, or move them out of the folder."
+        )
+    return [path for path in paths if path in found]
+
+
+def key_of(pixels: np.ndarray) -> int:
+    """A 64-bit hash that a picture has in any file or array that holds exactly its pixels."""
+    digest = hashlib.sha256(repr(pixels.shape[:2]).encode())
+    digest.update(np.ascontiguousarray(pixels).data)
+    return int.from_bytes(digest.digest()[:8])
 
 
 def inspect(path: Path) -> Facts:
@@ -46,10 +85,11 @@ def inspect(path: Path) -> Facts:
     with _opened(path) as image:
         short_side, deep = min(image.size), _is_deep(image)
         grey = deep or image.mode in ("1", "L", "LA")
-        image.draft(None, (1, 1))  # A JPEG decodes much faster at a reduced scale.
+        image.draft(None, (64, 64))  # A JPEG decodes much faster at a reduced scale.
         image.load()
         faint = deep and bool(_deep_to_uint8(image).max() < _FAINT)
-    return Facts(short_side, grey, digest, faint)
+        key = key_of(np.asarray(image.convert("RGB") if image.mode == "P" else image))
+    return Facts(short_side, grey, digest, key, faint)
 
 
 def decode(path: Path, size: int, channels: int) -> np.ndarray:
@@ -189,8 +229,10 @@ def _fit(
 def _opened(path: Path) -> Iterator["Image"]:
     pillow = require("PIL.Image", "vision")
     pillow.init()
-    formats = [name for name in _FORMATS if name in pillow.OPEN]
     with files.reading(path), path.open("rb") as file:
+        if _HEIF.match(file.peek(12)):
+            require("pillow_heif", "vision").register_heif_opener()
+        formats = [name for name in _FORMATS if name in pillow.OPEN]
         try:
             with pillow.open(file, formats=formats) as image:
                 if image.width * image.height > MAX_PIXELS:

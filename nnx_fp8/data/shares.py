@@ -1,61 +1,27 @@
 """Says how many of each file's tokens are trained on, and how many are held out."""
 
-import itertools
-from typing import NamedTuple
+from collections.abc import Sequence
 
-from nnx_fp8.data.messages import some
+import numpy as np
 
-_MOST_LINES = 5  # More files than this in a row, if they are used alike, share one line.
+from nnx_fp8.data.holding_out import Tokens
 
-
-class _Share(NamedTuple):
-    name: str
-    train: int
-    held_out: int
+_MOST_LINES = 5  # More files than this share one line.
 
 
-def named(names: list[str], counts: list[int] | None, total: int) -> list[tuple[str, int]]:
-    """Each file with its count of tokens, or all files as one where the counts are not known."""
-    if counts:
-        return list(zip(names, counts, strict=True))
-    return [(_span(names), total)]
+def describe(train: Tokens, val: Tokens) -> list[str]:
+    if train.names is val.names:
+        return _lines(train.names, {"to train on": train, "held out": val})
+    return _lines(train.names, {"to train on": train}) + _lines(val.names, {"held out": val})
 
 
-def describe(sources: list[tuple[str, int]], cut: int, *, by_fraction: bool) -> list[str]:
-    """Lines about files that lie end to end, of which the first `cut` tokens are trained on."""
-    shares, start = [], 0
-    for name, count in sources:
-        train = min(max(cut - start, 0), count)
-        if count:
-            shares.append(_Share(name, train, count - train))
-        start += count
-
-    lines: list[str] = []
-    for _, group in itertools.groupby(shares, lambda s: (s.train > 0, s.held_out > 0)):
-        alike = list(group)
-        if len(alike) > _MOST_LINES:
-            names, trained, held_out = zip(*alike, strict=True)
-            alike = [_Share(_span(list(names)), sum(trained), sum(held_out))]
-        lines += map(_line, alike)
-
-    unseen = [share.name for share in shares if not share.train]
-    if by_fraction and cut and unseen:
-        lines.append(
-            f"The end of the data is held out, so nothing of {some(unseen, 3)} is trained on. "
-            "To choose what is held out, put it in a folder named val."
-        )
-    return lines
-
-
-def _span(names: list[str]) -> str:
+def span(names: Sequence[str]) -> str:
     return names[0] if len(names) == 1 else f"{names[0]} to {names[-1]} ({len(names):,} files)"
 
 
-def _line(share: _Share) -> str:
-    if share.train and share.held_out:
-        return (
-            f"{share.name}: {share.train:,} to train on, and the last {share.held_out:,} held out"
-        )
-    if share.train:
-        return f"{share.name}: {share.train:,} to train on"
-    return f"{share.name}: {share.held_out:,} held out"
+def _lines(names: Sequence[str], uses: dict[str, Tokens]) -> list[str]:
+    counts = np.stack([np.diff(tokens.edges) for tokens in uses.values()], 1)
+    if len(names) > _MOST_LINES:
+        names, counts = [span(names)], counts.sum(0, keepdims=True)
+    shares = ([f"{n:,} {use}" for n, use in zip(row, uses, strict=True) if n] for row in counts)
+    return [f"{name}: {', and '.join(s)}" for name, s in zip(names, shares, strict=True) if s]

@@ -1,37 +1,54 @@
-"""Tells from their names which files and folders are a data set's validation and test splits."""
+"""Tells from a name whether it is a training or a held-out split. Every reader asks here."""
 
 import re
-from pathlib import Path
+from collections.abc import Collection
+from typing import Literal, NamedTuple
 
-TRAIN = ("train", "training")
-VALIDATION = ("val", "valid", "validation")
-TEST = ("test", "testing", "t10k")
-HELD_OUT = (*VALIDATION, *TEST)  # In order of preference.
-DEVELOPMENT = ("dev", "eval", "holdout", "heldout")  # Rarer names for a validation split.
+Role = Literal["train", "validation", "test"]
 
-_SPLIT_WORDS = {*TRAIN, *HELD_OUT, *DEVELOPMENT}
-_FILLER = {"set", "data", "split", "of"}
-_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[^\W\d_]+")
+WORDS: dict[str, Role] = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "dev", "eval", "evaluation"), "validation"),
+    **dict.fromkeys(("holdout", "heldout"), "validation"),
+    **dict.fromkeys(("test", "testing", "t10k"), "test"),
+}
 
-
-def words(name: str) -> list[str]:
-    """The words of a name, without numbers and filler: `c4-TrainSet.01` has "c" and "train"."""
-    found = [word.lower().removesuffix("set") for word in _WORD.findall(name)]
-    return [word for word in found if word and word not in _FILLER]
+_FILLER = {"of", "split", "part", "shard", "images"}
+_HASH = re.compile(r"(?<![^\W_])(?=[a-f]*\d)[\da-f]{8,}(?![^\W_])")  # As in the Hub's shards.
+_WORD = re.compile(r"(?i:t10k|h[eo]ld[-_ ]out)|[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[^\W\d_]+")
 
 
-def parse(name: str) -> tuple[str | None, tuple[str, ...]]:
-    """The last word of a name that stands for a split, if there is one, and its other words.
+class Name(NamedTuple):
+    role: Role | None
+    """What the name's split word stands for, if it has one."""
+    rest: tuple[str, ...]
+    """Its other words, without numbers, hashes, single letters and filler such as "set"."""
+    plain: bool
+    """Whether the split word stands alone, as in `TestSet-01` or `wiki.test`."""
 
-    Two names are splits of one data set if their other words agree, as in `wiki.train` and
-    `wiki.valid`. That keeps `the-night-train` and `the-test-of-time` apart.
-    """
-    found = words(name)
-    for index in reversed(range(len(found))):
-        if found[index] in _SPLIT_WORDS:
-            return found[index], (*found[:index], *found[index + 1 :])
-    return None, tuple(found)
+    @property
+    def sounds_held_out(self) -> bool:
+        return self.role in ("validation", "test")
+
+    def has_twin(self, neighbours: Collection["Name"]) -> bool:
+        """Whether the training split of this name lies beside it: `x_train` or `x` for `x_val`."""
+        return (
+            Name("train", (), True) in neighbours
+            or any(Name("train", self.rest, plain) in neighbours for plain in (True, False))
+            or (bool(self.rest) and Name(None, self.rest, False) in neighbours)
+        )
 
 
-def word_of(path: Path) -> str | None:
-    return parse(path.name)[0]
+NO_SPLIT = Name(None, (), False)
+
+
+def parse(name: str) -> Name:
+    """Reads a name without its suffix. A held-out word counts before a training word."""
+    found = (re.sub("[-_ ]", "", word.lower()) for word in _WORD.findall(_HASH.sub(" ", name)))
+    stems = (word.removesuffix("set").removesuffix("data") for word in found)
+    words = [word for word in stems if word not in _FILLER and len(word.encode()) > 1]
+    word = min(WORDS.keys() & words, key=lambda w: (WORDS[w] == "train", w), default=None)
+    rest = tuple(other for other in words if other != word)
+    if word is None:
+        return Name(None, rest, False)
+    return Name(WORDS[word], rest, not rest or word in name.lower().split("."))

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 from nnx_fp8 import data
+from nnx_fp8.data import versions
 from nnx_fp8.errors import UserError
 
 if TYPE_CHECKING:
@@ -22,6 +23,9 @@ if TYPE_CHECKING:
     from nnx_fp8.data.order import Shard
 
     Batch = Mapping[str, jax.Array]
+
+LONGEST_FITTED = 8192
+"""The most tokens to which a context that nobody chose grows, to hold long chats."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,11 +83,11 @@ class Task(abc.ABC):
     def held_out(self, batch_size: int, *, shard: "Shard" = (0, 1)) -> "grain.MapDataset":
         """The batches to evaluate on."""
 
-    def _origin(self, *more: str) -> dict[str, Any]:
+    def _origin(self, version: int, *more: str) -> dict[str, Any]:
         """The options that find and split the data, and those named in `more`."""
         options = self.options.with_absolute_paths()
         names = [field.name for field in dataclasses.fields(DataOptions)]
-        return {name: getattr(options, name) for name in (*names, *more)}
+        return {name: getattr(options, name) for name in (*names, *more)} | {"version": version}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,15 +99,16 @@ class TextOptions(DataOptions):
     them; a .bin of token ids; or `tinyshakespeare`. Rows of JSON Lines or Parquet may be chats:
     `messages`, or `prompt` and `completion`. None: Python's language reference."""
     val_data: str | None = None
-    """Held-out text. None: the validation or test split in the folder --data, or else its end."""
+    """Held-out text. None: the validation or test split in the folder --data, or else a part of
+    each file."""
     val_fraction: float = 0.1
     """How much of --data to hold out where there is no other held-out text."""
     tokenizer: str = "char"
     """`char`, `byte`, or a Hugging Face name or folder. --init-from brings its own."""
     encoding: str | None = None
     """The encoding of text files that have no byte order mark. None: UTF-8."""
-    text_field: str = "text"
-    """The field of JSON Lines, or the column of a table, that holds the text."""
+    text_field: str | None = None
+    """The field of JSON Lines, or the column of a table, that holds the text. None: `text`."""
     eval_batches: int | None = None
     """Evaluate on only the first so many batches. None: on all held-out text."""
     sample_tokens: int = 300
@@ -111,8 +116,7 @@ class TextOptions(DataOptions):
     mix: tuple[str, ...] = ()
     """In place of --data, several corpora, each as PATH=WEIGHT: --mix web/=0.8 code/=0.2"""
     mask_documents: bool = False
-    """Let no token see an earlier document, and start positions again with each. This rules out
-    cuDNN's attention."""
+    """Let no token see an earlier document, and start positions again with each."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "mix", tuple(self.mix))  # JSON gives a list.
@@ -149,6 +153,8 @@ class LanguageTask(Task):
     options: TextOptions
     tokenizer: "data.Tokenizer"
     unit = "tokens"
+    context: int
+    """The length of a row."""
     masks_attention = False
     """Whether its rows hold several documents that must not see each other."""
 
@@ -160,22 +166,25 @@ class LanguageTask(Task):
         """The ids for the trained model to continue, as a sample of what it has learned."""
         return []
 
-    def _describe(self, fingerprint: str, context: int) -> None:
+    def _describe(self, fingerprint: str, context: int, version: int) -> None:
         tokenizer, options = self.tokenizer, self.options
-        self.fingerprint, self.units_per_example = fingerprint, context
+        self.fingerprint, self.context, self.units_per_example = fingerprint, context, context
+        self.summary = [*self.summary, *versions.notes(version)]
         self.settings = {
             "tokenizer": f"{tokenizer.vocab_size} ids, {tokenizer.fingerprint[:16]}",
             "eval_batches": options.eval_batches,
             "mask_documents": options.mask_documents,
         }
         newer = [name for name in ("mix", "mask_documents") if getattr(options, name)]
-        origin = self._origin("encoding", "text_field", *newer)
+        origin = self._origin(version, "encoding", "text_field", *newer)
         self.metadata = {"tokenizer": tokenizer.to_dict(), "data": origin}
         if self.masks_attention:
             self.microbatch_weight = lambda batch: batch["mask"].sum()
 
 
-def open_language_task(options: TextOptions, **keywords: Any) -> LanguageTask:
+def open_language_task(
+    options: TextOptions, *, longest: int | None = None, **keywords: Any
+) -> LanguageTask:
     """A `TextTask`, or a `ChatTask` if the rows turn out to be chats. It takes their keywords."""
     from nnx_fp8.data.corpus import ChatRowError
 
@@ -184,13 +193,14 @@ def open_language_task(options: TextOptions, **keywords: Any) -> LanguageTask:
     except ChatRowError:
         if options.mix:
             raise
-    return ChatTask(options, **keywords)
+    return ChatTask(options, longest=longest, **keywords)
 
 
 class TextTask(LanguageTask):
     """Predicting the next token, in windows of `context` tokens of one corpus or of a mix.
 
-    `tokenizer` takes the place of the one that the options name. `ignore` is that of `load_text`.
+    `tokenizer` takes the place of the one that the options name. The other keywords are those
+    of `load_text`.
     """
 
     def __init__(
@@ -200,6 +210,7 @@ class TextTask(LanguageTask):
         context: int,
         tokenizer: "data.Tokenizer | None" = None,
         ignore: Sequence[str | Path] = (),
+        version: int = versions.CURRENT,
     ) -> None:
         from nnx_fp8.data.mixing import Mix
 
@@ -211,25 +222,30 @@ class TextTask(LanguageTask):
             encoding=options.encoding,
             text_field=options.text_field,
             ignore=ignore,
+            version=version,
             find_documents=options.mask_documents,
         )
-        self._context, self.masks_attention = context, options.mask_documents
+        self.masks_attention = options.mask_documents
         self.options, self.tokenizer = options, self._mix.texts[0].tokenizer
         self.summary = self._mix.summary()
-        self._describe(self._mix.fingerprint, context)
+        self._describe(self._mix.fingerprint, context, version)
 
     def batches(self, batch_size: int, *, seed: int, shard: "Shard" = (0, 1)) -> "grain.MapDataset":
-        return self._mix.batches(self._context, batch_size, seed, shard)
+        return self._mix.batches(self.context, batch_size, seed, shard)
 
     def held_out(self, batch_size: int, *, shard: "Shard" = (0, 1)) -> "grain.MapDataset":
-        return self._mix.held_out(self._context, batch_size, self.options.eval_batches, shard)
+        return self._mix.held_out(self.context, batch_size, self.options.eval_batches, shard)
 
     def largest_id(self) -> int:
-        return max(int(ids.max(initial=0)) for t in self._mix.texts for ids in (t.train, t.val))
+        splits, size = [ids for t in self._mix.texts for ids in (t.train, t.val)], 1 << 24
+        return max(int(ids[i : i + size].max()) for ids in splits for i in range(0, len(ids), size))
 
 
 class ChatTask(LanguageTask):
-    """Predicting the assistant's turns, in rows that are packed with whole conversations."""
+    """Predicting the assistant's turns, in rows that are packed with whole conversations.
+
+    With `longest`, the context grows up to that many tokens to hold them, and none is cut.
+    """
 
     masks_attention = True
 
@@ -238,8 +254,10 @@ class ChatTask(LanguageTask):
         options: TextOptions,
         *,
         context: int,
+        longest: int | None = None,
         tokenizer: "data.Tokenizer | None" = None,
         ignore: Sequence[str | Path] = (),
+        version: int = versions.CURRENT,
     ) -> None:
         from nnx_fp8.data.chats import load_chats
 
@@ -249,13 +267,15 @@ class ChatTask(LanguageTask):
             val_fraction=options.val_fraction,
             tokenizer=tokenizer or options.tokenizer,
             context=context,
+            longest=longest,
             encoding=options.encoding,
             text_field=options.text_field,
             ignore=ignore,
+            version=version,
         )
         self.options, self.tokenizer = options, self._chats.tokenizer
         self.summary = self._chats.summary()
-        self._describe(self._chats.fingerprint, context)
+        self._describe(self._chats.fingerprint, self._chats.train.context, version)
 
     def batches(self, batch_size: int, *, seed: int, shard: "Shard" = (0, 1)) -> "grain.MapDataset":
         return self._chats.train.batches(batch_size, seed, shard)
@@ -305,6 +325,7 @@ class ImageTask(Task):
         class_names: Sequence[str] | None = None,
         normalization: tuple[Sequence[float], Sequence[float]] | None = None,
         ignore: Sequence[str | Path] = (),
+        version: int = versions.CURRENT,
     ) -> None:
         images = data.load_images(
             options.data,
@@ -314,17 +335,18 @@ class ImageTask(Task):
             channels=channels,
             class_names=class_names,
             ignore=ignore,
+            version=version,
         )
         self._images = images
         self._mean, self._std = normalization or (images.mean, images.std)
         self.options, self.class_names, self.channels = options, images.class_names, images.channels
-        self.summary = images.summary()
+        self.summary = [*images.summary(), *versions.notes(version)]
         counts = f"{len(images.train):,} images to train on and {len(images.val):,} held out"
         self.fingerprint = f"{counts}, {images.fingerprint[:16]}"
         self.settings = {"augment": options.augment}
         self.metadata = {
             "images": {"class_names": self.class_names, "mean": self._mean, "std": self._std},
-            "data": self._origin(),
+            "data": self._origin(version),
         }
 
     def batches(

@@ -1,17 +1,20 @@
 """From what `data` names to token ids, prepared once and memory-mapped."""
 
 import collections
+import contextlib
+import copy
 import dataclasses
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from nnx_fp8.data import cache, files, messages, nanogpt, shares
+from nnx_fp8.data import cache, files, holding_out, messages, nanogpt, shares, versions
 from nnx_fp8.data.corpus import Corpus, Document, Rows, first_fields, is_chat
 from nnx_fp8.data.files import PathLike
+from nnx_fp8.data.holding_out import Tokens
 from nnx_fp8.data.layout import Layout
 from nnx_fp8.data.messages import DataError
 from nnx_fp8.data.tokenizer import (
@@ -28,17 +31,10 @@ TINY_SHAKESPEARE = (
 )
 
 
-class _Split(NamedTuple):
-    ids: np.ndarray
-    digest: str
-    sources: list[tuple[str, int]]
-    """The name of each file and the number of its ids, in order."""
-    starts: np.ndarray | None = None
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
 class TextData:
     train: np.ndarray
+    """The ids. Over 16 million with parts cut out are a `Spliced`, which is indexed alike."""
     val: np.ndarray
     tokenizer: Tokenizer
     fingerprint: str
@@ -64,59 +60,88 @@ def load_text(
     tokenizer: PathLike | Mapping[str, Any] | Tokenizer = "char",
     val_fraction: float = 0.1,
     encoding: str | None = None,
-    text_field: str = "text",
+    text_field: str | None = None,
     ignore: Sequence[PathLike] = (),
     find_documents: bool = False,
+    version: int = versions.CURRENT,
 ) -> TextData:
-    """Tokenizes a corpus, in memory that does not grow with it, or finds that already done.
+    """Tokenizes a corpus as a stream, or finds that already done, and holds out a part of it.
 
     Args:
         data: A text, JSON Lines, Parquet or CSV file, which may be compressed; a folder or a glob
             of them; a .bin of token ids or nanoGPT's folder; or "tinyshakespeare". None is
             Python's language reference.
         val_data: Held-out data of the same kinds. By default, the validation or test split
-            in the folder `data`, or else the end of `data`.
+            in the folder `data`, or else a part of each file. No copy of it is trained on.
         tokenizer: "char" for the characters in the data, or anything `load_tokenizer` takes.
         val_fraction: How much of `data` to hold out, where there is no other held-out data.
         encoding: The files' encoding, UTF-8 by default. A file's byte order mark overrides it.
         text_field: The field of JSON Lines, or the column of a table, that holds the text.
+            By default, "text".
         ignore: Paths inside the data that are no part of it, such as the run's own folder.
         find_documents: Also note where each document starts, for `text_batches` to keep them apart.
+        version: The rules that choose and split the data. A stored run has its own.
     """
     paths = locate(data, val_data, val_fraction)
     given = None if tokenizer == "char" else load_tokenizer(tokenizer)
+    is_current = version == versions.CURRENT
 
-    layout = Layout(encoding, text_field, files.resolved([*ignore, cache.cache_dir()]))
-    notes = []
+    ignored = files.resolved([*ignore, cache.cache_dir()])
+    layout = Layout(encoding, text_field or "text", ignored, version)
     if token_files := _token_files(paths):
-        splits, used = _read_token_files(token_files, given)
-        if find_documents:
-            splits = [split._replace(starts=_starts_in(split.ids, used)) for split in splits]
+        splits, used = _read_token_files(token_files, given, find_documents)
     else:
-        corpora = layout.corpora(*paths)
+        corpora = layout.corpora(paths, val_fraction)
+        if is_current and text_field is None:
+            _refuse_text_beside_chats(corpora[0])
         splits, used = _tokenize(corpora, given, layout, find_documents)
-        if is_chat(first_fields(corpora[0].sources[0])):
-            notes.append(
-                f"The rows also hold chats, but only their '{text_field}' is read, as plain text. "
-                "To train on the chats, give --text-field messages."
-            )
+    if data is None:
+        splits[0] = dataclasses.replace(splits[0], names=["Python's language reference"])
 
     if len(splits) == 2:
-        train, val = (split.ids for split in splits)
-        starts = [split.starts for split in splits]
+        train, val = splits
     else:
-        cut = int(len(splits[0].ids) * (1 - val_fraction))
-        train, val = splits[0].ids[:cut], splits[0].ids[cut:]
-        found = splits[0].starts
-        starts = [found, None if found is None else found[np.searchsorted(found, cut) :] - cut]
+        end = holding_out.end_of(splits[0], val_fraction)
+        train, val = splits[0].without(end), splits[0].only(end)
     fingerprint = cache.digest([split.digest for split in splits], len(train), used.fingerprint)
+    if is_current:
+        plain = train.digest, val.digest
+        if len(splits) == 1:
+            train, val = holding_out.split_text(splits[0], val_fraction)
+        elif val_data is not None or val_fraction < 1:  # Otherwise it is only to be scored.
+            train = holding_out.without_copies(train, [val, *_unused(layout, used)])
+        if (train.digest, val.digest) != plain:
+            fingerprint = cache.digest(train.digest, val.digest, used.fingerprint)
 
-    sources = [source for split in splits for source in split.sources]
-    if data is None:
-        sources[0] = ("Python's language reference", sources[0][1])
-    details = shares.describe(sources, len(train), by_fraction=len(splits) == 1)
-    details += messages.left_out_lines(layout.left_out) + notes
-    return TextData(train, val, used, fingerprint, tuple(details), *starts)
+    details = shares.describe(train, val) + messages.left_out_lines(layout.left_out)
+    if repeated := sum(map(len, splits)) - len(train) - len(val):
+        details.append(f"Left out, so that no text is both trained on and held out: {repeated:,}.")
+    starts = (train.starts, val.starts) if find_documents else ()
+    return TextData(train.ids, val.ids, used, fingerprint, tuple(details), *starts)
+
+
+def _refuse_text_beside_chats(corpus: Corpus) -> None:
+    for source in corpus.sources[:1]:
+        if is_chat(fields := first_fields(source)) and "text" in fields:
+            raise DataError(
+                f"The rows of {source.path} hold both a 'text' and a chat. Say which to train on: "
+                "set `text_field` to text, or to messages for the chats."
+            )
+
+
+def _unused(layout: Layout, tokenizer: Tokenizer) -> list[Tokens]:
+    """The held-out splits that are not scored. Copies of them are not to be trained on either."""
+    with contextlib.suppress(DataError):  # A test split need not have the training data's form.
+        if corpora := layout.unused():
+            if not isinstance(tokenizer, CharTokenizer):
+                return _tokenize(corpora, tokenizer, layout, False)[0]
+            # It may have other characters, which become an id that the training text lacks.
+            (split,), own = _tokenize(corpora, None, layout, False)
+            alphabet = own.decode(np.arange(own.vocab_size))
+            ids = np.array([tokenizer.alphabet.find(c) for c in alphabet]).astype(np.uint32)
+            digest = cache.digest(split.digest, alphabet, tokenizer.alphabet)
+            return [dataclasses.replace(split, ids=ids[split.ids], digest=digest)]
+    return []
 
 
 def locate(data: PathLike | None, val_data: PathLike | None, val_fraction: float) -> list[Path]:
@@ -165,13 +190,16 @@ def _token_files(paths: list[Path]) -> list[Path]:
     return [path for path in (train, val) if path]
 
 
-def _read_token_files(paths: list[Path], given: Tokenizer | None) -> tuple[list[_Split], Tokenizer]:
-    splits, largest = [], 0
-    for path in paths:
-        ids, largest_here, digest = nanogpt.read(path)
-        splits.append(_Split(ids, digest, [(str(path), len(ids))]))
-        largest = max(largest, largest_here)
-    return splits, nanogpt.choose_tokenizer(paths, largest, given)
+def _read_token_files(
+    paths: list[Path], given: Tokenizer | None, find_documents: bool
+) -> tuple[list[Tokens], Tokenizer]:
+    arrays, largest, digests = zip(*map(nanogpt.read, paths), strict=True)
+    tokenizer, splits = nanogpt.choose_tokenizer(paths, max(largest), given), []
+    for path, ids, digest in zip(paths, arrays, digests, strict=True):
+        starts = _starts_in(ids, tokenizer) if find_documents else np.zeros(1, np.int64)
+        edges, gap = np.array([0, len(ids)]), int(find_documents)
+        splits.append(Tokens(ids, digest, [str(path)], edges, starts, gap))
+    return splits, tokenizer
 
 
 def _starts_in(ids: np.ndarray, tokenizer: Tokenizer) -> np.ndarray:
@@ -183,16 +211,18 @@ def _starts_in(ids: np.ndarray, tokenizer: Tokenizer) -> np.ndarray:
         )
     chunk = 1 << 24
     runs = range(0, len(ids), chunk)
-    return np.concatenate(
-        [np.flatnonzero(ids[i : i + chunk] == tokenizer.eos_id) + i + 1 for i in runs]
-    )
+    ends = (np.flatnonzero(ids[i : i + chunk] == tokenizer.eos_id) + i + 1 for i in runs)
+    return np.concatenate([[0], *ends])
 
 
 def _tokenize(
     corpora: list[Corpus], given: Tokenizer | None, layout: Layout, find_documents: bool
-) -> tuple[list[_Split], Tokenizer]:
+) -> tuple[list[Tokens], Tokenizer]:
     def build(folder: Path) -> cache.Info:
         tokenizer = given or _fit_characters(corpora)
+        if layout.version == 1:
+            tokenizer = copy.copy(tokenizer)
+            tokenizer.always_opens = True
         dtype = np.min_scalar_type(tokenizer.vocab_size - 1)
         written = [
             _write_ids(corpus, tokenizer, dtype, folder / f"{index}.bin")
@@ -211,27 +241,32 @@ def _tokenize(
         return {f"{i}.{kind}": x for kind, digests in kinds.items() for i, x in enumerate(digests)}
 
     places = [[corpus.root.resolve(), layout.encoding, layout.text_field] for corpus in corpora]
-    # An entry from version 0.1.0 has no starts, and must not be taken where they are needed.
-    key = [places, given and given.fingerprint, *["starts"] * find_documents]
+    key = [places, given and given.fingerprint]
     # Naming the methods keeps out ids from a version that read the same files in another way.
     signatures = [files.signature(corpus.watched) for corpus in corpora]
     methods = [method for corpus in corpora for method in corpus.methods]
-    state = cache.digest(signatures, *methods, *["one opening"] * bool(given and given.opening))
-    folder, info = cache.cached("text", key, state, build, checksums)
+    methods += ["one opening"] * bool(given and given.opening and layout.version > 1)
+    state = cache.digest(signatures, *methods)
+    # The oldest entries have no counts and starts. An entry under the second key has them.
+    if not find_documents:
+        folder, info = cache.cached("text", key, state, build, checksums)
+    if find_documents or ("starts" not in info and layout.version == versions.CURRENT):
+        folder, info = cache.cached("text", [*key, "starts"], state, build, checksums)
 
-    splits = []
+    tokenizer, splits = given or load_tokenizer(info["tokenizer"]), []
     for index, corpus in enumerate(corpora):
         ids = np.memmap(folder / f"{index}.bin", info["dtype"], mode="r")
         names = [str(source.path) for source in corpus.sources]
-        counts = info["counts"][index] if "counts" in info else None  # 0.1.0 stored none.
-        starts = None
-        if find_documents:
-            if not (folder / f"{index}.starts").stat().st_size:
-                raise DataError("This tokenizer marks no documents. Drop `mask_documents`.")
-            starts = np.memmap(folder / f"{index}.starts", "<i8", mode="r")
-        sources = shares.named(names, counts, len(ids))
-        splits.append(_Split(ids, info["digests"][index], sources, starts))
-    return splits, given or load_tokenizer(info["tokenizer"])
+        if {"starts", "counts"} <= info.keys() and info["counts"][index]:
+            edges = np.cumsum([0, *info["counts"][index]])
+            starts: np.ndarray = np.memmap(folder / f"{index}.starts", "<i8", mode="r")
+        elif find_documents:
+            raise DataError("This tokenizer marks no documents. Drop `mask_documents`.")
+        else:
+            names, edges, starts = [shares.span(names)], np.array([0, len(ids)]), np.zeros(1, int)
+        gap = tokenizer.gap if len(starts) > 1 else 0
+        splits.append(Tokens(ids, info["digests"][index], names, edges, starts, gap))
+    return splits, tokenizer
 
 
 def _fit_characters(corpora: list[Corpus]) -> CharTokenizer:
@@ -264,6 +299,8 @@ def _write_ids(
                 file.write(block)
                 digest.update(block)
             counts[source] += len(ids)
+            if (total + len(ids)) >> 24 > total >> 24:
+                cache.require_room(path.parent)
             total += len(ids)
         if not total:
             raise DataError(f"{corpus.root} is empty: its text gives no tokens.")

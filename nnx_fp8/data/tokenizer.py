@@ -28,11 +28,18 @@ class Tokenizer(abc.ABC):
     """The token that a text with no prompt starts from."""
     opening: Sequence[int] = ()
     """The ids that `encode` puts before every text."""
+    always_opens = False
+    """Whether they also go before a text that has them already, as in data of version 1."""
 
     @property
     def stop_ids(self) -> Sequence[int]:
         """Every token that ends a text or a turn."""
         return () if self.eos_id is None else (self.eos_id,)
+
+    @property
+    def gap(self) -> int:
+        """The number of ids that `encode_documents` puts between two documents."""
+        return len(self.encode(SEPARATOR))
 
     @abc.abstractmethod
     def encode(self, text: str) -> np.ndarray:

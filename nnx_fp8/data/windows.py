@@ -5,6 +5,7 @@ import numpy as np
 
 from nnx_fp8.data import order
 from nnx_fp8.data.messages import DataError
+from nnx_fp8.data.spliced import indexable
 
 # Multiples of the golden ratio, modulo 1, spread evenly and never repeat.
 _GOLDEN = (5**0.5 - 1) / 2
@@ -23,7 +24,7 @@ class Windows:
                 f"{context:,} needs {context + 1:,}. Give more text with `data`, or lower "
                 "`context`."
             )
-        self._tokens, self._context, self._seed = np.asarray(tokens), context, seed
+        self._tokens, self._context, self._seed = indexable(tokens), context, seed
         self._starts = starts
         # One is given up, to leave room for the offset.
         self._count = max(len(tokens) // context - 1, 1)
@@ -102,7 +103,7 @@ def text_eval_batches(
         )
     if max_batches is not None and max_batches < 1:
         raise DataError(f"Evaluation needs at least one batch, not {max_batches}.")
-    tokens, rows = np.asarray(tokens), order.shard_rows(batch_size, shard)
+    tokens, rows = indexable(tokens), order.shard_rows(batch_size, shard)
     batches = -(-(len(tokens) - 1) // (context * batch_size))
 
     def batch(k: int) -> order.Batch:

@@ -4,15 +4,17 @@ import gzip
 import hashlib
 import http.server
 import signal
+import stat
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from nnx_fp8 import UserError
-from nnx_fp8.data import cache, labelled, load_images
+from nnx_fp8.data import cache, labelled, load_images, load_text
 
 # Builds an entry slowly, or is killed halfway, and prints what it then finds.
 WORKER = """
@@ -77,6 +79,21 @@ def test_a_damaged_entry_is_rebuilt(name):
     assert entry("state", "second").read_text() == "second"
 
 
+def test_only_its_owner_can_open_an_entry(root, tmp_path):
+    def modes():
+        paths = [*root.glob("*/text-*/"), *root.glob("*/text-*/*")]
+        return {stat.S_IMODE(path.stat().st_mode) for path in paths}
+
+    (tmp_path / "secret.txt").write_text("for my eyes only")
+    for _ in ("written", "checked"):
+        ids = Path(load_text(tmp_path / "secret.txt").train.filename)
+        assert modes() == {0o700, 0o600}
+    ids.chmod(0o644)  # As earlier releases left it.
+    ids.parent.chmod(0o755)
+    load_text(tmp_path / "secret.txt")
+    assert modes() == {0o700, 0o600}
+
+
 def test_a_full_disk_names_the_remedy_and_frees_its_space(root):
     def build(folder):
         (folder / "ids").write_text("half")
@@ -120,7 +137,9 @@ def test_fashion_mnist_is_downloaded_where_debian_has_none(server, tmp_path, mon
     for name in labelled.FASHION_MNIST_FILES:
         shape = (4 if "train" in name else 2, *((3, 3) if "images" in name else ()))
         header = bytes([0, 0, 8, len(shape)]) + np.array(shape, ">u4").tobytes()
-        content = header + bytes(range(np.prod(shape)))
+        content = (
+            header + bytes(range(np.prod(shape)))[:: 1 if len(shape) == 1 or shape[0] == 4 else -1]
+        )
         (tmp_path / f"{name}-ubyte.gz").write_bytes(gzip.compress(content))
         checksums[name] = hashlib.sha256(content).hexdigest()
     monkeypatch.setattr(labelled, "DEBIAN_FASHION_MNIST", tmp_path / "absent")

@@ -122,6 +122,21 @@ def test_examples_are_packed_whole_and_those_cut_or_idle_are_counted(tmp_path):
     assert open_chats(tmp_path / "b.parquet").fingerprint == task.fingerprint
 
 
+def test_the_context_grows_to_hold_every_answer_or_else_the_chats_are_refused(tmp_path):
+    rows = [{"prompt": f"{i:02}", "completion": "a" * (10 + 10 * i)} for i in range(20)]
+    options = TextOptions(
+        data=write_rows(tmp_path / "a.jsonl", rows),
+        tokenizer=str(write_tokenizer(tmp_path / "model")),
+        val_fraction=0,
+    )
+    for context, longest, fitted in [(64, 1024, 256), (64, 203, 203), (300, 1024, 300)]:
+        task = open_language_task(options, context=context, longest=longest)
+        assert task.context == task.batches(1, seed=0)[0]["inputs"].shape[1] == fitted
+        assert f"{sum(len(row['completion']) + 1 for row in rows):,} trained" in task.summary[1]
+    with pytest.raises(UserError, match=r"1 of the 20 chats .* over 202 .* needs 203.*`context`"):
+        open_language_task(options, context=64, longest=202)
+
+
 def test_special_tokens_come_from_all_of_a_models_files(tmp_path):
     tokenizer = load_tokenizer(load_tokenizer(write_tokenizer(tmp_path / "model")).to_dict())
     assert (tokenizer.bos_id, tokenizer.eos_id, tokenizer.stop_ids) == (256, 257, (257, 259))
@@ -134,12 +149,13 @@ def test_special_tokens_come_from_all_of_a_models_files(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
-def test_rows_with_a_text_and_a_chat_say_which_is_read(tmp_path, name):
+def test_rows_with_a_text_and_a_chat_are_refused_until_one_is_chosen(tmp_path, name):
     rows = [{"text": "a title", "messages": CHAT}] * 10
     write_rows(tmp_path / "a.jsonl", rows)
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
-    for _ in ("cold", "cached"):
-        assert "--text-field messages" in open_chats(tmp_path / name).summary[-1]
+    with pytest.raises(UserError, match=r"both a 'text' and a chat.*`text_field`"):
+        open_chats(tmp_path / name)
+    assert not isinstance(open_chats(tmp_path / name, text_field="text"), ChatTask)
     chats = open_chats(tmp_path / name, context=64, text_field="messages")
     assert "[[Aye<end>]]" in "".join(chats.summary)
 
@@ -157,10 +173,10 @@ def test_a_content_may_come_in_parts(tmp_path):
         ("a.csv", "prompt,completion\na,b", "Convert it to JSON Lines"),
         ("a.json", '[\n {"prompt": "a", "completion": "b"}\n]', "convert a JSON array"),
         ("a.json", '[{"prompt": "a", "completion": "b"}]', "convert a JSON array"),
-        ("a.jsonl", '{"prompt": "a", "completion": "b"}', "leaves no training examples"),
+        ("a.jsonl", '{"prompt": "a", "completion": "b"}', "leaves no held-out examples"),
     ],
 )
 def test_chats_that_cannot_be_trained_on_get_their_own_remedy(tmp_path, name, content, message):
     (tmp_path / name).write_text(content)
     with pytest.raises(UserError, match=message):
-        open_chats(tmp_path / name).batches(1, seed=0)
+        open_chats(tmp_path / name).held_out(1)

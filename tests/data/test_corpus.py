@@ -69,10 +69,15 @@ def test_an_encoding_that_cannot_be_known_must_be_named(tmp_path, encoding):
     assert read(path, encoding=encoding) == TEXT
 
 
-def test_text_is_otherwise_taken_as_it_is(tmp_path, capsys):
-    text = '{"text": "a stray\0, e\u0301\xa0\x1b[0m"}  \n\n'
+def test_text_is_otherwise_taken_as_it_is(tmp_path):
+    text = '{"note": "a stray\0, e\u0301\xa0\x1b[0m"}  \n\n'
     assert read(write(tmp_path / "a.txt", text)) == text
-    assert capsys.readouterr().err.count("name it .jsonl") == 1
+
+
+@pytest.mark.parametrize("name", ["rows.txt", "part-00000"])
+def test_json_lines_are_known_under_any_name(tmp_path, name):
+    assert read(write(tmp_path / name, LINES), version=2) == LINES
+    assert read(tmp_path / name) == "\n\n".join(DOCUMENTS)
 
 
 def test_a_bad_byte_is_located(tmp_path, monkeypatch):
@@ -158,6 +163,25 @@ def test_a_table_gives_its_text_column(tmp_path, name, delimiter):
     assert read(path) == "\n\n".join(documents)
 
 
+@pytest.mark.parametrize(
+    ("top", "delimiter"),
+    [
+        ("sep=,\n", ","),
+        ("sep=|\r\n", "|"),
+        ("Reviews of 2024\n", ","),
+        ("Reviews;;\nExported by Zoë;;\n;;\n", ";"),
+        ('sep=;\n"Reviews, as text"\n\n', ";"),
+        ("\n\n", "\t"),
+        ("Details,,Values\n", ","),
+    ],
+)
+def test_a_spreadsheets_sep_line_and_title_give_the_clean_result(tmp_path, top, delimiter):
+    table = "id,text,stars\n1,one,5\n2,two,4\n".replace(",", delimiter)
+    assert read(write(tmp_path / "a.csv", (top + table).encode("utf-8-sig"))) == "one\n\ntwo"
+    with pytest.raises(UserError, match=f"line {top.count(chr(10)) + 4}: the row has 1 fields"):
+        read(write(tmp_path / "a.csv", top + table + "short"))
+
+
 def test_a_table_may_be_typed_with_spaces_and_capitals(tmp_path):
     assert read(write(tmp_path / "a.csv", 'ID, Text\n1, one\n2, "a, b"\n')) == "one\n\na, b"
 
@@ -167,6 +191,8 @@ def test_a_table_may_be_typed_with_spaces_and_capitals(tmp_path):
     [
         ('id\ttext\n1\t"I came.\n2\tI saw."\n', "line 3: .*over several rows"),
         ("id,body\n1,a\n", "one column 'text': 'id,body'.*`text_field`"),
+        ("kind,body\ntext,a\nlink,b\n", "one column 'text': 'kind,body'"),
+        (",kind\n0,text\n1,link\n", "one column 'text'"),
         ("text,text\na,b\n", "one column 'text'"),
         ("id,text\n1,a\n2,b, c\n", "line 3: the row has 3 fields and the header 2"),
         ('id,text\n1,"cut sho', "line 2: unexpected end"),

@@ -8,6 +8,7 @@ import zlib
 
 import jax
 import numpy as np
+import pillow_heif
 import pytest
 from PIL import Image, ImageOps
 
@@ -31,8 +32,8 @@ def save_npz(folder, **arrays):
     return folder / "set.npz"
 
 
-def save_classes(root, names=("cat", "dog")):
-    for index, image in enumerate(IMAGES):
+def save_classes(root, names=("cat", "dog"), images=IMAGES):
+    for index, image in enumerate(images):
         folder = root / names[index % len(names)]
         folder.mkdir(parents=True, exist_ok=True)
         Image.fromarray(image).save(folder / f"{index:02}.png")
@@ -61,7 +62,7 @@ def test_fashion_mnist_comes_from_debian_and_matches_the_checksums():
             assert hashlib.file_digest(file, "sha256").hexdigest() == checksum
 
 
-def test_class_folders_are_read_among_clutter(tmp_path, capsys):
+def test_class_folders_are_read_among_clutter(tmp_path):
     root = save_classes(tmp_path / "mes photos", ("cafe\u0301", "train"))
     (root / "train" / "01.png").rename(root / "train" / "01.PNG")
     for name in [".DS_Store", "train/Thumbs.db", "train/._01.png", "train/notes.txt"]:
@@ -72,7 +73,7 @@ def test_class_folders_are_read_among_clutter(tmp_path, capsys):
     np.testing.assert_array_equal(everything(data.train), [*IMAGES[::2], *IMAGES[1::2]])
     np.testing.assert_allclose(data.mean, IMAGES.mean((0, 1, 2)) / 255, atol=1e-4)
     np.testing.assert_allclose(data.std, IMAGES.std((0, 1, 2)) / 255, atol=1e-4)
-    assert "Skipping 1 file" in capsys.readouterr().err
+    assert "notes.txt (no image of a class)" in data.summary()[2]
 
 
 def test_files_are_decoded_only_when_asked_for(tmp_path, monkeypatch):
@@ -87,7 +88,7 @@ def test_files_are_decoded_only_when_asked_for(tmp_path, monkeypatch):
 
 def test_held_out_classes_are_matched_by_name(tmp_path):
     save_classes(tmp_path / "train")
-    save_classes(tmp_path / "val", ["dog"])
+    save_classes(tmp_path / "val", ["dog"], ~IMAGES)
     data = load_images(tmp_path)
     assert (data.class_names, set(data.val.labels)) == (("cat", "dog"), {1})
     assert set(load_images(tmp_path, class_names=["dog", "cat"]).val.labels) == {0}
@@ -104,11 +105,15 @@ def test_held_out_classes_are_matched_by_name(tmp_path):
         ("TrainSet", "Validation"),
         ("train2017", "val2017"),
         (".", "val"),
+        (".", "holdout"),
+        ("train", "dev"),
+        ("train", "train/val"),
+        ("train_images", "test_pictures"),
     ],
 )
 def test_splits_are_not_taken_for_classes(tmp_path, train, val):
     save_classes(tmp_path / train)
-    save_classes(tmp_path / val, ["dog"])
+    save_classes(tmp_path / val, ["dog"], ~IMAGES)
     data = load_images(tmp_path)
     assert (data.class_names, len(data.train)) == (("cat", "dog"), 20)
     assert data.val.labels.tolist() == [1] * 20
@@ -119,8 +124,11 @@ def test_splits_are_not_taken_for_classes(tmp_path, train, val):
     [
         ["train", "test"],
         ["cat/train", "cat/test", "dog/train", "dog/test"],
-        ["train_images/cat", "train_images/dog", "test_pictures/cat"],
         ["val/cat", "val/dog", "test/cat"],
+        ["cat", "dog", "test"],
+        ["cat", "dog/holdout"],
+        ["train/cat", "train/dog", "more/cat"],
+        ["train/cat/test", "train/dog"],
     ],
 )
 def test_splits_that_cannot_be_sorted_out_are_refused(tmp_path, folders):
@@ -129,7 +137,13 @@ def test_splits_that_cannot_be_sorted_out_are_refused(tmp_path, folders):
 
 
 @pytest.mark.parametrize(
-    "folders", [["invalid/a", "valid/a"], ["car/red", "freight_train/red"], ["control", "test"]]
+    "folders",
+    [
+        ["invalid/a", "valid/a"],
+        ["car/red", "freight_train/red"],
+        ["control", "test"],
+        ["cat", "dog", "test_tube"],
+    ],
 )
 def test_classes_that_only_sound_like_splits_stay_classes(tmp_path, folders):
     data = load_images(save_classes(tmp_path, folders))
@@ -143,19 +157,19 @@ def test_runs_and_held_out_images_inside_the_data_are_no_classes(tmp_path):
     save_classes(tmp_path / "runs/vit", ["plots"])
     assert load_images(tmp_path, ignore=[tmp_path / "runs/vit"]).fingerprint == before
     shutil.rmtree(tmp_path / "runs")
-    data = load_images(tmp_path, val_data=save_classes(tmp_path / "later"))
+    data = load_images(tmp_path, val_data=save_classes(tmp_path / "later", images=~IMAGES))
     assert (data.class_names, len(data.train), len(data.val)) == (("cat", "dog"), 20, 20)
 
 
 def test_the_summary_names_sources_and_classes(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for split in ("train", "val", "test"):
-        save_classes(tmp_path / "pets" / split, ["cat", "d\x1b[2Jog"])
+    for number, split in enumerate(("train", "val", "test")):
+        save_classes(tmp_path / "pets" / split, ["cat", "d\x1b[2Jog"], IMAGES ^ number)
     assert load_images("pets").summary() == [
         "20 images to train on and 20 held out, in 2 classes.",
         "  pets/train: 20 to train on",
         "  pets/val: 20 held out",
-        "  Left out of the data: pets/test (outside train).",
+        "  Left out of the data: pets/test (a held-out split).",
         "  Classes, with their training images: cat (10), d\\x1b[2Jog (10)",
     ]
 
@@ -310,6 +324,32 @@ def test_a_broken_image_is_named_before_training(tmp_path, monkeypatch, content,
         load_images(tmp_path)
 
 
+def test_heic_and_pictures_with_no_suffix_are_read(tmp_path):
+    photo = pillow_heif.from_pillow(Image.fromarray(PICTURE).convert("RGB"))
+    photo.save(save_classes(tmp_path) / "dog/z.HEIC", quality=-1)
+    Image.fromarray(PICTURE.T).save(tmp_path / "dog/zz", "PNG")
+    (tmp_path / "dog/z.mov").write_bytes(b"\0\0\0\x14ftypqt  ")
+    (tmp_path / "dog/z.dng").write_bytes(b"II*\0")  # The same photo, as a raw file.
+    images = everything(load_images(tmp_path, val_fraction=0, image_size=32, channels=1).train)
+    assert len(images) == 22
+    np.testing.assert_allclose(images[-2:, ..., 0], np.array([PICTURE, PICTURE.T], int), atol=2)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("dog/a.CR2", b"II*\0", "Convert"),
+        ("dog/a.svg", b"<svg/>", "Convert"),
+        ("a.png", encoded("PNG"), "no label"),
+    ],
+    ids=["raw", "svg", "loose"],
+)
+def test_a_picture_that_would_go_unused_is_refused(tmp_path, name, content, message):
+    (save_classes(tmp_path) / name).write_bytes(content)
+    with pytest.raises(UserError, match=rf"{name}.*{message}"):
+        load_images(tmp_path)
+
+
 def test_a_wrong_layout_is_explained(tmp_path):
     with pytest.raises(UserError, match="no class folders"):
         load_images(save_classes(tmp_path / "one", ["cat"]) / "cat")
@@ -372,6 +412,9 @@ def test_npz_brings_its_test_split_and_is_resized(tmp_path, monkeypatch, ahead):
         ({"x": IMAGES / 255 / 255, "y": LABELS}, "not from black to white"),
         ({"x": IMAGES.astype(np.uint16) * 4, "y": LABELS}, "0 to 1020"),
         ({"x": IMAGES * np.nan, "y": LABELS}, "nan"),
+        ({"x": IMAGES, "y": LABELS, "class_names": ["crane", "crane"]}, "'crane' more than once"),
+        ({"x": IMAGES, "y": np.array([b"\xe8", b"\xe9"])[LABELS]}, "not UTF-8"),
+        ({"x_test": IMAGES, "y_test": LABELS}, "no other to train on"),
         ({"x": IMAGES[..., :2], "y": LABELS}, "shape"),
     ],
 )

@@ -42,6 +42,17 @@ def documents(path, **options):
         (["StoriesV2-train.txt"], ["StoriesV2-valid.txt"], []),
         (["news.train"], ["news.dev"], ["news.test"]),
         (["training_set/a.txt"], ["TestSet/a.txt"], []),
+        (
+            ["train-00000-of-00001-0a1b2c3d4e5f6a7b.jsonl"],
+            ["test-0-of-1-f7dfac4afe5b93f4.jsonl"],
+            [],
+        ),
+        (["corpus.txt"], ["test.txt"], []),
+        (["a.jsonl"], ["dev.jsonl", "held-out.jsonl", "holdout.jsonl"], ["en/test/b.jsonl"]),
+        (["chats.jsonl"], ["chats_val.jsonl"], []),
+        (["train.jsonl"], ["validation_matched.jsonl"], []),
+        (["train/a.txt"], ["train/val.txt"], []),
+        (["a.py"], ["val/b.py"], []),
     ],
 )
 def test_splits_inside_the_folder_are_not_trained_on(train, held_out, left_out):
@@ -54,14 +65,32 @@ def test_splits_inside_the_folder_are_not_trained_on(train, held_out, left_out):
 @pytest.mark.parametrize(
     "names",
     [
-        ["the-night-train.txt", "the-test-of-time.txt", "val-kilmer.txt"],
-        ["test/test_model.py", "train.py", "val.py"],
-        ["README.md", "testing.md", "training.md", "validation.md"],
+        ["a.txt", "the-test-of-time.txt"],
+        ["a.txt", "gsm8k_test.jsonl"],
+        ["a.txt", "dev-blog/b.txt"],
+        ["a.py", "test/test_model.py"],
+        ["a.md", "testing.md"],
     ],
 )
-def test_names_that_only_sound_like_splits_are_trained_on_with_a_warning(names, capsys):
+def test_a_name_that_may_mean_held_out_is_refused_until_the_user_says_which(names):
+    with pytest.raises(UserError, match=rf"{names[1]} may mean held-out.*data/val.*data/train"):
+        load_text(folder(*names))
+    assert documents("data", val_data=f"data/{names[1]}") == ([names[0]], [names[1]])
+    assert len(load_text("data", val_fraction=1).val) > len("".join(names))
+    Path("data").rename("train")
+    assert documents("train") == (names, [])
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["contest.txt", "the-night-train.txt", "valuable.txt"],
+        ["test_model.py", "train.py", "unit-test/a.py", "val.py"],
+        ["README.md", "training.md", "unit-testing.md"],
+    ],
+)
+def test_names_that_only_sound_like_splits_are_trained_on(names):
     assert documents(folder(*names)) == (names, [])
-    assert "in spite of the name" in capsys.readouterr().err
 
 
 def test_given_held_out_data_replaces_the_folders_own():
@@ -76,8 +105,20 @@ def test_a_separate_held_out_folder_is_read_whole():
     assert held_out == ["later/a.txt", "later/val.txt"]
 
 
-def test_a_folder_of_only_held_out_files_is_read_whole():
-    assert documents(folder("val-0.txt", "val-1.txt")) == (["val-0.txt", "val-1.txt"], [])
+def test_held_out_files_alone_are_scored_and_trained_on_only_if_named():
+    names = ["val-0.txt", "val-1.txt"]
+    with pytest.raises(UserError, match="holds only held-out data"):
+        load_text(folder(*names))
+    scored = load_text("data", val_fraction=1)
+    assert scored.tokenizer.decode(scored.val).split() == names
+    assert documents("data/val-*") == (names, [])
+
+
+def test_held_out_data_that_is_the_training_data_is_refused():
+    folder(contents={"a.txt": "one text", "b.txt": "one text"})
+    for data, val_data in [("data", "data"), ("data/a.txt",) * 2, ("data/a.txt", "data/b.txt")]:
+        with pytest.raises(UserError, match="nothing is left to train on"):
+            load_text(data, val_data=val_data)
 
 
 def test_what_runs_write_is_not_data(monkeypatch):
@@ -103,32 +144,29 @@ def test_a_file_that_is_there_packed_and_unpacked_is_read_once():
     ]
 
 
-def test_a_folder_is_refused_if_much_of_its_text_cannot_be_read():
+def test_a_folder_is_refused_if_any_of_its_text_cannot_be_read():
     pdf = b"%PDF-1.4\n" + b"\xe2" * 100
-    path = folder(contents={"a.txt": "a" * 200, "a.pdf": pdf * 9, "b.pdf": pdf})
+    path = folder(contents={"a.txt": "a" * 200, "a.pdf": pdf * 9})
     assert documents(path)[0] == ["a" * 200]
-    assert "a.pdf, data/b.pdf (a PDF)" in load_text(path).summary()[-1]
+    assert "a.pdf (a PDF)" in load_text(path).summary()[-1]
     with pytest.raises(UserError, match=r"b\.pdf is a PDF.*move it out"):
-        load_text(folder(contents={"b.pdf": pdf * 9}))
+        load_text(folder(contents={"b.pdf": pdf}))
     with pytest.raises(UserError, match=r"b\.parquet: it is damaged"):
         load_text(folder(contents={"b.pdf": pdf, "b.parquet": b"PAR1\x15"}))
 
 
-def test_the_summary_says_which_files_the_held_out_tenth_takes():
-    assert load_text(folder(contents={"a.txt": "a" * 93, "b.txt": "b" * 5})).summary() == [
-        "90 tokens to train on and 10 held out, from a vocabulary of 3.",
-        "  data/a.txt: 90 to train on, and the last 5 held out",
-        "  data/b.txt: 5 held out",
-        "  The end of the data is held out, so nothing of data/b.txt is trained on. "
-        "To choose what is held out, put it in a folder named val.",
+def test_the_summary_says_what_each_file_gives():
+    assert load_text(folder(contents={"a.txt": "a" * 90, "b.txt": "b" * 10})).summary() == [
+        "92 tokens to train on and 10 held out, from a vocabulary of 3.",
+        "  data/a.txt: 83 to train on, and 9 held out",
+        "  data/b.txt: 9 to train on, and 1 held out",
     ]
 
 
 def test_many_files_share_a_line_of_the_summary():
-    path = folder(contents={f"{index:02}.txt": "a" * 8 for index in range(30)})
-    assert (
-        load_text(path).summary()[1] == "  data/00.txt to data/25.txt (26 files): 260 to train on"
-    )
+    path = folder(contents={f"{index:02}.txt": f"{index:010}" for index in range(30)})
+    line = "  data/00.txt to data/29.txt (30 files): 328 to train on, and 30 held out"
+    assert load_text(path).summary()[1] == line
 
 
 def test_names_carry_no_escapes_to_the_terminal(capsys):

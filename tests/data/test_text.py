@@ -72,13 +72,14 @@ def test_the_dtype_widens_with_the_vocabulary(poem, size, dtype):
 @pytest.mark.parametrize("name", ["one-line.txt", "lines.jsonl"])
 def test_memory_does_not_grow_with_the_text(tmp_path, monkeypatch, name):
     monkeypatch.setattr(files, "_SMALL", 0)
-    record = '{"text": "' + "word " * 2000 + '"}' + "\n" * name.endswith(".jsonl")
+    words = "word " * 2000
+    record = f'{{"text": "{words}"}}\n' if name.endswith(".jsonl") else words
 
     def peak(records):
         (tmp_path / name).write_text(record * records)
         tracemalloc.start()
         try:
-            load_text(tmp_path / name)
+            load_text(tmp_path / name, val_fraction=0)
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
@@ -219,7 +220,7 @@ def overwrite(path, content):
 
 def as_version_0_1_0_wrote_it(entry):
     manifest = json.loads((entry / "manifest.json").read_text())
-    del manifest["info_digest"], manifest["info"]["counts"]
+    del manifest["info_digest"], manifest["info"]["counts"], manifest["info"]["starts"]
     (entry / "manifest.json").write_text(json.dumps(manifest))
 
 
@@ -251,13 +252,13 @@ def test_the_cached_default_text_is_checked_too():
 def test_a_cache_entry_of_version_0_1_0_opens(poem, monkeypatch):
     poem.with_name("prose.txt").write_text("jihgfedcba")
     poem.with_name("picture.png").write_bytes(b"\x89PNG\0")
-    first = load_text(poem.parent)
+    first = load_text(poem.parent, version=1)
     entry = Path(first.train.filename).parent
     as_version_0_1_0_wrote_it(entry)
     assert json.loads((entry / "manifest.json").read_text())["state"].startswith("ddbb45964e2b603a")
     monkeypatch.setattr(corpus.Corpus, "open", lambda *_: pytest.fail("read again"))
-    again = load_text(poem.parent)
+    again = load_text(poem.parent, version=1)
     assert again.fingerprint == first.fingerprint
     # As computed by version 0.1.0, whose runs store it.
     assert again.fingerprint.startswith("1c08cec4ff6a32dc")
-    assert "(2 files): 100 to train on, and the last 12 held out" in again.summary()[1]
+    assert "(2 files): 100 to train on, and 12 held out" in again.summary()[1]

@@ -1,0 +1,122 @@
+"""The migration of runs whose data was chosen and split by earlier rules.
+
+A run stores the version of the rules, and resumes under them: other rules would give it other
+batches, and would score it on data that it has learned. This file has what the earlier rules did
+otherwise with names. They also looked for no copies, and held out the end of all files together.
+"""
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from nnx_fp8.data import files
+from nnx_fp8.data.messages import DataError
+from nnx_fp8.data.splits import Role
+
+T = TypeVar("T")
+
+CURRENT = 3
+
+TRAIN = ("train", "training")
+VALIDATION = ("val", "valid", "validation")
+HELD_OUT = (*VALIDATION, "test", "testing", "t10k")
+PICTURE_SUFFIXES = {
+    *(".avif", ".bmp", ".gif", ".jfif", ".jpe", ".jpeg", ".jpg"),
+    *(".pbm", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"),
+}
+_SPLIT_WORDS = {*TRAIN, *HELD_OUT, "dev", "eval", "holdout", "heldout"}
+_DATA_SUFFIXES = {".txt", ".text", ".raw", ".tokens", ".csv", ".tsv", ".parquet"}
+_DATA_SUFFIXES |= {".jsonl", ".ndjson", ".json"}
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[^\W\d_]+")
+
+
+def reopen(open: Callable[[int], T], origin: Mapping[str, Any], fingerprint: str | None) -> T:
+    """A run's Task, from `open(version)` and what its checkpoint says of its data.
+
+    Versions 1 and 2 were not stored, so the run's fingerprint tells them apart. If the data has
+    changed, so that neither fits, the caller finds another fingerprint and says so.
+    """
+    if "version" in origin:
+        if origin["version"] > CURRENT:
+            raise DataError("A newer nnx-fp8 chose this run's data. Upgrade to open it.")
+        return open(origin["version"])
+    tasks: list[Any] = []
+    errors = []
+    for version in (2, 1):
+        try:
+            tasks.append(open(version))
+        except DataError as error:
+            errors.append(error)
+        if tasks and fingerprint in (None, tasks[-1].fingerprint):
+            return tasks[-1]
+    if tasks:
+        return tasks[0]
+    raise errors[0]
+
+
+def notes(version: int) -> list[str]:
+    """A line for the summary."""
+    note = (
+        f"  The run keeps the split that it began with (version {version}), which may train on "
+        "held-out data. A new run would not."
+    )
+    return [note] if version < CURRENT else []
+
+
+def text_roles(version: int, routes: list[tuple[str, ...]]) -> Iterator[Role]:
+    """The role of each file. In version 1 there were no splits, and in 2 most needed a twin."""
+    folders = {route[:depth] for route in routes for depth in range(1, len(route))}
+    names = {place: _parse(place[-1]) for place in folders}
+    names |= {route: _parse_file(route[-1]) for route in routes if route}
+    trained = {(place[:-1], rest) for place, (word, rest) in names.items() if word in TRAIN}
+
+    def role_of(place: tuple[str, ...]) -> Role | None:
+        word, rest = names[place]
+        if version == 1 or word is None or word in TRAIN:
+            return None
+        if (place[:-1], rest) in trained:
+            return "test" if word.startswith("test") else "validation"
+        stands_alone = not rest or word in place[-1].lower().split(".")
+        return "validation" if len(place) == 1 and word in VALIDATION and stands_alone else None
+
+    for route in routes:
+        roles = (role_of(route[: depth + 1]) for depth in range(len(route)))
+        yield next(filter(None, roles), "train")
+
+
+def picture_folders(version: int, root: Path, ignore: Sequence[Path]) -> tuple[Path, Path | None]:
+    """The folder of the training classes, and that of the held-out ones if there is one."""
+
+    def inside(folder: Path) -> dict[str, Path]:
+        return {path.name.lower(): path for path in files.folders(folder, ignore)}
+
+    folders = inside(root)
+    nested = {name: path for name, path in folders.items() if inside(path)}
+    for name in sorted(nested, key=lambda name: name not in TRAIN):
+        if name in TRAIN or (version > 1 and _parse(nested[name].name)[0] in TRAIN):
+            twins = [t for word in HELD_OUT for t in (re.sub("training|train", word, name), word)]
+            if name in TRAIN or len(folders) == 1 or folders.keys() & twins:
+                return nested[name], next((nested[t] for t in twins if t in nested), None)
+    for word in HELD_OUT if version > 1 else ():
+        if word in nested and inside(nested[word]).keys() <= folders.keys():
+            return root, nested[word]
+    return root, None
+
+
+def _parse(name: str) -> tuple[str | None, tuple[str, ...]]:
+    """The last split word of a name, and its other words."""
+    words = [word.lower().removesuffix("set") for word in _WORD.findall(name)]
+    words = [word for word in words if word not in ("", "data", "split", "of")]
+    for index in reversed(range(len(words))):
+        if words[index] in _SPLIT_WORDS:
+            return words[index], (*words[:index], *words[index + 1 :])
+    return None, ()
+
+
+def _parse_file(name: str) -> tuple[str | None, tuple[str, ...]]:
+    path = files.unpacked_path(Path(name))
+    if _parse(path.suffix)[0]:
+        return _parse(path.name)
+    is_data = not path.suffix or _DATA_SUFFIXES & {suffix.lower() for suffix in path.suffixes}
+    return _parse(path.stem) if is_data else (None, ())
