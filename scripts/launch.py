@@ -4,7 +4,7 @@ import dataclasses
 import math
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,6 +14,7 @@ from jax.sharding import Mesh
 
 from nnx_fp8 import hardware
 from nnx_fp8.conversion import convert, matmul_layers
+from nnx_fp8.data import versions
 from nnx_fp8.data.tasks import Task
 from nnx_fp8.diagnostics import offline
 from nnx_fp8.diagnostics.compiled.gpus import GPUS_IN_A_MACHINE
@@ -35,16 +36,12 @@ from nnx_fp8.training.processes import say
 from nnx_fp8.training.run import Settings, StoredRun
 
 Config = TypeVar("Config", bound=TransformerConfig)
+AnyTask = TypeVar("AnyTask", bound=Task)
 
 # These decide the result, so a resumed run must have them as they were.
 _FIXED = (
     *("seed", "batch_size", "recipe", "exclude", "init_from", "init_optimizer", "microbatches"),
     *("lora_rank", "lora_alpha", "compress_base"),
-)
-_READ_OTHERWISE = (
-    "If the data has not changed, the cause is that version 0.1.0 read it otherwise: it trained on "
-    "held-out splits inside --data, for example, and on a table's header. The lines above say what "
-    "is read now. Only that version can continue on the data as it read it."
 )
 
 
@@ -92,6 +89,14 @@ def open_init_from(flags: Flags, kind: type[TransformerConfig]) -> Source | None
         found = type(source.config).__name__.removesuffix("Config")
         raise UserError(f"--init-from {name} is a {found}. Use train_{found.lower()}.py.")
     return source
+
+
+def open_data(flags: Flags, open: Callable[[int], AnyTask]) -> AnyTask:
+    """Calls `open` with the version of the data's rules: today's, or those of a run under way."""
+    stored = _stored_run(flags)
+    if stored is None or not isinstance(stored.origin, dict):
+        return open(versions.CURRENT)
+    return versions.reopen(open, stored.origin, stored.state["settings"].get("data"))
 
 
 def batches(flags: Flags, task: Task, mesh: Mesh | None) -> tuple[Dataset, Dataset]:
@@ -266,9 +271,6 @@ def _refuse_changes(flags: Flags, settings: Settings) -> None:
         source = flags.build(RunOptions).init_from
         if source and Path(source).expanduser().resolve() == stored.path.resolve():
             advice = "--init-from names this run itself. To resume, drop it, or choose a new --out."
-        data = stored.state["settings"].get("data")
-        if stored.is_from_first_release and settings.values.get("data", data) != data:
-            advice += f"\n{_READ_OTHERWISE}"
         stored.refuse_changes(settings, advice)
 
 

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from nnx_fp8.data.tasks import LanguageTask, Task, TextOptions, open_language_task
+from nnx_fp8.data.tasks import LONGEST_FITTED, LanguageTask, Task, TextOptions, open_language_task
 from nnx_fp8.errors import UserError
 from nnx_fp8.models.config import GPT_PRESETS, GPTConfig
 from nnx_fp8.scripts.command_line import run_training
@@ -71,13 +71,28 @@ def train_and_sample(job: "Job") -> None:
 def open_text(
     flags: Flags, architecture: GPTConfig, source: "Source | None"
 ) -> tuple[Task, GPTConfig]:
-    """The text, and the architecture with a vocabulary that fits it."""
-    task = open_language_task(
-        flags.build(TextOptions),
-        context=architecture.context,
-        tokenizer=source.tokenizer if source and "tokenizer" not in flags.given else None,
-        ignore=flags.outputs,
+    """The text, and the architecture with a vocabulary and a context that fit it."""
+    from nnx_fp8.scripts import launch
+
+    # A trained model has its longest context. A new one can be built with any.
+    longest = architecture.longest if source or architecture.max_context else LONGEST_FITTED
+    task = launch.open_data(
+        flags,
+        lambda version: open_language_task(
+            flags.build(TextOptions),
+            context=architecture.context,
+            longest=None if "context" in flags.given else min(longest, LONGEST_FITTED),
+            tokenizer=source.tokenizer if source and "tokenizer" not in flags.given else None,
+            ignore=flags.outputs,
+            version=version,
+        ),
     )
+    if task.context != architecture.context:
+        max_context = longest if source and longest > task.context else None
+        max_context = flags.given.get("max_context") or max_context
+        architecture = dataclasses.replace(
+            architecture, context=task.context, max_context=max_context
+        )
     if source and task.tokenizer.fingerprint != source.tokenizer.fingerprint:
         raise UserError("--tokenizer is not the one that --init-from learned. Drop --tokenizer.")
     ids = task.tokenizer.vocab_size

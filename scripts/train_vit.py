@@ -57,13 +57,19 @@ def open_images(
     flags: Flags, architecture: ViTConfig, source: "Source | None"
 ) -> tuple[ImageTask, ViTConfig]:
     """The images, and the architecture with their classes and channels."""
+    from nnx_fp8.scripts import launch
+
     learned = source.images if source else None
-    task = ImageTask(
-        flags.build(ImageOptions),
-        image_size=architecture.image_size,
-        channels=architecture.channels if source or "channels" in flags.given else None,
-        normalization=(learned.mean, learned.std) if learned else None,
-        ignore=flags.outputs,
+    task = launch.open_data(
+        flags,
+        lambda version: ImageTask(
+            flags.build(ImageOptions),
+            image_size=architecture.image_size,
+            channels=architecture.channels if source or "channels" in flags.given else None,
+            normalization=(learned.mean, learned.std) if learned else None,
+            ignore=flags.outputs,
+            version=version,
+        ),
     )
     classes = len(task.class_names)
     if flags.given.get("classes", classes) != classes:

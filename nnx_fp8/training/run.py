@@ -48,6 +48,8 @@ class StoredRun:
     step: int
     state: Mapping[str, Any]
     """What `Run.save` stored."""
+    origin: Any
+    """What the caller stored under "data" in its metadata, if anything."""
 
     @classmethod
     def find(cls, out: str | None) -> "StoredRun | None":
@@ -64,12 +66,7 @@ class StoredRun:
                 f"The checkpoints in {path} come from `save`, not from a training run. Train into "
                 "a new folder, from a model that has these weights."
             )
-        return cls(path, metadata["step"], metadata["training"])
-
-    @property
-    def is_from_first_release(self) -> bool:
-        """Whether version 0.1.0 stored it, whose readers took some data for what it is not."""
-        return "data_version" not in self.state
+        return cls(path, metadata["step"], metadata["training"], metadata.get("data"))
 
     def refuse_changes(self, settings: Settings, advice: str = _ADVICE) -> None:
         stored = _as_stored({**settings.defaults, **self.state["settings"]})

@@ -67,13 +67,13 @@ def holds_chats(options: TextOptions) -> bool:
 
     if options.data in (None, "tinyshakespeare"):
         return False
+    field = options.text_field or "text"
     try:
-        (root,) = text.locate(options.data, None, 0)
-        layout = Layout(options.encoding, options.text_field, ())
-        fields = corpus.first_fields(layout.corpora(root)[0].sources[0])
+        corpora = Layout(options.encoding, field, ()).corpora(text.locate(options.data, None, 1), 1)
+        fields = corpus.first_fields(corpora[0].sources[0])
     except (UserError, IndexError):
         return False
-    is_text = options.text_field in fields and not corpus.is_chat([options.text_field])
+    is_text = field in fields and not corpus.is_chat([field])
     return corpus.is_chat(fields) and not is_text
 
 

@@ -1,7 +1,10 @@
+import random
 import shutil
 
 import numpy as np
 import pytest
+import stored_data
+from chat_models import write_rows
 from PIL import Image
 from toy_training import (
     SMALL_GPT,
@@ -13,11 +16,13 @@ from toy_training import (
 )
 
 from nnx_fp8 import DelayedScaling
-from nnx_fp8.models import load_run
-from nnx_fp8.scripts import diagnose, eval_model, export, train_gpt, train_vit
-from nnx_fp8.training import read_metadata
+from nnx_fp8.models import load_run, open_source
+from nnx_fp8.models.evaluation import held_out_batches
+from nnx_fp8.scripts import diagnose, eval_model, export, launch, train_gpt, train_vit
+from nnx_fp8.training import read_metadata, storage
 
-TEXT = "the quick brown fox jumps over the lazy dog\n" * 50
+WORDS = ["the", "quick", "brown", "fox", "jumps", "over", "the", "lazy", "dog"]
+TEXT = "".join(" ".join(random.Random(seed).sample(WORDS, 9)) + "\n" for seed in range(50))
 SMALL_VIT = ["--layers=1", "--width=16", "--image-size=8", "--patch-size=4", "--batch-size=8"]
 
 
@@ -106,14 +111,44 @@ def test_any_other_change_is_refused_with_the_way_forward(moved, refusal, flag, 
 
 def test_changed_text_is_refused(moved, refusal):
     (moved / "text.txt").write_text(TEXT.replace("fox", "oxf", 1))
-    message = refusal(gpt, moved)
-    assert "data: was" in message and "0.1.0" not in message
+    assert "data: was" in refusal(gpt, moved)
 
 
-def test_a_run_of_the_first_release_is_told_that_its_data_may_be_read_otherwise(moved, refusal):
-    rewrite_metadata(moved / "run", lambda metadata: metadata["training"].pop("data_version"))
-    assert "0.1.0" not in refusal(gpt, moved, "--seed=1")
-    assert "0.1.0 read it otherwise" in refusal(gpt, moved, "--val-fraction=0.2")
+@pytest.mark.slow
+def test_a_released_run_resumes_and_is_scored_on_its_own_split(tmp_path, monkeypatch, capsys):
+    stored_data.write(tmp_path)
+    flags = ["--data", tmp_path / "splits", "--recipe=none"]  # A new run would refuse these files.
+    with monkeypatch.context() as patch:
+        patch.setattr(launch, "open_data", lambda _, open: open(2))
+        gpt(tmp_path, *flags, "--checkpoint-every=2")
+    whole = records(tmp_path / "run")
+    shutil.rmtree(storage.folder_of(tmp_path / "run", 4))
+    rewrite_metadata(tmp_path / "run", lambda metadata: metadata["data"].pop("version"))
+    source = open_source(str(tmp_path / "run"))
+    assert sum(b["mask"].sum() for b in held_out_batches(source, None, batch_size=64)) == 1468 - 1
+    capsys.readouterr()
+    gpt(tmp_path, *flags)
+    assert "keeps the split that it began with" in capsys.readouterr().out
+    assert records(tmp_path / "run") == whole
+
+
+@pytest.mark.slow
+def test_the_default_context_grows_for_chats_and_is_the_same_on_a_resume(tmp_path, refusal):
+    rows = [{"prompt": f"{i}?", "completion": "a" * 15 * i} for i in range(1, 11)]
+    flags = ["--data", write_rows(tmp_path / "a.jsonl", rows), "--tokenizer=byte", "--recipe=none"]
+    flags += ["--layers=1", "--width=16", "--batch-size=1", "--steps=1", "--sample-tokens=0"]
+    flags = [*map(str, flags), "--out", str(tmp_path / "run")]
+    for _ in ("new", "resumed"):
+        train_gpt.main(flags)
+    source = open_source(str(tmp_path / "run"))
+    assert source.config.context == 256
+    assert held_out_batches(source, None, batch_size=1)[0]["mask"].sum() == 150
+
+    write_rows(tmp_path / "a.jsonl", [*rows, {"prompt": "?", "completion": "a" * 300}])
+    tuning = [*flags[:2], "--init-from", str(tmp_path / "run"), "--out", str(tmp_path / "new")]
+    assert "the longest needs 300. Shorten them, or set --context" in refusal(
+        train_gpt.main, tuning
+    )
 
 
 @pytest.mark.slow
