@@ -173,6 +173,8 @@ def walk(path: Path, ignore: Sequence[Path] = (), _parents: tuple[Path, ...] = (
         found = (file for match in matches(path) if is_data(match) for file in walk(match, ignore))
         return list(dict.fromkeys(found))
     if not path.is_dir():
+        if path.is_fifo():  # Opening it would wait for ever.
+            raise DataError(f"{path} is a pipe. Save its content to a file, or move it away.")
         return [path]
     if (real := path.resolve()) in _parents:
         return []

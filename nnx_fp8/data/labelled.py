@@ -149,7 +149,8 @@ def _from_arrays(
         raise DataError(f"{name} has {len(images):,} images, but labels of shape {labels.shape}.")
     digest = cache.digest(images.shape, hashlib.sha256(images.data).hexdigest())
     side, grey = min(images.shape[1:3]), images.shape[3] == 1
-    labels, keys = _one_label_each(labels, name), np.fromiter(map(pixels.key_of, images), np.uint64)
+    labels = _one_label_each(labels, name)
+    keys = np.array([pixels.key_of([image]) for image in images], np.uint64)
     return Labelled(str(name), images, labels, side, grey, digest, keys, class_names)
 
 

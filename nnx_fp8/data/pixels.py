@@ -5,7 +5,7 @@ import hashlib
 import mimetypes
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -70,11 +70,22 @@ def pictures_among(paths: Sequence[Path]) -> list[Path]:
     return [path for path in paths if path in found]
 
 
-def key_of(pixels: np.ndarray) -> int:
-    """A 64-bit hash that a picture has in any file or array that holds exactly its pixels."""
-    digest = hashlib.sha256(repr(pixels.shape[:2]).encode())
-    digest.update(np.ascontiguousarray(pixels).data)
-    return int.from_bytes(digest.digest()[:8])
+def key_of(strips: Iterable[np.ndarray]) -> int:
+    """A 64-bit hash that a picture has in any file or array that holds exactly its pixels.
+
+    It takes the rows in strips of any height, so that a large picture need not be copied whole.
+    """
+    digest, width = hashlib.sha256(), 0
+    for strip in strips:
+        digest.update(np.ascontiguousarray(strip).data)
+        width = strip.shape[1]
+    return int.from_bytes(digest.digest()[:8]) ^ width
+
+
+def _strips(image: "Image") -> Iterator[np.ndarray]:
+    for top in range(0, image.height, 512):
+        strip = image.crop((0, top, image.width, min(top + 512, image.height)))
+        yield np.asarray(strip.convert() if strip.mode == "P" else strip)
 
 
 def inspect(path: Path) -> Facts:
@@ -88,7 +99,7 @@ def inspect(path: Path) -> Facts:
         image.draft(None, (64, 64))  # A JPEG decodes much faster at a reduced scale.
         image.load()
         faint = deep and bool(_deep_to_uint8(image).max() < _FAINT)
-        key = key_of(np.asarray(image.convert("RGB") if image.mode == "P" else image))
+        key = key_of(_strips(image))
     return Facts(short_side, grey, digest, key, faint)
 
 

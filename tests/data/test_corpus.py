@@ -136,6 +136,8 @@ def test_bad_arguments_name_their_keywords(tmp_path):
     ]:
         with pytest.raises(UserError, match=f"^{keyword}"):
             load_text(**options)
+    with pytest.raises(UserError, match="pipe is a pipe"):
+        load_text(tmp_path)
 
 
 def test_a_folder_is_read_in_name_order_without_its_clutter(tmp_path, capsys):

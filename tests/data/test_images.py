@@ -332,6 +332,7 @@ def test_heic_and_pictures_with_no_suffix_are_read(tmp_path):
     (tmp_path / "dog/z.dng").write_bytes(b"II*\0")  # The same photo, as a raw file.
     images = everything(load_images(tmp_path, val_fraction=0, image_size=32, channels=1).train)
     assert len(images) == 22
+    assert pixels.inspect(tmp_path / "dog/zz").key == pixels.key_of([PICTURE.T[..., None]])
     np.testing.assert_allclose(images[-2:, ..., 0], np.array([PICTURE, PICTURE.T], int), atol=2)
 
 
