@@ -64,7 +64,7 @@ def benchmark(
         peers: Include Flax, and Qwix and PyTorch where they are installed.
         seconds: How long to time each workload.
         minutes: Start no further workload after this long.
-        out: A folder for results.json and ratios.png.
+        out: A folder for results.json and ratios.png. Those that it holds move to its earlier/.
         kernels: Also measure each recipe with nnx-fp8's Hopper kernels, and on a GPU each alone.
         paths: With --target, which of XLA's two kinds of matmul to compile for.
         heaviest: With --target, how many of the step's kernels to list for each contender.
@@ -129,8 +129,9 @@ def benchmark(
                 job_names=jobs,
             ):
                 print("", report.table(table), sep="\n", flush=True)
+                is_first = not rows
                 rows += [{"suite": suite, **row} for row in table]
-                _write(out, title, rows)
+                _write(out, title, rows, is_first)
                 if time.monotonic() > deadline:
                     break
         if suite == "linear" and (target or device.platform != "cpu"):
@@ -171,11 +172,16 @@ def _parse_shape(text: str) -> tuple[int, int, int]:
     return sizes[0], sizes[1], sizes[2]
 
 
-def _write(out: Path, title: str, rows: list[dict[str, Any]]) -> None:
+def _write(out: Path, title: str, rows: list[dict[str, Any]], is_first: bool) -> None:
+    from nnx_fp8.training import earlier
+
     versions = {name: importlib.metadata.version(name) for name in ("jax", "flax")}
     results = {"format_version": 1, "title": title, "versions": versions, "rows": rows}
     try:
         out.mkdir(parents=True, exist_ok=True)
+        if is_first:
+            earlier.keep(out, ["results.json", "ratios.png"])
+            (out / "ratios.png").unlink(missing_ok=True)  # It is not the plot of these results.
         (out / "results.json").write_text(json.dumps(results, indent=1))
     except OSError as error:
         raise UserError(f"Cannot write to {out}: {error.strerror}. Choose another --out.") from None

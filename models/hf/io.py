@@ -44,7 +44,7 @@ def fetch(name: str, *patterns: str) -> Path:
 def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise UserError(f"Cannot read {path}: {error}") from error
     if not isinstance(content, dict):
         raise UserError(f"Cannot read {path}: it holds no JSON object.")
@@ -56,8 +56,10 @@ def open_tensors(folder: Path) -> dict[str, np.ndarray]:
     if (folder / WEIGHTS).is_file():
         paths = [folder / WEIGHTS]
     elif (folder / _INDEX).is_file():
-        shards = read_json(folder / _INDEX).get("weight_map", {}).values()
-        paths = sorted({folder / Path(shard).name for shard in shards})
+        shards = read_json(folder / _INDEX).get("weight_map")
+        if not isinstance(shards, dict):
+            raise UserError(f"{folder / _INDEX} has no weight_map. Copy or download it again.")
+        paths = sorted({folder / Path(str(shard)).name for shard in shards.values()})
     else:
         raise UserError(
             f"{folder} has no {WEIGHTS}. PyTorch's .bin files are pickles, and are never read: "
@@ -87,12 +89,17 @@ def _mapped(path: Path) -> dict[str, np.ndarray]:
 
 
 def write_folder(folder: Path, tensors: dict[str, np.ndarray], files: Mapping[str, Any]) -> None:
-    """Writes it whole or not at all. Each of `files` is a text, or a value to write as JSON."""
+    """Writes it whole or not at all. Each of `files` is a text, or a value to write as JSON.
+
+    An empty folder that exists is filled and not replaced. So it keeps its owner and its mode, and
+    may be a mount point or the working directory.
+    """
     safetensors, writer = require("safetensors", "hf"), require("safetensors.numpy", "hf")
     folder = folder.resolve()
+    home = folder if folder.exists() else folder.parent
     try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".export-", dir=folder.parent) as scratch:
+        home.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".export-", dir=home) as scratch:
             (partial := Path(scratch, "model")).mkdir()
             for name, content in files.items():
                 if not isinstance(content, str):
@@ -103,6 +110,11 @@ def write_folder(folder: Path, tensors: dict[str, np.ndarray], files: Mapping[st
             writer.save_file(tensors, partial / WEIGHTS, metadata={"format": "pt"})
             # safetensors makes its file private, which a server under another user cannot read.
             (partial / WEIGHTS).chmod((partial / "config.json").stat().st_mode)
-            partial.replace(folder)
+            if home != folder:
+                partial.rename(folder)
+                return
+            # No reader takes the folder for a model until config.json arrives.
+            for path in sorted(partial.iterdir(), key=lambda path: path.name == "config.json"):
+                path.rename(folder / path.name)
     except (OSError, safetensors.SafetensorError) as error:
         raise UserError(f"Cannot write {folder}: {error}") from error

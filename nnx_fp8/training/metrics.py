@@ -14,7 +14,7 @@ Record = dict[str, Any]
 
 
 class MetricsLog:
-    """Appends records after step `start`. Those beyond it, left by a crash, are removed first."""
+    """Appends records after step `start`. Any that the file has beyond it are removed first."""
 
     def __init__(self, run: Path, start: int, tensorboard: bool) -> None:
         self._path = run / FILE
@@ -46,6 +46,12 @@ class MetricsLog:
     def close(self) -> None:
         if self._board is not None:
             self._board.close()
+
+
+def goes_beyond(run: Path, step: int) -> bool:
+    """Whether a log that starts after `step` would remove anything from the run's file."""
+    path = run / FILE
+    return path.is_file() and _bytes_through(path, step) < path.stat().st_size
 
 
 def _bytes_through(path: Path, step: int) -> int:

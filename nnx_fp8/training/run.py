@@ -17,7 +17,7 @@ from flax import nnx
 from nnx_fp8.conversion import fp8_part, matmul_layers
 from nnx_fp8.errors import UserError
 from nnx_fp8.recipes import Recipe
-from nnx_fp8.training import checkpoints, positions, processes, storage
+from nnx_fp8.training import checkpoints, hyperparameters, positions, processes, storage
 from nnx_fp8.training.batches import Batches, Dataset
 from nnx_fp8.training.config import TrainConfig
 from nnx_fp8.training.metrics import Record
@@ -151,6 +151,7 @@ class Run:
     """False if the latest evaluation gave a loss that is not finite."""
     best_score: float | None = None
     spikes: SpikeDetector = dataclasses.field(default_factory=SpikeDetector)
+    _hyperparameters: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     _best_step: int | None = None
     _saved_step: int = 0
 
@@ -164,6 +165,9 @@ class Run:
         if self.folder is None:
             return True
         path = self.folder.path
+        self._hyperparameters = hyperparameters.as_json(
+            hyperparameters.constants_of(self.optimizer)
+        )
         checkpoint = processes.on_leader(lambda: self._choose_checkpoint(path))
         if checkpoint is not None:
             self._resume(path, Path(checkpoint))
@@ -198,8 +202,11 @@ class Run:
 
     def _resume(self, path: Path, checkpoint: Path) -> None:
         stored = StoredRun.read(path, checkpoint)
-        state = stored.state
+        state, given = stored.state, hyperparameters.constants_of(self.optimizer)
         checkpoints.load(checkpoint, self.model, self.optimizer)
+        if stored.step < self.last_step:
+            earlier = state.get("hyperparameters")
+            self._hyperparameters = hyperparameters.take_new(self.optimizer, given, earlier)
         self.batches.seek(state["data"], state.get("data_version", 1))
         self.step = self._saved_step = stored.step
         self.skipped, self.skipped_in_a_row = state["skipped"], state["skipped_in_a_row"]
@@ -239,6 +246,7 @@ class Run:
         state = {
             "settings": self.settings.values,
             "steps": self.config.steps,
+            "hyperparameters": self._hyperparameters,
             "data": self.batches.position(),
             "data_version": positions.VERSION,
             "score": score,

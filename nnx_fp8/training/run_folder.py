@@ -3,7 +3,7 @@
 import concurrent.futures
 import contextlib
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ import filelock
 from flax import nnx
 
 from nnx_fp8.errors import UserError
-from nnx_fp8.training import checkpoints, metrics, processes, storage
+from nnx_fp8.training import checkpoints, earlier, metrics, processes, storage
 from nnx_fp8.training.config import TrainConfig
 
 # Present once a run has claimed the folder, and with it the names of the files that it writes.
@@ -72,17 +72,26 @@ class RunFolder:
             )
 
     def begin(self, step: int) -> None:
-        """Clears away what a crash left beyond `step`, and opens the log."""
+        """Clears away what lies beyond `step`, and opens the log. Files that change are kept."""
 
         def prepare() -> None:
             with storage.writing(self.path):
                 storage.remove_unfinished(self.path)
+                earlier.keep(self.path, self._about_to_change(step))
                 for name, text in self._files.items():
                     storage.write_atomically(self.path / name, text)
             self._log = metrics.MetricsLog(self.path, step, self._config.tensorboard)
             self._cleanup.callback(self._log.close)
 
         processes.on_leader(prepare)
+
+    def _about_to_change(self, step: int) -> Iterator[str]:
+        if metrics.goes_beyond(self.path, step):
+            yield metrics.FILE
+        for name, text in self._files.items():
+            path = self.path / name
+            if path.is_file() and path.read_text("utf-8", errors="replace") != text:
+                yield name
 
     def log(self, record: metrics.Record) -> None:
         if self._log is not None:

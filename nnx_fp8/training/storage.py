@@ -185,11 +185,18 @@ def commit(folder: Path, metadata: str, base: Path | None = None) -> None:
 
 
 def prune(run: Path, keep: int, best: int | None) -> None:
-    """Deletes all but the newest `keep` checkpoints and that of the step `best`."""
+    """Deletes the run's own checkpoints, but for the newest `keep` and that of the step `best`."""
     for step in saved_steps(run)[:-keep]:
-        if step != best:
-            folder = folder_of(run, step)
+        folder = folder_of(run, step)
+        if step != best and not _is_saved_by_hand(folder):
             shutil.rmtree(folder.rename(unfinished(folder)))
+
+
+def _is_saved_by_hand(folder: Path) -> bool:
+    try:
+        return "training" not in json.loads((folder / METADATA).read_bytes())
+    except (OSError, ValueError):
+        return False
 
 
 def set_aside(folder: Path) -> Path:
@@ -207,6 +214,8 @@ def remove_unfinished(run: Path) -> None:
 def write_atomically(path: Path, text: str) -> None:
     temporary = path.with_name(f".{path.name}.partial")
     with temporary.open("w", encoding="utf-8") as file:
+        if path.exists():  # A file that the user made private stays so.
+            shutil.copymode(path, temporary)
         file.write(text)
         file.flush()
         os.fsync(file.fileno())

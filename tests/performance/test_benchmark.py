@@ -7,7 +7,7 @@ import pytest
 from flax import nnx
 
 from nnx_fp8.scripts import benchmark
-from nnx_fp8.scripts.benchmarking import measuring, peers, report, workloads
+from nnx_fp8.scripts.benchmarking import measuring, peers, report, suites, workloads
 
 WITHOUT_GRAIN = (
     "import sys; sys.modules['grain'] = None; from nnx_fp8.scripts import cli; cli.main()"
@@ -29,6 +29,18 @@ def test_a_race_gives_a_table_json_and_a_plot_without_grain(tmp_path):
     assert rows[0]["ratio"] == 1
     assert "tokens per s" in printed
     assert (tmp_path / "ratios.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_earlier_results_are_kept(tmp_path, monkeypatch):
+    (tmp_path / "ratios.png").write_text("old")
+    for name in "ab":
+        tables = [[{"contender": name}]] * 2
+        monkeypatch.setattr(suites, "run", lambda *_, tables=tables, **__: tables)
+        monkeypatch.setattr(report, "table", str)
+        benchmark.benchmark(suites=("eager",), out=tmp_path, reuse_memory=False)
+    assert [row["contender"] for row in rows_in(tmp_path / "earlier/2")] == ["a", "a"]
+    assert [row["contender"] for row in rows_in(tmp_path)] == ["b", "b"]
+    assert list(tmp_path.rglob("ratios.png")) == [tmp_path / "earlier/1/ratios.png"]
 
 
 def test_on_a_known_gpu_each_timing_has_its_modelled_time_beside_it(monkeypatch):

@@ -4,8 +4,10 @@ import json
 
 import grain
 import numpy as np
+import optax
 import pytest
-from toy_training import Line, Net, fit, records, rewrite_metadata
+from flax import nnx
+from toy_training import Line, Net, fit, records, rewrite_metadata, saved_arrays
 
 import nnx_fp8 as fp8
 from nnx_fp8.training import positions, read_metadata
@@ -78,3 +80,42 @@ def test_a_setting_of_nan_equals_itself(tmp_path):
     for steps in (1, 2):
         fit(Line(), tmp_path, steps=steps, settings={"fill": float("nan")})
     assert read_metadata(tmp_path)["step"] == 2
+
+
+def rates_of(run, rate, steps, halve_at=None):
+    """Trains with an injected rate, which a callback may halve. Returns the logged ones."""
+    model = Line()
+    chain = optax.chain(optax.clip(9), optax.inject_hyperparams(optax.sgd)(rate))
+    optimizer = nnx.Optimizer(model, chain, wrt=nnx.Param)
+
+    def halve(record):
+        if record["step"] == halve_at:
+            optimizer.opt_state[1].hyperparams["learning_rate"][...] /= 2
+
+    history = fit(model, run, chain=optimizer, steps=steps, callback=halve).history
+    return [record["learning_rate"] for record in history]
+
+
+def test_a_resume_takes_a_newly_injected_rate_and_keeps_one_that_a_callback_set(tmp_path, capsys):
+    assert rates_of(tmp_path, 0.25, 2, halve_at=1) == [0.25, 0.125]
+    assert rates_of(tmp_path, 0.25, 3) == [0.125]
+    assert rates_of(tmp_path, 0.0, 4) == [0.0]
+    assert "learning_rate was 0.125, and is now 0.0" in capsys.readouterr().out
+    np.testing.assert_array_equal(*(saved_arrays(tmp_path, n)["model/weight"] for n in (3, 4)))
+    assert rates_of(tmp_path, 0.25, 5) == [0.25]
+
+
+def test_a_run_that_did_not_store_its_injected_rate_refuses_another_once(tmp_path):
+    rates_of(tmp_path, 0.25, 1)
+    rewrite_metadata(tmp_path, lambda metadata: metadata["training"].pop("hyperparameters"))
+    with pytest.raises(
+        fp8.UserError, match=r"learning_rate is 0\.5, and the checkpoint's is 0\.25"
+    ):
+        rates_of(tmp_path, 0.5, 2)
+    assert rates_of(tmp_path, 0.25, 2) + rates_of(tmp_path, 0.5, 3) == [0.25, 0.5]
+
+
+def test_an_injected_schedule_goes_on_where_it_was(tmp_path):
+    rates_of(tmp_path, lambda count: 0.25**count, 2)
+    rewrite_metadata(tmp_path, lambda metadata: metadata["training"].pop("hyperparameters"))
+    assert rates_of(tmp_path, lambda count: 0.25**count, 3) == [0.0625]

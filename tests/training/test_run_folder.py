@@ -124,6 +124,34 @@ def test_what_a_crash_leaves_is_cleared_away(run, finished):
     assert not list(run.rglob("*.partial"))
 
 
+@pytest.mark.parametrize("deleted", [(6,), (2, 4, 6)])
+def test_a_log_whose_checkpoints_were_deleted_is_kept(run, finished, deleted):
+    for step in deleted:
+        shutil.rmtree(storage.folder_of(run, step))
+    fit(Line(), run, steps=5)
+    assert records(run) == records(finished)[:5]
+    assert (run / "earlier/1/metrics.jsonl").read_text() == (finished / "metrics.jsonl").read_text()
+
+
+def test_a_file_that_a_resume_rewrites_is_kept_and_stays_private(tmp_path):
+    fit(Line(), tmp_path, steps=1, files={"config.yaml": "ours"})
+    fit(Line(), tmp_path, steps=2, files={"config.yaml": "ours"})
+    assert not (tmp_path / "earlier").exists()
+    (tmp_path / "config.yaml").chmod(0o600)
+    for steps in (3, 4):
+        (tmp_path / "config.yaml").write_text(f"note {steps}")
+        fit(Line(), tmp_path, steps=steps, files={"config.yaml": "ours"})
+    paths = sorted(tmp_path.rglob("config.yaml"))
+    assert [path.read_text() for path in paths] == ["ours", "note 3", "note 4"]
+    assert {path.stat().st_mode & 0o777 for path in paths} == {0o600}
+
+
+def test_a_checkpoint_that_was_saved_by_hand_is_not_pruned(run):
+    save(run, Line(), step=1)
+    fit(Line(), run, steps=7, keep_checkpoints=1)
+    assert storage.saved_steps(run) == [1, 7]
+
+
 def test_a_second_run_is_refused_while_the_first_lives(tmp_path):
     def start_another(record):
         with pytest.raises(UserError, match="Another run is using"):
