@@ -13,6 +13,7 @@ from nnx_fp8.data.tokenizer import Tokenizer
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 MAX_CHARACTERS, MAX_MESSAGES = 1 << 22, 1000
+_MARGIN = 1024  # Characters before a place that could bear on the tokens after it.
 _READ = ("messages", "prompt", "completion", "tools")
 
 
@@ -66,15 +67,35 @@ def _masked(encode: Any, text: str, spans: list[Span]) -> tuple[np.ndarray, np.n
     """The text is tokenized whole. A token that lies across the start of a span is trained on."""
     corpus.check_characters(text, "the row")
     ids = encode(text)
-
-    def tokens_before(place: int) -> int:
-        return len(ids) if place == len(text) else common_length(ids, encode(text[:place]))
-
+    before = _tokens_before(encode, text, ids, sorted({place for span in spans for place in span}))
     trained = np.zeros(len(ids), bool)
     for start, end in spans:
-        trained[tokens_before(start) : tokens_before(end)] = True
+        trained[before[start] : before[end]] = True
     trained[:1] = False  # Nothing predicts the first token.
     return np.array(ids, np.int32), trained
+
+
+def _tokens_before(encode: Any, text: str, ids: list[int], places: list[int]) -> dict[int, int]:
+    """For each place in the text, how many of `ids` the text up to there gives by itself.
+
+    Tokenizing all of that for each turn would take time by the square of the chat's length. So it
+    starts a little before the last place that lay between two tokens.
+    """
+    counts, edge, at_edge = {len(text): len(ids)}, 0, 0
+    for place in (place for place in places if place < len(text)):
+        start = max(edge - _MARGIN, 0)
+        own, known, skipped = encode(text[start:place]), 0, 0
+        if start:
+            lead = encode(text[start:edge])
+            if own[: len(lead)] == lead:
+                known, skipped = at_edge, len(lead)
+            else:
+                own = encode(text[:place])
+        own = own[skipped:]
+        counts[place] = known + common_length(ids[known : known + len(own)], own)
+        if counts[place] == known + len(own):
+            edge, at_edge = place, counts[place]
+    return counts
 
 
 def _checked(row: dict[str, Any], field: str) -> list[Message]:

@@ -258,10 +258,10 @@ def _locate(name: files.PathLike) -> Path:
 def _settings(path: Path) -> dict[str, Any]:
     content = _text(path)
     try:
-        return {} if content is None else json.loads(content)
-    except json.JSONDecodeError as error:
+        return {} if content is None else dict(json.loads(content))
+    except (ValueError, TypeError, RecursionError) as error:
         raise DataError(
-            f"`tokenizer`: the {path.name} of {path.parent} is not JSON: {error}"
+            f"`tokenizer`: the {path.name} of {path.parent} is not JSON settings: {error}"
         ) from None
 
 

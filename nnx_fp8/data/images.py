@@ -299,7 +299,10 @@ def image_eval_batches(
 ) -> grain.MapDataset:
     """Every image once, in order. A float32 `"mask"` is 0 on the padding of the last batch."""
     if not len(source):
-        raise DataError("Too few images to hold any out. Raise `val_fraction`, or give `val_data`.")
+        raise DataError(
+            "Too few images to hold any out, with copies counted once. Raise `val_fraction`, or "
+            "give `val_data`."
+        )
     rows = order.shard_rows(batch_size, shard)
 
     def batch(k: int) -> order.Batch:

@@ -7,9 +7,9 @@ from typing import Any, Self
 import grain
 import numpy as np
 
-from nnx_fp8.data import cache, messages, order
+from nnx_fp8.data import cache, messages, order, versions
 from nnx_fp8.data.messages import DataError
-from nnx_fp8.data.text import TextData, load_text
+from nnx_fp8.data.text import TextData, apart_from, load_text
 from nnx_fp8.data.tokenizer import CharTokenizer
 from nnx_fp8.data.windows import Windows, text_batches, text_eval_batches
 
@@ -46,6 +46,10 @@ class Mix:
             texts = [load_text(name, **options) for name in names]
             if any(text.tokenizer.fingerprint != joint.fingerprint for text in texts):
                 raise DataError("The token files of `mix` were made with different alphabets.")
+        if texts[1:] and options.get("version", versions.CURRENT) == versions.CURRENT:
+            for index, name in enumerate(names):
+                with messages.about(name):
+                    texts[index] = apart_from(texts[index], texts[:index] + texts[index + 1 :])
         return cls(names, texts, counts)
 
     @property

@@ -112,7 +112,8 @@ class Examples:
     def _require_rows(self, kind: str) -> None:
         if not len(self):
             raise DataError(
-                f"The split leaves no {kind} examples. Give more rows, or change `val_fraction`."
+                f"The split leaves no {kind} examples. Give more rows that differ from each other, "
+                "or change `val_fraction`."
             )
         if not self.rows:
             raise DataError(

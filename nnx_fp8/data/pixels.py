@@ -96,7 +96,6 @@ def inspect(path: Path) -> Facts:
     with _opened(path) as image:
         short_side, deep = min(image.size), _is_deep(image)
         grey = deep or image.mode in ("1", "L", "LA")
-        image.draft(None, (64, 64))  # A JPEG decodes much faster at a reduced scale.
         image.load()
         faint = deep and bool(_deep_to_uint8(image).max() < _FAINT)
         key = key_of(_strips(image))

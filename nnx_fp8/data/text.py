@@ -43,6 +43,8 @@ class TextData:
     train_starts: np.ndarray | None = None
     """With `find_documents`, the index at which each document starts. `val_starts` likewise."""
     val_starts: np.ndarray | None = None
+    _splits: Sequence[Tokens] = ()
+    """The training text, and then each held-out one."""
 
     def summary(self) -> list[str]:
         """Lines for the user that say what was read, held out and left out, by source."""
@@ -104,20 +106,41 @@ def load_text(
         end = holding_out.end_of(splits[0], val_fraction)
         train, val = splits[0].without(end), splits[0].only(end)
     fingerprint = cache.digest([split.digest for split in splits], len(train), used.fingerprint)
+    unused: list[Tokens] = []
     if is_current:
         plain = train.digest, val.digest
         if len(splits) == 1:
             train, val = holding_out.split_text(splits[0], val_fraction)
         elif val_data is not None or val_fraction < 1:  # Otherwise it is only to be scored.
-            train = holding_out.without_copies(train, [val, *_unused(layout, used)])
+            unused = _unused(layout, used)
+            train = holding_out.without_copies(train, [val, *unused])
         if (train.digest, val.digest) != plain:
             fingerprint = cache.digest(train.digest, val.digest, used.fingerprint)
 
     details = shares.describe(train, val) + messages.left_out_lines(layout.left_out)
     if repeated := sum(map(len, splits)) - len(train) - len(val):
         details.append(f"Left out, so that no text is both trained on and held out: {repeated:,}.")
-    starts = (train.starts, val.starts) if find_documents else ()
-    return TextData(train.ids, val.ids, used, fingerprint, tuple(details), *starts)
+    starts = (train.starts, val.starts) if find_documents else (None, None)
+    return TextData(
+        train.ids, val.ids, used, fingerprint, tuple(details), *starts, [train, val, *unused]
+    )
+
+
+def apart_from(text: TextData, others: Sequence[TextData]) -> TextData:
+    """`text`, with nothing left to train on that one of the `others` holds out."""
+    whole, *held_out = text._splits
+    train = holding_out.without_copies(whole, [s for other in others for s in other._splits[1:]])
+    if len(train) == len(whole):
+        return text
+    cut = f"Cut from the above, since another corpus holds them out: {len(whole) - len(train):,}."
+    return dataclasses.replace(
+        text,
+        train=train.ids,
+        train_starts=None if text.train_starts is None else train.starts,
+        fingerprint=cache.digest(text.fingerprint, train.digest),
+        _details=(*text._details, cut),
+        _splits=[train, *held_out],
+    )
 
 
 def _refuse_text_beside_chats(corpus: Corpus) -> None:

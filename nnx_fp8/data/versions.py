@@ -17,6 +17,7 @@ from nnx_fp8.data.splits import Role
 T = TypeVar("T")
 
 CURRENT = 3
+"""The readers ask whether a version is this one. Before raising it, make each ask for 3 or more."""
 
 TRAIN = ("train", "training")
 VALIDATION = ("val", "valid", "validation")

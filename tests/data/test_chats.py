@@ -1,6 +1,9 @@
 """Chat rows: their ids, which of those are trained on, and how they are packed."""
 
 import itertools
+import random
+import re
+import zlib
 
 import numpy as np
 import pyarrow
@@ -9,7 +12,7 @@ import pytest
 from chat_models import CHAT, TEMPLATES, write_rows, write_tokenizer
 
 from nnx_fp8 import UserError
-from nnx_fp8.data import load_text, load_tokenizer
+from nnx_fp8.data import chat_rows, load_text, load_tokenizer
 from nnx_fp8.data.chat_rows import RowEncoder
 from nnx_fp8.data.tasks import ChatTask, TextOptions, open_language_task
 
@@ -35,6 +38,26 @@ def test_the_assistants_turns_are_trained_on_through_their_end(tmp_path, templat
     tokenizer = load_tokenizer(write_tokenizer(tmp_path, template))
     assert trained_texts(tokenizer, {"messages": CHAT}) == expected
     assert trained_texts(tokenizer, {"prompt": CHAT[:3], "completion": CHAT[3:]}) == expected[1:]
+
+
+def test_a_long_chat_is_masked_as_by_whole_prefixes_in_time_that_grows_with_its_length():
+    draw, read = random.Random(0), []
+
+    def encode(text):  # A token is a word with the space before it, and one opens the text.
+        read.append(len(text))
+        return [0, *(zlib.crc32(word.encode()) >> 2 for word in re.findall(r" ?\w+| ", text))]
+
+    text = "".join(draw.choices("ab ", k=60_000))
+    places = sorted(draw.sample(range(len(text)), 100))
+    ids, trained = chat_rows._masked(
+        encode, text, list(zip(places[::2], places[1::2], strict=True))
+    )
+    assert sum(read) < 10 * len(text)
+    expected = np.zeros(len(ids), bool)
+    for number, place in enumerate(places):
+        own = encode(text[:place])
+        expected[len(own) - (own[-1] != ids[len(own) - 1]) :] = number % 2 == 0
+    np.testing.assert_array_equal(trained, expected)
 
 
 def test_a_tool_call_and_a_string_completion_are_trained_on(tmp_path):

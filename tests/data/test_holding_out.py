@@ -205,6 +205,28 @@ def test_a_chapter_that_was_copied_out_is_cut_from_the_book(tmp_path, monkeypatc
     np.testing.assert_array_equal(batch["inputs"], whole["inputs"])
 
 
+@pytest.mark.parametrize("mask_documents", [False, True])
+def test_no_corpus_of_a_mix_trains_on_what_another_holds_out(tmp_path, mask_documents):
+    secret = noise(300, 0).upper()
+    save(tmp_path / "a", [noise(2700, 1) + secret], as_chats=False)
+    save(tmp_path / "b", [noise(500, 2), secret, noise(900, 3)], as_chats=False)
+    mix = [f"{tmp_path / 'a.txt'}=1", f"{tmp_path / 'b.jsonl'}=1"]
+    options = TextOptions(mix=mix, mask_documents=mask_documents)
+    for version, leaks in [(2, True), (3, False)]:
+        task = open_language_task(options, context=8, version=version)
+        seen = task.tokenizer.decode(task.batches(1000, seed=0)[0]["targets"])
+        assert any(map(str.isupper, seen)) == leaks
+
+
+def test_a_jpeg_that_was_saved_again_without_loss_is_a_copy(tmp_path):
+    for number, place in enumerate(["train/a/1.png", "train/b/1.png", "val/a/1.jpg"]):
+        (tmp_path / place).parent.mkdir(parents=True)
+        Image.fromarray(picture(number)).resize((256, 256)).save(tmp_path / place)
+    with Image.open(tmp_path / "val/a/1.jpg") as image:
+        image.save(tmp_path / "train/a/2.png")
+    assert len(load_images(tmp_path, image_size=4).train) == 2
+
+
 def test_token_files_lose_their_copies_too(tmp_path):
     ids = np.random.default_rng(0).integers(0, 5000, 2000, np.uint16)
     ids.tofile(tmp_path / "train.bin")
