@@ -23,7 +23,7 @@ from nnx_fp8.models import weights
 from nnx_fp8.models.card import CONFIGS, Card
 from nnx_fp8.models.config import ViTConfig
 from nnx_fp8.models.hf import configs, io, preprocessing
-from nnx_fp8.models.hf.checkpoint import Checkpoint
+from nnx_fp8.models.hf.checkpoint import Checkpoint, check_count
 from nnx_fp8.models.hf.families.vit import class_names as hf_class_names
 from nnx_fp8.models.hf.preprocessing import ImageInfo
 from nnx_fp8.models.hf.quantized import Fp8Format
@@ -106,6 +106,7 @@ class Source(abc.ABC):
         config = dataclasses.replace(self.config, **changes)
         if self.new_weights(config, None):
             raise UserError("A new head needs initial values: build the model, and use load_into.")
+        self.check_weights()
         card = self._card(config, recipe)
         if compressed and not card.compressed:
             card = dataclasses.replace(card, compressed=storage_casts(card, self))
@@ -152,6 +153,9 @@ class Source(abc.ABC):
     @abc.abstractmethod
     def weights(self, skip: Sequence[str] = ()) -> Weights:
         """At their full precision, with adapters merged. Those in `skip` need not exist."""
+
+    def check_weights(self, skip: Sequence[str] = ()) -> None:  # noqa: B027 (a run has checksums)
+        """Refuses weights that contradict `config`, before a model of that size is built."""
 
     def stored_casts(self) -> Mapping[str, Cast]:
         """How the kernels that are stored in FP8 are scaled, by their layers' unrolled paths."""
@@ -321,8 +325,12 @@ class HuggingFaceSource(Source):
         return load_tokenizer(self._own_tokenizer or self.name)
 
     def weights(self, skip: Sequence[str] = ()) -> Checkpoint:
-        table = TensorTable(self._family, self.config)
-        return Checkpoint(self._weights_folder, table, self._fp8, skip)
+        folder, config = self._weights_folder, self.config
+        check_count(folder, self._family, config)
+        return Checkpoint(folder, TensorTable(self._family, config), self._fp8, skip)
+
+    def check_weights(self, skip: Sequence[str] = ()) -> None:
+        self.weights(skip)
 
     def stored_casts(self) -> Mapping[str, Cast]:
         if self._fp8 is None:

@@ -189,9 +189,9 @@ class _Parser:
         if kind in (int, int | None) and re.fullmatch(r"\d+\.0", str(value)):
             value = value.removesuffix(".0")  # Some programs write every number as a float.
         is_switch = kind is bool
-        if isinstance(value, dict | list) or is_switch != isinstance(value, bool):
+        if isinstance(value, list) or is_switch != isinstance(value, bool):
             wanted = "true or false" if is_switch else f"one value, as after {flag(name)}"
-            raise UserError(f"In {path}, {key} must be {wanted}, not {value!r}.")
+            raise UserError(f"In {path}, {key} must be {wanted}, not {value!r:.80}.")
         if is_switch:
             return [flag(name if value else f"no_{name}")]
         return [f"{flag(name)}={value}"]

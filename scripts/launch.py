@@ -62,6 +62,26 @@ def find_mesh(flags: Flags) -> Mesh | None:
     return mesh
 
 
+def fit_warmup(flags: Flags) -> Flags:
+    """Gives the run a warm-up that ends before it does, or else the one that it began with.
+
+    A preset's that is too long becomes a tenth of the steps. One that was asked for is refused.
+    """
+    steps, stored = flags.build(TrainConfig).steps, _stored_run(flags)
+    if stored and "warmup_steps" in (settings := stored.state["settings"]):
+        flags = Flags(flags.given, flags.defaults | {"warmup_steps": settings["warmup_steps"]})
+    warmup = flags.build(OptimizerConfig).warmup_steps
+    if warmup < max(steps, 2) or (stored and not stored.step < steps < stored.state["steps"]):
+        return flags
+    if stored or "warmup_steps" in flags.given:
+        raise UserError(
+            f"A warm-up of {warmup} steps would not end before the run does, at step {steps}. "
+            "Lower --warmup-steps, or raise --steps. To run only the start of a longer schedule, "
+            "use --stop-at."
+        )
+    return Flags(flags.given, flags.defaults | {"warmup_steps": max(steps // 10, 1)})
+
+
 def architecture(flags: Flags, kind: type[Config], source: Source | None) -> Config:
     """The config of --preset or --init-from, under the flags.
 
@@ -108,12 +128,23 @@ def batches(flags: Flags, task: Task, mesh: Mesh | None) -> tuple[Dataset, Datas
     return training, task.held_out(microbatch_size, shard=shard)
 
 
-def check(flags: Flags, task: Task, architecture: TransformerConfig, mesh: Mesh | None) -> None:
-    """Says what was read. Refuses too little data, or a changed run, before a model is built."""
+def check(
+    flags: Flags,
+    task: Task,
+    architecture: TransformerConfig,
+    mesh: Mesh | None,
+    source: Source | None,
+) -> None:
+    """Says what was read. Refuses too little data, a changed run or weights that do not fit.
+
+    Call it before a model is built.
+    """
     batches(flags, task, mesh)
     for line in task.summary:
         say(line)
     _refuse_changes(flags, settings(flags, task, architecture))
+    if source and not flags.build(RunOptions).dry_run:
+        source.check_weights(source.new_weights(architecture, task.class_names))
 
 
 def settings(flags: Flags, task: Task, architecture: TransformerConfig) -> Settings:

@@ -4,7 +4,14 @@ import dataclasses
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from nnx_fp8.data.tasks import LONGEST_FITTED, LanguageTask, Task, TextOptions, open_language_task
+from nnx_fp8.data.tasks import (
+    LONGEST_FITTED,
+    ChatTask,
+    LanguageTask,
+    Task,
+    TextOptions,
+    open_language_task,
+)
 from nnx_fp8.errors import UserError
 from nnx_fp8.models.config import GPT_PRESETS, GPTConfig
 from nnx_fp8.scripts.command_line import run_training
@@ -27,12 +34,13 @@ def make_job(flags: Flags) -> "Job":
     from nnx_fp8.scripts.common.job import Job, create
     from nnx_fp8.training.optimizer import make_chain
 
+    flags = launch.fit_warmup(flags)
     options, mesh = flags.build(RunOptions), launch.find_mesh(flags)
     source = launch.open_init_from(flags, GPTConfig)
     architecture = launch.architecture(flags, GPTConfig, source)
     find_text = imagine_text if options.dry_run else open_text
     task, architecture = find_text(flags, architecture, source)
-    launch.check(flags, task, architecture, mesh)
+    launch.check(flags, task, architecture, mesh, source)
 
     def build() -> Any:
         model = GPT(architecture, flags.recipe(), rngs=nnx.Rngs(options.seed))
@@ -48,6 +56,7 @@ def make_job(flags: Flags) -> "Job":
         return model.loss(task.on_device(batch))
 
     derived = ["vocab_size", "tokenizer", "max_context"] if source else ["vocab_size"]
+    derived += ["context"] * isinstance(task, ChatTask)  # Read back, it would cut longer chats.
     return Job(flags, task, model, optimizer, loss, mesh, source, derived)
 
 
@@ -125,8 +134,13 @@ def imagine_text(
         else:
             ids = load_tokenizer(options.tokenizer).vocab_size
         architecture = dataclasses.replace(architecture, vocab_size=ids)
-    packed = options.mask_documents or holds_chats(options)
-    task = SyntheticText(options, architecture, packed=packed)
+    is_chat = holds_chats(options)
+    if is_chat and "context" not in flags.given:
+        summary.append(
+            f"This is for a context of {architecture.context:,}. A run takes what its longest chat "
+            "needs, if that is more: give that as --context."
+        )
+    task = SyntheticText(options, architecture, packed=options.mask_documents or is_chat)
     task.summary = summary
     return task, architecture
 

@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 
 from nnx_fp8.errors import UserError
+from nnx_fp8.models.config import TransformerConfig
 from nnx_fp8.models.fp8_weights import Fp8Weight
 from nnx_fp8.models.hf import io
+from nnx_fp8.models.hf.family import Family
 from nnx_fp8.models.hf.quantized import E4M3, Fp8Format
 from nnx_fp8.models.hf.tensors import TensorTable
 from nnx_fp8.recipes import WHOLE_AXIS, Cast
@@ -21,6 +23,18 @@ _UNUSED = re.compile(
     r".*\.attn\.(masked_)?bias|.*\.rotary_emb\.inv_freq|(vit\.)?pooler\..*"
     r"|.*\.(input_scale(_ub)?|activation_scale|k_scale|v_scale|kv_scale)"
 )
+
+
+def check_count(folder: Path, family: Family, config: TransformerConfig) -> None:
+    """Refuses more blocks or experts than there are tensors for. Even listing those takes long."""
+    count = len(family.respell(io.open_tensors(folder)))
+    sparse = config.layers - len(config.dense_layers)
+    if 4 * config.layers + sparse * config.experts > count:  # A block has at least four kernels.
+        experts = f" of {config.experts:,} experts" if config.experts else ""
+        raise UserError(
+            f"The folder {folder} does not fit its config.json. It has {count:,} tensors, which "
+            f"is too few for {config.layers:,} layers{experts}."
+        )
 
 
 class Checkpoint:

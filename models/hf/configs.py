@@ -3,6 +3,7 @@
 import functools
 import importlib
 import pkgutil
+import typing
 from collections.abc import Mapping
 from typing import Any
 
@@ -27,6 +28,9 @@ _NOT_REPEATED = {
     *("dtype", "torch_dtype", "quantization_config", "transformers_version", "_name_or_path"),
     *("rope_parameters", "num_labels"),
 }
+# Our field: the most that a config.json may ask for. Work on these starts before tensors are seen.
+_LIMITS = {"layers": 1000, "channels": 1000, "experts": 100_000, "classes": 1_000_000}
+_LARGEST_SIZE = 1_000_000_000
 
 
 @functools.cache
@@ -39,6 +43,15 @@ def all_families() -> dict[str, Family]:
 
 def from_hf(theirs: Mapping[str, Any]) -> TransformerConfig:
     """Our config for theirs. A field that would change the result, and that we lack, is refused."""
+    try:
+        return _from_hf(theirs)
+    except (TypeError, AttributeError, LookupError, ArithmeticError) as error:
+        raise UserError(
+            f"config.json has a field of the wrong kind ({error}). Copy or download it again."
+        ) from error
+
+
+def _from_hf(theirs: Mapping[str, Any]) -> TransformerConfig:
     if "text_config" in theirs and theirs.get("model_type") not in all_families():
         raise UserError(
             f"config.json has model_type={theirs.get('model_type')!r}, which reads more than text. "
@@ -53,9 +66,12 @@ def from_hf(theirs: Mapping[str, Any]) -> TransformerConfig:
     for field, value in family.unsupported.items():
         expect(theirs, field, value, value)
 
-    ours = dict(family.implied)
+    ours, kinds = dict(family.implied), typing.get_type_hints(family.config_class)
     for field, (our, default) in family.fields.items():
         ours[our] = _read_field(theirs, field, our, default)
+        if kinds[our] in (int, int | None) and ours[our] is not None:
+            _check_size(field, ours[our], _LIMITS.get(our, _LARGEST_SIZE))
+    _check_size("num_labels", theirs.get("num_labels") or 0, _LIMITS["classes"])
     if ours.get("head_dim") and ours["head_dim"] * ours["heads"] == ours["width"]:
         ours["head_dim"] = None
     config = family.config_class(**ours | family.read(theirs))
@@ -70,6 +86,8 @@ def to_hf(config: TransformerConfig, source: Mapping[str, Any] | None = None) ->
     ours. A model that none of them computes is refused.
     """
     source, wanted = source or {}, config.computation()
+    for field in _LIMITS.keys() & wanted.keys():  # Such a folder would not load again.
+        _check_size(field, wanted[field], _LIMITS[field])
     candidates = [f for f in all_families().values() if isinstance(config, f.config_class)]
     candidates.sort(key=lambda family: family.model_type != source.get("model_type"))
     misfits = {}
@@ -108,6 +126,11 @@ def _written(family: Family, config: TransformerConfig, source: Mapping[str, Any
             theirs[field] = next(name for name in spellings if _ACTIVATIONS.get(name) == ours[our])
     names = {"model_type": family.model_type, "architectures": [family.model_class]}
     return theirs | family.write(config) | names
+
+
+def _check_size(field: str, value: Any, limit: int) -> None:
+    if not (isinstance(value, int) and 0 <= value <= limit):
+        raise refusal(field, value, f"a whole number up to the limit of {limit:,}")
 
 
 def _read_field(theirs: Mapping[str, Any], field: str, our: str, default: Any) -> Any:

@@ -81,7 +81,8 @@ class OptimizerConfig:
     learning_rate: float = 6e-4
     """The peak learning rate."""
     warmup_steps: int = 100
-    """Steps over which the rate rises to its peak."""
+    """Steps over which the rate rises to its peak. They must be fewer than --steps: a default that
+    is not becomes a tenth of those."""
     decay: Literal["cosine", "linear", "constant", "wsd"] = "cosine"
     """How the rate then falls until the last step. wsd stays at the peak, and falls in a straight
     line over the last --decay-fraction of the steps."""

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import huggingface_hub
 import jax
@@ -151,6 +152,30 @@ def test_an_unsupported_config_field_is_named(tmp_path, config, field, value):
     (tmp_path / "config.json").write_text(json.dumps(configs.to_hf(config) | {field: value}))
     with pytest.raises(UserError, match=f"has {field}="):
         open_source(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("config", "fields", "message"),
+    [
+        (GPT2, {"n_layer": 10**6}, "n_layer=1000000.* limit of 1,000"),
+        (GPT2, {"n_layer": 1000}, "28 tensors, which is too few for 1,000 layers"),
+        (GPT2, {"n_layer": 2.5}, "n_layer=2.5.* whole number"),
+        (GPT2, {"n_embd": 2**24}, "has misshapen tensors"),
+        (GPT2, {"vocab_size": 10**9}, "has misshapen tensors"),
+        (GPT2, {"n_positions": 10**30}, "limit of 1,000,000,000"),
+        (QWEN_MOE, {"num_experts": 10**5}, "too few for . layers of 100,000 experts"),
+        (QWEN_MOE, {"decoder_sparse_step": 0}, "field of the wrong kind"),
+        (VIT, {"id2label": None, "num_labels": 10**9}, "num_labels=.* limit of 1,000,000"),
+        (VIT, {"id2label": ["a"]}, "field of the wrong kind"),
+    ],
+)
+def test_a_config_that_its_tensors_contradict_builds_no_model(
+    folder, monkeypatch, config, fields, message
+):
+    monkeypatch.setattr("nnx_fp8.models.weights.blank_model_of", None)
+    (folder / "config.json").write_text(json.dumps(configs.to_hf(config) | fields))
+    with pytest.raises(UserError, match=message):
+        open_source(folder).load(None)
 
 
 def test_the_wrong_class_and_an_unknown_name_are_explained(folder, monkeypatch, tmp_path):
@@ -311,3 +336,12 @@ def test_an_export_replaces_nothing_and_leaves_nothing_half_done(tmp_path):
     with pytest.raises(UserError, match=r"transformer\.norm\.bias is not finite"):
         export(model, tmp_path / "model")
     assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
+
+
+def test_an_export_fills_an_empty_folder_and_does_not_replace_it(tmp_path, monkeypatch):
+    (folder := tmp_path / "private").mkdir(0o700)
+    monkeypatch.chdir(folder)
+    before = folder.stat()
+    export(random_model(GPT2), ".")
+    assert sorted(path.name for path in Path().iterdir()) == ["config.json", "model.safetensors"]
+    assert (folder.stat().st_ino, folder.stat().st_mode) == (before.st_ino, before.st_mode)

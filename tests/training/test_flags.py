@@ -98,6 +98,17 @@ def test_fine_tuning_has_a_schedule_of_its_own(read):
         ("batch_size: 1\nbatch-size: 2", "sets batch_size twice"),
         ('{"steps": 1, "steps": 2}', "sets steps twice"),
         ("version: 2", "Upgrade"),
+        ("exclude: [[a]]", "exclude is nested. The limit"),
+        ("steps: {a: 1}", "steps is nested"),
+        pytest.param("steps: " + "[" * 40_000, "is nested. The limit", id="deep JSON in YAML"),
+        pytest.param('{"steps": ' + "[" * 40_000, "is nested. The limit", id="deep JSON"),
+        ("exclude: &a [*a]", "aliases spelled out, is over the limit of 100,000"),
+        pytest.param(
+            "".join(f"k{i}: &{i} [{f'*{i - 1},' * 9 if i else 'x'}]\n" for i in range(10)),
+            "aliases spelled out, is over the limit of 100,000",
+            id="aliases",
+        ),
+        pytest.param("#" * 100_001, "file.yaml is over the limit of 100,000 bytes", id="long"),
         ("just text", "must hold lines"),
         ("steps: !!python/name:os.getcwd", "neither YAML nor JSON"),
     ],
@@ -147,6 +158,11 @@ def test_a_config_file_means_what_the_same_flags_would(read):
 )
 def test_a_config_file_excludes_one_layer_or_a_list(read, file, layers):
     assert read("", f"exclude: {file}\nsteps: 3").build(RunOptions).exclude == layers
+
+
+def test_a_config_file_may_repeat_a_value_by_an_alias(read):
+    config = read("", "eval_every: &n 7\ncheckpoint_every: *n").build(TrainConfig)
+    assert (config.eval_every, config.checkpoint_every) == (7, 7)
 
 
 def test_help_shows_the_defaults_of_the_chosen_preset(read, capsys):

@@ -96,7 +96,8 @@ def test_two_processes_train_on_a_mix_stop_together_and_resume_and_one_goes_on(t
         text = "".join(np.random.default_rng(0).choice(list(letters), 2000))
         (tmp_path / f"{letters[0]}.txt").write_text(text)
     flags = ["--mix", f"{tmp_path / 'a.txt'}=0.7", f"{tmp_path / 's.txt'}=0.3"]
-    flags += ["--dropout=0.1", "--log-every=1", "--decay=constant", "--warmup-steps=1000"]
+    flags += ["--dropout=0.1", "--log-every=1", "--decay=constant", "--warmup-steps=2"]
+    flags += ["--learning-rate=3e-5"]
     with launched_twice(
         *flags, "--out", run, "--steps=100000", "--mesh=data=2,fsdp=2", devices=2
     ) as (first, second):

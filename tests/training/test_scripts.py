@@ -19,7 +19,10 @@ from nnx_fp8 import DelayedScaling
 from nnx_fp8.models import load_run, open_source
 from nnx_fp8.models.evaluation import held_out_batches
 from nnx_fp8.scripts import diagnose, eval_model, export, launch, train_gpt, train_vit
+from nnx_fp8.scripts.flags import Flags
 from nnx_fp8.training import read_metadata, storage
+from nnx_fp8.training.config import OptimizerConfig
+from nnx_fp8.training.optimizer import schedule
 
 WORDS = ["the", "quick", "brown", "fox", "jumps", "over", "the", "lazy", "dog"]
 TEXT = "".join(" ".join(random.Random(seed).sample(WORDS, 9)) + "\n" for seed in range(50))
@@ -114,6 +117,27 @@ def test_changed_text_is_refused(moved, refusal):
     assert "data: was" in refusal(gpt, moved)
 
 
+@pytest.mark.parametrize(("steps", "warmup"), [(1, 1), (30, 3), (100, 10), (101, 100)])
+def test_a_default_warm_up_lets_the_run_reach_its_rate(steps, warmup):
+    config = launch.fit_warmup(Flags({"steps": steps}, {})).build(OptimizerConfig)
+    assert config.warmup_steps == warmup
+    rates = schedule(config, steps)(np.arange(steps))
+    assert rates.max() == rates[warmup - 1] == np.float32(config.learning_rate)
+
+
+def test_a_warm_up_that_was_asked_for_must_end_and_a_run_keeps_its_own(moved, tmp_path, refusal):
+    assert "Lower --warmup-steps" in refusal(gpt, tmp_path, "--warmup-steps=4")
+    assert not (tmp_path / "run").exists()
+
+    def warmup(**given):
+        flags = launch.fit_warmup(Flags({"out": str(moved / "run"), **given}, {}))
+        return flags.build(OptimizerConfig).warmup_steps
+
+    assert warmup(steps=4) == warmup(steps=4000) == 2
+    rewrite_metadata(moved / "run", lambda m: m["training"]["settings"].update(warmup_steps=100))
+    assert warmup(steps=8) == warmup(steps=8, warmup_steps=100) == 100
+
+
 @pytest.mark.slow
 def test_a_released_run_resumes_and_is_scored_on_its_own_split(tmp_path, monkeypatch, capsys):
     stored_data.write(tmp_path)
@@ -142,6 +166,7 @@ def test_the_default_context_grows_for_chats_and_is_the_same_on_a_resume(tmp_pat
         train_gpt.main(flags)
     source = open_source(str(tmp_path / "run"))
     assert source.config.context == 256
+    assert "\ncontext:" not in (tmp_path / "run/config.yaml").read_text()
     assert held_out_batches(source, None, batch_size=1)[0]["mask"].sum() == 150
 
     write_rows(tmp_path / "a.jsonl", [*rows, {"prompt": "?", "completion": "a" * 300}])
