@@ -64,7 +64,7 @@ def benchmark(
         peers: Include Flax, and Qwix and PyTorch where they are installed.
         seconds: How long to time each workload.
         minutes: Start no further workload after this long.
-        out: A folder for results.json and ratios.png. Those that it holds move to its earlier/.
+        out: A folder for results.json and ratios.png. Any that it holds are kept in its earlier/.
         kernels: Also measure each recipe with nnx-fp8's Hopper kernels, and on a GPU each alone.
         paths: With --target, which of XLA's two kinds of matmul to compile for.
         heaviest: With --target, how many of the step's kernels to list for each contender.

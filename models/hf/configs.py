@@ -69,9 +69,9 @@ def _from_hf(theirs: Mapping[str, Any]) -> TransformerConfig:
     ours, kinds = dict(family.implied), typing.get_type_hints(family.config_class)
     for field, (our, default) in family.fields.items():
         ours[our] = _read_field(theirs, field, our, default)
-        if kinds[our] in (int, int | None) and ours[our] is not None:
-            _check_size(field, ours[our], _LIMITS.get(our, _LARGEST_SIZE))
-    _check_size("num_labels", theirs.get("num_labels") or 0, _LIMITS["classes"])
+        if kinds[our] in (int, int | None) and ours[our] is not None and field in theirs:
+            ours[our] = theirs[field] = _size(field, ours[our], _LIMITS.get(our, _LARGEST_SIZE))
+    _size("num_labels", theirs.get("num_labels") or 0, _LIMITS["classes"])
     if ours.get("head_dim") and ours["head_dim"] * ours["heads"] == ours["width"]:
         ours["head_dim"] = None
     config = family.config_class(**ours | family.read(theirs))
@@ -87,7 +87,7 @@ def to_hf(config: TransformerConfig, source: Mapping[str, Any] | None = None) ->
     """
     source, wanted = source or {}, config.computation()
     for field in _LIMITS.keys() & wanted.keys():  # Such a folder would not load again.
-        _check_size(field, wanted[field], _LIMITS[field])
+        _size(field, wanted[field], _LIMITS[field])
     candidates = [f for f in all_families().values() if isinstance(config, f.config_class)]
     candidates.sort(key=lambda family: family.model_type != source.get("model_type"))
     misfits = {}
@@ -128,9 +128,10 @@ def _written(family: Family, config: TransformerConfig, source: Mapping[str, Any
     return theirs | family.write(config) | names
 
 
-def _check_size(field: str, value: Any, limit: int) -> None:
-    if not (isinstance(value, int) and 0 <= value <= limit):
+def _size(field: str, value: float, limit: int) -> int:
+    if not (0 <= value <= limit and value == int(value)):
         raise refusal(field, value, f"a whole number up to the limit of {limit:,}")
+    return int(value)  # Some programs write every number as a float.
 
 
 def _read_field(theirs: Mapping[str, Any], field: str, our: str, default: Any) -> Any:

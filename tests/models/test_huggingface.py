@@ -178,6 +178,13 @@ def test_a_config_that_its_tensors_contradict_builds_no_model(
         open_source(folder).load(None)
 
 
+def test_whole_numbers_may_be_written_with_a_point():
+    theirs = configs.to_hf(GEMMA)
+    pointed = json.loads(json.dumps(theirs), parse_int=float)
+    assert repr(configs.from_hf(pointed).computation()["layers"]) == repr(GEMMA.layers)
+    assert configs.from_hf(pointed) == configs.from_hf(theirs)
+
+
 def test_the_wrong_class_and_an_unknown_name_are_explained(folder, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(UserError, match=r"Use GPT\.from_pretrained"):
