@@ -35,7 +35,8 @@ def diagnose_model(
         text_field: The JSON Lines field or CSV column that holds the text. By default, "text".
     """
     import nnx_fp8 as fp8
-    from nnx_fp8.models import evaluation, open_source
+    from nnx_fp8.models import GPTConfig, evaluation, open_source
+    from nnx_fp8.scripts.common.job import job_of
 
     if recipe is not None and resolve(recipe) is None:
         raise UserError("--recipe none leaves nothing to diagnose. Name an FP8 recipe.")
@@ -50,7 +51,9 @@ def diagnose_model(
         text_field=text_field,
     )
     loaded = source.load(recipe or "saved", dropout=0.0, attention_dropout=0.0)
-    report = fp8.diagnose(type(loaded).loss, loaded, batch)
+    # The loss is that of the training script's own job for this model.
+    kind = "gpt" if isinstance(source.config, GPTConfig) else "vit"
+    report = fp8.diagnose(job_of(kind, "tiny", {"init_from": model}).loss, loaded, batch)
     terminal.show(repr(report))
 
     judged = source.recipe if source.recipe and not recipe else report.layers[0].recipe

@@ -45,7 +45,7 @@ def make_job(flags: Flags) -> "Job":
     @allow_one_pass
     def loss(model: GPT, batch: Any) -> Any:
         """The next token's cross-entropy."""
-        return model.loss(task.on_device(batch))
+        return model.loss(batch)
 
     derived = ["vocab_size", "tokenizer", "max_context"] if source else ["vocab_size"]
     return Job(flags, task, model, optimizer, loss, mesh, source, derived)

@@ -48,7 +48,7 @@ def make_job(flags: Flags) -> "Job":
     @allow_one_pass
     def loss(model: ViT, batch: Any) -> Any:
         """The label's cross-entropy."""
-        return model.loss(task.on_device(batch))
+        return model.loss(batch)
 
     return Job(flags, task, model, optimizer, loss, mesh, source, ["classes", "channels"])
 

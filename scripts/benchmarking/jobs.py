@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from nnx_fp8.scripts.benchmarking import workloads
 from nnx_fp8.scripts.benchmarking.measuring import Row
+from nnx_fp8.scripts.common.job import job_of
 from nnx_fp8.scripts.common.prediction import Prediction
 
 
@@ -16,7 +16,7 @@ class RealJob(NamedTuple):
 
     def predict(self, target: str = "h100", **changes: Any) -> Prediction:
         given = {"target": target, **self.changes, **changes}
-        return Prediction.of(workloads.job_of("gpt", self.preset, given))
+        return Prediction.of(job_of("gpt", self.preset, given))
 
 
 # Each has one row of 8,192 tokens on each of 8 GPUs, under FSDP, unless it says otherwise.

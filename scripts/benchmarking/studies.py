@@ -17,6 +17,7 @@ from nnx_fp8.ops.attention import Call, Mask, choose
 from nnx_fp8.ops.attention import attention as attend_by
 from nnx_fp8.scripts.benchmarking import workloads
 from nnx_fp8.scripts.benchmarking.measuring import Row, interleaved
+from nnx_fp8.scripts.common.job import job_of
 from nnx_fp8.scripts.common.prediction import Prediction
 from nnx_fp8.training.step import state_arrays
 
@@ -131,7 +132,7 @@ def kept(target: str, recipes: Sequence[str], tokens: int = 8192) -> Iterator[Ro
 def llama(target: str, recipes: Sequence[str]) -> Iterator[Row]:
     """The memory of each of 8 GPUs in a Llama-3-8B step under FSDP."""
     for recipe in ("none", *recipes):
-        job = workloads.job_of("gpt", "llama3-8b", {"target": target, "recipe": recipe})
+        job = job_of("gpt", "llama3-8b", {"target": target, "recipe": recipe})
         program = Prediction.of(job).program
         yield {
             "workload": "gpt llama3-8b, fsdp=8",

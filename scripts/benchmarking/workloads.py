@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import importlib
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol
 
@@ -14,12 +13,9 @@ from flax import nnx
 import nnx_fp8 as fp8
 from nnx_fp8 import sharding
 from nnx_fp8.diagnostics import offline
-from nnx_fp8.models import GPT_PRESETS, VIT_PRESETS
 from nnx_fp8.scaling.meta import metas_in
 from nnx_fp8.scripts.benchmarking import peers
-from nnx_fp8.scripts.common.job import Job
-from nnx_fp8.scripts.flags import Flags
-from nnx_fp8.scripts.presets import GPT_SCHEDULES, VIT_SCHEDULES
+from nnx_fp8.scripts.common.job import Job, job_of
 from nnx_fp8.training.step import state_arrays
 
 BASELINE = "baseline"
@@ -94,15 +90,6 @@ class Layers:
             return jax.tree.leaves(nnx.state(model))
 
         return Start(jax.jit(build)(), (self.make_batch(),))
-
-
-def job_of(kind: str, preset: str, given: Mapping[str, Any]) -> Job:
-    """The job that train_gpt.py or train_vit.py makes of these flags for a dry run."""
-    script = importlib.import_module(f"nnx_fp8.scripts.train_{kind}")  # It loads Grain and Orbax.
-    models: Mapping[str, Any] = GPT_PRESETS if kind == "gpt" else VIT_PRESETS
-    defaults = vars(models[preset]) | (GPT_SCHEDULES if kind == "gpt" else VIT_SCHEDULES)[preset]
-    fixed = {"dry_run": True, "vocab_size": defaults.get("vocab_size")}
-    return script.make_job(Flags({**fixed, **given}, defaults))
 
 
 @dataclasses.dataclass(frozen=True)

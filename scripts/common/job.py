@@ -1,8 +1,10 @@
 """A training job: what a script makes of its flags, to be trained, dry-run or timed."""
 
 import dataclasses
+import functools
+import importlib
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
@@ -12,11 +14,12 @@ from jax.sharding import Mesh
 
 from nnx_fp8 import hardware, sharding
 from nnx_fp8.data.tasks import Task
-from nnx_fp8.models.config import GPTConfig
+from nnx_fp8.models.config import GPT_PRESETS, VIT_PRESETS, GPTConfig
 from nnx_fp8.models.weights import Model
 from nnx_fp8.ops import attention
 from nnx_fp8.scripts.common.synthetic import Synthetic
 from nnx_fp8.scripts.flags import Flags, RunOptions
+from nnx_fp8.scripts.presets import GPT_SCHEDULES, VIT_SCHEDULES
 from nnx_fp8.training.config import TrainConfig
 from nnx_fp8.training.programs import Programs
 from nnx_fp8.training.step import LossFn, state_arrays
@@ -44,6 +47,7 @@ class Job:
     model: Model
     optimizer: nnx.Optimizer
     loss: LossFn
+    """It is given batches as the model takes them: those of training, or held-out ones."""
     mesh: Mesh | None
     source: "Source | None" = None
     """The model of --init-from."""
@@ -103,10 +107,19 @@ class Job:
             share = call.on_one_device(jax.sharding.get_abstract_mesh())
             return attention.choose(config.attention, share, hardware.current())
 
+    def _training_loss(self) -> LossFn:
+        """`loss` for the task's training batches, whose last preparation is part of the step."""
+
+        @functools.wraps(self.loss)  # This keeps the mark of `allow_one_pass`.
+        def loss(model: Model, batch: Any) -> Any:
+            return self.loss(model, self.task.on_device(batch))
+
+        return loss
+
     def programs(self) -> Programs:
         """The steps that `train` builds for this job."""
-        weight = self.task.microbatch_weight
-        return Programs.build(self.model, self.optimizer, self.loss, self.config, self.mesh, weight)
+        loss, weight = self._training_loss(), self.task.microbatch_weight
+        return Programs.build(self.model, self.optimizer, loss, self.config, self.mesh, weight)
 
     def example(self) -> dict[str, np.ndarray]:
         """A batch of the task, which must be a synthetic one."""
@@ -136,7 +149,7 @@ class Job:
         return train(
             self.model,
             self.optimizer,
-            self.loss,
+            self._training_loss(),
             batches,
             self.config,
             evaluate=lambda model: evaluation.means(evaluation.total_scores(model, held_out)),
@@ -147,3 +160,12 @@ class Job:
             metadata=task.metadata,
             files={"config.yaml": flags.to_yaml(task.options, architecture, self.derived)},
         )
+
+
+def job_of(kind: str, preset: str, given: Mapping[str, Any]) -> Job:
+    """The job that train_gpt.py or train_vit.py makes of these flags for a dry run."""
+    script = importlib.import_module(f"nnx_fp8.scripts.train_{kind}")  # It loads Grain and Orbax.
+    models: Mapping[str, Any] = GPT_PRESETS if kind == "gpt" else VIT_PRESETS
+    defaults = vars(models[preset]) | (GPT_SCHEDULES if kind == "gpt" else VIT_SCHEDULES)[preset]
+    vocabulary = {} if "init_from" in given else {"vocab_size": defaults.get("vocab_size")}
+    return script.make_job(Flags({"dry_run": True, **vocabulary, **given}, defaults))

@@ -178,7 +178,8 @@ def test_diagnose_prints_flags_that_take_the_damaged_layer_out_of_fp8(
     printed = re.search("Flags for training: (.*)", capsys.readouterr().out)[1]
 
     seen = []
-    monkeypatch.setattr(train_gpt, "train_gpt", seen.append)
+    monkeypatch.setattr(train_gpt, "make_job", lambda flags: flags)
+    monkeypatch.setattr(train_gpt, "train_and_sample", seen.append)
     train_gpt.main(shlex.split(printed))
     assert seen[0].recipe() == recipe
     assert {path.rpartition(".")[2] for path in seen[0].given["exclude"]} >= {"qkv", "down"}

@@ -22,7 +22,8 @@ def read(monkeypatch, tmp_path):
 
     def read(line, file=None):
         seen = []
-        monkeypatch.setattr(train_gpt, "train_gpt", seen.append)
+        monkeypatch.setattr(train_gpt, "make_job", lambda flags: flags)
+        monkeypatch.setattr(train_gpt, "train_and_sample", seen.append)
         monkeypatch.chdir(tmp_path)
         if file is not None:
             (tmp_path / "file.yaml").write_text(file)
