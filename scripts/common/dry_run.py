@@ -70,7 +70,7 @@ def _report(ours: Prediction) -> Iterator[str]:
         return
     yield _verdict(ours)
     yield (
-        f"Work of each device (compiled): {figures['tflop']:,.1f} TFLOP, of which "
+        f"Work of each device (compiled): {figures['tflop']:,.4g} TFLOP, of which "
         f"{figures['fp8_share']:.1%} in FP8. Other kernels move {_gb(program.other_mib)}, and it "
         f"sends {_gb(program.link_mib)}."
     )

@@ -51,8 +51,13 @@ def test_fp4_takes_half_of_fp8s_time_on_a_b200():
         ([transfer("a", 0.05, devices=2, span=9, blocks=True)], 1.02),  # Between two machines.
     ],
 )
-def test_a_transfer_costs_only_the_wait_for_it(events, waited):
+def test_a_transfer_costs_the_wait_for_it(events, waited):
     assert cost.price("h100", events).parts.get(cost.LINKS, 0) == pytest.approx(waited)
+
+
+def test_a_hidden_transfer_still_costs_its_bytes_in_memory():
+    events = [transfer("a", 0.35)._replace(memory_bytes=0.29e9), kernel(gb=5.8), Wait("a")]
+    assert cost.price("h100", events).parts[cost.LINKS] == pytest.approx(0.1)
 
 
 @pytest.mark.parametrize(
@@ -108,7 +113,9 @@ def test_the_bytes_that_cross_the_links():
     def everywhere(x):
         return jax.lax.with_sharding_constraint(x, jax.P())
 
-    assert compiled(everywhere, rows).link_mib == 7
+    gathering = compiled(everywhere, rows)
+    (event,) = (event for event in gathering.schedule if isinstance(event, Transfer))
+    assert gathering.link_mib == 7 and event.memory_bytes == (1 + 8) * 2**20
     assert compiled(lambda x: everywhere(x.sum(0)), rows).link_mib == 2 * 7 / 8
 
 

@@ -26,7 +26,7 @@ def test_it_lowers_the_very_program_that_the_run_does(kind, tmp_path, monkeypatc
     )
     script, flags = train_gpt, f"--data {data} --tokenizer byte --context 16 --microbatches 2"
     if kind == "text":
-        flags += " --mask-documents --skip-spikes --one-pass always --mesh fsdp=2"
+        flags += " --mask-documents --skip-spikes --one-pass always"
     elif kind == "images":
         script, flags = train_vit, "--augment shift-flip --image-size 8 --patch-size 4"
     lower = Programs.lower
@@ -36,7 +36,7 @@ def test_it_lowers_the_very_program_that_the_run_does(kind, tmp_path, monkeypatc
 
     def program(more):
         with pytest.raises(Reached) as reached:
-            script.main(f"{SMALL} {flags} --out {tmp_path / 'run'} {more}".split())
+            script.main(f"{SMALL} {flags} --mesh fsdp=2 --out {tmp_path / 'run'} {more}".split())
         # Only the data knows the mean and the deviation of its pixels, which are constants.
         return [
             line for line in str(reached.value).splitlines() if "stablehlo.constant" not in line
@@ -101,9 +101,19 @@ def test_a_job_that_is_bound_by_links_is_told_so(capsys):
 
 
 @pytest.mark.compiled
+def test_every_microbatch_is_counted_when_xla_pipelines_their_loop(capsys):
+    flags = "--preset llama3-8b --layers 3 --width 256 --heads 2 --kv-heads 2 --hidden 512"
+    flags += " --vocab-size 512 --context 128 --batch-size 48 --microbatches 6 --remat none"
+    figures, _ = dry_run(capsys, f"{flags} --recipe none --target h100")
+    weights = 3 * 256 * (4 * 256 + 3 * 512) + 256 * 512
+    attention = 3 * 14 * 256 * 64  # Seven products, over half of the keys.
+    assert figures["tflop"] * 1e12 == pytest.approx(6 * 128 * (6 * weights + attention), rel=0.01)
+
+
+@pytest.mark.compiled
 def test_devices_that_repeat_each_others_work_are_noticed(capsys):
     flags = "--preset moe-tiny --layers 1 --context 512 --batch-size 8 --mesh fsdp=8 --recipe none"
-    assert "repeat each other's work" in dry_run(capsys, f"{flags} --hidden 1024 --target h100")[1]
+    assert "repeat each other's work" in dry_run(capsys, f"{flags} --experts 8 --target h100")[1]
 
 
 @pytest.mark.compiled

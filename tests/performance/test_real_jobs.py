@@ -20,7 +20,7 @@ def speed(name):
 
 @pytest.mark.parametrize("name", [name for name, job in JOBS.items() if job.published])
 def test_the_model_is_within_15_percent_of_a_published_timing(name):
-    assert speed(name) == pytest.approx(JOBS[name].published, rel=0.15)
+    assert 1 / speed(name) == pytest.approx(1 / JOBS[name].published, rel=0.15)
 
 
 def test_packing_costs_little():

@@ -1,7 +1,7 @@
 """The time that a compiled program should take on a GPU. It is a model: nothing is timed.
 
 Each kernel takes a launch, and then the longer of its arithmetic and its bytes. Transfers queue on
-one link beside the kernels, and cost only the time that the program waits for them.
+one link beside the kernels. Each costs its bytes in memory, and the time that the program waits.
 """
 
 import collections
@@ -27,7 +27,7 @@ _LAUNCH_SECONDS, _TRANSFER_SECONDS = 2.5e-6, 20e-6
 _BETWEEN_MACHINES = 50e9  # bytes a second for each GPU
 
 FP8, MATMULS, ATTENTION = "FP8 matmuls", "other matmuls", "attention"
-TRAFFIC, LAUNCHES, LINKS = "casts, norms and the optimizer", "launches", "waiting for links"
+TRAFFIC, LAUNCHES, LINKS = "casts, norms and the optimizer", "launches", "links"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,14 +68,20 @@ def _seconds(gpu: Gpu, events: list[Event]) -> collections.Counter[str]:
                 parts[part] += event.runs * seconds
         elif isinstance(event, Transfer):
             link_free = arrivals[event.name] = max(link_free, now) + _transfer_seconds(gpu, event)
+            parts[LINKS] += _memory_seconds(gpu, event.memory_bytes)
+            now = sum(parts.values())
         if isinstance(event, Wait) or (isinstance(event, Transfer) and event.blocks):
             parts[LINKS] += max(arrivals.pop(event.name, 0) - now, 0)
     parts[LINKS] += max(link_free - sum(parts.values()), 0)
     return collections.Counter(parts)
 
 
+def _memory_seconds(gpu: Gpu, size: float) -> float:
+    return size / (_MEMORY * gpu.bandwidth_gbs * 1e9)
+
+
 def _kernel_seconds(gpu: Gpu, kernel: Kernel) -> float:
-    moving = kernel.bytes / (_MEMORY * gpu.bandwidth_gbs * 1e9)
+    moving = _memory_seconds(gpu, kernel.bytes)
     if kernel.unit is None:
         return moving
     if kernel.is_attention:

@@ -27,6 +27,7 @@ class Instruction:
     operand_names: list[str]
     rest: str
     calls: list[str]
+    literal: str  # a constant's value
 
     @property
     def own_kernel(self) -> str:
@@ -91,11 +92,23 @@ class Module:
             return int(known[1])
         if caller.op not in ("while", "conditional"):
             return None
+        if (limit := self._limit_of(caller)) is not None:
+            return limit
         # The hints of enclosing loops and branches come first in a scope, and do not count here.
         outer = len(expected_runs_in(caller.scope))
         hints = (expected_runs_in(i.scope)[outer:] for i in self.bodies[callee])
         own = min(filter(None, hints), key=len, default=None)
         return own[0] if own else None
+
+    def _limit_of(self, loop: Instruction) -> int | None:
+        """The `n` of a loop over `counter < n`. XLA drops the count of a loop that it pipelines."""
+        condition = re.search(r"condition=%([\w.-]+)", loop.rest)
+        if not condition or "known_induction_variable" not in loop.rest:
+            return None
+        members = [visit.instruction for visit in self.walk(self.bodies[condition[1]])]
+        limits = [i.literal for i in members if i.literal.isdecimal()]
+        tests = ["direction=LT" in i.rest for i in members if i.op == "compare"]
+        return int(limits[0]) if len(limits) == 1 and tests == [True] else None
 
     def bytes_moved(self, kernel: Instruction) -> float:
         """What a kernel reads and writes. Of an array that it only slices, the slices count."""
@@ -141,6 +154,7 @@ def _parse(body: str, computations: set[str]) -> list[Instruction]:
             _NAME.findall(args),
             rest,
             [n for n in _NAME.findall(rest.split("metadata=")[0]) if n in computations],
+            args if op == "constant" else "",
         )
         for variable, shape, op, args, rest in lines
     ]

@@ -48,6 +48,8 @@ class Transfer(NamedTuple):
     """How many consecutive devices it takes to cover those that take part."""
     blocks: bool
     """Whether the device does nothing else meanwhile. Otherwise a `Wait` of this name follows."""
+    memory_bytes: float = 0
+    """Its operands and results, which it reads and writes in the device's own memory."""
 
 
 class Wait(NamedTuple):
@@ -119,9 +121,11 @@ class Reader:
         # In a ring, each device passes on all shares but its own, and twice for an all-reduce.
         others = (devices - 1) / devices
         factors = {"all-gather": devices - 1, "all-reduce": 2 * others, "collective-permute": 1}
-        sent = factors.get(op, others) * bytes_in(" ".join(operands))
+        given = bytes_in(" ".join(operands))
+        sent = factors.get(op, others) * given
+        received = given * {"all-gather": devices, "reduce-scatter": 1 / devices}.get(op, 1)
         blocks = "-start" not in start.op or '"is_sync":true' in start.rest + collective.rest
-        return Transfer(start.name, op, sent, devices, span, blocks)
+        return Transfer(start.name, op, sent, devices, span, blocks, given + received)
 
 
 def _bytes_of(event: Event) -> float:
