@@ -10,7 +10,7 @@ from flax import nnx
 
 from nnx_fp8.conversion import convert
 from nnx_fp8.layers.site import sites_in
-from nnx_fp8.matmul import SAVE_FP8, SAVE_PRODUCTS
+from nnx_fp8.matmul import SAVE_AMAXES, SAVE_FP8, SAVE_PRODUCTS
 from nnx_fp8.models.attention import KVCache, Positions
 from nnx_fp8.models.blocks import Block
 from nnx_fp8.models.config import TransformerConfig
@@ -25,7 +25,7 @@ Caches = list[KVCache] | KVCache
 
 # What each setting of `remat` keeps for the backward pass, beside a block's input.
 _KEPT = {
-    "full": None,
+    "full": SAVE_AMAXES,
     "save-fp8": SAVE_FP8,
     "dots": jax.checkpoint_policies.save_from_both_policies(SAVE_PRODUCTS, attention.is_result),
 }

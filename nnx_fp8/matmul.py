@@ -24,7 +24,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
 from nnx_fp8.activations import Gated
-from nnx_fp8.backends.emulated import KERNEL_GRAD, Contraction
+from nnx_fp8.backends.emulated import AMAX, KERNEL_GRAD, Contraction
 from nnx_fp8.backends.xla import Xla
 from nnx_fp8.errors import UserError
 from nnx_fp8.formats import FORMATS
@@ -34,12 +34,17 @@ from nnx_fp8.scaling import max_dtype, transforms
 from nnx_fp8.scaling.records import Record
 from nnx_fp8.sharding import constrain, splits
 
+SAVE_AMAXES = jax.checkpoint_policies.save_only_these_names(AMAX)
+"""A `jax.checkpoint` policy that keeps only the amaxes, as the next two do as well.
+
+Each is one number, and finding it again would take a pass over its tensor and an all-reduce.
+"""
 _SAVED = "fp8_operand"
-SAVE_FP8 = jax.checkpoint_policies.save_only_these_names(_SAVED)
+SAVE_FP8 = jax.checkpoint_policies.save_only_these_names(_SAVED, AMAX)
 """A `jax.checkpoint` policy that keeps each matmul's FP8 input and recomputes the rest."""
 _PRODUCT = "fp8_product"
 SAVE_PRODUCTS = jax.checkpoint_policies.save_from_both_policies(
-    jax.checkpoint_policies.save_only_these_names(_PRODUCT),
+    jax.checkpoint_policies.save_only_these_names(_PRODUCT, AMAX),
     jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
 )
 """A `jax.checkpoint` policy that keeps the result of each layer's matmul, FP8 or plain."""

@@ -7,6 +7,7 @@ from typing import ClassVar
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
 from nnx_fp8 import tiles
@@ -28,6 +29,8 @@ Contraction = tuple[int, int]
 FindAmax = Callable[[jax.Array, Sequence[int] | None], jax.Array]
 
 KERNEL_GRAD: Contraction = (-2, -2)
+AMAX = "fp8_amax"
+"""The `checkpoint_name` of a whole tensor's amax."""
 
 
 @jax.tree_util.register_static
@@ -52,7 +55,8 @@ class Emulated:
         """
         x = x.value() if isinstance(x, Computed) else x
         find_amax = find_amax or self.amax
-        amax = find_amax(x, None) if any(cast and cast.per_tensor for cast in casts) else None
+        per_tensor = any(cast and cast.per_tensor for cast in casts)
+        amax = checkpoint_name(find_amax(x, None), AMAX) if per_tensor else None
 
         def quantize(cast: Cast, axis: int) -> Quantized:
             if cast.blocked:

@@ -8,9 +8,11 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
 from nnx_fp8.backends.emulated import (
+    AMAX,
     Contraction,
     Emulated,
     FindAmax,
@@ -64,7 +66,8 @@ class Xla(Emulated):
             return x.runs() if isinstance(x, Computed) else (x,)
 
         def largest(parts: Sequence[jax.Array]) -> jax.Array:
-            return functools.reduce(jnp.maximum, (find_amax(part, None) for part in parts))
+            amaxes = (find_amax(part, None) for part in parts)
+            return checkpoint_name(functools.reduce(jnp.maximum, amaxes), AMAX)
 
         amax = largest(runs(x))  # A one-pass cast needs only its shape, so XLA drops this.
         if not one_pass:  # It is cheaper to compute the runs twice than to store them.

@@ -53,7 +53,7 @@ class RowEncoder:
         ids, trained = _masked(encode, text, [(len(prompt), len(text))])
         if eos_id is None or ids[-1:].tolist() == [eos_id]:
             return ids, trained
-        return np.append(ids, eos_id), np.append(trained, bool(completion))
+        return np.append(ids, np.int32(eos_id)), np.append(trained, bool(completion))
 
 
 def _masked(encode: Any, text: str, spans: list[Span]) -> tuple[np.ndarray, np.ndarray]:

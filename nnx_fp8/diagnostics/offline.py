@@ -15,7 +15,7 @@ from nnx_fp8.diagnostics.compiled.gpus import GPUS, Gpu
 from nnx_fp8.errors import UserError, missing_extra
 from nnx_fp8.ops.attention import cudnn
 
-# Nothing reads or runs the machine code, and optimizing it takes a third of a compile.
+# The machine code is not optimized: nothing runs it, and that would take a third of a compile.
 _ALWAYS = {
     "xla_gpu_disable_gpuasm_optimizations": True,
     "xla_llvm_disable_expensive_passes": True,
