@@ -111,8 +111,7 @@ class TextOptions(DataOptions):
     mix: tuple[str, ...] = ()
     """In place of --data, several corpora, each as PATH=WEIGHT: --mix web/=0.8 code/=0.2"""
     mask_documents: bool = False
-    """Let no token see an earlier document, and start positions again with each. This rules out
-    cuDNN's attention."""
+    """Let no token see an earlier document, and start positions again with each."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "mix", tuple(self.mix))  # JSON gives a list.
