@@ -30,7 +30,7 @@ class _Loader(yaml.SafeLoader):
         self._size = 0
         self._sizes: dict[yaml.Node | None, int] = {}
 
-    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
         """Counts an alias as all that it stands for. A few lines of them can mean gigabytes."""
         before, is_alias = self._size, self.check_event(yaml.AliasEvent)
         node = super().compose_node(parent, index)

@@ -102,9 +102,9 @@ def load_chats(
     kept, held = np.arange(count), np.arange(count, len(whole))
     if version == versions.CURRENT and (val_data is not None or val_fraction < 1):
         if splits[1:]:
-            with contextlib.suppress(DataError):  # A test split need not have the same form.
-                for unused in layout.unused():
-                    splits += _prepare([unused], tokenizer, layout, context)[0]
+            for paths in layout.unused:
+                with contextlib.suppress(DataError):  # A test split need not have the same form.
+                    splits += _prepare([layout.unused_corpus(paths)], tokenizer, layout, context)[0]
             kept = holding_out.not_among(whole.keys(), [split.keys() for split in splits[1:]])
         else:
             kept, held = holding_out.split_examples(whole.keys(), file_of, val_fraction, _last)

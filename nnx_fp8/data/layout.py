@@ -39,7 +39,8 @@ class Layout:
     ignore: Sequence[Path]
     version: int = versions.CURRENT
     left_out: list[LeftOut] = dataclasses.field(default_factory=list)
-    _unused: list[Path] = dataclasses.field(default_factory=list)
+    unused: list[list[Path]] = dataclasses.field(default_factory=list)
+    """The files of each held-out split that `corpora` left out."""
 
     def __post_init__(self) -> None:
         try:
@@ -64,7 +65,7 @@ class Layout:
         for role in ("validation", "test"):
             unused = [path for path in found[role] if path.resolve() not in taken]
             self.left_out += [LeftOut(path, f"a {role} split") for path in unused]
-            self._unused += unused
+            self.unused += [unused] if unused else []
         unclear = [str(path) for path in found["unclear"] if path.resolve() not in taken]
         if unclear and is_checked:
             top = files.top_of(root)
@@ -84,10 +85,9 @@ class Layout:
             corpora.append(self._corpus(val_root or root, held_out))
         return corpora
 
-    def unused(self) -> list[Corpus]:
-        """The held-out splits that `corpora` left out, as one corpus, if there are any."""
-        quiet = dataclasses.replace(self, left_out=[])
-        return [quiet._corpus(self._unused[0], self._unused)] if self._unused else []
+    def unused_corpus(self, paths: list[Path]) -> Corpus:
+        """One of the `unused` splits. What it leaves out is not remembered."""
+        return dataclasses.replace(self, left_out=[])._corpus(paths[0], paths)
 
     def _given_held_out(self, root: Path, val_root: Path) -> list[Path]:
         """All of `val_root`, or only its held-out split if it also holds the training text."""

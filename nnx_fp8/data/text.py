@@ -1,7 +1,6 @@
 """From what `data` names to token ids, prepared once and memory-mapped."""
 
 import collections
-import contextlib
 import copy
 import dataclasses
 import hashlib
@@ -112,7 +111,7 @@ def load_text(
         if len(splits) == 1:
             train, val = holding_out.split_text(splits[0], val_fraction)
         elif val_data is not None or val_fraction < 1:  # Otherwise it is only to be scored.
-            unused = _unused(layout, used)
+            unused = list(_unused(layout, used))
             train = holding_out.without_copies(train, [val, *unused])
         if (train.digest, val.digest) != plain:
             fingerprint = cache.digest(train.digest, val.digest, used.fingerprint)
@@ -121,9 +120,8 @@ def load_text(
     if repeated := sum(map(len, splits)) - len(train) - len(val):
         details.append(f"Left out, so that no text is both trained on and held out: {repeated:,}.")
     starts = (train.starts, val.starts) if find_documents else (None, None)
-    return TextData(
-        train.ids, val.ids, used, fingerprint, tuple(details), *starts, [train, val, *unused]
-    )
+    every = [train, val, *unused]
+    return TextData(train.ids, val.ids, used, fingerprint, tuple(details), *starts, _splits=every)
 
 
 def apart_from(text: TextData, others: Sequence[TextData]) -> TextData:
@@ -152,19 +150,21 @@ def _refuse_text_beside_chats(corpus: Corpus) -> None:
             )
 
 
-def _unused(layout: Layout, tokenizer: Tokenizer) -> list[Tokens]:
+def _unused(layout: Layout, tokenizer: Tokenizer) -> Iterator[Tokens]:
     """The held-out splits that are not scored. Copies of them are not to be trained on either."""
-    with contextlib.suppress(DataError):  # A test split need not have the training data's form.
-        if corpora := layout.unused():
-            if not isinstance(tokenizer, CharTokenizer):
-                return _tokenize(corpora, tokenizer, layout, False)[0]
+    given = None if isinstance(tokenizer, CharTokenizer) else tokenizer
+    for paths in layout.unused:
+        try:
+            (split,), own = _tokenize([layout.unused_corpus(paths)], given, layout, False)
+        except DataError:  # A test split need not have the training data's form.
+            continue
+        if isinstance(tokenizer, CharTokenizer):
             # It may have other characters, which become an id that the training text lacks.
-            (split,), own = _tokenize(corpora, None, layout, False)
             alphabet = own.decode(np.arange(own.vocab_size))
             ids = np.array([tokenizer.alphabet.find(c) for c in alphabet]).astype(np.uint32)
             digest = cache.digest(split.digest, alphabet, tokenizer.alphabet)
-            return [dataclasses.replace(split, ids=ids[split.ids], digest=digest)]
-    return []
+            split = dataclasses.replace(split, ids=ids[split.ids], digest=digest)
+        yield split
 
 
 def locate(data: PathLike | None, val_data: PathLike | None, val_fraction: float) -> list[Path]:

@@ -227,6 +227,14 @@ def test_a_jpeg_that_was_saved_again_without_loss_is_a_copy(tmp_path):
     assert len(load_images(tmp_path, image_size=4).train) == 2
 
 
+def test_a_test_split_of_another_form_hides_no_copy_of_the_validation_split(tmp_path):
+    save(tmp_path / "data/train", ["kept", "SECRET", "also"], as_chats=False)
+    for name, row in [("data/dev", "SECRET"), ("given", "other")]:
+        save(tmp_path / name, [row], as_chats=False)
+    write_rows(tmp_path / "data/test.jsonl", [{"question": "?"}])
+    assert texts(tmp_path / "data", val_data=tmp_path / "given.txt") == ("kept\n\nalso", "other")
+
+
 def test_token_files_lose_their_copies_too(tmp_path):
     ids = np.random.default_rng(0).integers(0, 5000, 2000, np.uint16)
     ids.tofile(tmp_path / "train.bin")

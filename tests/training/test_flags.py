@@ -93,7 +93,7 @@ def test_fine_tuning_has_a_schedule_of_its_own(read):
         ("steps: many", "from file.yaml"),
         ("steps: [1]", "steps must be one value"),
         ("gated: 1", "true or false"),
-        ("text_field:", "text_field has no value"),
+        ("tokenizer:", "tokenizer has no value"),
         ("steps: 1.000", "from file.yaml"),
         ("steps: 1\n  seed: 2", "in file.yaml, line 2"),
         ("batch_size: 1\nbatch-size: 2", "sets batch_size twice"),

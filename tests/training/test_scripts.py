@@ -349,7 +349,7 @@ def test_a_run_inside_its_data_resumes_with_layers_excluded_and_is_scored(tmp_pa
 @pytest.mark.slow
 def test_text_that_was_edited_is_not_scored_as_held_out(tmp_path, refusal):
     (tmp_path / "text.txt").write_text(TEXT)
-    llama = ["--preset=llama-tiny", "--hidden=16", "--recipe=none", "--steps=1"]
+    llama = ["--preset=llama-tiny", "--hidden=16", "--recipe=none", "--steps=3"]
     gpt(tmp_path, *llama)
     (tmp_path / "text.txt").write_text(TEXT[:1000])  # Now its end was trained on.
     run = str(tmp_path / "run")

@@ -5,6 +5,7 @@ import json
 import shutil
 
 import numpy as np
+import pillow_heif
 import pytest
 from chat_models import CHAT, TEMPLATES, write_rows, write_tokenizer
 from PIL import Image
@@ -190,6 +191,7 @@ def test_a_vit_trains_adapters_and_its_new_head_and_predicts(tmp_path, capsys):
     assert trained == {"head", "transformer"}
     capsys.readouterr()
     photos = tmp_path / "photos"
+    pillow_heif.from_pillow(Image.new("RGB", (16, 16), "blue")).save(photos / "blue" / "6.heic")
     predict.main([str(tmp_path / "run"), str(photos / "red" / "0.png"), str(photos / "blue")])
     lines = capsys.readouterr().out.splitlines()
-    assert [line.split(": ")[1].split()[0] for line in lines] == ["red"] + ["blue"] * 6
+    assert [line.split(": ")[1].split()[0] for line in lines] == ["red"] + ["blue"] * 7
