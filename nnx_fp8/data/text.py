@@ -119,9 +119,16 @@ def load_text(
     details = shares.describe(train, val) + messages.left_out_lines(layout.left_out)
     if repeated := sum(map(len, splits)) - len(train) - len(val):
         details.append(f"Left out, so that no text is both trained on and held out: {repeated:,}.")
-    starts = (train.starts, val.starts) if find_documents else (None, None)
-    every = [train, val, *unused]
-    return TextData(train.ids, val.ids, used, fingerprint, tuple(details), *starts, _splits=every)
+    return TextData(
+        train.ids,
+        val.ids,
+        used,
+        fingerprint,
+        tuple(details),
+        train_starts=train.starts if find_documents else None,
+        val_starts=val.starts if find_documents else None,
+        _splits=[train, val, *unused],
+    )
 
 
 def apart_from(text: TextData, others: Sequence[TextData]) -> TextData:
