@@ -17,7 +17,6 @@ from nnx_fp8.ops.attention import cudnn
 
 # The machine code is not optimized: nothing runs it, and that would take a third of a compile.
 _ALWAYS = {
-    "xla_gpu_disable_gpuasm_optimizations": True,
     "xla_llvm_disable_expensive_passes": True,
     "xla_backend_optimization_level": 0,
     **cudnn.STAND_IN_OPTIONS,
@@ -28,6 +27,8 @@ PATHS: dict[str, dict[str, Any]] = {
     "cublas": {
         **_ALWAYS,
         "xla_gpu_enable_triton_gemm": False,
+        # Only here: unoptimized, Triton's matmuls spill registers, and XLA picks other tiles.
+        "xla_gpu_disable_gpuasm_optimizations": True,
         "xla_gpu_experimental_scaled_dot_with_triton": False,  # or jax 0.11 fails on MXFP8
     },
 }

@@ -23,12 +23,15 @@ class RealJob(NamedTuple):
 _LONG = {"context": 8192}
 _PACKED = {**_LONG, "mask_documents": True}
 _BF16 = {"recipe": "none"}
+_UNROLLED = {"scan_layers": False, "remat": "none"}  # The fastest, and the largest.
 _LLAMA2 = {"vocab_size": 32000, "kv_heads": 32, "hidden": 11008, "context": 4096}
 _ONE_GPU = {"mesh": "data=1", "batch_size": 1}
 
 JOBS = {
     "llama, remat dots": RealJob("llama3-8b", {**_LONG, "remat": "dots"}),
     "llama, remat dots, bf16": RealJob("llama3-8b", {**_LONG, **_BF16, "remat": "dots"}),
+    "llama, unrolled": RealJob("llama3-8b", {**_LONG, **_UNROLLED}),
+    "llama, unrolled, bf16": RealJob("llama3-8b", {**_LONG, **_BF16, **_UNROLLED}),
     "llama": RealJob("llama3-8b", _LONG),
     "llama, bf16": RealJob("llama3-8b", {**_LONG, **_BF16}),
     "llama, muon": RealJob("llama3-8b", {**_LONG, "optimizer": "muon"}),
