@@ -130,9 +130,9 @@ class Flags:
         """The config of the preset, or of the `stored` model that the run starts from."""
         config: Any = self.build(cls, stored)
         run, optimizer = self.build(RunOptions), self.build(OptimizerConfig).optimizer
-        # A stored model may be bfloat16, and plain AdamW would round its small updates away.
-        loses_small_updates = optimizer == "adamw" and not run.lora_rank
-        if loses_small_updates and not run.init_optimizer and "param_dtype" not in self.given:
+        # A stored model may be bfloat16, which would save little beside AdamW's float32 moments.
+        trains_in_float32 = optimizer == "adamw" and not run.lora_rank
+        if trains_in_float32 and not run.init_optimizer and "param_dtype" not in self.given:
             config = dataclasses.replace(config, param_dtype="float32")
         if not isinstance(stored, GPTConfig):
             return config

@@ -9,6 +9,9 @@ import jax.numpy as jnp
 # 2^32 over the golden ratio. Its multiples, modulo 2^32, spread evenly and never repeat.
 _GOLDEN = 0x9E3779B9
 
+STARTS_AT_ZERO = frozenset({"kept_remainders", "nu_octaves"})
+"""The names of state that an older checkpoint lacks. See `adam.migrate` for the octaves."""
+
 
 def dither(count: jax.Array) -> jax.Array:
     """A number from 0 to 1 for each step. `floor(x + dither)` equals `x` on average over steps.
@@ -21,6 +24,11 @@ def dither(count: jax.Array) -> jax.Array:
 def nothing_like(param: jax.Array) -> jax.Array:
     """The state of a parameter that needs none. It has the rank that sharding metadata expects."""
     return jnp.zeros((0,) * max(jnp.ndim(param), 1), jnp.float32)
+
+
+def widened(tree: Any) -> Any:
+    """In float32. Complex arrays stay as they are, or they would lose their imaginary parts."""
+    return jax.tree.map(lambda x: x if jnp.iscomplexobj(x) else jnp.asarray(x, jnp.float32), tree)
 
 
 def map_to_trees(f: Callable[..., tuple], count: int, first: Any, *rest: Any) -> list[Any]:

@@ -27,7 +27,7 @@ def keep_remainders() -> optax.GradientTransformation:
 
     def init_one(param: jax.Array) -> jax.Array:
         if param.dtype == jnp.float16:
-            raise UserError("This optimizer takes float32 or bfloat16 parameters, not float16.")
+            raise UserError("float16 parameters would lose small updates. Use float32 or bfloat16.")
         narrow = param.dtype == jnp.bfloat16
         return jnp.zeros_like(param, jnp.int8) if narrow else nothing_like(param)
 
@@ -41,11 +41,34 @@ def keep_remainders() -> optax.GradientTransformation:
         def one(step: jax.Array, param: jax.Array, remainder: jax.Array) -> tuple:
             if param.dtype != jnp.bfloat16:
                 return step, remainder
-            rounded, remainder = split(join(param, remainder) + step, dither(state.count))
+            rounded, remainder = split(
+                join(param, remainder) + step.astype(jnp.float32), dither(state.count)
+            )
             return rounded - param.astype(jnp.float32), remainder
 
         steps, remainders = map_to_trees(one, 2, updates, params, state.remainder)
         return steps, RemainderState(state.count + 1, remainders)
+
+    return optax.GradientTransformation(init, update)
+
+
+def is_narrow(param: jax.Array) -> bool:
+    return jnp.result_type(param) in (jnp.bfloat16, jnp.float16)
+
+
+def keep_narrow_remainders() -> optax.GradientTransformation:
+    """`keep_remainders` if any parameter is narrower than float32. Else it has no state at all."""
+    inner = keep_remainders()
+
+    def init(params: Any) -> dict[str, Any]:
+        narrow = any(map(is_narrow, jax.tree.leaves(params)))
+        return {"kept_remainders": inner.init(params)} if narrow else {}
+
+    def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, dict[str, Any]]:
+        if not state:
+            return updates, state
+        updates, kept = inner.update(updates, state["kept_remainders"], params)
+        return updates, {"kept_remainders": kept}
 
     return optax.GradientTransformation(init, update)
 

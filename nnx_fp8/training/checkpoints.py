@@ -17,6 +17,8 @@ from nnx_fp8.errors import UserError
 from nnx_fp8.frozen import Frozen
 from nnx_fp8.hashing import flat_indices, scramble
 from nnx_fp8.lora import adapters_in
+from nnx_fp8.optim import adam
+from nnx_fp8.optim.arrays import STARTS_AT_ZERO
 from nnx_fp8.scaling.meta import Fp8Meta
 from nnx_fp8.scaling.seeds import RoundingSeed
 from nnx_fp8.training import arrays, processes, storage
@@ -205,6 +207,9 @@ def load(folder: Path, model: nnx.Module, optimizer: nnx.Optimizer | None) -> Re
     renamed = _stored_meta_names(entries["model"], metadata["optional"]["meta"])
     entries["model"] = {renamed.get(name, name): x for name, x in entries["model"].items()}
     droppable = {name for names in metadata["optional"].values() for name in names}
+    # `train` gives an optimizer these remainders, so one that is newly built has no place for them.
+    added = [name for name in stored.get("optimizer", ()) if name.startswith("last_state/")]
+    droppable |= set(added)
     for item, named in entries.items():
         _check_fit(folder, item, named, stored[item], droppable)
     _check_alphas(folder, _alphas(model), metadata.get("lora_alphas", {}))
@@ -219,12 +224,15 @@ def load(folder: Path, model: nnx.Module, optimizer: nnx.Optimizer | None) -> Re
     for item, node in (("model", model), ("optimizer", optimizer)):
         if node is not None:
             _fill(node, entries[item], loaded.get(item, {}))
+    if optimizer is not None and not any("/nu_octaves/" in name for name in stored["optimizer"]):
+        adam.migrate(optimizer)
 
     ours, theirs = entries["model"], stored["model"]
     restored = Restored(
         step=metadata["step"],
         created=tuple(name for name in ours if name not in theirs),
-        dropped=tuple(name for name in theirs if name not in ours),
+        dropped=tuple(name for name in theirs if name not in ours)
+        + tuple(name for name in added if name not in entries.get("optimizer", added)),
         resized=tuple(
             name
             for name, entry in ours.items()
@@ -269,7 +277,9 @@ def _check_fit(
     missing, different = [], []
     for name, entry in ours.items():
         if name not in theirs:
-            if not isinstance(entry.owner, tuple(_OPTIONAL.values())):
+            if not (
+                isinstance(entry.owner, tuple(_OPTIONAL.values())) or STARTS_AT_ZERO & {*entry.keys}
+            ):
                 missing.append(name)
         elif not entry.fits(theirs[name]):
             there, here = describe(theirs[name]), describe(entry.stored_type)

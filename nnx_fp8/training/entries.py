@@ -11,6 +11,7 @@ import numpy as np
 from flax import nnx
 
 from nnx_fp8.errors import UserError
+from nnx_fp8.optim.arrays import STARTS_AT_ZERO
 from nnx_fp8.scaling.meta import Fp8Meta
 
 # The keys that lead from a model to one of its arrays, each as text.
@@ -65,9 +66,10 @@ class Entry:
     def restored(self, loaded: Any | None) -> Any:
         """The new value, given the stored array, or None if the checkpoint has none."""
         old = self.value
-        if isinstance(self.owner, Fp8Meta):
-            if loaded is None:  # What it holds was recorded for the weights being replaced.
-                return jnp.zeros(old.shape, old.dtype, device=self._sharding)
+        if loaded is None and (isinstance(self.owner, Fp8Meta) or STARTS_AT_ZERO & {*self.keys}):
+            # What it holds belongs to the weights that are being replaced.
+            return jnp.zeros(old.shape, old.dtype, device=self._sharding)
+        if isinstance(self.owner, Fp8Meta) and loaded is not None:
             return loaded if loaded.shape == old.shape else _resize(loaded, old.shape[-1])
         if loaded is None:
             return old

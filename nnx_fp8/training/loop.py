@@ -21,7 +21,7 @@ from nnx_fp8.training.config import TrainConfig
 from nnx_fp8.training.evaluation import Evaluate, validate
 from nnx_fp8.training.interrupts import Interrupts
 from nnx_fp8.training.metrics import Record
-from nnx_fp8.training.optimizer import warn_of_lost_updates
+from nnx_fp8.training.optimizer import add_remainders
 from nnx_fp8.training.processes import say
 from nnx_fp8.training.progress import Progress
 from nnx_fp8.training.run import Run, settings_of
@@ -86,7 +86,7 @@ def train(
     """
     mesh = (None if config.mesh else mesh_of(model)) or make_mesh(config.mesh)
     optimizer = _placed_optimizer(model, optimizer, mesh)
-    warn_of_lost_updates(model, optimizer)
+    add_remainders(model, optimizer)
     accumulation = {"microbatches": config.microbatches, "microbatch_weight": microbatch_weight}
 
     with contextlib.ExitStack() as stack:

@@ -1,5 +1,6 @@
 """The optimizers that the scripts use."""
 
+import functools
 from typing import Any
 
 import jax
@@ -7,10 +8,16 @@ import jax.numpy as jnp
 import optax
 from flax import nnx
 
-from nnx_fp8.errors import warn_once
 from nnx_fp8.optim import adam
+from nnx_fp8.optim.arrays import widened
 from nnx_fp8.optim.muon import scale_by_muon
-from nnx_fp8.optim.remainder import keep_remainders, remainders_in
+from nnx_fp8.optim.remainder import (
+    is_narrow,
+    keep_narrow_remainders,
+    keep_remainders,
+    remainders_in,
+)
+from nnx_fp8.sharding import create, mesh_of
 from nnx_fp8.training.config import OptimizerConfig
 
 
@@ -33,7 +40,7 @@ def schedule(config: OptimizerConfig, steps: int) -> optax.Schedule:
 
 
 def make_chain(config: OptimizerConfig, steps: int) -> optax.GradientTransformation:
-    """Clipping, the optimizer's direction, weight decay and the schedule."""
+    """Clipping, the optimizer's direction, weight decay, the schedule and the remainders."""
     scale_by_adam = adam.scale_by_adam if config.optimizer == "adamw8" else optax.scale_by_adam
     direction = scale_by_adam(config.beta1, config.beta2, config.adam_epsilon)
     if config.optimizer == "muon":
@@ -47,8 +54,9 @@ def make_chain(config: OptimizerConfig, steps: int) -> optax.GradientTransformat
         optax.add_decayed_weights(config.weight_decay, mask=_decays),
         optax.inject_hyperparams(optax.scale_by_learning_rate)(schedule(config, steps)),
     ]
-    remainders = [] if config.optimizer == "adamw" else [keep_remainders()]
-    return optax.chain(*map(_in_float32, parts), *remainders)
+    # The stored state of the other two has a count of this step even in float32.
+    remainders = keep_narrow_remainders() if config.optimizer == "adamw" else keep_remainders()
+    return optax.chain(*map(_in_float32, parts), remainders)
 
 
 def restart_schedule(optimizer: nnx.Optimizer) -> None:
@@ -58,25 +66,36 @@ def restart_schedule(optimizer: nnx.Optimizer) -> None:
         variable.set_value(variable[...] * 0)
 
 
-def warn_of_lost_updates(model: nnx.Module, optimizer: nnx.Optimizer) -> None:
+def add_remainders(model: nnx.Module, optimizer: nnx.Optimizer) -> None:
+    """Gives an optimizer of bfloat16 parameters their remainders, unless its chain has them.
+
+    They lie beside the chain's state, whose stored names therefore stay. `update` keeps them up.
+    """
     params = jax.tree.leaves(nnx.state(model, optimizer.wrt, graph=True))
-    if any(p.dtype == jnp.bfloat16 for p in params) and not list(remainders_in(optimizer)):
-        warn_once(
-            "The parameters are bfloat16, and this optimizer loses every update below about 1/500 "
-            "of its weight. Use fp8.optim.adamw (--optimizer adamw8), or float32 parameters."
+    if any(map(is_narrow, params)) and not list(remainders_in(optimizer)):
+        build = functools.partial(
+            nnx.Optimizer, tx=keep_narrow_remainders(), wrt=optimizer.wrt, graph=True
         )
+        state = create(build, model, mesh=mesh_of(model)).opt_state
+        optimizer.last_state = nnx.data(state)  # type: ignore[attr-defined]
+
+
+def update(model: nnx.Module, optimizer: nnx.Optimizer, grads: Any, **extras: Any) -> None:
+    """`optimizer.update`, which also keeps up the remainders of `add_remainders`."""
+    if hasattr(optimizer, "last_state"):
+        optimizer = nnx.merge(*nnx.split(optimizer, graph=True))  # It shares the Variables.
+        optimizer.tx = optax.chain(optimizer.tx, keep_narrow_remainders())
+        optimizer.opt_state = nnx.data((optimizer.opt_state, optimizer.last_state))
+    optimizer.update(model, grads, **extras)
 
 
 def _in_float32(inner: optax.GradientTransformation) -> optax.GradientTransformation:
     """optax gives moments, norms and the rate the parameters' dtype, and bfloat16 is too coarse."""
 
-    def wide(tree: Any) -> Any:
-        return optax.tree.cast(tree, jnp.float32)
-
     def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
-        return inner.update(wide(updates), state, wide(params))
+        return inner.update(widened(updates), state, widened(params))
 
-    return optax.GradientTransformation(lambda params: inner.init(wide(params)), update)
+    return optax.GradientTransformation(lambda params: inner.init(widened(params)), update)
 
 
 def _clip_by_one_factor(limit: float) -> optax.GradientTransformation:

@@ -11,9 +11,11 @@ from flax import nnx
 
 from nnx_fp8 import autodiff
 from nnx_fp8.backends.layouts import row_major
+from nnx_fp8.optim.arrays import widened
 from nnx_fp8.scaling import meta
 from nnx_fp8.scaling.max_dtype import Rule
 from nnx_fp8.scaling.seeds import RoundingSeed
+from nnx_fp8.training.optimizer import update
 
 Arrays = list[jax.Array]
 Metrics = dict[str, jax.Array]
@@ -74,8 +76,9 @@ def make_step(
         metas = meta.metas_in(model)
         histories = [x.amax_history for x in metas]
         (loss, extras), grads = differentiate(model, batch)
-        grads = jax.tree.map(_stored_as_its_weight, grads)
-        grad_norm = optax.tree.norm(optax.tree.cast(grads, jnp.float32))
+        # JAX's gradient of a complex weight is the conjugate of the direction that optax needs.
+        grads = jax.tree.map(lambda g: _stored_as_its_weight(g.conj()), grads)
+        grad_norm = optax.tree.norm(widened(grads))
         finite = jnp.isfinite(loss) & jnp.isfinite(grad_norm)
         finite = finite if in_turn is None else finite & in_turn
 
@@ -87,7 +90,7 @@ def make_step(
             return loss_and_extras(trial, batch)[0]
 
         offered = {"value": loss, "grad": nnx.as_pure(grads), "value_fn": loss_at}
-        optimizer.update(model, grads, **_accepted(optimizer.tx, offered))
+        update(model, optimizer, grads, **_accepted(optimizer.tx, offered))
         metrics = {**extras, "loss": loss, "grad_norm": grad_norm, **_learning_rate(optimizer)}
         if metas:
             metrics["missed_records"] = meta.count_misses(metas, histories)

@@ -43,6 +43,30 @@ def test_the_weights_move_as_with_float32_adamw(size, b2):
         assert movement_error(size * grads, b2=b2, weight_decay=0.1) < 0.02
 
 
+COLUMN = np.arange(64) % 32 == 0
+UNEVEN = {
+    "a large column": (np.where(COLUMN, 1e3, 1), 0.025, 0.045),
+    "a huge column": (np.where(COLUMN, 1e6, 1), 0.045, 0.075),
+    "scattered large ones": (np.where(normal(2, 64, 64) > 1.86, 1e3, 1), 0.025, 0.045),
+    "a column that grows": (np.where(COLUMN & (np.c_[:300] > 100)[:, None], 1e3, 1), 0.025, 0.045),
+    "log-normal": (np.exp(normal(2, 64, 64)), 0.02, 0.035),
+}
+
+
+@pytest.mark.parametrize(("sizes", "short", "long"), UNEVEN.values(), ids=UNEVEN)
+def test_and_so_they_do_where_neighbours_gradients_differ_in_size(sizes, short, long):
+    grads = 1e-3 * sizes * normal(1, 300, 64, 64)
+    assert movement_error(grads, b2=0.95) < short
+    assert movement_error(grads, b2=0.999) < long
+
+
+@pytest.mark.optimized
+def test_a_column_whose_gradient_has_stopped_costs_its_neighbours_nothing_in_the_end():
+    grads = 1e-3 * normal(1, 2000, 64, 64)
+    grads[20:, :, COLUMN] = 0
+    assert movement_error(grads, b2=0.95) < 0.02
+
+
 @pytest.mark.parametrize("shape", [(4099,), (67, 69), (1500, 3), (5, 7), ()])
 def test_odd_sizes(shape):
     assert movement_error(normal(1, 100, *shape) + 0.3) < 0.02
@@ -107,7 +131,7 @@ def test_a_stock_optimizer_chains_masks_and_shards_it_in_under_7_5_bytes(axis_ty
         sharded, optimizer, _ = run(("x", "y"))
     np.testing.assert_array_equal(sharded.kernel[...], layer.kernel[...])
     state = [x for x in jax.tree.leaves(nnx.state(optimizer)) if x.ndim == 2 and x.size]
-    assert [x.addressable_shards[0].data.size * 8 == x.size for x in state] == [True] * 5
+    assert [x.addressable_shards[0].data.size * 8 == x.size for x in state] == [True] * 6
 
 
 def test_hyperparameters_in_bfloat16_are_refused():

@@ -14,7 +14,6 @@ from zoo import GPT2, LLAMA, VIT, logits_of, random_model, replace, weights_of
 import nnx_fp8 as fp8
 from nnx_fp8 import models
 from nnx_fp8.data import load_tokenizer
-from nnx_fp8.errors import warn_once
 from nnx_fp8.models import GPT, load_run, open_source
 from nnx_fp8.models.loading import ImageInfo
 from nnx_fp8.scripts import export, predict, sample, train_gpt, train_vit
@@ -159,9 +158,8 @@ def test_bfloat16_parameters_resume_on_a_mesh_and_leave_with_all_their_bits(tmp_
     np.testing.assert_allclose(open_source(still).weights()(name), full, rtol=2**-14)
     assert "replays the same batches" in capsys.readouterr().out
 
-    warn_once.cache_clear()
-    with pytest.warns(fp8.Fp8Warning, match="--optimizer adamw8"):
-        run("plain", "--optimizer=adamw", "--steps=1")
+    plain = run("plain", "--optimizer=adamw", "--steps=1")
+    assert (open_source(plain).weights()("transformer.norm.scale") != 1).all()
 
 
 def test_a_shorter_context_keeps_all_learned_positions(tmp_path):
