@@ -34,6 +34,8 @@ class Card:
     trainable: Sequence[str] = ()
     """The Params that train beside the adapters."""
     origin: str = ""
+    widened: Sequence[str] = ()
+    """The layers whose kernels are float32 among narrower weights, as `merge_lora` leaves them."""
 
     @classmethod
     def of(cls, model: Any) -> "Card":
@@ -48,7 +50,15 @@ class Card:
         adapters = {path: (a.rank, a.alpha) for path, a in lora.adapters_in(model).items()}
         params = nnx.to_flat_state(nnx.state(model, nnx.All(nnx.Param, nnx.Not(nnx.LoRAParam))))
         trainable = tuple(path_name(path) for path, _ in params if adapters)
-        return cls(model.config, first, others, compressed, adapters, trainable, model.origin)
+        widened = tuple(
+            path
+            for path, kernel in kernels.items()
+            if kernel is not None and path not in compressed and kernel.dtype == "float32"
+            if model.config.param_dtype != "float32"
+        )
+        return cls(
+            model.config, first, others, compressed, adapters, trainable, model.origin, widened
+        )
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "Card":
@@ -62,6 +72,7 @@ class Card:
             {path: (rank, alpha) for path, (rank, alpha) in stored.get("adapters", {}).items()},
             tuple(stored.get("trainable", ())),
             json.dumps(stored["origin"]) if stored.get("origin") else "",
+            tuple(stored.get("widened", ())),
         )
 
     def to_dict(self) -> dict[str, Any]:
@@ -74,6 +85,7 @@ class Card:
             "adapters": dict(self.adapters),
             "trainable": self.trainable,
             "origin": json.loads(self.origin or "{}"),
+            "widened": self.widened,
         }
 
     def apply(self, model: Any, rngs: nnx.Rngs) -> None:
@@ -81,9 +93,12 @@ class Card:
         wanted = dict.fromkeys(Card.of(model).other_recipes, self.recipe) | {**self.other_recipes}
         for recipe in dict.fromkeys(wanted.values()):
             convert(model, recipe, include=[path for path, own in wanted.items() if own == recipe])
-        for path, kernel in chosen_kernels(model, None, None).items() if self.compressed else ():
+        changed = self.compressed or self.widened
+        for path, kernel in chosen_kernels(model, None, None).items() if changed else ():
             if path in self.compressed:
                 compression.store(kernel, self.compressed[path])
+            elif path in self.widened:
+                kernel.variable.set_raw_value(kernel.variable[...].astype("float32"))
         for rank, alpha in dict.fromkeys(self.adapters.values()):
             paths = [path for path, own in self.adapters.items() if own == (rank, alpha)]
             spared = [glob.escape(path) for path in self.trainable]

@@ -1,6 +1,7 @@
 """Writes a model as a Hugging Face folder: in float32, in bfloat16, or in FP8."""
 
 import dataclasses
+import functools
 import json
 import os
 from pathlib import Path
@@ -18,6 +19,7 @@ from nnx_fp8.models.hf import configs, io, preprocessing, quantized
 from nnx_fp8.models.hf.checkpoint import Checkpoint
 from nnx_fp8.models.hf.quantized import Fp8Format
 from nnx_fp8.models.hf.tensors import TensorTable
+from nnx_fp8.models.merging import AdapterLoss, squared
 from nnx_fp8.models.weights import Model, Weights, get_weights, refuse_unknown_weights
 
 if TYPE_CHECKING:
@@ -60,8 +62,9 @@ def export(
 ) -> Exported:
     """Writes a folder that transformers loads. It appears whole or not at all.
 
-    Adapters are merged. A model that came from Hugging Face gets back what its source said, such
-    as its context, its stop ids and its generation_config.json.
+    Adapters are merged, and a format that would round them away is refused. A model that came from
+    Hugging Face gets back what its source said, such as its context, its stop ids and its
+    generation_config.json.
 
     Args:
         model: A GPT or ViT with the architecture of one of their families, in any recipe.
@@ -150,12 +153,20 @@ def _tensors(
     table: TensorTable, read: Weights, dtype: str, fp8: Fp8Format | None
 ) -> dict[str, np.ndarray]:
     tensors: dict[str, np.ndarray] = {}
-    linear = set(table.linear_kernels())
+    linear, loss = set(table.linear_kernels()), AdapterLoss()
+
+    def rounding_error(name: str, kernel: np.ndarray) -> float:
+        if fp8 is None or name not in linear:
+            return squared(kernel.astype(jnp.dtype(dtype)).astype(np.float32) - kernel)
+        parts = table.split(name, kernel).values()
+        return sum(squared(fp8.dequantize(*fp8.quantize(part)) - part) for part in parts)
+
     for name in table:
         weight = read(name)
         real = np.asarray(weight)
         if not np.isfinite(real).all():
             raise UserError(f"{name} is not finite. Export a step from before the run diverged.")
+        loss.add(weight, functools.partial(rounding_error, name))
         if fp8 is None or name not in linear:
             parts = table.split(name, real).items()
             tensors |= {their: np.ascontiguousarray(t, jnp.dtype(dtype)) for their, t in parts}
@@ -166,6 +177,10 @@ def _tensors(
             tensors[their], tensors[fp8.scale_name(their)] = map(
                 np.ascontiguousarray, (data, scale)
             )
+    loss.refuse(
+        "FP8" if fp8 else dtype,
+        "Export in float32, and serve that. To accept the loss, export that folder once more.",
+    )
     return tensors
 
 

@@ -273,12 +273,7 @@ class RunSource(Source):
             model.origin = self.origin
             return [f"The adapters of {self.name} are trained further."]
         notes = super().load_into(model, class_names, optimizer)
-        if stored.adapters and own.compressed:
-            notes.append(
-                f"The adapters of {self.name} are merged and then rounded to FP8, which loses much "
-                "of them. To train them further, keep their rank and the run's other settings."
-            )
-        elif stored.adapters:
+        if stored.adapters:
             notes.append(f"The adapters of {self.name} are merged into the weights.")
         return notes
 

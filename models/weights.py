@@ -25,6 +25,7 @@ from nnx_fp8.models.card import Card
 from nnx_fp8.models.config import GPTConfig, TransformerConfig, ViTConfig
 from nnx_fp8.models.fp8_weights import Fp8Weight
 from nnx_fp8.models.gpt import GPT
+from nnx_fp8.models.merging import AdapterLoss, Merged, squared
 from nnx_fp8.models.vit import ViT
 from nnx_fp8.optim import remainder
 from nnx_fp8.recipes import RecipeLike
@@ -134,7 +135,7 @@ def weights_from(model: Model, stored: Any, fetch: Callable[[str, str], Any]) ->
         adapter = adapters.get(layer_path.replace("/", ".")) if leaf == "kernel" else None
         if adapter is not None:
             a, b = (array(f"{layer_path}/adapter/lora_{factor}") for factor in "ab")
-            weight = np.asarray(weight) + a @ b * np.float32(adapter.alpha / adapter.rank)
+            weight = Merged.of(weight, a @ b * np.float32(adapter.alpha / adapter.rank))
         return weight[: _rows(config, name)] if _rows(config, name) else weight
 
     return read
@@ -146,10 +147,12 @@ def set_weights(
     """Replaces all weights but those to `keep`, in their shards, and forgets the old scales.
 
     An embedding table that is longer than the model's is cut. What bfloat16 parameters cannot hold
-    goes to the remainders of the `optimizer`.
+    goes to the remainders of the `optimizer`. Merged adapters that the model's kernels would round
+    away are an error, after which the model is of no use.
     """
     config = model.config
     remainders = dict(remainder.remainders_in(optimizer)) if optimizer else {}
+    loss = AdapterLoss()
     weights = {entry[0][0]: entry for entry in _named_weights(model)}
     for names, path, variable in (weights[name] for name in by_kind(weights) if name not in keep):
         old, stacked = variable.get_value(), _is_stacked(config, names[0])
@@ -158,6 +161,8 @@ def set_weights(
         news = [np.zeros(array.shape, array.dtype) for array in olds]
         for layer, name in enumerate(names):
             weight = read(name)
+            if path not in remainders:
+                loss.add(weight, functools.partial(_rounding_error, like=old))
             if isinstance(variable, Compressed):
                 parts = _compressed(weight, old)
             else:
@@ -169,9 +174,13 @@ def set_weights(
         placed = jax.tree.unflatten(structure, map(_placed_like, olds, news))
         for target, value in zip(targets, placed, strict=True):
             target.set_value(value)
-    for adapter in lora.adapters_in(
-        model
-    ).values():  # It was learned for the weights that are gone.
+    loss.refuse(
+        "this model's kernels",
+        "To train them further, keep their rank and the run's other settings. To merge them, use "
+        "float32 parameters that are not compressed.",
+    )
+    # They were learned for the weights that are gone.
+    for adapter in lora.adapters_in(model).values():
         adapter.lora_b[...] *= 0
     fp8.reset(model)
 
@@ -199,6 +208,13 @@ def _compressed(weight: Any, like: StoredKernel) -> Any:
         return [weight.data, scale]
     stored = compression.quantize_kernel(np.asarray(weight, np.float32), like.cast, like.axes)
     return [stored.data, stored.scale]
+
+
+def _rounding_error(kernel: np.ndarray, like: Any) -> float:
+    if isinstance(like, StoredKernel):
+        stored = compression.quantize_kernel(kernel, like.cast, like.axes)
+        return squared(np.asarray(stored.astype(np.float32)) - kernel)
+    return squared(kernel.astype(like.dtype).astype(np.float32) - kernel)
 
 
 def _placed_like(old: jax.Array, value: np.ndarray) -> jax.Array:

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 
 import jax.numpy as jnp
 from flax import nnx
+from jax.typing import DTypeLike
 
 from nnx_fp8 import frozen
 from nnx_fp8.conversion import layers
 from nnx_fp8.conversion.converting import remove_idle_site
 from nnx_fp8.conversion.filters import Filter
-from nnx_fp8.conversion.kernels import chosen_kernels
+from nnx_fp8.conversion.kernels import chosen_kernels, normalized_params
 from nnx_fp8.errors import UserError
 from nnx_fp8.frozen import Compressed, Frozen
 from nnx_fp8.layers import hooks
@@ -39,7 +40,8 @@ def add_lora(
         alpha: By default, the rank.
         include: Only these layers get an adapter, as for `convert`.
         exclude: Not these.
-        trainable: Globs of other Params that go on training, such as "head" for a new classifier.
+        trainable: Globs of Params that go on training, such as "head" for a new classifier. A layer
+            whose kernel trains gets no adapter.
         rngs: For the initial values of A.
 
     >>> model = nnx.Sequential(nnx.Linear(64, 64, rngs=nnx.Rngs(0)))
@@ -56,8 +58,15 @@ def add_lora(
     kernels = chosen_kernels(model, include, exclude)
     if adapted := [path for path in adapters_in(model) if path in kernels]:
         raise UserError(f"{adapted[0]} has an adapter already. Call merge_lora first.")
-    adapted_params = [k.variable for k in kernels.values() if isinstance(k.variable, nnx.Param)]
-    for param in {id(p): p for p in _params_to_freeze(model, trainable) + adapted_params}.values():
+    to_freeze = _params_to_freeze(model, trainable)
+    kernels = {
+        path: kernel
+        for path, kernel in kernels.items()
+        if id(kernel.variable) in to_freeze or isinstance(kernel.variable, Frozen)
+    }
+    if not kernels:
+        raise UserError(f"trainable={trainable!r} names every kernel, so none takes an adapter.")
+    for param in to_freeze.values():
         if type(param) is not nnx.Param:
             param.set_metadata(param_type=type(param))
         frozen.retype(param, Frozen)
@@ -67,11 +76,11 @@ def add_lora(
     return list(kernels)
 
 
-def merge_lora(model: nnx.Module) -> None:
+def merge_lora(model: nnx.Module, dtype: DTypeLike = jnp.float32) -> None:
     """Adds each adapter to its kernel and removes it, in place. The weights are Params again.
 
-    A kernel keeps its dtype. A compressed one gets back the dtype that it had, since FP8 would
-    round most of the adapter away. Call `compress` again if that is wanted.
+    The merged kernels have `dtype`, compressed ones too. The default keeps an adapter whole, where
+    bfloat16 would lose a sixth of one that is 1% of its kernel, and FP8 most of it.
     """
     adapters = adapters_in(model)
     if not adapters:
@@ -81,7 +90,7 @@ def merge_lora(model: nnx.Module) -> None:
         kernel, site = kernels[id(found[path])], layers.fp8_part(found[path])
         assert site is not None
         merged = kernel[...].astype(jnp.float32) + adapter.change(kernel.shape)
-        kernel.set_raw_value(merged.astype(kernel.dtype))
+        kernel.set_raw_value(merged.astype(dtype))
         frozen.retype(kernel, Frozen)
         del site.adapter
         remove_idle_site(model, found[path])
@@ -98,7 +107,8 @@ def adapters_in(model: nnx.Module) -> dict[str, Adapter]:
     return {path: site.adapter for path, site in sites.items() if site and site.adapter}
 
 
-def _params_to_freeze(model: nnx.Module, trainable: Sequence[str]) -> list[nnx.Param]:
+def _params_to_freeze(model: nnx.Module, trainable: Sequence[str]) -> dict[int, nnx.Param]:
+    """By their ids."""
     params = {
         path_name(path): node
         for path, node in nnx.iter_graph(model, graph=True)
@@ -110,4 +120,10 @@ def _params_to_freeze(model: nnx.Module, trainable: Sequence[str]) -> list[nnx.P
         if not matches:
             raise UserError(f"trainable={glob!r} matches no Param. They are: {', '.join(params)}.")
         spared |= {id(params[path]) for path in matches}
-    return [param for param in params.values() if id(param) not in spared]
+    normalized = normalized_params(model)
+    if stuck := [path for path, p in params.items() if id(p) in normalized.keys() - spared]:
+        raise UserError(
+            f"{normalized[id(params[stuck[0]])]} normalizes only Params, so freezing {stuck[0]} "
+            f"would change the model. Add {stuck} to trainable=, or take the wrapper off."
+        )
+    return {id(param): param for param in params.values() if id(param) not in spared}

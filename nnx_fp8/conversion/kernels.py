@@ -26,7 +26,7 @@ def chosen_kernels(model: nnx.Module, include: Filter, exclude: Filter) -> dict[
     chosen = found if include is None else filters.matching("include", include, found, aliases)
     excluded = () if exclude is None else filters.matching("exclude", exclude, found, aliases)
     variables, holders = layers.kernels_in(model), _holders(model)
-    kernels, left = {}, []
+    kernels, left, normalized = {}, [], normalized_params(model)
     for path, layer in found.items():
         if path not in chosen or path in excluded:
             continue
@@ -37,6 +37,8 @@ def chosen_kernels(model: nnx.Module, include: Filter, exclude: Filter) -> dict[
             left.append(f"{path} (its kernel is not used as one plain matrix product)")
         elif holders[id(variable)] > 1:
             left.append(f"{path} (its kernel is tied to another layer's)")
+        elif id(variable) in normalized:
+            left.append(f"{path} ({normalized[id(variable)]} rewrites its kernel in each call)")
         elif obstacle := layers.obstacle(layer, 0):
             left.append(f"{path} ({obstacle})")
         elif layers.fp8_part(layer) is None and layers.calls_hook(layer) is False:
@@ -51,6 +53,20 @@ def chosen_kernels(model: nnx.Module, include: Filter, exclude: Filter) -> dict[
     if left:
         warn_once(f"Left as they are: {'; '.join(left)}. exclude= silences this.")
     return kernels
+
+
+def normalized_params(model: nnx.Module) -> dict[int, str]:
+    """By their ids, the Params that a wrapper normalizes in place, with the wrapper's kind.
+
+    Such a Param can be neither frozen nor compressed: the wrapper would pass it over, or fail.
+    """
+    found = {}
+    for _, module in nnx.iter_modules(model, graph=True):
+        if isinstance(module, nnx.SpectralNorm | nnx.WeightNorm):
+            for _, node in nnx.iter_graph(module.layer_instance, graph=True):
+                if isinstance(node, nnx.Param) and node.ndim > 1:
+                    found[id(node)] = type(module).__name__
+    return found
 
 
 def _holders(model: nnx.Module) -> collections.Counter[int]:

@@ -163,3 +163,45 @@ def test_mistakes_are_refused_before_anything_changes():
     with pytest.raises(fp8.UserError, match="tied"):
         fp8.add_lora(model, 2, rngs=nnx.Rngs(0))
     assert len(nnx.to_flat_state(nnx.state(model, nnx.Param))) == 3
+
+
+@pytest.mark.parametrize("share", [1e-2, 1e-3])
+def test_a_small_adapter_on_a_bfloat16_kernel_is_merged_whole(share):
+    layer = nnx.Linear(64, 64, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
+    before = np.asarray(layer.kernel[...], "f8")
+    fp8.add_lora(layer, 4, rngs=nnx.Rngs(1))
+    adapter = layer.dot_general.adapter
+    adapter.lora_b[...] = share / 3 * normal(0, 4, 64)
+    change = np.asarray(adapter.lora_a[...], "f8") @ np.asarray(adapter.lora_b[...])
+    narrow = nnx.clone(layer)
+    fp8.merge_lora(layer)
+    assert_same(np.asarray(layer.kernel[...]) - before, change, db=85)
+    fp8.merge_lora(narrow, jnp.bfloat16)
+    assert narrow.kernel.dtype == jnp.bfloat16
+
+
+def test_a_trainable_layer_trains_whole_and_takes_no_adapter():
+    model = nnx.Dict({name: nnx.Linear(8, 8, rngs=nnx.Rngs(0)) for name in ("body", "head")})
+    with pytest.raises(fp8.UserError, match="names every kernel"):
+        fp8.add_lora(model, 2, trainable=["*"], rngs=nnx.Rngs(0))
+    assert fp8.add_lora(model, 2, trainable=["head"], rngs=nnx.Rngs(0)) == ["body"]
+    grads = fp8.grad(lambda m: m.head(m.body(X)).sum())(model)
+    assert_same(grads["head"]["kernel"][...], model.body(X).T @ np.ones((6, 8), "f4"))
+    assert list(grads["body"]) == ["dot_general"]
+
+
+@pytest.mark.parametrize("wrapper", [nnx.SpectralNorm, nnx.WeightNorm])
+def test_a_normalized_kernel_is_neither_compressed_nor_frozen(wrapper):
+    def build():
+        rngs = nnx.Rngs(0)
+        inner = linear(5 * normal(1, 8, 8), None)
+        return nnx.Sequential(wrapper(inner, rngs=rngs), nnx.Linear(8, 8, rngs=rngs))
+
+    model, left = build(), f"layers.0.layer_instance .{wrapper.__name__} rewrites"
+    warn_once.cache_clear()
+    with pytest.warns(fp8.Fp8Warning, match=left):
+        assert fp8.compress(model, "current") == ["layers.1"]
+    with pytest.raises(fp8.UserError, match=r"Add \['layers.0.layer_instance.kernel'\] to train"):
+        fp8.add_lora(model, 2, include="layers.1", rngs=nnx.Rngs(0))
+    fp8.add_lora(model, 2, include="layers.1", trainable="layers.0", rngs=nnx.Rngs(0))
+    np.testing.assert_array_equal(model.layers[0](X), build().layers[0](X))
