@@ -70,7 +70,8 @@ class Diagnosis(Tabular):
     def _cells(self, x: LayerHealth) -> list[str]:
         share = x.loss_noise / (sum(layer.loss_noise for layer in self.layers) or 1)
         cosine = "-" if x.cosine is None else f"{x.cosine:.4f}"
-        return [x.name, x.recipe.name, f"{x.error:.3f}", f"{share:.1%}", cosine]
+        error = f"{x.error:.3f}" if x.is_measured or remedies.is_damaged(x) else "-"
+        return [x.name, x.recipe.name, error, f"{share:.1%}", cosine]
 
     def _verdict(self) -> list[str]:
         losses = (
@@ -88,6 +89,13 @@ class Diagnosis(Tabular):
             verdict.append(f"Rounding adds up over the layers: their mean cosine is {cosine:.3f}.")
         elif verdict and not damaged:
             verdict.append("That may be chance: try a larger batch. No layer stands out.")
+        if unmeasured := [x.name for x in self.layers if not x.is_measured]:
+            verdict.append(
+                f"{len(unmeasured)} of {len(self.layers)} layers cannot be judged, since their "
+                f"gradients are all zero: {', '.join(unmeasured[:4])}"
+                f"{', ...' * (len(unmeasured) > 4)}. Diagnose again after a few steps of training, "
+                "or on a batch that reaches them."
+            )
         healthy = "FP8 does this model no harm on this batch. No layer stands out."
         return [" ".join(verdict) or healthy, losses, *(self._advice() if self.proposal else ())]
 
@@ -148,6 +156,8 @@ def diagnose(
     subject = nnx.clone(model, graph=True)
     if recipe is not None or not any(sites_in(subject)):
         conversion.convert(subject, recipe or "delayed")
+    for _, site in sites_in(subject):  # Evaluation's scales would hide what hurts a training step.
+        site.deterministic = site.deterministic and site.frozen
     layers, loss, fp8_loss = _measure(loss_fn, subject, batch, _candidates(candidates))
     if not layers:
         raise UserError("The loss depends on no FP8 layer of the model that loss_fn is given.")

@@ -44,8 +44,14 @@ class LayerHealth(Measurement):
     index: tuple[int, ...]
     """Which one of a stack of layers."""
     cosine: float | None
-    """Between the kernel's gradients in the whole FP8 model and in the full-precision one."""
+    """Between the kernel's gradients in the whole FP8 model and in the full-precision one.
+    None if the kernel has no gradient, or one of all zeros."""
     candidates: list[Measurement]
+
+    @property
+    def is_measured(self) -> bool:
+        """False if its input or its output's gradient is all zeros, which round to no error."""
+        return self.input.amax != 0 and self.grad.amax != 0
 
     @property
     def name(self) -> str:
@@ -98,4 +104,6 @@ def _cosine(kernels: list[Any], index: tuple) -> float | None:
         return None
     a, b = (np.asarray(kernel[...])[index].astype(np.float64).ravel() for kernel in kernels)
     lengths = np.linalg.norm(a) * np.linalg.norm(b)
-    return float(a @ b / lengths) if lengths else float(np.array_equal(a, b))
+    if lengths:
+        return float(a @ b / lengths)
+    return 0.0 if a.any() or b.any() else None

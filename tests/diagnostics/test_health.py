@@ -177,3 +177,23 @@ def test_it_says_how_much_of_the_model_it_saw():
     model = nnx.Dict(layer=linear(normal(2, 32, 32)), other=nnx.Param(jnp.ones((96, 32))))
     report = fp8.diagnose(lambda m: loss(m["layer"], X), model, candidates=[])
     assert "They hold 25% of the weights" in str(report)
+
+
+def test_layers_whose_gradients_are_all_zero_are_not_called_unharmed():
+    model = nnx.Sequential(*(nnx.Linear(32, 32, rngs=nnx.Rngs(i)) for i in range(2)))
+    model.layers[1].kernel[...] *= 0
+    report = fp8.diagnose(loss, model, X, candidates=[])
+    text = " ".join(str(report).split())
+    assert "no harm" not in text
+    assert "1 of 2 layers cannot be judged, since their gradients are all zero: layers.0." in text
+    assert {x.path: x.cosine is None for x in report.layers} == {
+        "layers.0": True,
+        "layers.1": False,
+    }
+
+
+def test_a_model_in_eval_mode_is_judged_as_it_would_train(report):
+    model = Planted()
+    fp8.convert(model)
+    model.eval()
+    assert fp8.diagnose(loss, model, X, candidates=[]).layers[0].error == report.layers[0].error
