@@ -84,8 +84,13 @@ def _task(
 
 
 def evaluate(model: Model, batches: Iterable[Batch]) -> dict[str, float]:
-    """The mean `"loss"`, for a ViT the `"accuracy"`, and the `"count"` that they are means of."""
-    totals = total_scores(model, batches)
+    """The mean `"loss"`, for a ViT the `"accuracy"`, and the `"count"` that they are means of.
+
+    It computes as after `eval()`, whatever the model's mode.
+    """
+    evaluating = nnx.merge(*nnx.split(model, graph=True))
+    evaluating.eval()
+    totals = total_scores(evaluating, batches)
     return means(totals) | {"count": totals["count"]}
 
 

@@ -36,10 +36,9 @@ def generate(
     vocab_size: int | None = None,
     stop_id: int | Collection[int] | None = None,
 ) -> Any:
-    """Continues a prompt, and returns the new ids alone. Dropout is off in any mode.
+    """Continues a prompt, and returns the new ids alone. In any mode, it computes as in `eval()`.
 
-    A list of prompts of any lengths runs as one batch, and gives a list. With one scale for each
-    tensor, its rows touch each other slightly. With `rowwise`, `block` or `mxfp8` they do not.
+    A list of prompts of any lengths runs as one batch, and gives a list. No row bears on another.
 
     Of a prompt longer than the context, the model sees the end. Whenever the context fills up,
     it starts again from the newer half.

@@ -96,9 +96,12 @@ class GPT(nnx.Module):
     ) -> tuple[jax.Array, Caches | None]:
         """Caches `ids` from position `start` on, and returns the logits that follow index `last`.
 
-        Each of the two is one number for all rows, or one for each.
+        Each of the two is one number for all rows, or one for each. It computes as after
+        `eval()`, whatever the model's mode.
         """
-        output = self._transform(ids, None, caches, start)
+        evaluating = nnx.merge(*nnx.split(self, graph=True))
+        evaluating.eval()
+        output = evaluating._transform(ids, None, caches, start)
         features = output.features[jnp.arange(len(ids)), last]
         return self._logits(features[:, None])[:, 0], output.caches
 

@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 from nnx_fp8 import tiles
 from nnx_fp8.backends.emulated import Contraction, Emulated
 from nnx_fp8.backends.xla import Xla
+from nnx_fp8.derivatives import StraightThrough
 from nnx_fp8.dots import Kernel
 from nnx_fp8.errors import UserError
 from nnx_fp8.frozen import StoredKernel
@@ -40,8 +41,8 @@ def grouped_dot(
 
     def tiled(x: jax.Array, w: Kernel, sizes: jax.Array, matmul: Matmul | None) -> jax.Array:
         layout = tiles.Layout.of(sizes, len(x), size, splits("batch") if in_one_launch else 1)
-        # The FP8 matmul has no forward-mode derivative in any case.
-        layout = dataclasses.replace(layout, reverse_mode_only=matmul is not None)
+        one_gradient = matmul is not None and not isinstance(matmul, StraightThrough)
+        layout = dataclasses.replace(layout, reverse_mode_only=one_gradient)
         padded = layout.to_tiles(x)
         if matmul is None:
             assert not isinstance(w, StoredKernel)

@@ -147,6 +147,7 @@ class Matmul:
         record = getattr(self.records, role)
         warning = {"input": self.warnings[0], "kernel": self.warnings[1]}.get(role)
         values = jax.tree.map(lambda array: transforms.detach(array, warning), x)
+        values = jax.tree.map(record.marked, values) if record else values
         casts = self.table.casts(role)
         operand = self.backend.cast(
             values, role, casts, record and record.detached(), seed=self.seed
@@ -190,7 +191,7 @@ class Matmul:
                     a, b, contract, fast, self.compute_dtype if narrow else dtype
                 )
             return out.astype(dtype)
-        a, b = (_plain(matrix, self.compute_dtype) for matrix in (a, b))
+        a, b = (plain(matrix, self.compute_dtype) for matrix in (a, b))
         # A plain layer rounds its gradients to the compute dtype, and so does this.
         rounded_to = dtype if name == "forward" else self.compute_dtype
         with jax.named_scope(f"plain_{name}"):
@@ -229,7 +230,7 @@ def _forward(
     matmul, x, w = constants
 
     y = matmul.product("forward", x.along_rows, w.along_columns, matmul.dtype)
-    y = checkpoint_name(y, _PRODUCT)
+    y = checkpoint_name(transforms.first_order_only(y, handles), _PRODUCT)
 
     saved = matmul, x.along_columns, w.along_rows, x.amax, w.amax, histories
     if gate is None:
@@ -240,9 +241,9 @@ def _forward(
 def _backward(static: _Static, saved: tuple, cotangents: tuple[jax.Array, ...]) -> tuple:
     x_dtype, w_dtype, gate = static
     matmul, x, w, x_amax, w_amax, histories, y = saved
-    cotangent: jax.Array | Computed = cotangents[0]
+    cotangent = transforms.first_order_only(cotangents[0])
     if gate:
-        cotangent = gate.gradient(*_disguised(y, cotangents[0], matmul.backend))
+        cotangent = gate.gradient(*_disguised(y, cotangent, matmul.backend))
     dy = matmul.cast(cotangent, "grad")
 
     dx = None if x_dtype is None else matmul.product("input_grad", dy.along_rows, w, x_dtype)
@@ -294,5 +295,6 @@ def _gathered(w: Operand, axes: tuple[str | None, ...]) -> Operand:
     return dataclasses.replace(w, along_rows=both, along_columns=both)
 
 
-def _plain(x: Matrix, dtype: DTypeLike) -> jax.Array:
+def plain(x: Matrix, dtype: DTypeLike) -> jax.Array:
+    """The real values of a matrix, cast or not."""
     return x.dequantize(dtype) if isinstance(x, Quantized) else x.astype(dtype)

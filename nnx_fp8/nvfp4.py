@@ -33,8 +33,8 @@ class Scales(NamedTuple):
 def scales_for(amaxes: jax.Array, amax: jax.Array, stochastic: bool) -> Scales:
     """Both levels of scales, from the amaxes of the blocks and the amax of the tensor.
 
-    `amax` is a scalar, or has an entry for each matrix of a stack. The order of the operations is
-    Transformer Engine's, bit for bit.
+    `amax` is a scalar, or has an entry for each matrix of a stack or for each row. The order of the
+    operations is Transformer Engine's, bit for bit.
     """
     top = _VALUES.max * _SCALES.max
     encode = jnp.minimum(top / jnp.where(amax == 0, top, amax), _LARGEST)

@@ -26,7 +26,7 @@ class Quantized:
 
     `block` is the shape of the values that share a scale. If it is None, `scale` broadcasts
     against `data`. A NaN or an infinity among the values dequantizes to NaN. NVFP4 has a second
-    level: its values are also multiplied by `tensor_scale`.
+    level: its values are also multiplied by `tensor_scale`, which broadcasts against `data`.
     """
 
     data: jax.Array
@@ -179,13 +179,16 @@ def quantize_along(
         x = nvfp4.rotated(pad_to_multiple(x, block), axis) if cast.hadamard else x
         blocks, inner = _split(x, block), _inner_axes(block)
         amaxes = nvfp4.magnitudes(blocks).max(inner, keepdims=True, initial=0)
-        amax = find_amax(amaxes.squeeze(inner), None)
-        scales, offsets = nvfp4.scales_for(amaxes, amax, cast.stochastic), None
+        amax = find_amax(amaxes.squeeze(inner), [axis - x.ndim] if cast.outer_by_row else None)
+        outer = jnp.expand_dims(amax, inner) if cast.outer_by_row else amax
+        scales, offsets = nvfp4.scales_for(amaxes, outer, cast.stochastic), None
         if cast.stochastic:
             offsets = nvfp4.offsets(flat_indices(blocks.shape), seed, amax, axis)
         values = nvfp4.rounded(blocks, scales.factors, offsets)
         data = _join(values if as_float32 else values.astype(FORMATS["e2m1"].dtype), x.shape, block)
-        return Quantized(data, scales.blocks.squeeze(inner), block, scales.tensor)
+        return Quantized(
+            data, scales.blocks.squeeze(inner), block, scales.tensor.reshape(amax.shape)
+        )
     blocks = _split(x, block)
     q = quantize_by(blocks, cast, amax_of(blocks, _inner_axes(block)), as_float32)
     return Quantized(_join(q.data, x.shape, block), q.scale.squeeze(_inner_axes(block)), block)

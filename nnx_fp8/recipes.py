@@ -35,6 +35,8 @@ class Cast(NamedTuple):
     """Whether values round up or down at random, so that they are right on average."""
     hadamard: bool = False
     """Whether each block is rotated first. Both operands must be, or the product would change."""
+    outer_by_row: bool = False
+    """Whether each row has its own float32 scale above its E4M3 ones, and not the whole tensor."""
 
     @property
     def per_tensor(self) -> bool:
@@ -44,6 +46,13 @@ class Cast(NamedTuple):
     def blocked(self) -> bool:
         """Whether scales change along the contraction, so that they cannot be applied after it."""
         return self.block[1] != WHOLE_AXIS
+
+    def by_row(self) -> "Cast":
+        """This cast with no scale that two rows share. A row runs along the contracted axis."""
+        two_levels = self.scale_format == "e4m3"
+        return self._replace(
+            block=(1, self.block[1]), history_len=0, margin=0, outer_by_row=two_levels
+        )
 
 
 class Product(NamedTuple):

@@ -11,31 +11,30 @@ from nnx_fp8.scaling.meta import metas_in
 
 
 def freeze(model: Any, frozen: bool = True) -> None:
-    """Makes plain calls use the recorded scales, so that no row depends on the rest of its batch.
+    """Makes plain calls scale each input by its record, in place of a scale from its own values.
 
     Inputs larger than any recorded are then clipped. `freeze(model, False)` undoes this.
     Call it outside jit, and again after more training or restoring a checkpoint.
     """
     layers = {path or "the layer": layer for path, layer in sites_in(model)}
-    if frozen:
-        unrecorded = [path for path, layer in layers.items() if _depends_on_batch(layer)]
+    unrecorded = [path for path, layer in layers.items() if frozen and _lacks_a_record(layer)]
+    if unrecorded:
         problem = (
-            f"No scales are recorded for {', '.join(unrecorded)}, so outputs would still depend "
-            "on the rest of the batch. Use recipe='delayed' and take fp8.grad of a few typical "
-            "batches in train() mode first, or use recipe='rowwise', which needs no history."
+            f"No scales are recorded for {', '.join(unrecorded)}, so there are none to freeze. "
+            "Use recipe='delayed' and take fp8.grad of a few typical batches in train() mode "
+            "first, or call eval(), after which such a layer scales each row by itself."
         )
-        if unrecorded and len(unrecorded) == len(layers):
+        if len(unrecorded) == len(layers):
             raise UserError(problem)
-        if unrecorded:
-            warnings.warn(problem, Fp8Warning, stacklevel=2)
-    for layer in layers.values():
-        layer.set_frozen(frozen)
+        warnings.warn(problem, Fp8Warning, stacklevel=2)
+    for path, layer in layers.items():
+        layer.set_frozen(frozen and path not in unrecorded)
 
 
-def _depends_on_batch(site: Site) -> bool:
-    """Whether the rows of an input would share a scale that is taken from the input itself."""
+def _lacks_a_record(site: Site) -> bool:
+    """Whether the recipe gives a whole input one scale, and no history says what that is."""
     cast = site.recipe and site.recipe.table().forward.lhs
-    if not (cast and (cast.per_tensor or cast.scale_format == "e4m3")):
+    if not cast or cast == cast.by_row():
         return False
     return not (cast.history_len and site.input_meta.amax_history.any(axis=-1).all())
 

@@ -37,7 +37,7 @@ def eval_model(
         calibrate: Other data, to record delayed scales on. Adds a row with those scales frozen.
         calibration_batches: How many batches of it to record.
         context: Tokens in each window. By default the model's context, up to 1024.
-        batch_size: Windows or images in a batch, which a per-tensor scale is shared by.
+        batch_size: Windows or images in a batch.
         batches: Score only the first so many batches.
         dtype: The dtype of activations. By default the run's own, or else float32.
         encoding: The encoding of text files that have no byte order mark. By default, UTF-8.

@@ -111,7 +111,8 @@ class Xla(Emulated):
             out = lax.dot_general(a.data, b.data, dims, lax.Precision.DEFAULT, result)
         else:
             out = _fully_accumulated_dot(a.data, b.data, contract, result)
-        if a.scale.size == b.scale.size == 1:
+        # By rank, so that a row with a scale of its own is rounded alone as it is in a batch.
+        if a.scale.ndim == 0 and b.scale.size == 1:
             return (out * (a.scale * b.scale).astype(result)).astype(dtype)
         return apply_scales(out, a, b, contract).astype(dtype)
 

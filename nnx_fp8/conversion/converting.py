@@ -13,7 +13,7 @@ from nnx_fp8.errors import UserError
 from nnx_fp8.frozen import WEIGHTS
 from nnx_fp8.layers import hooks, own_params
 from nnx_fp8.layers.own_params import ParamSite
-from nnx_fp8.layers.site import QWIX_MARK, QWIX_REFUSAL
+from nnx_fp8.layers.site import QWIX_MARK, QWIX_REFUSAL, sites_in
 from nnx_fp8.recipes import Recipe, RecipeLike, resolve
 
 
@@ -69,6 +69,7 @@ def convert(
 
     kernels = layers.kernels_in(model)
     kernels |= {id(candidates[path]): _param_of(use) for path, use in uses.items()}
+    evaluating = {site.deterministic for _, site in sites_in(model)} == {True}
     converted, skipped, unchecked, bypassed = {}, {}, [], set()
     for path, layer in candidates.items():
         if path not in chosen or path in excluded:
@@ -80,6 +81,8 @@ def convert(
             bypassed.add(path)
         else:
             _set_recipe(model, path, layer, resolved, uses.get(path))
+            if evaluating and (site := layers.fp8_part(layer)):  # A new one joins the others' mode.
+                site.deterministic = True
             converted[path] = layer
             unchecked += [path] if reaches is None and resolved else []
 

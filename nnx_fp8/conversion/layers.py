@@ -11,11 +11,9 @@ from jax import lax
 
 from nnx_fp8.frozen import WEIGHTS
 from nnx_fp8.layers import own_params
-from nnx_fp8.layers.grouped import Fp8GroupedLinear
-from nnx_fp8.layers.hooks import hook_name
+from nnx_fp8.layers.hooks import STOCK_LAYERS, hook_name, kernel_shape
 from nnx_fp8.layers.site import Site, path_name
 
-STOCK_LAYERS = (nnx.Linear, nnx.LinearGeneral, nnx.Einsum)
 NO_FP8_FORM = (nnx.Conv, nnx.ConvTranspose, nnx.Embed, nnx.LoRA)
 
 
@@ -60,7 +58,7 @@ def obstacle(layer: Any, min_size: int) -> str | None:
     if reason := cannot_have_site(layer):
         return reason
     if hasattr(layer, "kernel"):
-        shape = _kernel_shape(layer)
+        shape = kernel_shape(layer)
         if layer.kernel.shape[layer.kernel.ndim - len(shape) :] != shape:
             return "is stacked on an axis other than the first"
         if jnp.issubdtype(layer.kernel.dtype, jnp.complexfloating):
@@ -129,20 +127,10 @@ def _input_shape(layer: Any) -> tuple[int, ...]:
     return (1, layer.in_features)
 
 
-def _kernel_shape(layer: Any) -> tuple[int, ...]:
-    """The shape that the layer gave its kernel, before any stacking."""
-    if isinstance(layer, nnx.Einsum):
-        return tuple(layer.kernel_shape)
-    if isinstance(layer, nnx.LinearGeneral):
-        return (*layer.batch_axis.values(), *layer.in_features, *layer.out_features)
-    groups = (layer.num_groups,) if isinstance(layer, Fp8GroupedLinear) else ()
-    return (*groups, layer.in_features, layer.out_features)
-
-
 def stack_shape(layer: Any) -> tuple[int, ...]:
     """The leading axes that `nnx.vmap` added, over which each layer needs its own history."""
     if hasattr(layer, "kernel"):
-        return layer.kernel.shape[: layer.kernel.ndim - len(_kernel_shape(layer))]
+        return layer.kernel.shape[: layer.kernel.ndim - len(kernel_shape(layer))]
     return layer.stack_shape() or ()
 
 

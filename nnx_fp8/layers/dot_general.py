@@ -1,5 +1,6 @@
 """`Fp8DotGeneral`."""
 
+import weakref
 from typing import Any
 
 import jax
@@ -7,14 +8,18 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from nnx_fp8.layers.site import Site, common_dtype
-from nnx_fp8.recipes import RecipeLike, resolve
+from nnx_fp8.recipes import Product, RecipeLike, resolve
+
+# The modules that have been called in a trace, which `jnp.einsum` may have cached.
+_traced: "weakref.WeakSet[Fp8DotGeneral]" = weakref.WeakSet()
 
 
 class Fp8DotGeneral(Site):
     """A module that is called like `lax.dot_general`, for any `dot_general=` hook.
 
     `lhs` is scaled as an input and `rhs` as a kernel. Give each call site a module of its own,
-    or they share their histories. The recipe chooses the accumulation, not `precision`.
+    or they share their histories. The recipe chooses the accumulation, not `precision`. Either side
+    may be an activation, so after `eval()` both have a scale for each vector that is summed over.
 
     >>> dot = Fp8DotGeneral("current")
     >>> jnp.einsum("ab,bc->ac", jnp.ones((2, 3)), jnp.ones((3, 4)), _dot_general=dot).shape
@@ -35,6 +40,8 @@ class Fp8DotGeneral(Site):
         out_sharding: Any = None,
     ) -> jax.Array:
         dtype = self._compute_dtype(lhs, rhs)
+        if isinstance(lhs, jax.core.Tracer):
+            _traced.add(self)
         if self.recipe is None:
             y = lax.dot_general(
                 lhs.astype(dtype),
@@ -51,6 +58,16 @@ class Fp8DotGeneral(Site):
     def _compute_dtype(self, lhs: jax.Array, rhs: jax.Array) -> DTypeLike:
         return common_dtype(lhs, rhs)
 
+    def _evaluated(self, forward: Product) -> Product:
+        lhs, rhs, fast = super()._evaluated(forward)
+        assert lhs is not None and rhs is not None
+        return Product(lhs, rhs if lhs.per_tensor else rhs.by_row(), fast)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "deterministic" and value != vars(self).get(name, value):
+            self._drop_cached_traces()
+        super().__setattr__(name, value)
+
     def set_recipe(self, recipe: RecipeLike, stack: tuple[int, ...] | None = None) -> None:
         changes = "recipe" in vars(self) and resolve(recipe) != self.recipe
         super().set_recipe(recipe, stack)
@@ -63,5 +80,7 @@ class Fp8DotGeneral(Site):
         super().set_frozen(frozen)
 
     def _drop_cached_traces(self) -> None:
-        """`jnp.einsum` caches a trace of this module, with its recipe and frozen scales inside."""
-        jax.clear_caches()
+        """`jnp.einsum` caches a trace of this module, with its recipe, mode and scales inside."""
+        if self in _traced:
+            _traced.discard(self)
+            jax.clear_caches()

@@ -14,8 +14,11 @@ from opt_einsum.parser import parse_einsum_input
 from nnx_fp8 import frozen
 from nnx_fp8.frozen import KernelAxes
 from nnx_fp8.layers.dot_general import Fp8DotGeneral
+from nnx_fp8.layers.grouped import Fp8GroupedLinear
 from nnx_fp8.layers.site import Site
-from nnx_fp8.recipes import RecipeLike
+from nnx_fp8.recipes import Recipe, RecipeLike
+
+STOCK_LAYERS = (nnx.Linear, nnx.LinearGeneral, nnx.Einsum)
 
 
 def hook_name(layer: nnx.Module) -> str:
@@ -40,6 +43,49 @@ def remove(layer: Any) -> None:
         layer.promote_dtype = layer.promote_dtype.promote
 
 
+class _HooksRecipe:
+    """Reads `layer.recipe` from the hook. A layer's own attribute of that name comes first."""
+
+    def __get__(self, layer: Any, cls: type) -> Recipe | None:
+        if layer is None or (hook := _hook_of(layer)) is None:
+            raise AttributeError(f"This {cls.__name__} has no recipe. fp8.convert gives it one.")
+        return hook.recipe
+
+
+def _forward_recipe(stock: Any) -> None:
+    """Makes `recipe` of a converted layer stand for its hook's. Other layers behave as before.
+
+    This has to lie on the stock class, since a converted layer keeps its class.
+    """
+
+    def set_attribute(layer: Any, name: str, value: Any) -> None:
+        if name == "recipe" and name not in vars(layer) and (hook := _hook_of(layer)):
+            hook.set_recipe(value, layer.kernel.shape[: -len(kernel_shape(layer))])
+        else:
+            super(stock, layer).__setattr__(name, value)
+
+    stock.recipe, stock.__setattr__ = _HooksRecipe(), set_attribute
+
+
+for _stock in STOCK_LAYERS:
+    _forward_recipe(_stock)
+
+
+def _hook_of(layer: Any) -> Site | None:
+    hook = vars(layer).get(hook_name(layer))
+    return hook if isinstance(hook, Site) else None
+
+
+def kernel_shape(layer: Any) -> tuple[int, ...]:
+    """The shape that a layer gave its kernel, before any stacking."""
+    if isinstance(layer, nnx.Einsum):
+        return tuple(layer.kernel_shape)
+    if isinstance(layer, nnx.LinearGeneral):
+        return (*layer.batch_axis.values(), *layer.in_features, *layer.out_features)
+    groups = (layer.num_groups,) if isinstance(layer, Fp8GroupedLinear) else ()
+    return (*groups, layer.in_features, layer.out_features)
+
+
 @dataclasses.dataclass(frozen=True)
 class _SparingTheKernel:
     """A layer's `promote_dtype` that leaves the kernel as it is stored.
@@ -60,6 +106,8 @@ class DotHook(Fp8DotGeneral):
 
     def _compute_dtype(self, lhs: jax.Array, rhs: jax.Array) -> DTypeLike:
         return lhs.dtype
+
+    _evaluated = Site._evaluated  # The right-hand side is known to be a kernel.
 
     def _drop_cached_traces(self) -> None:
         """A layer calls its hook directly, so no trace of it is cached."""

@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 
 from nnx_fp8 import dots, hardware
 from nnx_fp8.activations import ACTIVATIONS, SLOPES, Gated
+from nnx_fp8.derivatives import beyond_one_gradient
 from nnx_fp8.errors import UserError
 from nnx_fp8.frozen import Compressed
 from nnx_fp8.layers.linear import Fp8Linear, mark_fused
@@ -115,7 +116,7 @@ class Fp8NormMLP(nnx.Module):
             return (
                 type(layer) is Fp8Linear
                 and layer.recipe is not None
-                and all(fuses(product.lhs) for product in layer.recipe.table())
+                and all(fuses(product.lhs) for product in layer.table(device))
                 and layer.bias is None
                 and layer.observer is None
                 and layer.adapter is None
@@ -126,6 +127,7 @@ class Fp8NormMLP(nnx.Module):
         return (
             self.gated
             and self.activation in SLOPES
+            and not beyond_one_gradient()
             and is_bare(self.up)
             and is_bare(self.down)
             and self.up.dtype == self.down.dtype

@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 
 from nnx_fp8 import backends, dots, frozen, grouped, hardware
 from nnx_fp8.backends.layouts import row_major
+from nnx_fp8.derivatives import StraightThrough, beyond_one_gradient
 from nnx_fp8.errors import UserError, warn_once
 from nnx_fp8.frozen import KernelAxes
 from nnx_fp8.layers.adapter import Adapter
@@ -132,7 +133,8 @@ class Site(nnx.Module):
         """For `nnx.view`.
 
         Args:
-            deterministic: If True, as after `eval()`, a gradient records no amax.
+            deterministic: If True, as after `eval()`, each row of an input has scales of its own,
+                and a gradient records no amax.
         """
         if deterministic is not None:
             self.deterministic = deterministic
@@ -174,7 +176,7 @@ class Site(nnx.Module):
         if stored is None or stored.axes != axes:
             return w
         device = hardware.current(w)
-        lhs, rhs, _ = device.table(self.recipe).forward if self.recipe else Product()
+        lhs, rhs, _ = self.table(device).forward
         if lhs and rhs and device.is_native(lhs, rhs) and not device.is_native(lhs, stored.cast):
             warn_once(_STORED_OTHERWISE)
         # Or XLA would transpose a whole stack of kernels for cuBLAS, before the loop over them.
@@ -182,6 +184,19 @@ class Site(nnx.Module):
 
     def scope_name(self) -> str:
         return self.scope + ("fp8_matmul" if self.recipe else "matmul")
+
+    def table(self, device: hardware.Hardware) -> Table:
+        """The casts of this mode. In evaluation, no row of an input bears on another's output."""
+        table = device.table(self.recipe) if self.recipe else Table()
+        if not self.deterministic or table.forward.lhs is None:
+            return table
+        return table._replace(forward=self._evaluated(table.forward))
+
+    def _evaluated(self, forward: Product) -> Product:
+        """The forward product in evaluation. A frozen scale depends on no row, and stays."""
+        assert forward.lhs is not None
+        fixed = self.frozen and forward.lhs.history_len
+        return forward if fixed else forward._replace(lhs=forward.lhs.by_row())
 
     def matmul(
         self, x: jax.Array, w: jax.Array, compute_dtype: DTypeLike, dtype: DTypeLike | None = None
@@ -195,11 +210,12 @@ class Site(nnx.Module):
         device = hardware.current(x)
         if device.platform != "cpu" and not device.runs_natively(self.recipe):
             warn_once(device.describe(self.recipe))
-        table, backend = device.table(self.recipe), backends.choose(device)
-        records, warnings = self._records()
+        table, backend = self.table(device), backends.choose(device)
+        straight = self.observer is None and beyond_one_gradient()
+        records, warnings = self._records(straight)
         if records.input is not None:
             records = records._replace(input=shared(x, records.input, table.forward.lhs))
-        matmul = Matmul(
+        matmul = (StraightThrough if straight else Matmul)(
             table,
             backend,
             dtype,
@@ -213,11 +229,16 @@ class Site(nnx.Module):
         )
         return matmul if self.observer is None else self.observer(matmul)
 
-    def _records(self) -> tuple[Records, tuple[str | None, str | None]]:
-        """The records that this call may scale by, and the warnings for a gradient through it."""
+    def _records(self, straight: bool) -> tuple[Records, tuple[str | None, str | None]]:
+        """The records that this call may scale by, and the warnings for a gradient through it.
+
+        A `straight` call records nothing, so it relies on no record that it would have to keep up.
+        """
         histories = {role: meta.get_value() for role, meta in self.metas().items()}
         tracked = any(map(max_dtype.is_tracked, histories.values()))
         if tracked and not self.deterministic:
+            if straight:
+                return Records(), (None, None)
             records = {
                 role: Record(history, max_dtype.rule_of(history))
                 for role, history in histories.items()
@@ -225,7 +246,7 @@ class Site(nnx.Module):
             return Records(**records), (None, None)
         if histories and self.frozen:
             return self.frozen_records(), (None, None if tracked else _TRAINED_WHILE_FROZEN)
-        warning = _NOT_RECORDED if histories and not self.deterministic else None
+        warning = _NOT_RECORDED if histories and not (self.deterministic or straight) else None
         return Records(), (warning, warning)
 
     def frozen_records(self) -> Records:

@@ -59,6 +59,13 @@ class Record:
         """Whether the scale is known before the tensor is, so that one pass can cast it."""
         return self.rule in ("classic", "checked")
 
+    def marked(self, x: jax.Array) -> jax.Array:
+        """`x` for the cast. A frozen scale serves every row, so it cannot report an infinity.
+
+        The infinity itself then becomes NaN, which clipping keeps and which spoils only its row.
+        """
+        return nan_unless(jnp.isfinite(x), x) if self.rule == "frozen" else x
+
     def amax_to_scale_by(self, amax: jax.Array, margin: int) -> jax.Array:
         """In one pass, only the shape of `amax` is read."""
         record = self._largest(amax)
@@ -69,7 +76,7 @@ class Record:
 
     def checked(self, scale: jax.Array, amax: jax.Array, margin: int) -> jax.Array:
         """The scale, or NaN where clipping would hide an infinity, a missing record or a miss."""
-        if self.rule == "safe":
+        if self.rule in ("safe", "frozen"):
             return scale
         valid = jnp.isfinite(amax)
         if self.rule == "classic":

@@ -100,20 +100,21 @@ def _watched(warning: str | None, x: jax.Array) -> jax.Array:
 def _(warning: str | None, primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
     if warning:
         warn_once(warning)
-    return first_order_only(primals[0]), tangents[0]
+    return primals[0], tangents[0]
 
 
 @jax.custom_jvp
-def first_order_only(x: Any) -> Any:
-    """The identity. It guards a gradient rule, whose own derivative would be silently wrong."""
+def first_order_only(x: Any, sources: Any = None) -> Any:
+    """`x`, in a gradient rule. A derivative by it or its `sources` would be wrong, so it raises."""
     return x
 
 
 @first_order_only.defjvp
 def _(primals: Any, tangents: Any) -> NoReturn:
     raise UserError(
-        "An FP8 layer has no second derivative: rounding would make it wrong. Take it on a "
-        "plain copy of the model: plain = nnx.clone(model); fp8.convert(plain, None)."
+        "An FP8 layer has no second derivative here, since a jit, scan, cond or checkpoint hides "
+        "from it that there are two. Move that outside both derivatives, or convert the layers "
+        "inside it with recipe=None. fp8.diagnose takes no second derivative."
     )
 
 

@@ -77,7 +77,9 @@ def test_a_gradient_in_eval_mode_records_nothing(jit, how):
     if how == "eval":
         layer.eval()
     view = nnx.view(layer, deterministic=True) if how == "view" else layer
-    assert_same(products(view, 10 * X, DY, jit=jit), oracle.linear(10 * X, W, DY, "current"))
+    y = np.concatenate([oracle.linear(10 * x[None], W, DY[:1], "current")[0] for x in X])
+    grads = oracle.linear(10 * X, W, DY, "current")[1:]
+    assert_same(products(view, 10 * X, DY, jit=jit), (y, *grads))
     assert histories(layer) == before
     layer.train()
     products(layer, 10 * X, DY)

@@ -39,14 +39,16 @@ GRADIENTS = {
 MODES = [(training, frozen) for training in (True, False) for frozen in (False, True)]
 
 
-def expected_products(recipe, records, frozen, classic):
-    if recipe != "delayed":
+def expected_products(recipe, training, records, frozen, classic):
+    records &= recipe == "delayed"
+    if recipe not in ("delayed", "current"):
         return oracle.linear(LARGER_X, SMALLER_W, SMALLER_DY, recipe)
     clips = classic if records else frozen
     x = round_trip(LARGER_X, E4M3, 1 if clips else None)
+    rows = x if training or frozen else np.stack([round_trip(row, E4M3) for row in LARGER_X])
     w = round_trip(SMALLER_W, E4M3, 1 if records or frozen else None)
     dy = round_trip(SMALLER_DY, E5M2, 1 if records else None)
-    return x @ w, dy @ w.T, x.T @ dy
+    return rows @ w, dy @ w.T, x.T @ dy
 
 
 def combinations():
@@ -76,7 +78,7 @@ def test_every_combination_gives_the_oracles_products_and_records_as_documented(
             fp8.freeze(layer, frozen)
             (grads, dx), y = step(layer, LARGER_X)
             records = training and name != "nnx.grad"
-            expected = expected_products(recipe, records, frozen, name == "assume_warm")
+            expected = expected_products(recipe, training, records, frozen, name == "assume_warm")
             assert_same((y, dx, grads["kernel"][...]), expected)
             if recipe == "delayed":
                 assert entries(layer.input_meta) == ([3, 1] if records else [1])
@@ -144,6 +146,38 @@ def test_assigning_a_recipe_gives_the_layer_that_was_built_with_it(make):
         np.testing.assert_array_equal(layer(X), built(X))
     with pytest.raises(fp8.UserError, match="Unknown recipe"):
         layer.recipe = "fp9"
+
+
+STOCK = {
+    "linear": lambda rngs: nnx.Linear(32, 16, rngs=rngs),
+    "general": lambda rngs: nnx.LinearGeneral(32, (2, 8), rngs=rngs),
+    "einsum": lambda rngs: nnx.Einsum("bi,io->bo", (32, 16), rngs=rngs),
+}
+
+
+@pytest.mark.parametrize("make", STOCK.values(), ids=STOCK)
+def test_assigning_a_recipe_to_a_converted_layer_is_converting_it_again(make):
+    layer = make(nnx.Rngs(0))
+    assert not hasattr(layer, "recipe")
+    fp8.convert(layer, "current")
+    for recipe in (None, "delayed", "mxfp8"):
+        layer.recipe, converted = recipe, make(nnx.Rngs(0))
+        fp8.convert(converted, recipe)
+        assert nnx.clone(layer).recipe == fp8.recipes.resolve(recipe)
+        assert histories(layer) == histories(converted)
+        np.testing.assert_array_equal(layer(X), converted(X))
+    stack = nnx.vmap(lambda key: make(nnx.Rngs(key)))(jax.random.split(jax.random.key(0), 3))
+    fp8.convert(stack, "current")
+    stack.recipe = "delayed"
+    assert {np.shape(history) for history in histories(stack).values()} == {(3, 16)}
+
+
+def test_a_layers_own_attribute_named_recipe_stays_its_own():
+    layer = STOCK["linear"](nnx.Rngs(0))
+    layer.recipe = "soup"
+    fp8.convert(layer, "current")
+    for copy in (layer, nnx.clone(layer), jax.tree.map(lambda x: x, layer)):
+        assert (copy.recipe, copy.dot_general.recipe) == ("soup", fp8.CurrentScaling())
 
 
 def test_an_assigned_recipe_gives_each_stacked_layer_a_history_or_is_refused():

@@ -240,16 +240,6 @@ def test_a_gradient_outside_unchecked_shard_map_is_refused(linear, jit):
         jit(fp8.grad(lambda *a: shard_map(*a, check_vma=False)))(warm_layer(linear), XS, DYS)
 
 
-@pytest.mark.parametrize("jit", [lambda f: f, jax.jit], ids=["eager", "jit"])
-def test_forward_mode_and_second_derivatives_are_refused(linear, jit):
-    layer, x = linear(W, "current"), XS[0]
-    with pytest.raises(TypeError, match="forward-mode"):
-        jit(lambda x: jax.jvp(layer, (x,), (x,)))(x)
-    first = jax.grad(lambda x: (layer(x) ** 2).sum())
-    with pytest.raises(fp8.UserError, match="no second derivative"):
-        jit(jax.grad(lambda x: first(x).sum()))(x)
-
-
 def test_a_use_under_stop_gradient_is_not_observed(linear):
     layer = linear(W)
     fp8.grad(lambda m: (m(XS[0]) * lax.stop_gradient(m(XS[1]))).sum())(layer)
