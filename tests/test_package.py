@@ -94,4 +94,10 @@ def test_the_architecture_page_lists_the_tree_in_import_order():
                 for name in node.module.split(".")[1:2] or [alias.name for alias in node.names]:
                     assert listed.index(name) <= listed.index(own), f"{file.name} imports {name}"
             if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("jax._src"):
-                assert file.name in ("max_dtype.py", "hoisting.py", "interception.py", "cudnn.py")
+                assert file.name in (
+                    "max_dtype.py",
+                    "hoisting.py",
+                    "derivatives.py",
+                    "interception.py",
+                    "cudnn.py",
+                )

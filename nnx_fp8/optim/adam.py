@@ -116,7 +116,7 @@ def _update(scalars: tuple, grad: jax.Array, *moments: jax.Array) -> tuple[jax.A
 
     def from_codes(old: Codes) -> tuple[jax.Array, ...]:
         mean, root = codes.decode(old)
-        step, mean, square = advance(codes.grouped(grad), mean, root**2)
+        step, mean, square = advance(grad, mean, root**2)
         return step, mean, jnp.sqrt(square)
 
     old = Codes(*moments)
@@ -124,7 +124,7 @@ def _update(scalars: tuple, grad: jax.Array, *moments: jax.Array) -> tuple[jax.A
     # It is cheaper to compute the moments twice than to store them in float32 in between.
     old, scales = lax.optimization_barrier((old, codes.scales_for(mean, root, old)))
     step, mean, root = from_codes(old)
-    return codes.ungrouped(step, grad), *codes.encode(mean, root, scales, dither(count), grad)
+    return step, *codes.encode(mean, root, scales, dither(count))
 
 
 def migrate(optimizer: nnx.Optimizer) -> None:

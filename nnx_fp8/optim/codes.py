@@ -5,7 +5,7 @@ root of the mean square is a rung on a logarithmic ladder, which reaches from th
 root down to its smallest. The mean is stored over that root, and so is never much more than 1.
 
 XLA stores an intermediate in float32 once it finds it costly to compute again, so all of this is
-cheap arithmetic. In particular, a positive float's bits stand in for its logarithm.
+cheap arithmetic in the parameter's own shape. A positive float's bits stand in for its logarithm.
 """
 
 from typing import NamedTuple
@@ -43,53 +43,50 @@ Scales = tuple[jax.Array, jax.Array, jax.Array]
 
 
 def decode(codes: Codes) -> tuple[jax.Array, jax.Array]:
-    """The mean and the root, in groups."""
-    axis = axis_of(codes.mu)
-    mu_scale, top, octaves = (
-        jnp.expand_dims(x, axis + 1) for x in (codes.mu_scale, codes.nu_scale, codes.nu_octaves)
+    """The mean and the root."""
+    mu_scale, top, rung = (
+        _spread(x, codes.mu) for x in (codes.mu_scale, codes.nu_scale, _rung(codes.nu_octaves))
     )
-    rungs = grouped(codes.nu).astype(jnp.int32)
-    root = jnp.where(rungs > 0, _from_bits(_bits(top) - (255 - rungs) * _rung(octaves)), 0)
-    return grouped(codes.mu).astype(jnp.float32) / 127 * mu_scale * root, root
+    rungs = codes.nu.astype(jnp.int32)
+    root = jnp.where(rungs > 0, _from_bits(_bits(top) - (255 - rungs) * rung), 0)
+    return codes.mu.astype(jnp.float32) / 127 * mu_scale * root, root
 
 
 def scales_for(mean: jax.Array, root: jax.Array, old: Codes) -> Scales:
-    """The scales that hold the moments, in groups, which take the place of the `old` ones."""
-    inner = axis_of(old.mu) + 1
+    """The scales that hold the moments, which take the place of the `old` ones."""
     # The root of a gradient that has stopped would stretch its neighbours' ladder for ever.
-    counts = root > jnp.where(mean == 0, jnp.expand_dims(old.nu_scale, inner) * _FORGOTTEN, 0)
+    counts = root > jnp.where(mean == 0, _spread(old.nu_scale, root) * _FORGOTTEN, 0)
     values = abs(_ratio(mean, root)), root, jnp.where(counts, -root, -jnp.inf)
     # For three separate reductions, XLA would store the roots.
     starts = tuple(map(np.float32, (0, 0, -np.inf)))
-    peaks = lax.reduce(values, starts, lambda a, b: tuple(map(lax.max, a, b)), [inner])
+    groups = tuple(map(_grouped, values, starts))
+    peaks = lax.reduce(groups, starts, lambda a, b: tuple(map(lax.max, a, b)), [axis_of(root) + 1])
     highest, lowest = _bits(peaks[1]), _bits(-peaks[2])
     octaves = jnp.clip(-((lowest - highest) // _OCTAVE), 1, _MOST_OCTAVES).astype(jnp.int8)
     # The rungs stay in place from step to step, or every root would be rounded afresh.
     return peaks[0], _from_bits(highest + -highest % _rung(octaves)), octaves
 
 
-def encode(
-    mean: jax.Array, root: jax.Array, scales: Scales, offset: jax.Array | float, like: jax.Array
-) -> Codes:
-    """Codes in the shape of `like`. They are rounded down after the `offset` is added."""
-    mu_scale, top, octaves = (jnp.expand_dims(x, axis_of(like) + 1) for x in scales)
+def encode(mean: jax.Array, root: jax.Array, scales: Scales, offset: jax.Array | float) -> Codes:
+    """The codes are rounded down after the `offset` is added."""
+    mu_scale, top, octaves = (_spread(x, root) for x in scales)
     mu = 127 * _ratio(mean, root) / jnp.where(mu_scale == 0, 1, mu_scale)
     nu = 255 - (_bits(top) - _bits(root)).astype(jnp.float32) / _rung(octaves).astype(jnp.float32)
     mu = jnp.clip(jnp.floor(mu + offset), -127, 127).astype(jnp.int8)
     # A root of zero would take the mean with it.
     nu = jnp.clip(jnp.floor(nu + offset), mean != 0, 255).astype(jnp.uint8)
-    return Codes(ungrouped(mu, like), scales[0], ungrouped(nu, like), *scales[1:])
+    return Codes(mu, scales[0], nu, *scales[1:])
 
 
 def from_first_format(old: Codes) -> Codes:
     """Migrates codes that are (value / scale)^(2/3), for both moments, and have no octaves."""
 
     def values(code: jax.Array, top: int, scale: jax.Array) -> jax.Array:
-        share = grouped(code).astype(jnp.float32) / top
-        return share * jnp.sqrt(abs(share)) * jnp.expand_dims(scale, axis_of(code) + 1)
+        share = code.astype(jnp.float32) / top
+        return share * jnp.sqrt(abs(share)) * _spread(scale, code)
 
     mean, root = values(old.mu, 127, old.mu_scale), values(old.nu, 255, old.nu_scale)
-    return encode(mean, root, scales_for(mean, root, old), 0.5, old.mu)
+    return encode(mean, root, scales_for(mean, root, old), 0.5)
 
 
 def axis_of(x: jax.Array) -> int:
@@ -97,16 +94,17 @@ def axis_of(x: jax.Array) -> int:
     return x.ndim - 1 if x.shape[-1] >= GROUP else x.shape.index(max(x.shape))
 
 
-def grouped(x: jax.Array) -> jax.Array:
+def _grouped(x: jax.Array, padding: np.float32) -> jax.Array:
     """Turns that axis into two: which group, and where in the group."""
     axis = axis_of(x)
-    x = jnp.pad(x, [(0, -size % GROUP * (i == axis)) for i, size in enumerate(x.shape)])
+    x = lax.pad(x, padding, [(0, -size % GROUP * (i == axis), 0) for i, size in enumerate(x.shape)])
     return x.reshape(*x.shape[:axis], -1, GROUP, *x.shape[axis + 1 :])
 
 
-def ungrouped(x: jax.Array, like: jax.Array) -> jax.Array:
+def _spread(scale: jax.Array, like: jax.Array) -> jax.Array:
+    """Each group's scale, repeated for its values."""
     axis = axis_of(like)
-    return lax.slice_in_dim(lax.collapse(x, axis, axis + 2), 0, like.shape[axis], axis=axis)
+    return lax.slice_in_dim(scale.repeat(GROUP, axis), 0, like.shape[axis], axis=axis)
 
 
 def _ratio(mean: jax.Array, root: jax.Array) -> jax.Array:
