@@ -242,9 +242,8 @@ def _backward(static: _Static, saved: tuple, cotangents: tuple[jax.Array, ...]) 
     x_dtype, w_dtype, gate = static
     matmul, x, w, x_amax, w_amax, histories, y = saved
     cotangent = transforms.first_order_only(cotangents[0])
-    if gate:
-        cotangent = gate.gradient(*_disguised(y, cotangent, matmul.backend))
-    dy = matmul.cast(cotangent, "grad")
+    made = gate.gradient(*_disguised(y, cotangent, matmul.backend)) if gate else cotangent
+    dy = matmul.cast(made, "grad")
 
     dx = None if x_dtype is None else matmul.product("input_grad", dy.along_rows, w, x_dtype)
     dw = None if w_dtype is None else matmul.product("kernel_grad", x, dy.along_columns, w_dtype)

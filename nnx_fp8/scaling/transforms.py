@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.custom_batching import custom_vmap
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 
 from nnx_fp8.errors import UserError, warn_once
 from nnx_fp8.scaling import max_dtype
@@ -103,19 +105,26 @@ def _(warning: str | None, primals: tuple, tangents: tuple) -> tuple[jax.Array, 
     return primals[0], tangents[0]
 
 
-@jax.custom_jvp
-def first_order_only(x: Any, sources: Any = None) -> Any:
+def first_order_only(x: jax.Array, sources: Any = None) -> jax.Array:
     """`x`, in a gradient rule. A derivative by it or its `sources` would be wrong, so it raises."""
-    return x
+    return _guard.bind(x, *jax.tree.leaves(sources))
 
 
-@first_order_only.defjvp
-def _(primals: Any, tangents: Any) -> NoReturn:
+def _refuse_derivative(*_: Any) -> NoReturn:
     raise UserError(
         "An FP8 layer has no second derivative here, since a jit, scan, cond or checkpoint hides "
         "from it that there are two. Move that outside both derivatives, or convert the layers "
         "inside it with recipe=None. fp8.diagnose takes no second derivative."
     )
+
+
+# A primitive, since jax 0.10 drops the rule of a `custom_jvp` when it differentiates a `jit`.
+_guard = Primitive("fp8_first_order_only")
+_guard.def_impl(lambda x, *_: x)
+_guard.def_abstract_eval(lambda x, *_: x)
+ad.primitive_jvps[_guard] = _refuse_derivative
+batching.fancy_primitive_batchers[_guard] = lambda _, args, axes: (_guard.bind(*args), axes[0])
+mlir.register_lowering(_guard, lambda _, x, *sources: [x])
 
 
 def _varying(x: Any) -> frozenset:

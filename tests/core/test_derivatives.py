@@ -39,6 +39,17 @@ def test_jvp_and_the_hessian(jit):
     assert_same(hessian, w @ w.T)
 
 
+@pytest.mark.parametrize("inner", [jax.hessian, lambda f: jax.jacrev(jax.grad(f))])
+def test_the_gradient_of_a_laplacian_in_microbatches(inner):
+    def laplacian(layer, x):
+        return jnp.trace(inner(lambda x: (layer(x) ** 3).sum() / 6)(x[0]))
+
+    x, w = (a.astype("f4") for a in rounded("rowwise"))
+    expected = jax.grad(lambda w: ((x[:2] @ w) @ (w**2).sum(0)).mean())(w)
+    grads = nnx.jit(fp8.grad(laplacian, microbatches=2))(linear(W, "rowwise"), X[:2])
+    assert_same(grads["kernel"][...], expected)
+
+
 @pytest.mark.parametrize("assume_warm", [False, True])
 def test_only_the_first_order_calls_of_a_loss_record(assume_warm):
     layer = linear(W)
