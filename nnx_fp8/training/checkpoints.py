@@ -139,6 +139,8 @@ def _start_writing(
     folder: Path, items: arrays.Items, metadata: str, base: Path | None
 ) -> Callable[[], None]:
     partial = storage.unfinished(folder).absolute()
+    keys = {key for name in items.get("optimizer", ()) for key in name.split("/")}
+    version = 3 if STARTS_AT_ZERO & keys else 1
 
     def prepare() -> None:
         if folder.exists():
@@ -152,7 +154,7 @@ def _start_writing(
             with storage.writing(folder):
                 finish_writing()
                 if processes.is_leader():
-                    storage.commit(folder, metadata, base)
+                    storage.commit(folder, metadata, base, version)
         except UserError:
             shutil.rmtree(partial, ignore_errors=True)  # On a full disk, the space is wanted.
             raise

@@ -19,8 +19,9 @@ from typing import Any, Literal
 from nnx_fp8.errors import UserError
 from nnx_fp8.training.processes import warn
 
-# Version 2 adds the base. A checkpoint without one is still written as version 1.
-VERSION = 2
+# Version 2 adds the base. Version 3 recodes 8-bit moments, and adds remainders to any optimizer.
+# A checkpoint is written as the lowest version that holds it.
+VERSION = 3
 METADATA = "metadata.json"
 MANIFEST = "manifest.json"
 ARRAYS = "arrays"
@@ -170,7 +171,7 @@ def _checksums(folder: Path, names: list[str]) -> list[int]:
         return list(pool.map(crc32, names))
 
 
-def commit(folder: Path, metadata: str, base: Path | None = None) -> None:
+def commit(folder: Path, metadata: str, base: Path | None = None, version: int = 1) -> None:
     """Completes the checkpoint whose arrays are in `unfinished(folder)`."""
     partial = unfinished(folder)
     write_atomically(partial / METADATA, metadata)
@@ -179,7 +180,7 @@ def commit(folder: Path, metadata: str, base: Path | None = None) -> None:
         name: {"bytes": (partial / name).stat().st_size, "crc32": checksum}
         for name, checksum in zip(names, _checksums(partial, names), strict=True)
     }
-    head = {"version": 2, "base": base.name} if base else {"version": 1}
+    head = {"version": max(version, 2), "base": base.name} if base else {"version": version}
     write_atomically(partial / MANIFEST, json.dumps(head | {"files": files}, indent=1))
     partial.rename(folder)
 

@@ -1,5 +1,6 @@
 """`train` loses no part of an update, whatever the parameters' dtype."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -86,6 +87,8 @@ def test_a_run_without_adamws_remainders_and_with_the_first_8_bit_codes_resumes(
     stored_optimizer = nnx.Optimizer(stored, both_adams(), wrt=nnx.Param)
     restore(run, stored, stored_optimizer)
     optimizer = fit(resumed, both_adams(), out=run)
+    manifests = sorted(run.glob("checkpoints/step-*/manifest.json"))
+    assert json.loads(manifests[-1].read_text())["version"] == 3
 
     fit(halfway := ones("float32"), chain(rate=2**-6), 10)
     fit(wide, chain(rate=2**-6))
