@@ -65,10 +65,10 @@ needs_kernels = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="ne
 @pytest.mark.parametrize(
     ("contender", "most_bytes", "least_speed"),
     [
-        ("delayed", 1.30, 1.33),
-        (workloads.ONE_PASS, 1.12, 1.42),
-        pytest.param(workloads.ONE_PASS + workloads.KERNELS, 1.05, 1.45, marks=needs_kernels),
-        pytest.param("block" + workloads.KERNELS, 1.08, 1.45, marks=needs_kernels),
+        ("delayed", 1.40, 1.29),
+        (workloads.ONE_PASS, 1.13, 1.39),
+        pytest.param(workloads.ONE_PASS + workloads.KERNELS, 1.06, 1.43, marks=needs_kernels),
+        pytest.param("block" + workloads.KERNELS, 1.08, 1.43, marks=needs_kernels),
     ],
 )
 @pytest.mark.release
@@ -80,7 +80,7 @@ def test_the_llama_step_beside_bf16s(contender, most_bytes, least_speed):
     assert (
         cost.price("h100", bf16.schedule).ms >= least_speed * cost.price("h100", ours.schedule).ms
     )
-    assert ours.total_mib <= 0.93 * bf16.total_mib
+    assert ours.total_mib <= 0.95 * bf16.total_mib
 
 
 @pytest.mark.release

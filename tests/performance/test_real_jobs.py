@@ -4,7 +4,7 @@ import functools
 
 import pytest
 
-from nnx_fp8.scripts.benchmarking.jobs import JOBS, RealJob
+from nnx_fp8.scripts.benchmarking.jobs import JOBS
 
 pytestmark = [pytest.mark.compiled, pytest.mark.release]
 
@@ -43,6 +43,5 @@ def test_muon_adds_little_to_the_links():
 
 
 def test_lora_on_a_compressed_8b_model_takes_half_of_a_24_gb_gpu():
-    flags = {"mesh": "data=1", "batch_size": 1, "context": 2048, "param_dtype": "bfloat16"}
-    job = RealJob("llama3-8b", {**flags, "lora_rank": 16, "compress_base": True})
-    assert job.predict().figures()["memory_gb"] < 12
+    flags = {"context": 2048, "param_dtype": "bfloat16", "compress_base": True}
+    assert JOBS["qwen, lora, packed 16k, one gpu"].predict(**flags).figures()["memory_gb"] < 12
