@@ -47,7 +47,7 @@ def test_the_last_blocks_stay_out_of_nvfp4_scanned_or_not():
     for mixed in (scanned, unrolled):
         fp8.convert(mixed, None, include="*.qkv")
     assert_same(logits_of(scanned, ids), logits_of(unrolled, ids), db=100)
-    with pytest.raises(fp8.UserError, match="depend on the rest of the batch"):
+    with pytest.raises(fp8.UserError, match="none to freeze"):
         fp8.freeze(unrolled)
     model = nnx.eval_shape(lambda: GPT(replace(config, plain_blocks=0), "nvfp4", rngs=nnx.Rngs(0)))
     assert model.transformer.blocks[2].mlp.up.recipe == fp8.NVFP4Scaling()

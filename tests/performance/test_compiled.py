@@ -91,6 +91,7 @@ def test_with_the_compact_optimizer_it_takes_two_thirds_of_the_memory_and_moves_
     assert ours.total_mib <= 0.62 * bf16.total_mib and ours.other_mib <= 0.95 * bf16.other_mib
 
 
+@pytest.mark.release
 def test_under_fsdp_the_compact_optimizer_stores_no_gradient_in_float32():
     config = dataclasses.replace(
         GPT_PRESETS["llama3-8b"], layers=2, context=128, vocab_size=1024, param_dtype="bfloat16"
