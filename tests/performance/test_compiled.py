@@ -185,8 +185,9 @@ def test_llama3_8b_on_8_gpus_gathers_fp8_kernels_and_fits():
     config = GPT_PRESETS["llama3-8b"]
     program = compiled_step(config, "delayed", "fsdp=8")
     # Four layers, each with three products, and all but the last run again for remat.
-    assert program.fp8_matmuls == 4 * 3 + 3
     kernels = {4096 * n for n in (6144, 4096, 2 * 14336, 14336)}
+    per_token = 2 * config.layers * (4 * sum(kernels) - 4096 * 14336)
+    assert sum(m.flops for m in program.matmuls if m.fp8) == config.context * per_token
     gathered = [(dtype, math.prod(shape)) for dtype, shape in program.all_gathers]
     assert {(d, size) for d, size in gathered if size in kernels} == {
         ("f8e4m3fn", n) for n in kernels
