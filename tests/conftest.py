@@ -51,7 +51,7 @@ def _share_compiles(request, _private_cache):
 
 
 @pytest.fixture(autouse=True)
-def _compile_quickly(request, monkeypatch):
+def _compile_quickly(request):
     """Most tests run each program once, so optimizing its machine code would double their time."""
     wanted = any(
         map(
@@ -59,4 +59,4 @@ def _compile_quickly(request, monkeypatch):
         )
     )
     jax.config.update("jax_disable_most_optimizations", not wanted)
-    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", str(not wanted))  # for child processes
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(not wanted)  # for child processes
