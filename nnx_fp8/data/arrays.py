@@ -42,11 +42,9 @@ def read_npz(path: Path) -> dict[str, np.ndarray]:
                     for member in members
                     if member.filename.endswith(".npy")
                 }
-        except DataError:
+        except (DataError, MemoryError):
             raise
         except Exception as error:  # zipfile and NumPy's parser raise errors of many types.
-            if isinstance(error, MemoryError):
-                raise
             raise DataError(
                 f"{path} is not an .npz of plain arrays ({error}). Objects are never unpickled: "
                 "save arrays of numbers or strings with numpy.savez."

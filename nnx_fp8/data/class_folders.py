@@ -111,7 +111,7 @@ def _refuse_held_out_names(split: Labelled) -> None:
         if not (is_vouched or parse(label).sounds_held_out):
             inner.append(path.stem)
         if any(name.sounds_held_out and name.plain for name in map(parse, inner)):
-            raise DataError(f"{path} is named like held-out splits. {_advice(root)}")
+            raise DataError(f"{path} is named like held-out data, inside a class. {_advice(root)}")
 
 
 def _labelled(
