@@ -20,6 +20,7 @@ from nnx_fp8.recipes import (
     Table,
     resolve,
 )
+from nnx_fp8.sharding import traced_mesh
 
 _FNUZ: dict[FormatName, FormatName] = {"e4m3": "e4m3fnuz", "e5m2": "e5m2fnuz"}
 _KERNEL_BLOCKS = {(1, 128), (128, 128)}
@@ -176,9 +177,7 @@ def lookup(name: str) -> Hardware:
 
 def current(operand: jax.Array | None = None) -> Hardware:
     """The `target` if one is set, else the device of the operand's mesh, else the default one."""
-    mesh = jax.sharding.get_abstract_mesh()
-    if mesh.empty and operand is not None:
-        mesh = jax.typeof(operand).sharding.mesh
+    mesh = traced_mesh(operand)
     row = _traced_for(mesh)
     if row.mx and mesh.size > 1:  # Only block-scaled matmuls depend on the mesh.
         row = dataclasses.replace(row, meshed=True, manual=bool(mesh.manual_axes))

@@ -122,6 +122,12 @@ def mesh_of(node: Any) -> Mesh | None:
     return None
 
 
+def traced_mesh(x: jax.Array | None) -> jax.sharding.AbstractMesh:
+    """The mesh that the code being traced runs on: the one that is set, or else that of `x`."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return jax.typeof(x).sharding.mesh if mesh.empty and x is not None else mesh
+
+
 def using(mesh: Mesh | None) -> contextlib.AbstractContextManager:
     """The context in which `constrain` acts."""
     return contextlib.nullcontext() if mesh is None else jax.set_mesh(mesh)

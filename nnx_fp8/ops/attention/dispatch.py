@@ -11,6 +11,7 @@ from jax.ad_checkpoint import checkpoint_name
 from nnx_fp8 import hardware
 from nnx_fp8.ops.attention import blockwise, choice, cudnn, fused, plain
 from nnx_fp8.ops.attention.masks import Mask
+from nnx_fp8.sharding import traced_mesh
 
 _is_named_result = jax.checkpoint_policies.save_only_these_names(blockwise.RESULT)
 
@@ -36,8 +37,7 @@ def attention(
         implementation: "auto", "cudnn", "blockwise" or "plain".
     """
     device, (rows, tokens, heads, head_size) = hardware.current(q), q.shape
-    mesh = jax.sharding.get_abstract_mesh()
-    mesh = jax.typeof(q).sharding.mesh if mesh.empty else mesh
+    mesh = traced_mesh(q)
     call = choice.Call(
         *(rows, tokens, heads, k.shape[2], head_size, q.dtype.name, mask.causal),
         packed=mask.reach is not None,
