@@ -2,10 +2,10 @@ from .config import GPT_PRESETS as GPT_PRESETS
 from .config import VIT_PRESETS as VIT_PRESETS
 from .config import GPTConfig as GPTConfig
 from .config import ViTConfig as ViTConfig
-from .exporting import export as export
 from .generation import generate as generate
 from .generation import stream_text as stream_text
 from .gpt import GPT as GPT
-from .loading import load_run as load_run
-from .loading import open_source as open_source
+from .io.exporting import export as export
+from .io.loading import load_run as load_run
+from .io.loading import open_source as open_source
 from .vit import ViT as ViT

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from nnx_fp8.frozen import StoredKernel
+from nnx_fp8.numerics.stored import StoredKernel
 from nnx_fp8.recipes import WHOLE_AXIS, Cast
 
 

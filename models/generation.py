@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nnx_fp8.data.chat_template import ChatTemplate
+from nnx_fp8.autodiff.hoisting import with_weights_cast
+from nnx_fp8.data.chat.template import ChatTemplate
 from nnx_fp8.errors import UserError
-from nnx_fp8.hoisting import with_weights_cast
 from nnx_fp8.models.gpt import GPT
 from nnx_fp8.models.transformer import Caches
 

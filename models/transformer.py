@@ -10,12 +10,12 @@ from flax import nnx
 
 from nnx_fp8.conversion import convert
 from nnx_fp8.layers.site import sites_in
-from nnx_fp8.matmul import SAVE_AMAXES, SAVE_FP8, SAVE_PRODUCTS
 from nnx_fp8.models.attention import KVCache, Positions
 from nnx_fp8.models.blocks import Block
 from nnx_fp8.models.config import TransformerConfig
 from nnx_fp8.models.layers import dropout, norm_layer, split_key
 from nnx_fp8.ops import attention
+from nnx_fp8.ops.matmul import SAVE_AMAXES, SAVE_FP8, SAVE_PRODUCTS
 from nnx_fp8.recipes import Recipe
 from nnx_fp8.scaling import max_dtype
 from nnx_fp8.sharding import constrain

@@ -74,9 +74,9 @@ def benchmark(
     """
     import jax
 
-    from nnx_fp8 import hardware
     from nnx_fp8.diagnostics.compiled.gpus import GPUS
     from nnx_fp8.diagnostics.selfcheck import keep_the_cpu
+    from nnx_fp8.numerics import hardware
     from nnx_fp8.scripts.allocator import reuse_freed_memory
     from nnx_fp8.scripts.benchmarking import report
     from nnx_fp8.scripts.benchmarking import suites as runner

@@ -14,7 +14,7 @@ _TESTS = Path("tests/performance/test_on_gpu.py")
 _TESTS_SHARE = 0.35  # of the time
 # The jobs that matter most come first, since the time may not suffice for all.
 _SUITES = ("long", "attention", "step", "linear")
-_PROBE = "import jax, nnx_fp8.hardware as h; print(jax.default_backend(), h.current().name)"
+_PROBE = "import jax, nnx_fp8; print(jax.default_backend(), nnx_fp8.hardware.current().name)"
 
 
 def check_gpu(

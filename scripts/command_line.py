@@ -78,7 +78,7 @@ def run_training(
         flags = Flags(given, defaults)
         flags.check()
 
-        from nnx_fp8.hardware import use_kernels  # These import JAX.
+        from nnx_fp8.numerics.hardware import use_kernels  # These import JAX.
         from nnx_fp8.scripts.devices import cached_compiles
 
         with cached_compiles(flags.build(Cluster)), use_kernels(flags.build(RunOptions).kernels):

@@ -35,7 +35,8 @@ def diagnose_model(
         text_field: The JSON Lines field or CSV column that holds the text. By default, "text".
     """
     import nnx_fp8 as fp8
-    from nnx_fp8.models import GPTConfig, evaluation, open_source
+    from nnx_fp8.models import GPTConfig, open_source
+    from nnx_fp8.models.io import evaluation
     from nnx_fp8.scripts.common.job import job_of
 
     if recipe is not None and resolve(recipe) is None:

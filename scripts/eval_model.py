@@ -43,7 +43,8 @@ def eval_model(
         encoding: The encoding of text files that have no byte order mark. By default, UTF-8.
         text_field: The JSON Lines field or CSV column that holds the text. By default, "text".
     """
-    from nnx_fp8.models import evaluation, open_source
+    from nnx_fp8.models import open_source
+    from nnx_fp8.models.io import evaluation
 
     chosen = {name: resolve(name) for name in recipes}
     if not chosen:

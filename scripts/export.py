@@ -29,8 +29,9 @@ def export_model(
             held-out split.
         batches: For fp8, how many batches of 4 windows to measure that change on.
     """
-    from nnx_fp8.models import evaluation, exporting, open_source, weights
-    from nnx_fp8.models.loading import NO_TOKENIZER
+    from nnx_fp8.models import open_source, weights
+    from nnx_fp8.models.io import evaluation, exporting
+    from nnx_fp8.models.io.loading import NO_TOKENIZER
 
     source = open_source(model)
     exporting.check_export(source.config, out.expanduser(), format)

@@ -12,19 +12,20 @@ import jax
 from flax import nnx
 from jax.sharding import Mesh
 
-from nnx_fp8 import hardware
 from nnx_fp8.conversion import convert, matmul_layers
 from nnx_fp8.data import versions
 from nnx_fp8.data.tasks import Task
-from nnx_fp8.diagnostics import offline
+from nnx_fp8.diagnostics.compiled import offline
 from nnx_fp8.diagnostics.compiled.gpus import GPUS_IN_A_MACHINE
 from nnx_fp8.errors import UserError
-from nnx_fp8.frozen import Compressed, Frozen
 from nnx_fp8.models.card import Card
 from nnx_fp8.models.config import TransformerConfig
-from nnx_fp8.models.loading import RunSource, Source, open_source, storage_casts
+from nnx_fp8.models.io.loading import RunSource, Source, open_source, storage_casts
 from nnx_fp8.models.transformer import plain_blocks
 from nnx_fp8.models.weights import BLOCKS, Model, clear_weights
+from nnx_fp8.numerics import hardware
+from nnx_fp8.numerics.stored import Compressed, Frozen
+from nnx_fp8.processes import say
 from nnx_fp8.scripts import devices
 from nnx_fp8.scripts.flags import Flags, RunOptions
 from nnx_fp8.sharding import make_mesh, mesh_of, parse_mesh, using
@@ -32,7 +33,6 @@ from nnx_fp8.training import restore
 from nnx_fp8.training.batches import Dataset, data_shard
 from nnx_fp8.training.config import OptimizerConfig, TrainConfig
 from nnx_fp8.training.optimizer import restart_schedule, schedule
-from nnx_fp8.training.processes import say
 from nnx_fp8.training.run import Settings, StoredRun
 
 Config = TypeVar("Config", bound=TransformerConfig)

@@ -29,7 +29,8 @@ def predict(
     import jax
     import numpy as np
 
-    from nnx_fp8.data import files, pixels
+    from nnx_fp8.data import files
+    from nnx_fp8.data.images import pixels
     from nnx_fp8.models import open_source
 
     source = open_source(model)

@@ -44,9 +44,9 @@ def sample(
         system: With --chat, the system message. By default, the template's own.
     """
     from nnx_fp8.data import load_tokenizer
-    from nnx_fp8.data.chat_template import ChatTemplate
+    from nnx_fp8.data.chat.template import ChatTemplate
     from nnx_fp8.models import open_source, stream_text
-    from nnx_fp8.models.loading import NO_TOKENIZER
+    from nnx_fp8.models.io.loading import NO_TOKENIZER
 
     if system is not None and not chat:
         raise UserError("--system is a message of a conversation: add --chat.")

@@ -20,7 +20,7 @@ from nnx_fp8.scripts.presets import GPT_FINE_TUNING, GPT_SCHEDULES
 from nnx_fp8.training.config import OptimizerConfig, TrainConfig
 
 if TYPE_CHECKING:
-    from nnx_fp8.models.loading import Source
+    from nnx_fp8.models.io.loading import Source
     from nnx_fp8.scripts.common.job import Job
 
 
@@ -65,7 +65,7 @@ def train_and_sample(job: "Job") -> None:
 
     from nnx_fp8.models import GPT
     from nnx_fp8.models.generation import stream_from_ids
-    from nnx_fp8.training.processes import say
+    from nnx_fp8.processes import say
 
     result, task, model = job.train(), job.task, job.model
     assert isinstance(task, LanguageTask) and isinstance(model, GPT)

@@ -13,7 +13,7 @@ from nnx_fp8.scripts.presets import VIT_FINE_TUNING, VIT_SCHEDULES
 from nnx_fp8.training.config import OptimizerConfig, TrainConfig
 
 if TYPE_CHECKING:
-    from nnx_fp8.models.loading import Source
+    from nnx_fp8.models.io.loading import Source
     from nnx_fp8.scripts.common.job import Job
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from jax._src.cudnn import fused_attention_stablehlo as fused
 from jax.interpreters import mlir
 
-from nnx_fp8 import hardware
+from nnx_fp8.numerics import hardware
 from nnx_fp8.ops.attention import Mask, Window, attention, cudnn
 from nnx_fp8.ops.attention import fused as checked
 

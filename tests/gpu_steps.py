@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from nnx_fp8.diagnostics import hlo, offline
+from nnx_fp8.diagnostics.compiled import hlo, offline
 from nnx_fp8.recipes import resolve
 from nnx_fp8.scripts.common.job import job_of
 from nnx_fp8.sharding import parse_mesh

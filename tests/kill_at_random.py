@@ -17,7 +17,7 @@ from pathlib import Path
 import tyro
 from toy_training import assert_same_bits, records, saved_arrays, train_gpt_command
 
-from nnx_fp8.training import storage
+from nnx_fp8.training.checkpoint import storage
 
 SAVE_EVERY = 4
 

@@ -15,7 +15,8 @@ from flax import nnx
 
 import nnx_fp8 as fp8
 from nnx_fp8.sharding import annotate
-from nnx_fp8.training import TrainConfig, storage, train
+from nnx_fp8.training import TrainConfig, train
+from nnx_fp8.training.checkpoint import storage
 
 SCRIPTS = Path(__file__).parents[1] / "scripts"
 SMALL_GPT = shlex.split(

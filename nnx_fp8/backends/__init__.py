@@ -2,7 +2,7 @@
 
 from nnx_fp8.backends.emulated import Cpu, Emulated
 from nnx_fp8.backends.xla import Xla
-from nnx_fp8.hardware import Hardware
+from nnx_fp8.numerics.hardware import Hardware
 
 
 def choose(device: Hardware) -> Emulated:

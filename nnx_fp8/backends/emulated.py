@@ -10,9 +10,9 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
-from nnx_fp8 import tiles
+from nnx_fp8.backends import tiles
 from nnx_fp8.backends.cpu_guard import only_on_a_cpu
-from nnx_fp8.quantization import (
+from nnx_fp8.numerics.quantization import (
     Computed,
     Matrix,
     Operand,

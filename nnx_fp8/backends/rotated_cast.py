@@ -12,11 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from nnx_fp8 import nvfp4
 from nnx_fp8.backends.emulated import FindAmax
 from nnx_fp8.backends.layouts import row_major
-from nnx_fp8.hashing import flat_indices
-from nnx_fp8.quantization import Quantized, pad_to_multiple
+from nnx_fp8.numerics import nvfp4
+from nnx_fp8.numerics.hashing import flat_indices
+from nnx_fp8.numerics.quantization import Quantized, pad_to_multiple
 
 _FP4 = jnp.float4_e2m1fn
 _PER_WORD = 8  # FP4 values in a uint32

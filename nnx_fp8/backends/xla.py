@@ -23,9 +23,9 @@ from nnx_fp8.backends.emulated import (
 from nnx_fp8.backends.layouts import row_major
 from nnx_fp8.backends.partitioning import partitioned_dot
 from nnx_fp8.backends.rotated_cast import quantize_rotated
-from nnx_fp8.formats import FORMATS
-from nnx_fp8.hardware import Hardware
-from nnx_fp8.quantization import (
+from nnx_fp8.numerics.formats import FORMATS
+from nnx_fp8.numerics.hardware import Hardware
+from nnx_fp8.numerics.quantization import (
     Computed,
     Matrix,
     Operand,

@@ -10,10 +10,10 @@ from nnx_fp8.conversion.filters import Filter
 from nnx_fp8.conversion.report import ConversionReport
 from nnx_fp8.conversion.survey import Survey, Use, survey
 from nnx_fp8.errors import UserError
-from nnx_fp8.frozen import WEIGHTS
 from nnx_fp8.layers import hooks, own_params
 from nnx_fp8.layers.own_params import ParamSite
 from nnx_fp8.layers.site import QWIX_MARK, QWIX_REFUSAL, sites_in
+from nnx_fp8.numerics.stored import WEIGHTS
 from nnx_fp8.recipes import Recipe, RecipeLike, resolve
 
 

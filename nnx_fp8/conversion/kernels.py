@@ -8,10 +8,10 @@ from flax import nnx
 from nnx_fp8.conversion import filters, layers
 from nnx_fp8.conversion.filters import Filter
 from nnx_fp8.errors import UserError, warn_once
-from nnx_fp8.frozen import KernelAxes
 from nnx_fp8.layers.grouped import Fp8GroupedLinear
 from nnx_fp8.layers.hooks import einsum_axes
 from nnx_fp8.layers.own_params import ParamSite
+from nnx_fp8.numerics.stored import KernelAxes
 
 
 class Kernel(NamedTuple):

@@ -12,13 +12,13 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
-from nnx_fp8 import hardware, jaxprs
-from nnx_fp8.conversion import layers
+from nnx_fp8.conversion import jaxprs, layers
 from nnx_fp8.errors import UserError
-from nnx_fp8.frozen import WEIGHTS, Compressed, KernelAxes
 from nnx_fp8.layers import hooks, own_params
 from nnx_fp8.layers.own_params import Keys
 from nnx_fp8.layers.site import Site, path_name
+from nnx_fp8.numerics import hardware
+from nnx_fp8.numerics.stored import WEIGHTS, Compressed, KernelAxes
 
 _LABEL = re.compile(r"surveyed(\d+)_matmul")
 

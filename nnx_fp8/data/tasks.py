@@ -186,7 +186,7 @@ def open_language_task(
     options: TextOptions, *, longest: int | None = None, **keywords: Any
 ) -> LanguageTask:
     """A `TextTask`, or a `ChatTask` if the rows turn out to be chats. It takes their keywords."""
-    from nnx_fp8.data.corpus import ChatRowError
+    from nnx_fp8.data.text.corpus import ChatRowError
 
     try:
         return TextTask(options, **keywords)
@@ -212,7 +212,7 @@ class TextTask(LanguageTask):
         ignore: Sequence[str | Path] = (),
         version: int = versions.CURRENT,
     ) -> None:
-        from nnx_fp8.data.mixing import Mix
+        from nnx_fp8.data.text.mixing import Mix
 
         self._mix = Mix.load(
             options.corpora(),
@@ -259,7 +259,7 @@ class ChatTask(LanguageTask):
         ignore: Sequence[str | Path] = (),
         version: int = versions.CURRENT,
     ) -> None:
-        from nnx_fp8.data.chats import load_chats
+        from nnx_fp8.data.chat.loading import load_chats
 
         self._chats = load_chats(
             options.data,
@@ -354,7 +354,7 @@ class ImageTask(Task):
     ) -> "grain.IterDataset":
         import grain
 
-        from nnx_fp8.data.images import pixel_batches
+        from nnx_fp8.data.images.loading import pixel_batches
 
         batches = pixel_batches(
             self._images.train,
@@ -367,7 +367,7 @@ class ImageTask(Task):
         return batches.to_iter_dataset(grain.ReadOptions(num_threads=2, prefetch_buffer_size=4))
 
     def on_device(self, batch: "Batch") -> "Batch":
-        from nnx_fp8.data import augmentation
+        from nnx_fp8.data.images import augmentation
 
         return augmentation.on_device(batch, self._mean, self._std)
 

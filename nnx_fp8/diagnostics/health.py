@@ -9,7 +9,7 @@ from typing import Any
 
 from flax import nnx
 
-from nnx_fp8 import conversion, hardware
+from nnx_fp8 import conversion
 from nnx_fp8.conversion import coverage
 from nnx_fp8.conversion.layers import kernels_in
 from nnx_fp8.conversion.report import collapsed
@@ -18,6 +18,7 @@ from nnx_fp8.diagnostics.measurements import LayerHealth
 from nnx_fp8.diagnostics.tables import Tabular, as_text
 from nnx_fp8.errors import UserError
 from nnx_fp8.layers.site import sites_in
+from nnx_fp8.numerics import hardware
 from nnx_fp8.recipes import ROLES, Recipe, RecipeLike, resolve
 
 _SHOWN = 8

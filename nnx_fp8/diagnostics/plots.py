@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from nnx_fp8 import hardware
 from nnx_fp8.errors import UserError, require
 from nnx_fp8.layers.site import sites_in
-from nnx_fp8.quantization import quantize
+from nnx_fp8.numerics import hardware
+from nnx_fp8.numerics.quantization import quantize
 from nnx_fp8.recipes import ROLES, RecipeLike, Role, resolve
 
 __all__ = ["amax_history", "histogram", "losses"]

@@ -8,8 +8,9 @@ import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
-from nnx_fp8 import autodiff, hardware
+from nnx_fp8.autodiff import gradients
 from nnx_fp8.layers.linear import Fp8Linear
+from nnx_fp8.numerics import hardware
 from nnx_fp8.recipes import RecipeLike, resolve
 
 # FP8 rounding is 25 to 29 dB below the signal, so a path that skips or misplaces a cast scores
@@ -60,7 +61,7 @@ def agreement(
         with jax.default_device(device):
             layer = Fp8Linear(inputs, outputs, recipe=recipe, dtype=dtype, rngs=nnx.Rngs(0))
             layer.kernel[...] = kernel
-            step = nnx.jit(autodiff.grad(loss, argnums=(0, 1), has_aux=True))
+            step = nnx.jit(gradients.grad(loss, argnums=(0, 1), has_aux=True))
             step(layer, 1.5 * x)  # so that delayed scaling has a history to scale by
             (grads, dx), y = step(layer, x)
         return [np.asarray(a).astype(np.float64) for a in (y, dx, grads["kernel"][...])]

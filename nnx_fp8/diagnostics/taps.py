@@ -13,13 +13,15 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from nnx_fp8 import autodiff, conversion, hardware
+from nnx_fp8 import conversion
+from nnx_fp8.autodiff import gradients
 from nnx_fp8.errors import UserError
-from nnx_fp8.formats import FORMATS
-from nnx_fp8.grouped import Grouped
 from nnx_fp8.layers.site import Site, sites_in
-from nnx_fp8.matmul import Matmul, Records
-from nnx_fp8.quantization import Quantized
+from nnx_fp8.numerics import hardware
+from nnx_fp8.numerics.formats import FORMATS
+from nnx_fp8.numerics.quantization import Quantized
+from nnx_fp8.ops.matmul import Matmul, Records
+from nnx_fp8.ops.ragged import Grouped
 from nnx_fp8.recipes import ROLES, DelayedScaling, Recipe, Role, Table
 from nnx_fp8.scaling.meta import Fp8Meta
 from nnx_fp8.scaling.records import Record
@@ -85,7 +87,7 @@ def run(loss_fn: Callable, model: Any, *batch: Any, wrt: Any = Sums, **options: 
         result = loss_fn(*args)
         return result[0] if isinstance(result, tuple) else result
 
-    step = autodiff.value_and_grad(loss_alone, argnums=nnx.DiffState(0, wrt), **options)
+    step = gradients.value_and_grad(loss_alone, argnums=nnx.DiffState(0, wrt), **options)
     return step(model, *batch)
 
 

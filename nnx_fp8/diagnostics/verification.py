@@ -10,12 +10,14 @@ import jax
 from flax import nnx
 from jax.interpreters import partial_eval
 
-from nnx_fp8 import conversion, hardware, jaxprs
+from nnx_fp8 import conversion
+from nnx_fp8.autodiff.microbatching import is_node
+from nnx_fp8.conversion import jaxprs
 from nnx_fp8.conversion.layers import label
 from nnx_fp8.conversion.report import collapsed
-from nnx_fp8.diagnostics import hlo, offline, ptx
+from nnx_fp8.diagnostics.compiled import hlo, offline, ptx
 from nnx_fp8.diagnostics.tables import Tabular
-from nnx_fp8.microbatching import is_node
+from nnx_fp8.numerics import hardware
 
 Status = Literal["fp8", "fallback", "unconfirmed", "not meant"]
 

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from nnx_fp8 import dots, grouped
 from nnx_fp8.errors import UserError
-from nnx_fp8.frozen import KernelAxes
+from nnx_fp8.numerics.stored import KernelAxes
+from nnx_fp8.ops import dots, ragged
 from nnx_fp8.scaling.transforms import sharded_like
 from nnx_fp8.sharding import annotate
 
@@ -44,7 +44,7 @@ class Adapter(nnx.Module):
         """`y` is the `ragged_dot` of `x` and the kernel."""
         x = x.astype(y.dtype)
         for factor in self._factors():
-            x = grouped.grouped_dot(x, factor, sizes, None, tile=None)
+            x = ragged.grouped_dot(x, factor, sizes, None, tile=None)
         return y + x
 
     def change(self, shape: tuple[int, ...]) -> jax.Array:

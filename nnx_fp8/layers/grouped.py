@@ -11,8 +11,8 @@ from flax.typing import Initializer
 from jax.typing import ArrayLike, DTypeLike
 
 from nnx_fp8.errors import UserError
-from nnx_fp8.formats import nan_unless
 from nnx_fp8.layers.site import Site
+from nnx_fp8.numerics.formats import nan_unless
 from nnx_fp8.recipes import BlockScaling, RecipeLike, Role
 
 _LECUN_NORMAL = nnx.initializers.lecun_normal()

@@ -15,9 +15,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
-from nnx_fp8.frozen import Compressed, KernelAxes
 from nnx_fp8.layers import interception
 from nnx_fp8.layers.site import OWN_SITES, Site, common_dtype
+from nnx_fp8.numerics.stored import Compressed, KernelAxes
 from nnx_fp8.recipes import Role
 
 # The attributes and indices that lead from a module to one of its Params.

@@ -10,14 +10,16 @@ from flax import nnx
 from jax import lax
 from jax.typing import DTypeLike
 
-from nnx_fp8 import backends, dots, frozen, grouped, hardware
+from nnx_fp8 import backends
 from nnx_fp8.backends.layouts import row_major
-from nnx_fp8.derivatives import StraightThrough, beyond_one_gradient
 from nnx_fp8.errors import UserError, warn_once
-from nnx_fp8.frozen import KernelAxes
 from nnx_fp8.layers.adapter import Adapter
-from nnx_fp8.matmul import Matmul, Records
-from nnx_fp8.quantization import require_real
+from nnx_fp8.numerics import hardware, stored
+from nnx_fp8.numerics.quantization import require_real
+from nnx_fp8.numerics.stored import KernelAxes
+from nnx_fp8.ops import dots, ragged
+from nnx_fp8.ops.derivatives import StraightThrough, beyond_one_gradient
+from nnx_fp8.ops.matmul import Matmul, Records
 from nnx_fp8.recipes import ROLES, Product, Recipe, RecipeLike, Role, Table, resolve
 from nnx_fp8.scaling import max_dtype
 from nnx_fp8.scaling.meta import Fp8Meta
@@ -167,20 +169,20 @@ class Site(nnx.Module):
         """`lax.ragged_dot`, with the adapter."""
         kernel = w if matmul is None else self._as_stored(w, KernelAxes(batch=(-3,)))
         with jax.named_scope(self.scope_name()):
-            y = grouped.grouped_dot(x, kernel, sizes, matmul, tile=tile)
+            y = ragged.grouped_dot(x, kernel, sizes, matmul, tile=tile)
         return y if self.adapter is None else self.adapter.add_to_groups(y, x, sizes)
 
     def _as_stored(self, w: jax.Array, axes: KernelAxes) -> dots.Kernel:
         """The FP8 values that `w` was read from, if it was. An observer measures real values."""
-        stored = frozen.source_of(w) if self.observer is None else None
-        if stored is None or stored.axes != axes:
+        source = stored.source_of(w) if self.observer is None else None
+        if source is None or source.axes != axes:
             return w
         device = hardware.current(w)
         lhs, rhs, _ = self.table(device).forward
-        if lhs and rhs and device.is_native(lhs, rhs) and not device.is_native(lhs, stored.cast):
+        if lhs and rhs and device.is_native(lhs, rhs) and not device.is_native(lhs, source.cast):
             warn_once(_STORED_OTHERWISE)
         # Or XLA would transpose a whole stack of kernels for cuBLAS, before the loop over them.
-        return dataclasses.replace(stored, data=row_major(stored.data)) if device.fp8 else stored
+        return dataclasses.replace(source, data=row_major(source.data)) if device.fp8 else source
 
     def scope_name(self) -> str:
         return self.scope + ("fp8_matmul" if self.recipe else "matmul")

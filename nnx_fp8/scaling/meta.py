@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from nnx_fp8 import hardware
 from nnx_fp8.errors import UserError
-from nnx_fp8.formats import FORMATS
-from nnx_fp8.quantization import scale_for
+from nnx_fp8.numerics import hardware
+from nnx_fp8.numerics.formats import FORMATS
+from nnx_fp8.numerics.quantization import scale_for
 from nnx_fp8.recipes import Recipe, Role
 from nnx_fp8.scaling import max_dtype, records
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from nnx_fp8.formats import nan_unless
+from nnx_fp8.numerics.formats import nan_unless
 from nnx_fp8.scaling import max_dtype
 from nnx_fp8.scaling.max_dtype import Rule
 

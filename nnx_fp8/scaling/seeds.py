@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from nnx_fp8.hashing import flat_indices, scramble
+from nnx_fp8.numerics.hashing import flat_indices, scramble
 
 
 class RoundingSeed(nnx.Variable[jax.Array]):

@@ -1,5 +1,5 @@
-from .checkpoints import restore as restore
-from .checkpoints import save as save
+from .checkpoint.saving import restore as restore
+from .checkpoint.saving import save as save
+from .checkpoint.storage import read_metadata as read_metadata
 from .config import TrainConfig as TrainConfig
 from .loop import train as train
-from .storage import read_metadata as read_metadata

@@ -7,9 +7,10 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from nnx_fp8 import processes
 from nnx_fp8.errors import UserError
 from nnx_fp8.sharding import LOGICAL_AXES, splits
-from nnx_fp8.training import positions, processes
+from nnx_fp8.training.checkpoint import positions
 
 Dataset: TypeAlias = grain.MapDataset | grain.IterDataset | grain.DataLoader
 

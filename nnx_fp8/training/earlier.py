@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
-from nnx_fp8.training.processes import say
+from nnx_fp8.processes import say
 
 
 def keep(out: Path, names: Iterable[str]) -> None:

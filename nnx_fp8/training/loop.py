@@ -12,17 +12,18 @@ import optax
 from flax import nnx
 from jax.sharding import Mesh
 
+from nnx_fp8 import processes
 from nnx_fp8.diagnostics.taps import saturation_meter
 from nnx_fp8.errors import UserError
+from nnx_fp8.processes import say
 from nnx_fp8.sharding import create, make_mesh, mesh_of, place, using
-from nnx_fp8.training import checkpoints, processes
 from nnx_fp8.training.batches import Batches, Dataset
+from nnx_fp8.training.checkpoint import saving
 from nnx_fp8.training.config import TrainConfig
 from nnx_fp8.training.evaluation import Evaluate, validate
 from nnx_fp8.training.interrupts import Interrupts
 from nnx_fp8.training.metrics import Record
 from nnx_fp8.training.optimizer import add_remainders
-from nnx_fp8.training.processes import say
 from nnx_fp8.training.progress import Progress
 from nnx_fp8.training.run import Run, settings_of
 from nnx_fp8.training.run_folder import RunFolder
@@ -93,7 +94,7 @@ def train(
         batches = stack.enter_context(contextlib.closing(Batches(dataset, mesh, config.steps)))
         fixed = settings_of(model, dataset, config, settings or {})
         # So that what cannot be stored fails now, and not at the first checkpoint.
-        checkpoints.encode_metadata(metadata or {}, step=0, optional={}, training=fixed.values)
+        saving.encode_metadata(metadata or {}, step=0, optional={}, training=fixed.values)
         saturation = None
         if config.saturation_every:
             saturation = saturation_meter(loss_fn, model, **accumulation)

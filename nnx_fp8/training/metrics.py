@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from nnx_fp8.errors import require
-from nnx_fp8.training import storage
+from nnx_fp8.training.checkpoint import storage
 
 FILE = "metrics.jsonl"
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import Mesh
 
-from nnx_fp8 import hardware
+from nnx_fp8.numerics import hardware
 from nnx_fp8.scaling.meta import metas_in
 from nnx_fp8.sharding import using
 from nnx_fp8.training.config import TrainConfig

@@ -7,7 +7,7 @@ import time
 import rich.console
 import rich.progress
 
-from nnx_fp8.training import processes
+from nnx_fp8 import processes
 from nnx_fp8.training.metrics import Record
 
 

@@ -14,14 +14,15 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from nnx_fp8 import processes
 from nnx_fp8.conversion import fp8_part, matmul_layers
 from nnx_fp8.errors import UserError
+from nnx_fp8.processes import say
 from nnx_fp8.recipes import Recipe
-from nnx_fp8.training import checkpoints, hyperparameters, positions, processes, storage
 from nnx_fp8.training.batches import Batches, Dataset
+from nnx_fp8.training.checkpoint import hyperparameters, positions, saving, storage
 from nnx_fp8.training.config import TrainConfig
 from nnx_fp8.training.metrics import Record
-from nnx_fp8.training.processes import say
 from nnx_fp8.training.run_folder import RunFolder
 from nnx_fp8.training.spikes import SpikeDetector
 
@@ -203,7 +204,7 @@ class Run:
     def _resume(self, path: Path, checkpoint: Path) -> None:
         stored = StoredRun.read(path, checkpoint)
         state, given = stored.state, hyperparameters.constants_of(self.optimizer)
-        checkpoints.load(checkpoint, self.model, self.optimizer)
+        saving.load(checkpoint, self.model, self.optimizer)
         if stored.step < self.last_step:
             earlier = state.get("hyperparameters")
             self._hyperparameters = hyperparameters.take_new(self.optimizer, given, earlier)

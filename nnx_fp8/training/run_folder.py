@@ -10,8 +10,10 @@ from typing import Any
 import filelock
 from flax import nnx
 
+from nnx_fp8 import processes
 from nnx_fp8.errors import UserError
-from nnx_fp8.training import checkpoints, earlier, metrics, processes, storage
+from nnx_fp8.training import earlier, metrics
+from nnx_fp8.training.checkpoint import saving, storage
 from nnx_fp8.training.config import TrainConfig
 
 # Present once a run has claimed the folder, and with it the names of the files that it writes.
@@ -112,7 +114,7 @@ class RunFolder:
         """
         self.wait()
         folder = storage.folder_of(self.path, step)
-        finish = checkpoints.start_save(folder, model, optimizer, step, metadata, self._bases)
+        finish = saving.start_save(folder, model, optimizer, step, metadata, self._bases)
 
         def finish_and_prune() -> None:
             if self._log is not None:

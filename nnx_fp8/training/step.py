@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from flax import nnx
 
-from nnx_fp8 import autodiff
+from nnx_fp8.autodiff import gradients
 from nnx_fp8.backends.layouts import row_major
 from nnx_fp8.optim.arrays import widened
 from nnx_fp8.scaling import meta
@@ -64,7 +64,7 @@ def make_step(
 
     wrt = nnx.DiffState(0, optimizer.wrt)
     rule: Rule = "checked" if one_pass else "safe"
-    differentiate = autodiff.value_and_grad_by_rule(
+    differentiate = gradients.value_and_grad_by_rule(
         loss_and_extras, rule=rule, argnums=wrt, has_aux=True, **grad_options
     )
 

@@ -8,7 +8,7 @@ import jax
 from jax.sharding import Mesh
 
 from nnx_fp8.diagnostics.compiled.gpus import GPUS, gpu_named
-from nnx_fp8.training.processes import say
+from nnx_fp8.processes import say
 
 # The first steps compile, and fill the allocator.
 _STEPS_BEFORE_PROFILE, _PROFILED_STEPS = 2, 3

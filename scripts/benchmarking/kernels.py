@@ -8,10 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from nnx_fp8 import hardware
 from nnx_fp8.backends.hopper import checked, first_use
 from nnx_fp8.backends.xla import Xla
-from nnx_fp8.diagnostics.offline import PATHS
+from nnx_fp8.diagnostics.compiled.offline import PATHS
+from nnx_fp8.numerics import hardware
 from nnx_fp8.scripts.benchmarking import peers
 from nnx_fp8.scripts.benchmarking.measuring import Row, interleaved
 

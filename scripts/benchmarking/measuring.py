@@ -11,8 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nnx_fp8.diagnostics import hlo, offline, ptx
-from nnx_fp8.diagnostics.compiled import cost, gpus
+from nnx_fp8.diagnostics.compiled import cost, gpus, hlo, offline, ptx
 from nnx_fp8.scripts.benchmarking.workloads import Start, Workload, setting_of
 
 Row = dict[str, Any]

@@ -3,8 +3,8 @@
 import dataclasses
 from collections.abc import Iterator, Sequence
 
-from nnx_fp8 import hardware
 from nnx_fp8.errors import UserError
+from nnx_fp8.numerics import hardware
 from nnx_fp8.scripts.benchmarking import jobs, measuring, peers, studies, workloads
 from nnx_fp8.scripts.benchmarking.measuring import Row
 from nnx_fp8.scripts.benchmarking.workloads import BASELINE, KERNELS, ONE_PASS, WARM

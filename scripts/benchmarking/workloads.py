@@ -12,7 +12,7 @@ from flax import nnx
 
 import nnx_fp8 as fp8
 from nnx_fp8 import sharding
-from nnx_fp8.diagnostics import offline
+from nnx_fp8.diagnostics.compiled import offline
 from nnx_fp8.scaling.meta import metas_in
 from nnx_fp8.scripts.benchmarking import peers
 from nnx_fp8.scripts.common.job import Job, job_of

@@ -12,10 +12,11 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 
-from nnx_fp8 import hardware, sharding
+from nnx_fp8 import sharding
 from nnx_fp8.data.tasks import Task
 from nnx_fp8.models.config import GPT_PRESETS, VIT_PRESETS, GPTConfig
 from nnx_fp8.models.weights import Model
+from nnx_fp8.numerics import hardware
 from nnx_fp8.ops import attention
 from nnx_fp8.scripts.common.synthetic import Synthetic
 from nnx_fp8.scripts.flags import Flags, RunOptions
@@ -25,7 +26,7 @@ from nnx_fp8.training.programs import Programs
 from nnx_fp8.training.step import LossFn, state_arrays
 
 if TYPE_CHECKING:
-    from nnx_fp8.models.loading import Source
+    from nnx_fp8.models.io.loading import Source
     from nnx_fp8.training.loop import TrainResult
 
 T = TypeVar("T")
@@ -139,8 +140,9 @@ class Job:
     def train(self) -> "TrainResult":
         """Trains the model, or resumes its run."""
         # These load Grain and Orbax, which a machine that only runs the benchmark need not have.
+        from nnx_fp8 import processes
         from nnx_fp8.scripts import launch
-        from nnx_fp8.training import evaluation, processes, train
+        from nnx_fp8.training import evaluation, train
 
         flags, task, architecture = self.flags, self.task, self.model.config
         batches, held_out = launch.batches(flags, task, self.mesh)

@@ -5,8 +5,7 @@ from typing import Any
 
 import jax
 
-from nnx_fp8.diagnostics import hlo, offline, ptx
-from nnx_fp8.diagnostics.compiled import cost
+from nnx_fp8.diagnostics.compiled import cost, hlo, offline, ptx
 from nnx_fp8.diagnostics.compiled.gpus import GPUS, gpu_named
 from nnx_fp8.ops.attention import Choice
 from nnx_fp8.scripts.common.job import Job

@@ -62,8 +62,9 @@ class SyntheticText(Synthetic):
 
 def holds_chats(options: TextOptions) -> bool:
     """Whether a run would pack conversations. Data that is not here is taken for plain text."""
-    from nnx_fp8.data import corpus, text
-    from nnx_fp8.data.layout import Layout
+    from nnx_fp8.data.text import corpus
+    from nnx_fp8.data.text import loading as text
+    from nnx_fp8.data.text.layout import Layout
 
     if options.data in (None, "tinyshakespeare"):
         return False
@@ -85,7 +86,7 @@ class SyntheticImages(Synthetic):
         self.options, self._config = options, config
 
     def example(self, batch_size: int) -> dict[str, np.ndarray]:
-        from nnx_fp8.data import augmentation
+        from nnx_fp8.data.images import augmentation
 
         size, rows = self._config.image_size, np.arange(batch_size, dtype=np.int32)
         shape = size, size, self._config.channels
@@ -95,7 +96,7 @@ class SyntheticImages(Synthetic):
         return {"images": images, "labels": rows % self._config.classes, **moves}
 
     def on_device(self, batch: Mapping[str, jax.Array]) -> Mapping[str, jax.Array]:
-        from nnx_fp8.data import augmentation
+        from nnx_fp8.data.images import augmentation
 
         channels = self._config.channels
         return augmentation.on_device(batch, [0.5] * channels, [0.25] * channels)

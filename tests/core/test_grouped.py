@@ -8,7 +8,7 @@ from fp8_helpers import entries, linear, products
 from oracle import E4M3, E5M2, assert_same, normal
 
 import nnx_fp8 as fp8
-from nnx_fp8.diagnostics.hlo import inspect
+from nnx_fp8.diagnostics.compiled.hlo import inspect
 
 SIZES = np.array([0, 1, 33, 94, 0, 150])
 ROWS = [slice(end - size, end) for size, end in zip(SIZES, np.cumsum(SIZES), strict=True)]

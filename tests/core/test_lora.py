@@ -11,7 +11,7 @@ from fp8_helpers import linear
 from oracle import assert_same, normal
 
 import nnx_fp8 as fp8
-from nnx_fp8 import jaxprs
+from nnx_fp8.conversion import jaxprs
 from nnx_fp8.errors import warn_once
 
 

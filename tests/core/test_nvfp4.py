@@ -11,9 +11,9 @@ from fp8_helpers import eager_and_jitted, linear, products
 from oracle import assert_same, decibels, normal
 
 import nnx_fp8 as fp8
-from nnx_fp8 import nvfp4
 from nnx_fp8.backends.rotated_cast import quantize_rotated
-from nnx_fp8.quantization import amax_of, quantize_along
+from nnx_fp8.numerics import nvfp4
+from nnx_fp8.numerics.quantization import amax_of, quantize_along
 
 NEAREST = fp8.NVFP4Scaling(stochastic_rounding=False)
 

@@ -13,7 +13,7 @@ from oracle import E4M3, RECIPES, assert_same, normal
 
 import nnx_fp8 as fp8
 from nnx_fp8 import backends
-from nnx_fp8.matmul import Matmul
+from nnx_fp8.ops.matmul import Matmul
 from nnx_fp8.recipes import resolve
 
 X, W, DY = normal(0, 24, 160), normal(1, 160, 48), normal(2, 24, 48)

@@ -7,7 +7,7 @@ import pytest
 from oracle import assert_same, normal
 
 import nnx_fp8 as fp8
-from nnx_fp8.formats import FORMATS
+from nnx_fp8.numerics.formats import FORMATS
 
 pytestmark = pytest.mark.optimized
 TORCHAO = dict(np.load(oracle.REFERENCE / "torchao.npz"))

@@ -11,8 +11,8 @@ from oracle import E4M3, assert_same, normal, round_trip
 
 import nnx_fp8 as fp8
 from nnx_fp8 import models
-from nnx_fp8.hoisting import with_weights_cast
-from nnx_fp8.models.evaluation import evaluate
+from nnx_fp8.autodiff.hoisting import with_weights_cast
+from nnx_fp8.models.io.evaluation import evaluate
 
 RECIPES = [*oracle.RECIPES, "nvfp4"]
 # The others have no scale that two rows share, in any mode.

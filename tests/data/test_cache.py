@@ -14,7 +14,8 @@ import numpy as np
 import pytest
 
 from nnx_fp8 import UserError
-from nnx_fp8.data import cache, labelled, load_images, load_text
+from nnx_fp8.data import cache, load_images, load_text
+from nnx_fp8.data.images import labelled
 
 # Builds an entry slowly, or is killed halfway, and prints what it then finds.
 WORKER = """

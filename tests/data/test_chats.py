@@ -12,8 +12,9 @@ import pytest
 from chat_models import CHAT, TEMPLATES, write_rows, write_tokenizer
 
 from nnx_fp8 import UserError
-from nnx_fp8.data import chat_rows, load_text, load_tokenizer
-from nnx_fp8.data.chat_rows import RowEncoder
+from nnx_fp8.data import load_text, load_tokenizer
+from nnx_fp8.data.chat import rows as chat_rows
+from nnx_fp8.data.chat.rows import RowEncoder
 from nnx_fp8.data.tasks import ChatTask, TextOptions, open_language_task
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -10,8 +10,9 @@ import zstandard
 from chat_models import write_rows, write_tokenizer
 
 from nnx_fp8 import UserError
-from nnx_fp8.data import corpus, load_text, text_batches, text_eval_batches
+from nnx_fp8.data import load_text, text_batches, text_eval_batches
 from nnx_fp8.data.tasks import TextOptions, TextTask
+from nnx_fp8.data.text import corpus
 
 TEXTS = [f"döcument {i}\n" * (i % 4) for i in range(1500)]
 

@@ -14,7 +14,8 @@ import tarfile
 import pytest
 
 from nnx_fp8 import UserError
-from nnx_fp8.data import corpus, formats, load_text
+from nnx_fp8.data import load_text
+from nnx_fp8.data.text import corpus, formats
 
 TEXT = "Déjà vu, said the naïve fox.\nIt cost 5 €.\n\nThe end.\n"
 DOCUMENTS = ["First line\nof one.", "Zoë's \u2028 second 🦊", "third"]

@@ -13,7 +13,8 @@ import pytest
 from PIL import Image, ImageOps
 
 from nnx_fp8 import UserError
-from nnx_fp8.data import image_batches, image_eval_batches, labelled, load_images, pixels
+from nnx_fp8.data import image_batches, image_eval_batches, load_images
+from nnx_fp8.data.images import labelled, pixels
 from nnx_fp8.data.tasks import ImageOptions, ImageTask
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (20, 8, 8, 3), np.uint8)
@@ -77,7 +78,7 @@ def test_class_folders_are_read_among_clutter(tmp_path):
 
 
 def test_files_are_decoded_only_when_asked_for(tmp_path, monkeypatch):
-    monkeypatch.setattr("nnx_fp8.data.images._STATISTICS_SAMPLE", 2)
+    monkeypatch.setattr("nnx_fp8.data.images.loading._STATISTICS_SAMPLE", 2)
     decoded, decode = [], pixels.decode
     monkeypatch.setattr(pixels, "decode", lambda *a: decoded.append(a) or decode(*a))
     data = load_images(save_classes(tmp_path))
@@ -392,7 +393,7 @@ def test_npz_as_people_save_it(tmp_path, arrays):
 
 @pytest.mark.parametrize("ahead", [0, 1 << 20])
 def test_npz_brings_its_test_split_and_is_resized(tmp_path, monkeypatch, ahead):
-    monkeypatch.setattr("nnx_fp8.data.images._RESIZE_AHEAD", ahead)
+    monkeypatch.setattr("nnx_fp8.data.images.loading._RESIZE_AHEAD", ahead)
     flat = np.arange(6, dtype=np.uint8)[:, None].repeat(16, 1)
     path = save_npz(tmp_path, x_train=flat[:4], y_train=LABELS[:4], x_test=flat[4:], y_test=[2, 0])
     data = load_images(path, image_size=6, channels=3)

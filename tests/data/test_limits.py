@@ -16,16 +16,10 @@ import zstandard
 from chat_models import CHAT, write_tokenizer
 
 from nnx_fp8 import UserError
-from nnx_fp8.data import (
-    cache,
-    chat_rows,
-    files,
-    huggingface,
-    load_images,
-    load_text,
-    load_tokenizer,
-    sandbox,
-)
+from nnx_fp8.data import cache, files, load_images, load_text, load_tokenizer
+from nnx_fp8.data.chat import rows as chat_rows
+from nnx_fp8.data.chat import sandbox
+from nnx_fp8.data.text import huggingface
 
 
 @pytest.fixture(autouse=True)

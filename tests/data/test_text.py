@@ -12,7 +12,9 @@ import numpy as np
 import pytest
 
 from nnx_fp8 import UserError
-from nnx_fp8.data import corpus, files, load_text, text
+from nnx_fp8.data import files, load_text
+from nnx_fp8.data.text import corpus
+from nnx_fp8.data.text import loading as text
 
 
 @pytest.fixture

@@ -6,7 +6,8 @@ import pytest
 import tokenizers
 
 from nnx_fp8 import UserError
-from nnx_fp8.data import corpus, huggingface, load_text, load_tokenizer
+from nnx_fp8.data import load_text, load_tokenizer
+from nnx_fp8.data.text import corpus, huggingface
 
 AWKWARD = (
     "it's   they'll\n\n\n   indented\t\ttabs 1234567890123 e\u0301 <|endoftext|> 你好，世界。🦊 "  # noqa: RUF001

@@ -9,7 +9,7 @@ from flax import nnx
 from jax.experimental.compilation_cache import compilation_cache
 
 import nnx_fp8 as fp8
-from nnx_fp8.diagnostics import offline
+from nnx_fp8.diagnostics.compiled import offline
 from nnx_fp8.models import GPT, GPTConfig
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*only emulated")

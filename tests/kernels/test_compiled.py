@@ -10,7 +10,7 @@ from flax import nnx
 
 import nnx_fp8 as fp8
 from nnx_fp8 import sharding
-from nnx_fp8.diagnostics import hlo, offline
+from nnx_fp8.diagnostics.compiled import hlo, offline
 from nnx_fp8.errors import warn_once
 from nnx_fp8.models import GPT, GPTConfig
 

@@ -25,7 +25,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from nnx_fp8.backends.hopper import cast_kernel, first_use, matmul_kernel
 from nnx_fp8.backends.hopper.casts import as_computed
-from nnx_fp8.formats import FORMATS
+from nnx_fp8.numerics.formats import FORMATS
 
 pytestmark = pytest.mark.slow
 H100 = dataclasses.replace(fp8.hardware.lookup("h100"), kernels=True)

@@ -13,7 +13,7 @@ from oracle import assert_same, normal
 import nnx_fp8 as fp8
 from nnx_fp8 import sharding
 from nnx_fp8.models.layers import annotate_linear
-from nnx_fp8.quantization import scale_for
+from nnx_fp8.numerics.quantization import scale_for
 
 if jax.__version_info__ < (0, 11, 2):
     pytest.skip("the kernels need jax 0.11.2", allow_module_level=True)

@@ -11,7 +11,7 @@ import nnx_fp8 as fp8
 from nnx_fp8 import sharding
 from nnx_fp8.data import load_tokenizer
 from nnx_fp8.models import GPT, GPTConfig, ViTConfig, export, load_run, open_source
-from nnx_fp8.models.loading import ImageInfo
+from nnx_fp8.models.io.loading import ImageInfo
 from nnx_fp8.training import save
 
 RECIPE = fp8.DelayedScaling(history_len=3, margin=1)

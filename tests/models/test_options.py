@@ -10,7 +10,8 @@ from oracle import assert_same, decibels
 from zoo import GEMMA, GPT2, LLAMA, QWEN_MOE, logits_of, random_batch, random_model, replace
 
 import nnx_fp8 as fp8
-from nnx_fp8 import jaxprs, sharding
+from nnx_fp8 import sharding
+from nnx_fp8.conversion import jaxprs
 from nnx_fp8.models import GPT
 from nnx_fp8.recipes import RECIPES
 

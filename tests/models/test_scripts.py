@@ -13,7 +13,7 @@ import nnx_fp8 as fp8
 from nnx_fp8.conversion import fp8_part, matmul_layers
 from nnx_fp8.data import load_tokenizer, text_batches
 from nnx_fp8.models import GPT, generate, load_run, open_source
-from nnx_fp8.models.loading import ImageInfo
+from nnx_fp8.models.io.loading import ImageInfo
 from nnx_fp8.scripts import diagnose, eval_model, export, sample, train_gpt
 from nnx_fp8.training import TrainConfig, save, train
 

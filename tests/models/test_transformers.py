@@ -13,7 +13,7 @@ import nnx_fp8 as fp8
 from nnx_fp8.data import load_tokenizer
 from nnx_fp8.models import GPT, ViT, export, generate, open_source
 from nnx_fp8.models.hf import configs
-from nnx_fp8.models.loading import ImageInfo
+from nnx_fp8.models.io.loading import ImageInfo
 from nnx_fp8.models.weights import set_weights
 
 pytestmark = [pytest.mark.transformers, pytest.mark.filterwarnings("ignore:You passed `quant")]

@@ -9,7 +9,7 @@ from flax import nnx
 from gpu_steps import lowered_step
 
 import nnx_fp8 as fp8
-from nnx_fp8.diagnostics import hlo, offline
+from nnx_fp8.diagnostics.compiled import hlo, offline
 from nnx_fp8.models import GPTConfig
 
 pytestmark = pytest.mark.compiled

@@ -13,8 +13,7 @@ from gpu_steps import compiled_step
 from oracle import RECIPES
 
 import nnx_fp8 as fp8
-from nnx_fp8.diagnostics import hlo, offline
-from nnx_fp8.diagnostics.compiled import cost
+from nnx_fp8.diagnostics.compiled import cost, hlo, offline
 from nnx_fp8.models import GPT_PRESETS, GPTConfig
 from nnx_fp8.scripts.benchmarking import measuring, studies, workloads
 

@@ -4,8 +4,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from nnx_fp8.diagnostics import offline, ptx
-from nnx_fp8.diagnostics.compiled import cost, gpus, schedule
+from nnx_fp8.diagnostics.compiled import cost, gpus, offline, ptx, schedule
 from nnx_fp8.diagnostics.compiled.schedule import Kernel, Repeat, Transfer, Wait
 from nnx_fp8.ops.attention import Mask, Window, attention
 

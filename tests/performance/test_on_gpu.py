@@ -15,7 +15,7 @@ from oracle import RECIPES
 
 import nnx_fp8 as fp8
 from nnx_fp8.diagnostics.selfcheck import MIN_AGREEMENT_DB, agreement
-from nnx_fp8.formats import Format
+from nnx_fp8.numerics.formats import Format
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*only emulated")
 needs_gpu = pytest.mark.skipif(

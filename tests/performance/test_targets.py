@@ -11,10 +11,11 @@ from fp8_helpers import linear, products
 from oracle import assert_same, normal
 
 import nnx_fp8 as fp8
-from nnx_fp8 import hardware, sharding
-from nnx_fp8.diagnostics import hlo, offline, ptx
+from nnx_fp8 import sharding
+from nnx_fp8.diagnostics.compiled import hlo, offline, ptx
 from nnx_fp8.errors import warn_once
 from nnx_fp8.models.layers import annotate_linear
+from nnx_fp8.numerics import hardware
 from nnx_fp8.recipes import RECIPES, resolve
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*only emulated")

@@ -12,7 +12,8 @@ from toy_training import Line, Net, arrays_of, assert_same_bits, dataset, fit, r
 
 import nnx_fp8 as fp8
 from nnx_fp8.sharding import make_mesh, place
-from nnx_fp8.training import arrays, read_metadata, restore, save, storage
+from nnx_fp8.training import read_metadata, restore, save
+from nnx_fp8.training.checkpoint import arrays, storage
 
 FORMAT_1 = Path(__file__).parent / "format_1"
 METAS = ("hidden/grad_meta", "hidden/input_meta", "hidden/kernel_meta")

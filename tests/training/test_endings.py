@@ -16,7 +16,7 @@ from toy_training import Line, batch_at, dataset, fit, train_gpt_command
 
 from nnx_fp8 import UserError, terminal
 from nnx_fp8.scripts.arguments import short_errors
-from nnx_fp8.training import storage
+from nnx_fp8.training.checkpoint import storage
 
 NAN_FROM_STEP_3 = dataset(lambda i: batch_at(i) | ({"y": np.full((8, 4), np.nan)} if i > 1 else {}))
 

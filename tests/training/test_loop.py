@@ -26,7 +26,8 @@ from toy_training import (
 
 import nnx_fp8 as fp8
 from nnx_fp8.sharding import annotate
-from nnx_fp8.training import TrainConfig, read_metadata, stepper, storage, train
+from nnx_fp8.training import TrainConfig, read_metadata, stepper, train
+from nnx_fp8.training.checkpoint import storage
 
 
 def test_it_computes_what_a_hand_written_loop_does():

@@ -10,7 +10,8 @@ from flax import nnx
 from toy_training import Line, Net, fit, records, rewrite_metadata, saved_arrays
 
 import nnx_fp8 as fp8
-from nnx_fp8.training import positions, read_metadata
+from nnx_fp8.training import read_metadata
+from nnx_fp8.training.checkpoint import positions
 
 
 def packed():

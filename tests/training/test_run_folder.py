@@ -21,7 +21,8 @@ from toy_training import (
 )
 
 from nnx_fp8 import UserError
-from nnx_fp8.training import read_metadata, restore, save, storage
+from nnx_fp8.training import read_metadata, restore, save
+from nnx_fp8.training.checkpoint import storage
 
 
 @pytest.fixture(scope="module")

@@ -16,9 +16,9 @@ import nnx_fp8 as fp8
 from nnx_fp8 import models
 from nnx_fp8.data import load_tokenizer
 from nnx_fp8.models import GPT, load_run, open_source
-from nnx_fp8.models.loading import ImageInfo
+from nnx_fp8.models.io.loading import ImageInfo
 from nnx_fp8.scripts import export, predict, sample, train_gpt, train_vit
-from nnx_fp8.training import storage
+from nnx_fp8.training.checkpoint import storage
 
 pytestmark = pytest.mark.slow
 

@@ -15,8 +15,8 @@ from oracle import normal
 import nnx_fp8 as fp8
 from nnx_fp8.optim.remainder import join
 from nnx_fp8.training import TrainConfig, restore, train
+from nnx_fp8.training.checkpoint.entries import entries_of
 from nnx_fp8.training.config import OptimizerConfig
-from nnx_fp8.training.entries import entries_of
 from nnx_fp8.training.optimizer import make_chain
 
 BATCHES = grain.MapDataset.range(20).map(lambda i: {"x": normal(i, 1, 64, 64) + 0.5})

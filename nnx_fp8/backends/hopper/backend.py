@@ -13,7 +13,7 @@ from nnx_fp8.backends.hopper import casts as kernel_casts
 from nnx_fp8.backends.hopper import products, shares
 from nnx_fp8.backends.xla import Xla
 from nnx_fp8.errors import warn_once
-from nnx_fp8.quantization import Computed, Matrix, Operand, Quantized
+from nnx_fp8.numerics.quantization import Computed, Matrix, Operand, Quantized
 from nnx_fp8.recipes import Cast, Role
 from nnx_fp8.scaling.records import Record
 

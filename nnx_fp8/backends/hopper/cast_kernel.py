@@ -14,8 +14,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from nnx_fp8.backends.hopper.memory import BLOCK, HALF, WGMMA, require_whole_blocks, swizzled
-from nnx_fp8.formats import Format
-from nnx_fp8.quantization import Computed, scale_for
+from nnx_fp8.numerics.formats import Format
+from nnx_fp8.numerics.quantization import Computed, scale_for
 
 Ref = Any
 Scaling = Literal["tensor", "vector", "square"]

@@ -16,8 +16,8 @@ from nnx_fp8.backends.emulated import FindAmax
 from nnx_fp8.backends.hopper import cast_kernel, shares
 from nnx_fp8.backends.hopper.cast_kernel import Scaling
 from nnx_fp8.backends.hopper.memory import BLOCK
-from nnx_fp8.formats import FORMATS, Format, nan_unless
-from nnx_fp8.quantization import Computed, Operand, Quantized, scale_for
+from nnx_fp8.numerics.formats import FORMATS, Format, nan_unless
+from nnx_fp8.numerics.quantization import Computed, Operand, Quantized, scale_for
 from nnx_fp8.recipes import Cast
 from nnx_fp8.scaling.records import Record
 

@@ -14,13 +14,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nnx_fp8.activations import Gated
 from nnx_fp8.backends.emulated import KERNEL_GRAD
 from nnx_fp8.backends.hopper.backend import Hopper
 from nnx_fp8.backends.xla import Xla
 from nnx_fp8.errors import UserError
-from nnx_fp8.hardware import Hardware
-from nnx_fp8.quantization import quantize_along
+from nnx_fp8.numerics.activations import Gated
+from nnx_fp8.numerics.hardware import Hardware
+from nnx_fp8.numerics.quantization import quantize_along
 from nnx_fp8.recipes import BlockScaling, DelayedScaling, Recipe, Role
 from nnx_fp8.scaling.records import Record
 

@@ -12,7 +12,7 @@ from nnx_fp8.backends import partitioning
 from nnx_fp8.backends.emulated import Contraction
 from nnx_fp8.backends.hopper import matmul_kernel
 from nnx_fp8.backends.hopper.memory import BLOCK
-from nnx_fp8.quantization import Quantized
+from nnx_fp8.numerics.quantization import Quantized
 
 _FORMATS = (jnp.float8_e4m3fn, jnp.float8_e5m2)
 

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
-from nnx_fp8.hashing import scramble
+from nnx_fp8.numerics.hashing import scramble
 from nnx_fp8.ops.attention.masks import Mask, visible
 from nnx_fp8.ops.hints import expected_runs
 

@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 from jax.sharding import AbstractMesh
 
 from nnx_fp8.errors import UserError, warn_once
-from nnx_fp8.hardware import Hardware
+from nnx_fp8.numerics.hardware import Hardware
 from nnx_fp8.ops.attention import cudnn, fused
 from nnx_fp8.sharding import LOGICAL_AXES
 

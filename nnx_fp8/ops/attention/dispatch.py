@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-from nnx_fp8 import hardware
+from nnx_fp8.numerics import hardware
 from nnx_fp8.ops.attention import blockwise, choice, cudnn, fused, plain
 from nnx_fp8.ops.attention.masks import Mask
 from nnx_fp8.sharding import traced_mesh

@@ -1,0 +1,1 @@
+"""Stored models: loading, scoring and exporting runs and Hugging Face folders."""

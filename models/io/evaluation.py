@@ -1,0 +1,138 @@
+"""Scoring a model, and calibrating its delayed scales for serving."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+from flax import nnx
+
+import nnx_fp8 as fp8
+from nnx_fp8.data import versions
+from nnx_fp8.data.tasks import (
+    LONGEST_FITTED,
+    ChatTask,
+    ImageOptions,
+    ImageTask,
+    Task,
+    TextOptions,
+    open_language_task,
+)
+from nnx_fp8.errors import UserError
+from nnx_fp8.models.config import GPTConfig
+from nnx_fp8.models.io.loading import Source
+from nnx_fp8.models.losses import Batch
+from nnx_fp8.models.weights import Model
+from nnx_fp8.training.evaluation import means, total_scores
+
+# Attention over the whole context of a Llama would not fit in memory.
+_DEFAULT_CONTEXT = 1024
+
+
+def held_out_batches(
+    source: Source,
+    path: str | None,
+    *,
+    batch_size: int,
+    max_batches: int | None = None,
+    context: int | None = None,
+    **text_options: Any,
+) -> Any:
+    """A Grain dataset that fits the model: all of `path`, or else its run's held-out split.
+
+    Without either, it is the held-out part of the default text or images.
+    """
+    if max_batches is not None and max_batches < 1:
+        raise UserError(f"Evaluation needs at least one batch, not {max_batches}.")
+    config = source.config
+    if isinstance(config, GPTConfig) and context is not None and context > config.longest:
+        raise UserError(f"`context` ({context}) exceeds the model's own, {config.longest}.")
+    given = {name: value for name, value in text_options.items() if value is not None}
+    if path is None:
+        task = _own_task(source, context, given)
+    else:
+        task = _task(source, {"data": path, "val_fraction": 1}, context, given, versions.CURRENT)
+    return task.held_out(batch_size)[:max_batches]
+
+
+def _own_task(source: Source, context: int | None, text_options: dict[str, Any]) -> Task:
+    """The data of the run itself, provided that it is still split as it was then."""
+    stored = source.data or {"version": versions.CURRENT}
+    origin = {name: value for name, value in stored.items() if name != "version"}
+    try:
+        task = versions.reopen(
+            lambda version: _task(source, origin, context, text_options, version, is_own=True),
+            stored,
+            source.data_fingerprint,
+        )
+    except UserError as error:
+        raise UserError(f"Give `data`, since {source.data_name} cannot be used: {error}") from error
+    if source.data_fingerprint not in (None, task.fingerprint):
+        raise UserError(
+            f"{task.options.data or 'The built-in data'} is not what {source.name} was trained on: "
+            f"it was {source.data_fingerprint}, and is now {task.fingerprint}. What it holds out "
+            "now may have been trained on. Put the data back, or name held-out data with `data`."
+        )
+    return task
+
+
+def _task(
+    source: Source,
+    origin: dict[str, Any],
+    context: int | None,
+    text_options: dict[str, Any],
+    version: int,
+    is_own: bool = False,
+) -> Task:
+    config, ignore = source.config, [source.folder] if source.folder else []
+    if isinstance(config, GPTConfig):
+        options = TextOptions(**origin | text_options)
+        opened = functools.partial(
+            open_language_task, options, tokenizer=source.tokenizer, ignore=ignore, version=version
+        )
+        if context is not None:
+            return opened(context=context)
+        context = min(config.context, _DEFAULT_CONTEXT)
+        if not is_own:
+            return opened(context=context, longest=min(config.longest, LONGEST_FITTED))
+        task = opened(context=context)
+        # A run's own chats are cut exactly where the run cut them.
+        is_cut_early = isinstance(task, ChatTask) and context < config.context
+        return opened(context=config.context) if is_cut_early else task
+    if source.images is None:
+        raise UserError(f"{source.name} does not say what its classes are, so it cannot be scored.")
+    return ImageTask(
+        ImageOptions(**origin),
+        image_size=config.image_size,
+        channels=config.channels,
+        class_names=source.images.class_names,
+        normalization=(source.images.mean, source.images.std),
+        ignore=ignore,
+        version=version,
+    )
+
+
+def evaluate(model: Model, batches: Iterable[Batch]) -> dict[str, float]:
+    """The mean `"loss"`, for a ViT the `"accuracy"`, and the `"count"` that they are means of.
+
+    It computes as after `eval()`, whatever the model's mode.
+    """
+    evaluating = nnx.merge(*nnx.split(model, graph=True))
+    evaluating.eval()
+    totals = total_scores(evaluating, batches)
+    return means(totals) | {"count": totals["count"]}
+
+
+def calibrate(model: Model, batches: Iterable[Batch]) -> None:
+    """Records the amaxes of the batches, and freezes the scales. No weight changes.
+
+    The model must be in `train()` mode, with a history at least as long as the batches are many.
+    """
+    fp8.reset(model)
+    for batch in batches:
+        _observe(model, batch)
+    fp8.freeze(model)
+
+
+@nnx.jit
+def _observe(model: Model, batch: Batch) -> None:
+    fp8.grad(lambda model: model.loss(batch))(model)

@@ -1,0 +1,1 @@
+"""Gradients of a whole model: `grad`, microbatches, and casting each kernel once."""

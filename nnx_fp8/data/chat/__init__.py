@@ -1,0 +1,1 @@
+"""Conversations: rendering them by a template, and packing them into rows."""

@@ -1,0 +1,1 @@
+"""Labelled images: reading, resizing and augmenting them."""

@@ -1,0 +1,1 @@
+"""Text: finding, reading and tokenizing it, and cutting it into rows."""

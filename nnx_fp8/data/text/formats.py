@@ -1,0 +1,154 @@
+"""The formats that text comes in: how each is recognized, and its reader or else the remedy."""
+
+import codecs
+import dataclasses
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import BinaryIO, Literal
+
+from nnx_fp8.data import files
+from nnx_fp8.data.text import corpus
+
+
+@dataclasses.dataclass(frozen=True)
+class Format:
+    name: str
+    """As it reads after "is", in a message."""
+    suffixes: tuple[str, ...] = ()
+    magic: bytes | None = None
+    """A regular expression for the start of the file, once that is unpacked."""
+    read: corpus.Reader | None = None
+    remedy: str = "Convert it to text or JSON Lines."
+    holds: Literal["records", "prose", "no text"] = "prose"
+    """Decides whether a folder can do without such a file, when the format has no reader."""
+    records: Callable[[corpus.Source, BinaryIO], corpus.Records] | None = None
+    """Reads whole rows, as chat data needs."""
+
+
+_UNPACK = "Unpack it first."
+
+TEXT = Format("text", (".txt", ".text", ".md"), read=corpus.read_text)
+JSON_LINES = Format(
+    "JSON Lines",
+    (".jsonl", ".ndjson", ".json"),
+    read=corpus.read_json_lines,
+    holds="records",
+    records=corpus.json_records,
+)
+_UNNAMED_JSON_LINES = dataclasses.replace(JSON_LINES, name="JSON Lines, by its content")
+PARQUET = Format(
+    "Parquet",
+    (".parquet",),
+    rb"PAR1[\x00-\x1f]",
+    corpus.read_parquet,
+    holds="records",
+    records=corpus.parquet_records,
+)
+BINARY = Format("binary data, not text", holds="no text")
+TOKENS = Format(
+    "binary data, perhaps token ids",
+    remedy="Token ids are read from one .bin file, given as `data`.",
+    holds="no text",
+)
+ZERO_BYTES = Format(
+    "full of zero bytes",
+    remedy="If it is UTF-16 text, set `encoding` to utf-16-le or utf-16-be. If it is not text, "
+    "convert it to text or JSON Lines.",
+    holds="records",
+)
+
+# To support a format, give its row a reader. The first row that matches counts.
+FORMATS = (
+    JSON_LINES,
+    Format("CSV", (".csv", ".tsv"), read=corpus.read_table, holds="records"),
+    PARQUET,
+    Format("an Arrow table", (".arrow", ".feather"), rb"ARROW1\0", holds="records"),
+    Format(
+        "a Git LFS pointer, not the data",
+        magic=rb"version https://git-lfs\S+\r?\noid ",
+        remedy="Fetch the data with git lfs pull.",
+        holds="records",
+    ),
+    Format("a PDF", (".pdf",), rb"%PDF-\d", remedy="Extract its text, as with pdftotext."),
+    Format(
+        "a word processor's document or an e-book",
+        (".docx", ".odt", ".rtf", ".epub", ".mobi"),
+        rb"\{\\rtf\d",
+        remedy="Save it as plain text.",
+    ),
+    Format("a spreadsheet", (".xlsx", ".xls", ".ods"), remedy="Save it as CSV, in UTF-8."),
+    Format("an Office document", (".pptx",), rb"\xd0\xcf\x11\xe0\xa1\xb1"),
+    Format("a NumPy array", (".npy", ".npz"), rb"\x93NUMPY", holds="no text"),
+    Format("an SQLite database", magic=rb"SQLite format 3\0"),
+    Format("a zip archive", magic=rb"PK\x03\x04", remedy=_UNPACK),
+    Format("a tar archive", magic=rb".{257}ustar[\0 ][0 ]", remedy=_UNPACK),
+    Format("an archive", magic=rb"7z\xbc\xaf|Rar!\x1a|\x04\x22\x4d\x18", remedy=_UNPACK),
+    Format("an image", magic=rb"\x89PNG|\xff\xd8\xff|GIF8[79]a.{,8}\0", holds="no text"),
+)
+
+# UTF-32 comes first, since one of its marks starts with one of UTF-16's.
+_MARKS = {
+    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
+    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
+    "utf-8-sig": (codecs.BOM_UTF8,),
+}
+_CONTROL = re.compile(r"[\x01-\x07\x0e-\x1a\x1c-\x1f]")
+
+
+def identify(path: Path, head: bytes, encoding: str, *, in_folder: bool) -> Format:
+    """The format of a file that starts with `head`."""
+    named = _by_name(path)
+    if named and named.read is None:  # A .docx says more than the zip archive that it is.
+        return named
+    if found := by_content(head):
+        return found
+    if named is PARQUET:  # It is damaged, and its reader says so.
+        return named
+    binary = TOKENS if path.suffix.lower() == ".bin" else BINARY
+    if in_folder and not named and is_plainly_binary(path, head, encoding):
+        return binary
+    if not any(map(head.startswith, _MARKS.values())):
+        text = head.decode(encoding, errors="ignore")
+        # Real corpora have stray zeros. UTF-16 has one in each space.
+        if text.count("\0") > 1 + len(head) // 100:
+            return ZERO_BYTES
+        # A tenth of compressed bytes are control characters, and latin-1 would accept them all.
+        is_utf8 = "\ufffd" not in head.decode(errors="replace")[:-1]
+        if not is_utf8 and len(_CONTROL.findall(text)) > len(head) // 20:
+            return binary
+    return named or TEXT
+
+
+def of_text(start: str, text_field: str) -> Format:
+    """Text that opens with a row of data is JSON Lines, whatever the file is called."""
+    field = f"{re.escape(text_field)}|messages|prompt"
+    return _UNNAMED_JSON_LINES if re.match(rf'\{{(".*)?"({field})" ?:', start) else TEXT
+
+
+def is_plainly_binary(path: Path, head: bytes, encoding: str) -> bool:
+    """Whether a file holds zeros, and its name does not say that it is text."""
+    has_zeros = "\0" in head.decode(encoding, errors="ignore")
+    return has_zeros and not {*_suffixes(path)} & {*TEXT.suffixes, *JSON_LINES.suffixes}
+
+
+def by_content(head: bytes) -> Format | None:
+    return next((f for f in FORMATS if f.magic and re.match(f.magic, head, re.DOTALL)), None)
+
+
+def encoding_of(head: bytes, default: str) -> str:
+    """The encoding that a byte order mark names, or else `default`."""
+    return next((name for name, marks in _MARKS.items() if head.startswith(marks)), default)
+
+
+def _by_name(path: Path) -> Format | None:
+    suffixes = _suffixes(path)
+    for format in FORMATS:
+        if suffixes and suffixes[-1] in format.suffixes:
+            return format
+    # Shards of JSON Lines are often numbered after the suffix, as in data.jsonl.003.
+    return JSON_LINES if set(suffixes) & set(JSON_LINES.suffixes) else None
+
+
+def _suffixes(path: Path) -> list[str]:
+    return [suffix.lower() for suffix in files.unpacked_path(path).suffixes]

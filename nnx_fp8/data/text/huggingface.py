@@ -1,0 +1,273 @@
+"""Hugging Face tokenizers, and how to stream a text of any length through one."""
+
+import functools
+import itertools
+import json
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from nnx_fp8.data import cache, files
+from nnx_fp8.data.messages import DataError
+from nnx_fp8.data.text.corpus import CHUNK, Document
+from nnx_fp8.data.text.tokenizer import DOCUMENT_START, SEPARATOR, RowTokenizer, checked_ids
+from nnx_fp8.errors import hub_failure, require
+
+MAX_UNBROKEN = 1 << 22
+_MARGIN = 256  # Characters on each side of a cut that could bear on the tokens beside it.
+_WORD_END = re.compile(r"(?<=\w)(?=\W)|(?<=\S)(?=\s)")
+_BATCH = 1 << 22  # Characters that are encoded together, on all cores.
+
+_FILES = [
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.jinja", "config.json", "generation_config.json"),
+]
+
+
+class _Piece(NamedTuple):
+    """Gives the ids `before`, then those of `text` without the first `skip`."""
+
+    before: list[int]
+    text: str
+    skip: int
+    starts_document: bool
+
+
+class HuggingFaceTokenizer(RowTokenizer):
+    """A tokenizer.json, on tokenizers 0.2x or 1.x.
+
+    A text starts with the tokens that the tokenizer opens one with (Llama's BOS), unless it
+    has them already. It does not end with closing ones, since a language model is to continue it.
+    """
+
+    def __init__(
+        self,
+        tokenizer_json: str,
+        eos_id: int | None = None,
+        tokenizer_config: dict[str, Any] | None = None,
+        bos_id: int | None = None,
+        stop_ids: Sequence[int] = (),
+    ):
+        self._json, self.config, self.eos_id = tokenizer_json, tokenizer_config or {}, eos_id
+        self._stop_ids = stop_ids
+        tokenizers = require("tokenizers", "hf")
+        try:
+            # A file's own truncation would silently drop nearly all of a corpus.
+            whole = json.loads(tokenizer_json) | {"truncation": None, "padding": None}
+            loaded = tokenizers.Tokenizer.from_str(json.dumps(whole))
+            self._backend = loaded.compile() if hasattr(loaded, "compile") else loaded
+        except Exception as error:  # tokenizers 0.2x raises nothing narrower.
+            raise DataError(f"`tokenizer`: its tokenizer.json is not valid: {error}") from error
+        self.vocab_size = max(self._backend.get_vocab().values()) + 1
+        marked, plain = self._backend.encode("a").ids, self.bare_ids("a")
+        self.opening = marked[: marked.index(plain[0])] if plain else []
+        self.bos_id = self.opening[0] if self.opening else bos_id
+
+    @classmethod
+    def from_pretrained(cls, name: files.PathLike) -> Self:
+        path = _locate(name)
+        folder, tokenizer_json = path.parent, _text(path)
+        if tokenizer_json is None:
+            raise DataError(
+                f"`tokenizer`: {name} has no tokenizer.json. transformers writes one with "
+                "AutoTokenizer.from_pretrained(...).save_pretrained(...)."
+            )
+        config = _settings(folder / "special_tokens_map.json") | _settings(
+            folder / "tokenizer_config.json"
+        )
+        if template := _text(folder / "chat_template.jinja"):
+            config["chat_template"] = template
+        tokenizer = cls(tokenizer_json, tokenizer_config=config)
+        if missing := tokenizer._missing_tokens(_settings(folder / "added_tokens.json")):
+            tokenizer = cls(_with_tokens(tokenizer_json, missing), tokenizer_config=config)
+            for token in missing:
+                if tokenizer.bare_ids(token["content"]) != [token["id"]]:
+                    raise DataError(
+                        f"`tokenizer`: {name} lists {token['content']!r} as id {token['id']}, "
+                        "which does not fit its tokenizer.json. Save it again with transformers."
+                    )
+        model_files = [
+            _settings(folder / file) for file in ("config.json", "generation_config.json")
+        ]
+        bos, eos = (tokenizer._ids_named(kind, model_files) for kind in ("bos", "eos"))
+        tokenizer.eos_id, tokenizer._stop_ids = next(iter(eos), None), eos
+        tokenizer.bos_id = next(iter([*tokenizer.opening, *bos]), None)
+        return tokenizer
+
+    @property
+    def stop_ids(self) -> Sequence[int]:
+        return tuple(dict.fromkeys([*super().stop_ids, *self._stop_ids]))
+
+    @property
+    def special_tokens(self) -> dict[str, str]:
+        """Such as "eos_token" and its text, which a chat template may use."""
+        named = {name: token for name, token in self.config.items() if name.endswith("_token")}
+        texts = {k: v.get("content") if isinstance(v, dict) else v for k, v in named.items()}
+        return {name: text for name, text in texts.items() if isinstance(text, str)}
+
+    def _ids_named(self, kind: str, model_files: list[dict[str, Any]]) -> list[int]:
+        """The tokenizer's own "bos" or "eos" token first, then those of the model's files."""
+        text = self.special_tokens.get(f"{kind}_token")
+        found = [self._backend.token_to_id(text)] if text else []
+        for ids in (file.get(f"{kind}_token_id") for file in model_files):
+            found += ids if isinstance(ids, list) else [ids]
+        return [i for i in dict.fromkeys(found) if i is not None and i in range(self.vocab_size)]
+
+    def _missing_tokens(self, legacy: dict[str, int]) -> list[dict[str, Any]]:
+        """The tokens that the other files name, and that tokenizer.json would cut into pieces."""
+        listed = {text: {"id": id} for text, id in legacy.items()}
+        for text in self.special_tokens.values():
+            if (id := self._backend.token_to_id(text)) is not None and len(self.bare_ids(text)) > 1:
+                listed[text] = {"id": id, "special": True}
+        for id, token in (self.config.get("added_tokens_decoder") or {}).items():
+            listed[token["content"]] = token | {"id": int(id)}
+        present = {token["content"] for token in json.loads(self._json).get("added_tokens") or ()}
+        options = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
+        return [
+            {"id": token["id"], "content": text} | {k: token.get(k, v) for k, v in options.items()}
+            for text, token in listed.items()
+            if text not in present
+        ]
+
+    def encode(self, text: str) -> np.ndarray:
+        return np.array(self._opened(self.bare_ids(text)), np.int32)
+
+    def bare_ids(self, text: str) -> list[int]:
+        """The ids of the text alone, with no opening."""
+        return self._backend.encode(text, add_special_tokens=False).ids
+
+    def _opened(self, ids: list[int]) -> list[int]:
+        is_open = ids[: len(self.opening)] == self.opening and not self.always_opens
+        return ids if is_open else [*self.opening, *ids]
+
+    def decode(self, ids: ArrayLike) -> str:
+        return self._backend.decode(checked_ids(ids, self.vocab_size), skip_special_tokens=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "kind": "huggingface",
+            "tokenizer_json": self._json,
+            "eos_id": self.eos_id,
+            "tokenizer_config": self.config,
+            "bos_id": self.bos_id,
+            "stop_ids": list(self.stop_ids),
+        }
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        return cache.digest(json.loads(self._json), self.eos_id)
+
+    def encode_documents(self, documents: Iterable[Document]) -> Iterator[np.ndarray]:
+        batch, size = [], 0
+        for index, document in enumerate(documents):
+            for piece in self._pieces(document, self._between if index else []):
+                batch.append(piece)
+                if (size := size + len(piece.text)) >= _BATCH:
+                    yield from self._encode_batch(batch)
+                    batch, size = [], 0
+        yield from self._encode_batch(batch)
+
+    def encode_rows(self, rows: Sequence[str], first: bool) -> tuple[np.ndarray, np.ndarray]:
+        if sum(map(len, rows)) > _BATCH:  # Whole, they would take 70 bytes a character.
+            parts = [np.array([] if first else self._between, np.int32)]
+            parts += self.encode_documents([row] for row in rows)
+            places = np.cumsum([len(part) for part in parts])
+            return np.concatenate(parts), places[[part is DOCUMENT_START for part in parts]]
+        ids: list[int] = []
+        starts: list[int] = []
+        for encoding in self._backend.encode_batch(list(rows), add_special_tokens=False):
+            ids += self._between if starts or not first else []
+            starts.append(len(ids))
+            ids += self._opened(encoding.ids)
+        return np.array(ids, np.int32), np.array(starts, np.int64)
+
+    @property
+    def gap(self) -> int:
+        return len(self._between)
+
+    @functools.cached_property
+    def _between(self) -> list[int]:
+        return self.bare_ids(SEPARATOR) if self.eos_id is None else [self.eos_id]
+
+    def _encode_batch(self, pieces: list[_Piece]) -> Iterator[np.ndarray]:
+        encodings = self._backend.encode_batch([p.text for p in pieces], add_special_tokens=False)
+        for piece, encoding in zip(pieces, encodings, strict=True):
+            ids = encoding.ids[piece.skip :]
+            if piece.starts_document:
+                yield np.array(piece.before, np.int32)
+                yield DOCUMENT_START
+            yield np.array(self._opened(ids) if piece.starts_document else ids, np.int32)
+
+    def _pieces(self, document: Document, before: list[int]) -> Iterator[_Piece]:
+        """Cuts a document so that its pieces give the ids of the whole.
+
+        A piece repeats the end of the one before, and skips those ids: some tokenizers treat the
+        start of a text specially, as by adding a space.
+        """
+        chunks = (text[i : i + CHUNK] for text in document for i in range(0, len(text), CHUNK))
+        text, skip, first = next(chunks, ""), 0, True
+        for chunk in chunks:
+            start = max(len(text) - _MARGIN, _MARGIN)
+            text += chunk
+            if (cut := self._find_cut(text, start)) is not None:
+                yield _Piece(before, text[:cut], skip, first)
+                text = text[cut - _MARGIN :]
+                before, skip, first = [], len(self.bare_ids(text[:_MARGIN])), False
+            elif len(text) > MAX_UNBROKEN:
+                raise DataError(
+                    f"The text has over {MAX_UNBROKEN:,} characters with no break between words, "
+                    f"near {text[-40:]!r}. Break them up, or set `tokenizer` to byte."
+                )
+        yield _Piece(before, text, skip, first)
+
+    def _find_cut(self, text: str, start: int) -> int | None:
+        """The end of a word, from `start` on, where what follows changes no token before it."""
+        for match in itertools.islice(_WORD_END.finditer(text, start, len(text) - _MARGIN), 100):
+            cut = match.start()
+            left = self.bare_ids(text[cut - _MARGIN : cut])
+            if self.bare_ids(text[cut - _MARGIN : cut + _MARGIN])[: len(left)] == left:
+                return cut
+        return None
+
+
+def _with_tokens(tokenizer_json: str, tokens: list[dict[str, Any]]) -> str:
+    content = json.loads(tokenizer_json)
+    added = sorted([*(content.get("added_tokens") or ()), *tokens], key=lambda token: token["id"])
+    return json.dumps(content | {"added_tokens": added})
+
+
+def _locate(name: files.PathLike) -> Path:
+    """The tokenizer.json of a folder or a model on the hub. The other files lie beside it."""
+    local = Path(name).expanduser()
+    if local.exists():
+        return local if local.is_file() else local / "tokenizer.json"
+    hub = require("huggingface_hub", "hf")
+    try:
+        return Path(hub.snapshot_download(str(name), allow_patterns=_FILES), "tokenizer.json")
+    except Exception as error:  # The hub's errors change with its HTTP client.
+        raise DataError(
+            f"`tokenizer`: '{name}' is not char, byte or a folder, and fetching it from Hugging "
+            f"Face failed: {hub_failure(error)}"
+        ) from error
+
+
+def _settings(path: Path) -> dict[str, Any]:
+    content = _text(path)
+    try:
+        return {} if content is None else dict(json.loads(content))
+    except (ValueError, TypeError, RecursionError) as error:
+        raise DataError(
+            f"`tokenizer`: the {path.name} of {path.parent} is not JSON settings: {error}"
+        ) from None
+
+
+def _text(path: Path) -> str | None:
+    try:
+        with files.reading(path):
+            return path.read_text("utf-8-sig") if path.is_file() else None
+    except UnicodeError as error:
+        raise DataError(f"`tokenizer`: {path} is damaged or not UTF-8: {error}.") from None

@@ -1,0 +1,273 @@
+"""Decides which of the text files in a folder are trained on, held out, or left out."""
+
+import collections
+import dataclasses
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from nnx_fp8.data import files, splits, versions
+from nnx_fp8.data.messages import DataError, LeftOut, left_out_lines, notify, some
+from nnx_fp8.data.text import corpus, formats
+from nnx_fp8.data.text.corpus import Corpus, Source
+
+_ABOUT = "a description of the data"
+_UNPACKED = "also there unpacked"
+_DESCRIPTION = re.compile(
+    r"(readme|licen[cs]e|copying|citation|changelog|(md5|sha\d+)sums)(\.(md|txt|rst|cff))?", re.I
+)
+_BOOKKEEPING = re.compile(r"(dataset_(infos?|dict)|state)\.json|nohup\.out|slurm-[\d_]+\.out")
+# Other suffixes are too often source code or manuals, where train.py and test.py are no splits.
+_DATA_SUFFIXES = {".txt", ".text", ".raw", ".tokens", ".csv", ".tsv", ".parquet"}
+_DATA_SUFFIXES |= set(formats.JSON_LINES.suffixes)
+
+
+class _File(NamedTuple):
+    path: Path
+    format: formats.Format
+    encoding: str
+    packing: str
+    plainly_binary: bool
+
+
+@dataclasses.dataclass
+class Layout:
+    """Chooses the files of one data set, and remembers those that it left out."""
+
+    encoding: str | None
+    text_field: str
+    ignore: Sequence[Path]
+    version: int = versions.CURRENT
+    left_out: list[LeftOut] = dataclasses.field(default_factory=list)
+    unused: list[list[Path]] = dataclasses.field(default_factory=list)
+    """The files of each held-out split that `corpora` left out."""
+
+    def __post_init__(self) -> None:
+        try:
+            "a".encode(self.encoding or "utf-8")
+        except LookupError:
+            raise DataError(f"`encoding`: there is no text encoding '{self.encoding}'.") from None
+
+    def corpora(self, paths: Sequence[Path], val_fraction: float) -> list[Corpus]:
+        """The training text, and then the held-out text if `paths` name any or it lies there."""
+        root, val_root = (*paths, None)[:2]
+        assert root is not None
+        is_checked = self.version == versions.CURRENT and (val_root is not None or val_fraction < 1)
+        found = self._by_role(root, is_checked)
+        train, held_out = found["train"], found["validation"] or found["test"]
+        if val_root is not None:
+            held_out = self._given_held_out(root, val_root)
+        elif held_out:  # A folder with splits is a packaged data set, and its README is no data.
+            self.left_out += [LeftOut(path, _ABOUT) for path in train if _describes(path)]
+            train = [path for path in train if not _describes(path)]
+
+        taken = {path.resolve() for path in held_out}
+        for role in ("validation", "test"):
+            unused = [path for path in found[role] if path.resolve() not in taken]
+            self.left_out += [LeftOut(path, f"a {role} split") for path in unused]
+            self.unused += [unused] if unused else []
+        unclear = [str(path) for path in found["unclear"] if path.resolve() not in taken]
+        if unclear and is_checked:
+            top = files.top_of(root)
+            raise DataError(
+                f"The name of {some(unclear, 3)} may mean held-out data. If it does, move it to "
+                f"{top / 'val'}, or name it with `val_data`. If it is to be trained on, rename it, "
+                f"or move it or all the data to {top / 'train'}."
+            )
+        rest = [path for path in train if not taken or path.resolve() not in taken]
+        if train and not rest and is_checked:
+            raise DataError(
+                f"`val_data` includes all of {root}, so nothing is left to train on. Give other "
+                "held-out data, or drop `val_data`, and a part of `data` is held out."
+            )
+        corpora = [self._corpus(root, rest or train)]
+        if val_root is not None or held_out:
+            corpora.append(self._corpus(val_root or root, held_out))
+        return corpora
+
+    def unused_corpus(self, paths: list[Path]) -> Corpus:
+        """One of the `unused` splits. What it leaves out is not remembered."""
+        return dataclasses.replace(self, left_out=[])._corpus(paths[0], paths)
+
+    def _given_held_out(self, root: Path, val_root: Path) -> list[Path]:
+        """All of `val_root`, or only its held-out split if it also holds the training text."""
+        if not root.resolve().is_relative_to(val_root.resolve()):
+            return files.walk(val_root, self.ignore)
+        found = self._by_role(val_root, False)
+        return found["validation"] or found["test"] or found["train"]
+
+    def _by_role(self, root: Path, is_checked: bool) -> dict[str, list[Path]]:
+        """The files at `root` under their roles. The unclear ones are also under "train"."""
+        paths, top = files.walk(root, self.ignore), files.top_of(root)
+        routes = [path.parts[len(top.parts) :] for path in paths]
+        is_current = self.version == versions.CURRENT
+        roles = _roles(top, routes) if is_current else versions.text_roles(self.version, routes)
+        found = collections.defaultdict(list)
+        for path, role in zip(paths, roles, strict=True):
+            found[role].append(path)
+            if role == "unclear":
+                found["train"].append(path)
+        if any(not _describes(path) for path in found["train"]):
+            return found
+        # To train on nothing but a held-out split, the user has to name that split.
+        only, name = found["validation"] + found["test"], splits.parse(root.name)
+        if only and is_checked and not (name.sounds_held_out and (name.plain or root != top)):
+            raise DataError(
+                f"{root} holds only held-out data: {some(list(map(str, only)), 3)}. Add the "
+                "training data, or name the files to train on with `data`."
+            )
+        return collections.defaultdict(list, train=paths)
+
+    def _corpus(self, root: Path, paths: list[Path]) -> Corpus:
+        if self.version == 1:
+            return self._corpus_of_version_1(root, paths)
+        # Even a look into a zstd file needs an extra, so one that is not needed is not opened.
+        present = set(paths)
+        unpacked = {p for p in paths if p.suffix == ".zst" and p.with_suffix("") in present}
+        self.left_out += [LeftOut(path, _UNPACKED) for path in sorted(unpacked)]
+        found = [self._identify(p, in_folder=p != root) for p in paths if p not in unpacked]
+        chosen = found if paths == [root] else self._choose(found)
+        sources = []
+        for file in chosen:
+            if file.format.read is None:
+                raise _refusal(file)
+            read, records = file.format.read, file.format.records
+            sources.append(Source(file.path, read, file.encoding, self.text_field, records))
+        taken = {file.path for file in chosen}
+        watched = [file.path for file in found if file.path in taken or file.plainly_binary]
+        methods = {name for file in chosen for name in (file.format.name, file.packing)}
+        methods -= {formats.TEXT.name, formats.JSON_LINES.name, "gzip", ""}
+        return Corpus(root, sources, watched, sorted(methods))
+
+    def _corpus_of_version_1(self, root: Path, paths: list[Path]) -> Corpus:
+        """It read JSON Lines, passed over binary files, and took all else for plain text."""
+        sources = []
+        for path in paths:
+            head, packing = files.head(path)
+            encoding = formats.encoding_of(head, self.encoding or "utf-8")
+            if packing in ("", "gzip") and not formats.is_plainly_binary(path, head, encoding):
+                is_json = {*map(str.lower, path.suffixes)} & {*formats.JSON_LINES.suffixes}
+                read = corpus.read_json_lines if is_json else corpus.read_text
+                sources.append(Source(path, read, encoding, self.text_field))
+        return Corpus(root, sources, paths, [])
+
+    def _identify(self, path: Path, *, in_folder: bool) -> _File:
+        head, packing = files.head(path)
+        encoding = formats.encoding_of(head, self.encoding or "utf-8")
+        format = formats.identify(path, head, encoding, in_folder=in_folder)
+        if format is formats.TEXT and self.version == versions.CURRENT:
+            format = formats.of_text(head.decode(encoding, errors="ignore"), self.text_field)
+        plainly_binary = formats.is_plainly_binary(path, head, encoding)
+        return _File(path, format, encoding, packing, plainly_binary)
+
+    def _choose(self, found: list[_File]) -> list[_File]:
+        reasons = _reasons_to_leave_out(found, self.version)
+        chosen = [file for file in found if file.path not in reasons]
+        left_out = [LeftOut(path, reason) for path, reason in reasons.items()]
+        for line in left_out_lines(left_out):
+            notify(line)
+        self.left_out += left_out
+        return chosen
+
+
+def _reasons_to_leave_out(found: list[_File], version: int) -> dict[Path, str]:
+    """The files that a folder can do without. It is refused if any of its text cannot be read."""
+    present = {file.path for file in found}
+    reasons = {}
+    for path in [file.path for file in found]:
+        if _BOOKKEEPING.fullmatch(path.name):
+            reasons[path] = "a log or bookkeeping"
+        elif files.unpacked_path(path) != path and files.unpacked_path(path) in present:
+            reasons[path] = _UNPACKED
+
+    # A table is not read twice where its conversion to text lies beside it.
+    as_text = {_stem(f.path) for f in found if f.format.read and f.format is not formats.PARQUET}
+    twins = [f.path for f in found if f.format is formats.PARQUET and _stem(f.path) in as_text]
+    reasons |= dict.fromkeys(twins, "Parquet, also there as text")
+
+    content = [f for f in found if f.path not in reasons and not _describes(f.path)]
+    readable = [file for file in content if file.format.read]
+    # Among other prose a README is one more document. Beside anything else it describes the data.
+    if content and not any(file.format is formats.TEXT for file in readable):
+        about = [file.path for file in found if _DESCRIPTION.fullmatch(file.path.name)]
+        reasons |= dict.fromkeys(about, _ABOUT)
+    unreadable = [file for file in content if not file.format.read]
+    if not unreadable:
+        return reasons
+    if not readable:
+        raise _refusal(min(content, key=lambda file: file.format.holds == "no text"))
+
+    # An original is not missed where its conversion lies beside it: a.pdf and a.txt, a.zip and a/.
+    converted = {_stem(file.path) for file in readable}
+    converted |= {parent for file in readable for parent in file.path.parents}
+    needed = ("records", "prose") if version == versions.CURRENT else ("records",)
+    for file in unreadable:
+        if file.format.holds in needed and _stem(file.path) not in converted:
+            raise _refusal(file, " Or move it out of the folder.")
+    return reasons | {file.path: file.format.name for file in unreadable}
+
+
+def _refusal(file: _File, advice: str = "") -> DataError:
+    return DataError(f"{file.path} is {file.format.name}. {file.format.remedy}{advice}")
+
+
+def _describes(path: Path) -> bool:
+    return bool(_DESCRIPTION.fullmatch(path.name) or _BOOKKEEPING.fullmatch(path.name))
+
+
+def _stem(path: Path) -> Path:
+    return files.unpacked_path(path).with_suffix("")
+
+
+def _roles(top: Path, routes: list[tuple[str, ...]]) -> Iterator[str]:
+    """The role of each file, from the names on its route below `top`, or else "unclear"."""
+    places = {route[:depth] for route in routes for depth in range(1, len(route))}
+    names = {place: splits.parse(place[-1]) for place in places}
+    names |= {route: _name_of_file(route[-1]) for route in routes if route}
+    neighbours = collections.defaultdict(set)
+    for place, name in names.items():
+        neighbours[place[:-1]].add(name)
+    outermost = splits.parse(top.absolute().name)
+
+    def role_of(route: tuple[str, ...]) -> str:
+        way = [route[: depth + 1] for depth in range(len(route))]
+        is_data, unclear = bool(route) and _is_data(route[-1]), False
+        for place in way:
+            name = names[place]
+            if name.role is None or name.role == "train":
+                continue
+            has_twin = name.has_twin(neighbours[place[:-1]])
+            if is_data:
+                is_clear = name.plain or has_twin
+            else:  # Source code and manuals have a test/ or a testing.md of their own.
+                is_clear = place != route and (has_twin or _is_val_folder(place))
+            if is_clear:
+                return name.role
+            unclear |= is_data or name.plain
+        is_vouched = any(
+            n.role == "train" and n.plain for n in (outermost, *map(names.__getitem__, way))
+        )
+        return "unclear" if unclear and not is_vouched else "train"
+
+    return map(role_of, routes)
+
+
+def _is_val_folder(place: tuple[str, ...]) -> bool:
+    name = splits.parse(place[-1])
+    return len(place) == 1 and name.plain and name.role == "validation"
+
+
+def _name_of_file(name: str) -> splits.Name:
+    path = files.unpacked_path(Path(name))
+    if splits.parse(path.suffix).role:  # The suffix may be the split: news.dev.
+        return splits.parse(path.name)
+    if _is_data(name) or path.suffix.lower() == ".md":
+        return splits.parse(re.sub(r"\.(jsonl?|ndjson)\b", "", path.stem))
+    return splits.NO_SPLIT
+
+
+def _is_data(name: str) -> bool:
+    path = files.unpacked_path(Path(name))
+    is_named = _DATA_SUFFIXES & {suffix.lower() for suffix in path.suffixes}
+    return bool(is_named or not path.suffix or splits.parse(path.suffix).role)

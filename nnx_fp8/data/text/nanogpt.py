@@ -1,0 +1,162 @@
+"""Token files as nanoGPT and llm.c prepare them, with meta.pkl for a character model."""
+
+import hashlib
+import pickle
+import re
+from pathlib import Path
+
+import numpy as np
+
+from nnx_fp8.data import cache, files, messages
+from nnx_fp8.data.messages import DataError
+from nnx_fp8.data.text import formats
+from nnx_fp8.data.text.tokenizer import CharTokenizer, IdTokenizer, Tokenizer
+
+# llm.c's files start with 256 int32: a date that names the format, a version, and a count.
+_LLMC_HEADER = 1024
+_LLMC_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
+_FORMATS = "nanoGPT's format (uint16 ids with no header) or llm.c's"
+
+
+def find(path: Path, name: str) -> Path | None:
+    """The token file that `path` is, or the one called `name` that it holds."""
+    file = path / name if path.is_dir() else path
+    return file if file.suffix.lower() == ".bin" and file.is_file() else None
+
+
+def read(path: Path) -> tuple[np.ndarray, int, str]:
+    """The ids, memory-mapped where they lie, the largest of them, and their digest."""
+    dtype, offset = _storage(path)
+    with files.reading(path):
+        ids = np.memmap(path, dtype, mode="r", offset=offset)
+    kind = "llmc" if offset else "bin"
+    _, info = cache.cached(kind, path.resolve(), files.signature([path]), lambda _: _scan(ids))
+    return ids, info["largest"], info["digest"]
+
+
+def _storage(path: Path) -> tuple[str, int]:
+    """The dtype of a file's ids, and the byte at which they start."""
+    size = files.total_size([path])
+    with files.reading(path), path.open("rb") as file:
+        head = file.read(4096)
+    magic, version, count = (int.from_bytes(head[at : at + 4], "little") for at in (0, 4, 8))
+    dtype = _LLMC_DTYPES.get((magic, version))
+    if size == 0 or (dtype and size == _LLMC_HEADER and count == 0):
+        raise DataError(f"{path} is empty: it holds no tokens.")
+    if dtype:
+        if size != _LLMC_HEADER + count * np.dtype(dtype).itemsize:
+            raise DataError(
+                f"{path} is damaged: its llm.c header promises {count:,} tokens, but it has "
+                f"{size:,} bytes. Prepare it again."
+            )
+        return dtype, _LLMC_HEADER
+    if cause := _another_format(head, magic, size):
+        raise DataError(f"{path} is not in {_FORMATS}: {cause}.")
+    return "<u2", 0
+
+
+def _another_format(head: bytes, magic: int, size: int) -> str | None:
+    """What shows that a file does not hold bare uint16 ids, if anything does."""
+    # Ids can start with any two or three bytes, so only longer signatures count.
+    known = formats.by_content(head)
+    if known and not formats.by_content(head[:3]):
+        return f"it is {known.name}"
+    if head.startswith((b"\x1f\x8b\x08\x00", b"\x1f\x8b\x08\x08", b"\xfd7zXZ", b"BZh91AY")):
+        return "it is compressed. Unpack it first"
+    if 20240000 < magic < 20300000 and not any(head[_LLMC_HEADER // 2 : _LLMC_HEADER]):
+        return f"its header, {magic}, is not that of llm.c's training tokens"
+    if re.fullmatch(rb"[\t\n\r -~]{128,}", head):
+        return "it is text. Rename it to .txt"
+    if size % 2:
+        return "it has an odd number of bytes"
+    ids = np.frombuffer(head, "<u2")
+    if len(ids) >= 64 and ids[1::2].max() < 4 <= ids[::2].max():
+        return "its ids are wider than 16 bits"
+    return None
+
+
+def _scan(ids: np.ndarray) -> cache.Info:
+    largest, digest = 0, hashlib.sha256()
+    with messages.progress("Checking token ids", ids.nbytes) as (bar, task):
+        for start in range(0, len(ids), 1 << 21):
+            block = ids[start : start + (1 << 21)]
+            largest = max(largest, int(block.max()))
+            digest.update(block.data)
+            bar.advance(task, block.nbytes)
+    return {"largest": largest, "digest": digest.hexdigest()}
+
+
+def choose_tokenizer(paths: list[Path], largest: int, tokenizer: Tokenizer | None) -> Tokenizer:
+    """The tokenizer that made the ids in `paths`, as far as that can be known."""
+    # A model that was trained on bare ids reads them whatever they stand for.
+    for path in [] if isinstance(tokenizer, IdTokenizer) else paths:
+        if alphabet := _alphabet(meta := path.with_name("meta.pkl")):
+            own = CharTokenizer(alphabet)
+            if (tokenizer := tokenizer or own).fingerprint != own.fingerprint:
+                raise DataError(
+                    f"{path} holds the characters listed in {meta}, but the model or `tokenizer` "
+                    "uses other tokens. Pass the text itself instead."
+                )
+    if tokenizer is None:
+        messages.notify(
+            f"Nothing says which tokenizer made {paths[0]}, so samples will show ids. "
+            "For nanoGPT's usual data, the tokenizer to name is openai-community/gpt2."
+        )
+        return IdTokenizer(largest + 1)
+    if largest >= tokenizer.vocab_size:
+        raise DataError(
+            f"{paths[0]} or its held-out file has the id {largest}, but the tokenizer has only "
+            f"{tokenizer.vocab_size} tokens. Name the one that made it with `tokenizer`."
+        )
+    return tokenizer
+
+
+class _Inert(dict[object, object]):
+    """Stands in for every class and function that a pickle names, and does nothing."""
+
+    def __init__(self, *_: object, **__: object) -> None:
+        pass
+
+    def __setstate__(self, _: object) -> None:
+        pass
+
+    def extend(self, _: object) -> None:
+        pass
+
+
+class _PlainUnpickler(pickle.Unpickler):
+    """Loads numbers, strings and containers. It imports nothing, so a pickle can run no code."""
+
+    def find_class(self, module: str, name: str) -> type:
+        return _Inert
+
+
+def _alphabet(meta: Path) -> str | None:
+    """The characters in a meta.pkl, in the order of their ids, if it lists characters."""
+    if not meta.is_file():
+        return None
+    advice = "Prepare the data again, or remove the file to train on bare ids."
+    with files.reading(meta), meta.open("rb") as file:
+        try:
+            content = _PlainUnpickler(file).load()
+        except Exception as error:  # A damaged pickle raises errors of many types.
+            raise DataError(f"{meta} is damaged ({error}). {advice}") from None
+    if not isinstance(content, dict):
+        return None
+    itos, stoi = content.get("itos"), content.get("stoi")
+    tables = [dict(enumerate(itos)) if isinstance(itos, list | tuple | str) else itos]
+    if isinstance(stoi, dict) and all(isinstance(index, int) for index in stoi.values()):
+        tables.append({index: character for character, index in stoi.items()})
+    alphabets = {_in_order(table) for table in tables} - {None}
+    if len(alphabets) > 1:
+        raise DataError(f"In {meta}, 'itos' and 'stoi' disagree. {advice}")
+    return alphabets.pop() if alphabets else None
+
+
+def _in_order(table: object) -> str | None:
+    """The characters of a table from ids to tokens, unless it has gaps or longer tokens."""
+    if not isinstance(table, dict):
+        return None
+    tokens = [table.get(index) for index in range(len(table))]
+    characters = [token for token in tokens if isinstance(token, str) and len(token) == 1]
+    return "".join(characters) if tokens and characters == tokens else None

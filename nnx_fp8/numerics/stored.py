@@ -1,0 +1,164 @@
+"""Weights that no longer train: as they were, or stored in FP8."""
+
+import contextlib
+import dataclasses
+import math
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+
+from nnx_fp8.numerics.quantization import Quantized, amax_of, quantize_along, quantize_by
+from nnx_fp8.recipes import Cast
+
+_STATIC = {"static": True}
+
+
+class KernelAxes(NamedTuple):
+    """What each axis of a kernel is to its matmul. They count from the end, past any stack."""
+
+    batch: tuple[int, ...] = ()
+    summed: tuple[int, ...] = (-2,)
+    free: tuple[int, ...] = (-1,)
+
+    @classmethod
+    def of(cls, rank: int, summed: Sequence[int], batch: Sequence[int]) -> "KernelAxes":
+        """From the kernel's side of a `dot_general`."""
+        free = [axis for axis in range(rank) if axis not in (*summed, *batch)]
+        return cls(*(tuple(axis - rank for axis in axes) for axes in (batch, summed, free)))
+
+    def matrix_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+        """`(*stack, *batch, inputs, outputs)`."""
+        leading = self._order(len(shape))[: len(shape) - len(self.summed + self.free)]
+        sides = (math.prod(shape[axis] for axis in axes) for axes in (self.summed, self.free))
+        return (*(shape[axis] for axis in leading), *sides)
+
+    def to_matrices(self, kernel: jax.Array) -> jax.Array:
+        return kernel.transpose(self._order(kernel.ndim)).reshape(self.matrix_shape(kernel.shape))
+
+    def to_kernel(self, matrices: jax.Array, shape: Sequence[int]) -> jax.Array:
+        order = self._order(len(shape))
+        unflattened = matrices.reshape([shape[axis] for axis in order])
+        return unflattened.transpose([order.index(axis) for axis in range(len(shape))])
+
+    def _order(self, rank: int) -> list[int]:
+        own = [rank + axis for axis in self.batch + self.summed + self.free]
+        return [*range(rank - len(own)), *own]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class StoredKernel:
+    """FP8 values in the kernel's own shape, and their scales in that of its matrices."""
+
+    data: jax.Array
+    scale: jax.Array
+    cast: Cast = dataclasses.field(metadata=_STATIC)
+    axes: KernelAxes = dataclasses.field(metadata=_STATIC)
+    dtype: Any = dataclasses.field(metadata=_STATIC)
+    """The dtype that the kernel had, and that reading it gives."""
+
+    @classmethod
+    def of(cls, kernel: jax.Array, cast: Cast, axes: KernelAxes) -> "StoredKernel":
+        matrices = axes.to_matrices(kernel)
+        if cast.per_tensor:  # Each layer of a stack, and each expert, is a tensor of its own.
+            q = quantize_by(matrices, cast, amax_of(matrices, [-2, -1]))
+        else:
+            q = quantize_along(matrices, cast, -2)
+        # Checkpoints cannot hold E8M0, so those scales are stored as bytes.
+        scale = q.scale.view(jnp.uint8) if cast.scale_format == "e8m0" else q.scale
+        return cls(axes.to_kernel(q.data, kernel.shape), scale, cast, axes, kernel.dtype)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.data.shape
+
+    @property
+    def ndim(self) -> int:
+        return self.data.ndim
+
+    @property
+    def size(self) -> int:
+        return self.data.size
+
+    @property
+    def nbytes(self) -> int:
+        return self.data.nbytes + self.scale.nbytes
+
+    def matrices(self) -> Quantized:
+        data, scale = self.axes.to_matrices(self.data), self.scale
+        if self.cast.scale_format == "e8m0":
+            scale = scale.view(jnp.float8_e8m0fnu)
+        if self.cast.blocked:
+            return Quantized(data, scale, (1,) * (data.ndim - 2) + self.cast.block[::-1])
+        return Quantized(data, scale.reshape(()) if scale.size == 1 else scale)
+
+    def astype(self, dtype: DTypeLike) -> jax.Array:
+        """The real values."""
+        return self.axes.to_kernel(self.matrices().dequantize(dtype), self.shape)
+
+
+class Frozen(nnx.Variable):
+    """A weight that does not train. It is no `Param`, so it gets no gradient and no moments."""
+
+
+class Compressed(Frozen):
+    """A kernel that is stored in FP8. `kernel[...]` gives its real values, so any code can use it.
+
+    An FP8 layer recognizes the array that it was given, and multiplies by the stored values. Under
+    jit the real ones are then never computed.
+    """
+
+    def __getitem__(self, index: Any) -> jax.Array:
+        stored = self.get_raw_value()
+        values = _pinned.get(id(stored))
+        if values is None:
+            values = _dequantize(stored)
+            _sources[id(values)] = weakref.ref(stored)
+            weakref.finalize(values, _sources.pop, id(values), None)
+        return values if index is ... else values[index]
+
+    def __jax_array__(self) -> jax.Array:
+        return self[...]
+
+    value = property(__jax_array__)  # type: ignore[assignment]
+
+    @contextlib.contextmanager
+    def pinned(self) -> Iterator[None]:
+        """In this context every read gives one and the same array, so that it can be followed."""
+        key = id(self.get_raw_value())
+        outermost, _pinned[key] = key not in _pinned, self[...]
+        try:
+            yield
+        finally:
+            if outermost:
+                del _pinned[key]
+
+
+# By the id of an array that is alive: the kernel that it was read from.
+_sources: dict[int, "weakref.ref[StoredKernel]"] = {}
+# By the id of a stored kernel: the array that its reads give for now.
+_pinned: dict[int, jax.Array] = {}
+
+WEIGHTS = (nnx.Param, Frozen)
+"""The types of a model's weights, whether they train or not."""
+
+
+@jax.jit
+def _dequantize(stored: StoredKernel) -> jax.Array:
+    return stored.astype(stored.dtype)
+
+
+def source_of(values: jax.Array) -> StoredKernel | None:
+    """The stored kernel that `values` were just read from, if any."""
+    reference = _sources.get(id(values))
+    return reference() if reference else None
+
+
+def retype(variable: nnx.Variable, cls: type) -> None:
+    """Changes a Variable's type in place, so that ties and sharding metadata stay."""
+    object.__setattr__(variable, "__class__", cls)

@@ -1,0 +1,64 @@
+"""Forward mode and higher derivatives, which pass straight through the rounding.
+
+`Matmul`'s custom gradient serves a single reverse pass: it keeps only FP8 values, which carry no
+derivative of their own. Under any other derivative a layer uses `StraightThrough` in its place.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+from jax._src.interpreters import ad, partial_eval
+from jax.extend.core import take_current_trace
+
+from nnx_fp8.numerics.quantization import Matrix
+from nnx_fp8.ops.matmul import Matmul, plain
+from nnx_fp8.recipes import Table
+from nnx_fp8.scaling.transforms import vary_alike
+
+
+def beyond_one_gradient() -> bool:
+    """Whether the code being traced is under `jax.jvp`, or under more than one derivative.
+
+    It does not look past a `jit`, `scan` or `checkpoint`. JAX caches their traces, and would use
+    the answer again under other derivatives. What is missed in that way ends in an error.
+    """
+    with take_current_trace() as current:
+        trace: Any = current
+    forward = reverse = 0
+    while trace is not None and not isinstance(trace, partial_eval.DynamicJaxprTrace):
+        forward += isinstance(trace, ad.JVPTrace)
+        reverse += isinstance(trace, ad.LinearizeTrace)
+        trace = getattr(trace, "parent_trace", None)
+    if not jax.config.jax_use_direct_linearize:  # Then a gradient begins as a `jvp` too.
+        return forward > 1
+    return forward > 0 or reverse > 1
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class StraightThrough(Matmul):
+    """The FP8 forward product, with the derivatives of a plain product of the rounded operands."""
+
+    def __call__(self, x: Any, w: Any) -> jax.Array:
+        x, w = vary_alike((x, w), self)
+        forward = dataclasses.replace(self, table=Table(self.table.forward))
+        x, w = forward.cast(x, "input"), forward.cast(w, "kernel")
+
+        def rounded(matrix: Matrix, source: jax.Array | None) -> jax.Array:
+            values = plain(matrix, self.compute_dtype)
+            return values if source is None else _moving_as(source.astype(values.dtype), values)
+
+        lhs = rounded(x.along_rows, x.handle)
+        rhs = rounded(w.along_columns, None if self.frozen_kernel else w.handle)
+        y = self.product("forward", x.along_rows, w.along_columns, self.dtype)
+        return _moving_as(self.product("forward", lhs, rhs, self.dtype), y)
+
+
+@jax.custom_jvp
+def _moving_as(source: jax.Array, values: jax.Array) -> jax.Array:
+    """`values`, with every derivative of `source`."""
+    return values
+
+
+_moving_as.defjvp(lambda primals, tangents: (_moving_as(*primals), tangents[0]))

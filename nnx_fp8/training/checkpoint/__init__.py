@@ -1,0 +1,1 @@
+"""Checkpoints: their folders, their arrays, and restoring them into a model."""

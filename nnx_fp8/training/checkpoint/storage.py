@@ -1,0 +1,240 @@
+"""Checkpoints as folders: naming, committing, checking, choosing and pruning them.
+
+A checkpoint is written under a temporary name and renamed once it is whole, so a crash at any
+moment leaves every `checkpoints/step-N` complete. docs/checkpoints.md describes the format.
+"""
+
+import concurrent.futures
+import contextlib
+import itertools
+import json
+import os
+import re
+import shutil
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Literal
+
+from nnx_fp8.errors import UserError
+from nnx_fp8.processes import warn
+
+# Version 2 adds the base. Version 3 recodes 8-bit moments, and adds remainders to any optimizer.
+# A checkpoint is written as the lowest version that holds it.
+VERSION = 3
+METADATA = "metadata.json"
+MANIFEST = "manifest.json"
+ARRAYS = "arrays"
+
+PathLike = str | os.PathLike[str]
+Step = int | Literal["latest", "best"]
+
+
+def folder_of(run: Path, step: int) -> Path:
+    return run / "checkpoints" / f"step-{step:08d}"
+
+
+def run_of(checkpoint: Path) -> Path:
+    """The run's folder. A checkpoint that was copied out of its run stands for itself."""
+    return checkpoint.parents[1] if checkpoint.parent.name == "checkpoints" else checkpoint
+
+
+def base_of(checkpoint: Path) -> Path | None:
+    """The folder that holds a checkpoint's frozen weights, unless it holds them itself."""
+    name = json.loads((checkpoint / MANIFEST).read_bytes()).get("base")
+    return checkpoint.with_name(name) if name else None
+
+
+def unfinished(folder: Path) -> Path:
+    """The name that a checkpoint has while it is being written or deleted."""
+    return folder.with_name(folder.name + ".partial")
+
+
+def saved_steps(run: Path) -> list[int]:
+    """The steps that have a checkpoint, oldest first."""
+    names = (folder.name for folder in run.glob("checkpoints/step-*"))
+    return sorted(int(name[5:]) for name in names if re.fullmatch(r"step-\d{8,}", name))
+
+
+def read_metadata(path: PathLike, step: Step | None = None) -> dict[str, Any]:
+    """What a checkpoint says about itself, without reading its arrays.
+
+    Args:
+        path: A run's folder, which may end in `@best` or `@1200`, or one checkpoint's folder.
+        step: "latest" (the default), "best" or a number.
+
+    Returns:
+        The `metadata` given to `save` or `train`, along with "step".
+    """
+    return json.loads((find(path, step) / METADATA).read_bytes())
+
+
+def find(
+    path: PathLike, step: Step | None = None, *, verify: str = METADATA, quiet: bool = False
+) -> Path:
+    """The folder of the chosen checkpoint. "latest" and "best" pass over damaged ones.
+
+    Every file's size is checked, and the contents of those whose names start with `verify`.
+    With `quiet`, no warning names the checkpoints that were passed over.
+    """
+    candidates = _candidates(*_parse(path, step))
+    reports: list[str] = []
+    for folder in candidates:
+        if (problem := damage(folder, verify)) is None:
+            for report in [] if quiet else reports:
+                warn(f"{report} Using {folder.name}.")
+            return folder
+        reports.append(f"The checkpoint {folder} is damaged: {problem}.")
+    raise UserError(" ".join(reports) + " Put back a copy, or choose another step or folder.")
+
+
+def _parse(path: PathLike, step: Step | None) -> tuple[Path, Step]:
+    run = Path(path).expanduser()
+    named = re.fullmatch(r"(.+)@(latest|best|\d+)", str(run))
+    if named and not run.exists():
+        chosen: Any = int(named[2]) if named[2].isdecimal() else named[2]
+        if step not in (None, "latest", chosen):
+            raise UserError(f"{path} names one step, and step={step!r} another. Give only one.")
+        return Path(named[1]), chosen
+    return run, "latest" if step is None else step
+
+
+def _candidates(run: Path, step: Step) -> list[Path]:
+    if (run / MANIFEST).is_file() and (run / ARRAYS).is_dir():
+        return [run]
+    if not (steps := saved_steps(run)):
+        raise UserError(f"There is no checkpoint in {run}. Name the folder that a run wrote to.")
+    if step == "latest":
+        steps.reverse()
+    elif step == "best":
+        scores = read_scores(run)
+        steps = sorted(scores, key=scores.__getitem__)
+        if not steps:
+            raise UserError(f"No checkpoint in {run} was evaluated, so none is the best.")
+    elif step in steps:
+        steps = [step]
+    else:
+        raise UserError(f"{run} has no step {step!r}. Choose latest, best, or one of {steps}.")
+    return [folder_of(run, number) for number in steps]
+
+
+def read_scores(run: Path) -> dict[int, float]:
+    """The validation score of each checkpoint that has one. Lower is better."""
+    scores = {}
+    for step in saved_steps(run):
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            metadata = json.loads((folder_of(run, step) / METADATA).read_bytes())
+            scores[step] = float(metadata["training"]["score"])
+    return scores
+
+
+def damage(folder: Path, verify: str) -> str | None:
+    """What is wrong with a checkpoint's files, if anything."""
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        if manifest["version"] > VERSION:
+            raise UserError(
+                f"{folder} has format version {manifest['version']}, and this nnx-fp8 reads up "
+                f"to {VERSION}. Upgrade nnx-fp8."
+            )
+        files = manifest["files"]
+        for name, entry in files.items():
+            if (size := (folder / name).stat().st_size) != entry["bytes"]:
+                return f"{name} has {size} bytes in place of {entry['bytes']}"
+        names = [name for name in files if name == METADATA or name.startswith(verify)]
+        for name, checksum in zip(names, _checksums(folder, names), strict=True):
+            if checksum != files[name]["crc32"]:
+                return f"{name} has changed"
+        base = base_of(folder)
+        if base and (problem := damage(base, verify)):
+            return f"in {base}, which holds its frozen weights, {problem}"
+    except FileNotFoundError as error:
+        return f"{Path(error.filename).relative_to(folder)} is missing"
+    except OSError as error:  # Such as a permission: the checkpoint itself may well be whole.
+        raise UserError(f"Cannot read the checkpoint {folder}: {error}.") from error
+    except UserError:
+        raise
+    except (ValueError, KeyError, TypeError):
+        return f"{MANIFEST} cannot be read"
+    return None
+
+
+def _checksums(folder: Path, names: list[str]) -> list[int]:
+    def crc32(name: str) -> int:
+        checksum = 0
+        with (folder / name).open("rb") as file:
+            while block := file.read(1 << 22):
+                checksum = zlib.crc32(block, checksum)
+        return checksum
+
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        return list(pool.map(crc32, names))
+
+
+def commit(folder: Path, metadata: str, base: Path | None = None, version: int = 1) -> None:
+    """Completes the checkpoint whose arrays are in `unfinished(folder)`."""
+    partial = unfinished(folder)
+    write_atomically(partial / METADATA, metadata)
+    names = sorted(p.relative_to(partial).as_posix() for p in partial.rglob("*") if p.is_file())
+    files = {
+        name: {"bytes": (partial / name).stat().st_size, "crc32": checksum}
+        for name, checksum in zip(names, _checksums(partial, names), strict=True)
+    }
+    head = {"version": max(version, 2), "base": base.name} if base else {"version": version}
+    write_atomically(partial / MANIFEST, json.dumps(head | {"files": files}, indent=1))
+    partial.rename(folder)
+
+
+def prune(run: Path, keep: int, best: int | None) -> None:
+    """Deletes the run's own checkpoints, but for the newest `keep` and that of the step `best`."""
+    for step in saved_steps(run)[:-keep]:
+        folder = folder_of(run, step)
+        if step != best and not _is_saved_by_hand(folder):
+            shutil.rmtree(folder.rename(unfinished(folder)))
+
+
+def _is_saved_by_hand(folder: Path) -> bool:
+    try:
+        return "training" not in json.loads((folder / METADATA).read_bytes())
+    except (OSError, ValueError):
+        return False
+
+
+def set_aside(folder: Path) -> Path:
+    """Renames a damaged checkpoint, so that it is neither used nor deleted."""
+    names = (folder.with_name(f"{folder.name}.damaged-{n}") for n in itertools.count(1))
+    return folder.rename(next(name for name in names if not name.exists()))
+
+
+def remove_unfinished(run: Path) -> None:
+    for folder in run.glob("checkpoints/*.partial"):
+        if re.fullmatch(r"(step-\d{8,}|base-\w+)\.partial", folder.name):
+            shutil.rmtree(folder)
+
+
+def write_atomically(path: Path, text: str) -> None:
+    temporary = path.with_name(f".{path.name}.partial")
+    with temporary.open("w", encoding="utf-8") as file:
+        if path.exists():  # A file that the user made private stays so.
+            shutil.copymode(path, temporary)
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    temporary.replace(path)
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Reports a full disk or a missing permission as such."""
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        # TensorStore, under Orbax, reports the system's errors in the text of a ValueError.
+        code = re.search(r"os_error_code='(\d+)'", str(error))
+        if not (code or isinstance(error, OSError)):
+            raise
+        cause = os.strerror(int(code[1])) if code else getattr(error, "strerror", None) or error
+        raise UserError(
+            f"Cannot write to {path}: {cause}. No earlier checkpoint was harmed. "
+            "Mend that and run again, or use another folder."
+        ) from error
