@@ -1,20 +1,24 @@
 """Timing a workload on this device, or reading its compiled program for another."""
 
 import collections
+import concurrent.futures
 import gc
+import itertools
+import os
 import time
 import timeit
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from nnx_fp8.diagnostics.compiled import cost, gpus, hlo, offline, ptx
-from nnx_fp8.scripts.benchmarking.workloads import Start, Workload, setting_of
+from nnx_fp8.scripts.benchmarking.workloads import KERNELS, Start, Workload, setting_of
 
 Row = dict[str, Any]
+T = TypeVar("T")
 
 
 def interleaved(
@@ -85,15 +89,13 @@ def _timed_together(
     seconds: float,
     extra: Mapping[str, Callable[[], Any]],
 ) -> list[Row]:
-    runs, programs, flops = {}, {}, 0.0
     gpu, tokens = gpus.gpu_named(jax.devices()[0].device_kind), workload.tokens
-    for name in contenders:
-        with setting_of(name):
-            lowered = workload.lower(name)
-            compiled, instructions = ptx.compile_with_ptx(lowered, {})
-            runs[name] = _repeatable(compiled, workload.start(name))
-        programs[name] = hlo.inspect(compiled, instructions)
-        flops = flops or programs[name].flops
+    with ptx.without_persistent_cache():  # Once for all threads, since the setting is global.
+        steps = _for_each(contenders, lambda name: ptx.compile_with_ptx(workload.lower(name), {}))
+    starts = _for_each(contenders, workload.start)
+    runs = {name: _repeatable(steps[name][0], starts.pop(name)) for name in contenders}
+    programs = {name: hlo.inspect(*step) for name, step in steps.items()}
+    flops = programs[contenders[0]].flops
     # Before and after, since a machine that is slow for a moment would flatter the utilization.
     rate = _matmul_rate()
     results = interleaved({**runs, **extra}, seconds)
@@ -111,6 +113,16 @@ def _timed_together(
         for name, times in results.items()
         for program in [programs.get(name)]
     ]
+
+
+def _for_each(contenders: Sequence[str], build: Callable[[str], T]) -> dict[str, T]:
+    """Builds those with the same setting side by side, since compiling takes most of the time."""
+    built: dict[str, T] = {}
+    for _, group in itertools.groupby(contenders, lambda name: name.endswith(KERNELS)):
+        names = list(group)
+        with setting_of(names[0]), concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
+            built |= zip(names, pool.map(build, names), strict=True)
+    return built
 
 
 def _repeatable(step: Callable, start: Start) -> Callable[[], Any]:

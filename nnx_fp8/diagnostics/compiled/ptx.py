@@ -23,7 +23,7 @@ def compile_with_ptx(
     lowered: jax.stages.Lowered, options: Mapping[str, object]
 ) -> tuple[jax.stages.Compiled, dict[str, frozenset[str]]]:
     """The compiled program, and the tensor-core instructions of each of its kernels."""
-    with tempfile.TemporaryDirectory() as folder, _without_persistent_cache():
+    with tempfile.TemporaryDirectory() as folder, without_persistent_cache():
         dump = {"xla_dump_to": folder, "xla_dump_emitter_re": "ptx"}
         compiled = lowered.compile({**options, **dump})  # type: ignore[dict-item]
         ptx = "".join(file.read_text() for file in Path(folder).glob("*.ptx"))
@@ -35,7 +35,7 @@ def compile_with_ptx(
 
 
 @contextlib.contextmanager
-def _without_persistent_cache() -> Iterator[None]:
+def without_persistent_cache() -> Iterator[None]:
     """A program that comes from the cache is not compiled, and so writes no PTX."""
 
     def enable(enabled: bool) -> None:
