@@ -12,8 +12,8 @@ from nnx_fp8.conversion import compression, convert, fp8_part, lora, matmul_laye
 from nnx_fp8.conversion.kernels import chosen_kernels
 from nnx_fp8.layers.own_params import ParamSite
 from nnx_fp8.layers.site import path_name
+from nnx_fp8.layers.weights import Compressed
 from nnx_fp8.models.config import GPTConfig, TransformerConfig, ViTConfig
-from nnx_fp8.numerics.stored import Compressed
 from nnx_fp8.recipes import RECIPES, Cast, Recipe
 
 CONFIGS: dict[str, type[TransformerConfig]] = {"gpt": GPTConfig, "vit": ViTConfig}

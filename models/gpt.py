@@ -11,6 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from nnx_fp8 import models
 from nnx_fp8.errors import UserError
+from nnx_fp8.layers.serving import evaluating
 from nnx_fp8.models import losses
 from nnx_fp8.models.attention import Positions, rotary_frequencies
 from nnx_fp8.models.card import Card
@@ -99,9 +100,7 @@ class GPT(nnx.Module):
         Each of the two is one number for all rows, or one for each. It computes as after
         `eval()`, whatever the model's mode.
         """
-        evaluating = nnx.merge(*nnx.split(self, graph=True))
-        evaluating.eval()
-        output = evaluating._transform(ids, None, caches, start)
+        output = evaluating(self)._transform(ids, None, caches, start)
         features = output.features[jnp.arange(len(ids)), last]
         return self._logits(features[:, None])[:, 0], output.caches
 

@@ -20,13 +20,14 @@ import nnx_fp8 as fp8
 from nnx_fp8.conversion import compression, lora
 from nnx_fp8.conversion.report import without_numbers
 from nnx_fp8.errors import UserError
+from nnx_fp8.layers.weights import WEIGHTS, Compressed
 from nnx_fp8.models.card import Card
 from nnx_fp8.models.config import GPTConfig, TransformerConfig, ViTConfig
 from nnx_fp8.models.fp8_weights import Fp8Weight
 from nnx_fp8.models.gpt import GPT
 from nnx_fp8.models.merging import AdapterLoss, Merged, squared
 from nnx_fp8.models.vit import ViT
-from nnx_fp8.numerics.stored import WEIGHTS, Compressed, StoredKernel
+from nnx_fp8.numerics.stored import StoredKernel
 from nnx_fp8.optim import remainder
 from nnx_fp8.recipes import RecipeLike
 from nnx_fp8.sharding import create

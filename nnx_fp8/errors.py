@@ -1,17 +1,23 @@
-"""Errors that the user can mend, which scripts print without a traceback, and our warning."""
+"""What we tell the user: errors that they can mend, our warning, and their own text as text."""
 
 import functools
 import importlib
 import inspect
+import os
+import re
+import sys
 import traceback
 import warnings
 from types import ModuleType
+from typing import TextIO
 
 _LIBRARIES = ("nnx_fp8", "jax", "flax", "contextlib")
+# Control characters, except tabs and line ends. A terminal would act on them.
+_CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
 
 
 class UserError(ValueError):
-    """Bad input. The message names the cause and the remedy."""
+    """Bad input. The message names the cause and the remedy. Scripts print no traceback."""
 
 
 def require(module: str, extra: str) -> ModuleType:
@@ -45,3 +51,30 @@ def warn_once(message: str) -> None:
     packages = (frame.f_globals.get("__name__", "").partition(".")[0] for frame in frames)
     level = next((i for i, package in enumerate(packages, 1) if package not in _LIBRARIES), 1)
     warnings.warn(message, Fp8Warning, stacklevel=level)
+
+
+def printable(text: str, stream: TextIO | None = None) -> str:
+    r"""Spells out control characters, and letters that the stream's encoding lacks.
+
+    >>> print(printable("red: \x1b[31m"))
+    red: \x1b[31m
+    """
+    text = _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+    encoding = getattr(stream or sys.stdout, "encoding", None) or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def show(message: str, stream: TextIO | None = None) -> None:
+    """Prints a line. If nobody is there to read it, the program goes on without this stream."""
+    stream = stream or sys.stdout
+    try:
+        print(printable(message, stream), file=stream, flush=True)
+    except OSError:  # The pipe was closed, or the terminal has hung up.
+        discard(stream)
+
+
+def discard(stream: TextIO) -> None:
+    """Sends a stream's output nowhere, so that Python's flush at exit does not fail either."""
+    nowhere = os.open(os.devnull, os.O_WRONLY)
+    os.dup2(nowhere, stream.fileno())
+    os.close(nowhere)

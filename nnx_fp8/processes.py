@@ -9,8 +9,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from nnx_fp8 import terminal
-from nnx_fp8.errors import UserError
+from nnx_fp8.errors import UserError, show
 
 T = TypeVar("T")
 
@@ -22,12 +21,12 @@ def is_leader() -> bool:
 
 def say(message: str) -> None:
     if is_leader():
-        terminal.show(message)
+        show(message)
 
 
 def warn(message: str) -> None:
     if is_leader():
-        terminal.show(message, sys.stderr)
+        show(message, sys.stderr)
 
 
 def gather(value: Any) -> list[Any]:

@@ -14,8 +14,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 
 import tyro
 
-from nnx_fp8 import terminal
-from nnx_fp8.errors import UserError
+from nnx_fp8.errors import UserError, discard, show
 from nnx_fp8.training.interrupts import stop_signals
 
 _SHOW_CURSOR = b"\x1b[?25h"
@@ -48,7 +47,7 @@ def short_errors(flags: Collection[str] = ()) -> Iterator[None]:
 
     def fail(message: str) -> SystemExit:
         message = re.sub(r"`(\w+)`", lambda m: flag(m[1]) if m[1] in flags else m[0], message)
-        terminal.show(f"error: {message}", sys.stderr)
+        show(f"error: {message}", sys.stderr)
         return SystemExit(2)
 
     if isinstance(sys.stdout, io.TextIOWrapper):  # Not every terminal has every letter.
@@ -66,7 +65,7 @@ def short_errors(flags: Collection[str] = ()) -> Iterator[None]:
     except KeyboardInterrupt:
         raise SystemExit(128 + signal.SIGINT) from None
     except BrokenPipeError:
-        terminal.discard(sys.stdout)
+        discard(sys.stdout)
         raise SystemExit(141) from None  # The status of a program that SIGPIPE has ended.
     except (MemoryError, RuntimeError, ValueError) as error:
         # XLA reports it only in the text of one of the latter two.

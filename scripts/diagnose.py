@@ -7,8 +7,7 @@ from typing import Annotated
 
 import tyro
 
-from nnx_fp8 import terminal
-from nnx_fp8.errors import UserError
+from nnx_fp8.errors import UserError, show
 from nnx_fp8.recipes import Recipe, resolve
 from nnx_fp8.scripts import arguments
 
@@ -55,7 +54,7 @@ def diagnose_model(
     # The loss is that of the training script's own job for this model.
     kind = "gpt" if isinstance(source.config, GPTConfig) else "vit"
     report = fp8.diagnose(job_of(kind, "tiny", {"init_from": model}).loss, loaded, batch)
-    terminal.show(repr(report))
+    show(repr(report))
 
     judged = source.recipe if source.recipe and not recipe else report.layers[0].recipe
     apart = set(() if recipe else source.other_recipes)
@@ -64,11 +63,11 @@ def diagnose_model(
     # The flags name one recipe, so a layer that needs any other one leaves FP8.
     usual = max(whole, key=whole.count, default=judged)
     excluded = apart | {path for path, own in wanted.items() if own != usual}
-    terminal.show(f"\nFlags for training: {flags_for(usual, excluded)}")
+    show(f"\nFlags for training: {flags_for(usual, excluded)}")
     cures = set(report.proposal.values()) - {usual}
     cure = cures.pop() if len(cures) == 1 else None
     if cure and cure in whole:
-        terminal.show(f"Or, to keep the worst layers in FP8: {flags_for(cure, apart)}")
+        show(f"Or, to keep the worst layers in FP8: {flags_for(cure, apart)}")
 
 
 def flags_for(recipe: Recipe, excluded: Collection[str]) -> str:

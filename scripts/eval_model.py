@@ -7,8 +7,7 @@ from typing import Annotated, Any, Literal
 
 import tyro
 
-from nnx_fp8 import terminal
-from nnx_fp8.errors import UserError
+from nnx_fp8.errors import UserError, show
 from nnx_fp8.recipes import RECIPES, DelayedScaling, resolve
 from nnx_fp8.scripts import arguments
 
@@ -104,7 +103,7 @@ def _print_table(title: str, rows: Mapping[str, Mapping[str, float]]) -> None:
             perplexity = _perplexity(row["loss"])
             cells = f"{perplexity:.2f}", f"{perplexity / _perplexity(first['loss']) - 1:+.2%}"
         table.add_row(name, f"{row['loss']:.4f}", cells[0], "" if row is first else cells[1])
-    terminal.show(f"{title}: {first['count']:,.0f} {'images' if images else 'tokens'}")
+    show(f"{title}: {first['count']:,.0f} {'images' if images else 'tokens'}")
     rich.print(table)
 
 

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import tyro
 
-from nnx_fp8 import terminal
+from nnx_fp8.errors import show
 from nnx_fp8.models.config import ExportFormat, GPTConfig
 from nnx_fp8.scripts import arguments
 
@@ -43,9 +43,9 @@ def export_model(
     exported = exporting.write(
         source.config, source.weights(), source.origin, out, format, tokenizer, source.images
     )
-    terminal.show(str(exported))
+    show(str(exported))
     if is_gpt and tokenizer is None:
-        terminal.show(f"The folder has no tokenizer, as {model} has none. {NO_TOKENIZER}")
+        show(f"The folder has no tokenizer, as {model} has none. {NO_TOKENIZER}")
     if text is not None:
         layout = {
             "dtype": "float32",
@@ -58,7 +58,7 @@ def export_model(
         before = evaluation.evaluate(loaded, text)
         weights.set_weights(loaded, exported.weights)
         after = evaluation.evaluate(loaded, text)
-        terminal.show(
+        show(
             f"Loss on {before['count']:,.0f} tokens of {data or source.data_name}: "
             f"{before['loss']:.4f} before, {after['loss']:.4f} with the exported weights "
             f"({after['loss'] - before['loss']:+.4f}). Activations were not quantized for this."

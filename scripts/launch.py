@@ -18,13 +18,13 @@ from nnx_fp8.data.tasks import Task
 from nnx_fp8.diagnostics.compiled import offline
 from nnx_fp8.diagnostics.compiled.gpus import GPUS_IN_A_MACHINE
 from nnx_fp8.errors import UserError
+from nnx_fp8.layers.weights import Compressed, Frozen
 from nnx_fp8.models.card import Card
 from nnx_fp8.models.config import TransformerConfig
 from nnx_fp8.models.io.loading import RunSource, Source, open_source, storage_casts
 from nnx_fp8.models.transformer import plain_blocks
 from nnx_fp8.models.weights import BLOCKS, Model, clear_weights
 from nnx_fp8.numerics import hardware
-from nnx_fp8.numerics.stored import Compressed, Frozen
 from nnx_fp8.processes import say
 from nnx_fp8.scripts import devices
 from nnx_fp8.scripts.flags import Flags, RunOptions

@@ -6,8 +6,7 @@ from typing import Annotated
 
 import tyro
 
-from nnx_fp8 import terminal
-from nnx_fp8.errors import UserError
+from nnx_fp8.errors import UserError, show
 from nnx_fp8.models.config import ViTConfig
 from nnx_fp8.scripts import arguments
 
@@ -56,7 +55,7 @@ def predict(
         best = (
             f"{source.images.class_names[i]} {chances[i]:.1%}" for i in np.argsort(-chances)[:top]
         )
-        terminal.show(f"{path}: {'; '.join(best)}")
+        show(f"{path}: {'; '.join(best)}")
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -8,8 +8,7 @@ from typing import Annotated, Literal
 
 import tyro
 
-from nnx_fp8 import terminal
-from nnx_fp8.errors import UserError
+from nnx_fp8.errors import UserError, printable, show
 from nnx_fp8.models.config import GPTConfig
 from nnx_fp8.scripts import arguments
 
@@ -56,7 +55,7 @@ def sample(
     if source.has_tokenizer:
         tokenizer = source.tokenizer
     else:
-        terminal.show(f"{model} reads and writes ids as numbers. {NO_TOKENIZER}", sys.stderr)
+        show(f"{model} reads and writes ids as numbers. {NO_TOKENIZER}", sys.stderr)
         tokenizer = load_tokenizer({"kind": "ids", "vocab_size": source.config.vocab_size})
     if chat:
         ChatTemplate(tokenizer)  # So that a missing one is reported before the weights are read.
@@ -92,7 +91,7 @@ def _show(pieces: Iterable[str]) -> str:
     """Prints a text as it comes, and returns it whole."""
     text = ""
     for piece in pieces:
-        print(terminal.printable(piece), end="", flush=True)
+        print(printable(piece), end="", flush=True)
         text += piece
     print()
     return text

@@ -18,6 +18,7 @@ from nnx_fp8.data.tasks import (
     open_language_task,
 )
 from nnx_fp8.errors import UserError
+from nnx_fp8.layers.serving import evaluating
 from nnx_fp8.models.config import GPTConfig
 from nnx_fp8.models.io.loading import Source
 from nnx_fp8.models.losses import Batch
@@ -116,9 +117,7 @@ def evaluate(model: Model, batches: Iterable[Batch]) -> dict[str, float]:
 
     It computes as after `eval()`, whatever the model's mode.
     """
-    evaluating = nnx.merge(*nnx.split(model, graph=True))
-    evaluating.eval()
-    totals = total_scores(evaluating, batches)
+    totals = total_scores(evaluating(model), batches)
     return means(totals) | {"count": totals["count"]}
 
 

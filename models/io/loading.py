@@ -19,6 +19,7 @@ from nnx_fp8.data import Tokenizer, load_tokenizer
 from nnx_fp8.errors import UserError
 from nnx_fp8.layers.serving import reset
 from nnx_fp8.layers.site import Site
+from nnx_fp8.layers.weights import WEIGHTS
 from nnx_fp8.models import weights
 from nnx_fp8.models.card import CONFIGS, Card
 from nnx_fp8.models.config import ViTConfig
@@ -29,7 +30,6 @@ from nnx_fp8.models.hf.preprocessing import ImageInfo
 from nnx_fp8.models.hf.quantized import Fp8Format
 from nnx_fp8.models.hf.tensors import TensorTable
 from nnx_fp8.models.weights import BLOCKS, Model, Weights
-from nnx_fp8.numerics.stored import WEIGHTS
 from nnx_fp8.recipes import Cast, Recipe, RecipeLike, RowwiseScaling
 from nnx_fp8.training.checkpoint import arrays, storage
 from nnx_fp8.training.checkpoint.entries import entries_of

@@ -1,7 +1,7 @@
 """FP8 values, multiplied in a wider dtype. Every device can, and the other back ends extend it."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import ClassVar
 
 import jax
@@ -11,6 +11,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
 from nnx_fp8.backends import tiles
+from nnx_fp8.backends.base import AMAX, KERNEL_GRAD, Contraction, FindAmax
 from nnx_fp8.backends.cpu_guard import only_on_a_cpu
 from nnx_fp8.numerics.quantization import (
     Computed,
@@ -23,14 +24,6 @@ from nnx_fp8.numerics.quantization import (
 )
 from nnx_fp8.recipes import Cast, Role
 from nnx_fp8.scaling.records import Record
-
-# Which of the last two axes each operand contracts. The axes before those are batch axes.
-Contraction = tuple[int, int]
-FindAmax = Callable[[jax.Array, Sequence[int] | None], jax.Array]
-
-KERNEL_GRAD: Contraction = (-2, -2)
-AMAX = "fp8_amax"
-"""The `checkpoint_name` of a whole tensor's amax."""
 
 
 @jax.tree_util.register_static
@@ -49,10 +42,7 @@ class Emulated:
         find_amax: FindAmax | None = None,
         seed: jax.Array | None = None,
     ) -> Operand:
-        """Casts `x` for the product that sums along its rows, and the one along its columns.
-
-        `find_amax(x, axes)` replaces `amax`, for a matrix whose scales reach less far or further.
-        """
+        """`find_amax(x, axes)` replaces `amax`, where scales reach less far or further."""
         x = x.value() if isinstance(x, Computed) else x
         find_amax = find_amax or self.amax
         per_tensor = any(cast and cast.per_tensor for cast in casts)
@@ -95,7 +85,6 @@ class Emulated:
     def product(
         self, a: Matrix, b: Matrix, contract: Contraction, fast: bool, dtype: DTypeLike
     ) -> jax.Array:
-        """Multiplies two FP8 matrices, or two plain ones. `fast` allows reduced accumulation."""
         if not (isinstance(a, Quantized) and isinstance(b, Quantized)):
             assert isinstance(a, jax.Array) and isinstance(b, jax.Array)
             return lax.dot_general(a, b, dimensions(a, contract), preferred_element_type=dtype)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from nnx_fp8.backends.emulated import FindAmax
+from nnx_fp8.backends.base import FindAmax
 from nnx_fp8.backends.layouts import row_major
 from nnx_fp8.numerics import nvfp4
 from nnx_fp8.numerics.hashing import flat_indices

@@ -9,8 +9,9 @@ from nnx_fp8.conversion import convert
 from nnx_fp8.conversion.filters import Filter
 from nnx_fp8.conversion.kernels import Kernel, chosen_kernels
 from nnx_fp8.errors import UserError
-from nnx_fp8.numerics import hardware, stored
-from nnx_fp8.numerics.stored import Compressed, StoredKernel
+from nnx_fp8.layers.weights import Compressed, retype
+from nnx_fp8.numerics import hardware
+from nnx_fp8.numerics.stored import StoredKernel
 from nnx_fp8.recipes import Cast, Recipe, RecipeLike, resolve
 
 
@@ -61,7 +62,7 @@ def store(kernel: Kernel, cast: Cast) -> None:
     variable = kernel.variable
     if not isinstance(variable, Compressed):
         variable.set_raw_value(quantize_kernel(variable[...], cast, kernel.axes))
-        stored.retype(variable, Compressed)
+        retype(variable, Compressed)
 
 
 quantize_kernel = jax.jit(StoredKernel.of, static_argnums=(1, 2))

@@ -13,7 +13,7 @@ from nnx_fp8.errors import UserError
 from nnx_fp8.layers import hooks, own_params
 from nnx_fp8.layers.own_params import ParamSite
 from nnx_fp8.layers.site import QWIX_MARK, QWIX_REFUSAL, sites_in
-from nnx_fp8.numerics.stored import WEIGHTS
+from nnx_fp8.layers.weights import WEIGHTS
 from nnx_fp8.recipes import Recipe, RecipeLike, resolve
 
 

@@ -9,7 +9,7 @@ from flax import nnx
 from nnx_fp8.conversion import layers
 from nnx_fp8.conversion.survey import Survey
 from nnx_fp8.layers.site import path_name
-from nnx_fp8.numerics.stored import WEIGHTS
+from nnx_fp8.layers.weights import WEIGHTS
 
 # Below this many features, the casts cost an H100 more than the matmul saves.
 _NARROW = 512

@@ -12,7 +12,7 @@ from jax import lax
 from nnx_fp8.layers import own_params
 from nnx_fp8.layers.hooks import STOCK_LAYERS, hook_name, kernel_shape
 from nnx_fp8.layers.site import Site, path_name
-from nnx_fp8.numerics.stored import WEIGHTS
+from nnx_fp8.layers.weights import WEIGHTS
 
 NO_FP8_FORM = (nnx.Conv, nnx.ConvTranspose, nnx.Embed, nnx.LoRA)
 

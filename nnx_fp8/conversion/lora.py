@@ -15,8 +15,7 @@ from nnx_fp8.errors import UserError
 from nnx_fp8.layers import hooks
 from nnx_fp8.layers.adapter import Adapter
 from nnx_fp8.layers.site import path_name
-from nnx_fp8.numerics import stored
-from nnx_fp8.numerics.stored import Compressed, Frozen
+from nnx_fp8.layers.weights import Compressed, Frozen, retype
 
 
 def add_lora(
@@ -69,7 +68,7 @@ def add_lora(
     for param in to_freeze.values():
         if type(param) is not nnx.Param:
             param.set_metadata(param_type=type(param))
-        stored.retype(param, Frozen)
+        retype(param, Frozen)
     for layer, variable, axes in kernels.values():
         site = layers.fp8_part(layer) or hooks.install(layer)
         site.adapter = nnx.data(Adapter(variable, axes, rank, float(alpha), rngs))
@@ -91,12 +90,12 @@ def merge_lora(model: nnx.Module, dtype: DTypeLike = jnp.float32) -> None:
         assert site is not None
         merged = kernel[...].astype(jnp.float32) + adapter.change(kernel.shape)
         kernel.set_raw_value(merged.astype(dtype))
-        stored.retype(kernel, Frozen)
+        retype(kernel, Frozen)
         del site.adapter
         remove_idle_site(model, found[path])
     for _, variable in nnx.iter_graph(model, graph=True):
         if isinstance(variable, Frozen) and not isinstance(variable, Compressed):
-            stored.retype(variable, variable.get_metadata("param_type", nnx.Param))
+            retype(variable, variable.get_metadata("param_type", nnx.Param))
             if variable.has_metadata("param_type"):
                 variable.del_metadata("param_type")
 

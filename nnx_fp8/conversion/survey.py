@@ -17,8 +17,9 @@ from nnx_fp8.errors import UserError
 from nnx_fp8.layers import hooks, own_params
 from nnx_fp8.layers.own_params import Keys
 from nnx_fp8.layers.site import Site, path_name
+from nnx_fp8.layers.weights import WEIGHTS, Compressed
 from nnx_fp8.numerics import hardware
-from nnx_fp8.numerics.stored import WEIGHTS, Compressed, KernelAxes
+from nnx_fp8.numerics.stored import KernelAxes
 
 _LABEL = re.compile(r"surveyed(\d+)_matmul")
 

@@ -14,7 +14,7 @@ from opt_einsum.parser import parse_einsum_input
 from nnx_fp8.layers.dot_general import Fp8DotGeneral
 from nnx_fp8.layers.grouped import Fp8GroupedLinear
 from nnx_fp8.layers.site import Site
-from nnx_fp8.numerics import stored
+from nnx_fp8.layers.weights import source_of
 from nnx_fp8.numerics.stored import KernelAxes
 from nnx_fp8.recipes import Recipe, RecipeLike
 
@@ -128,7 +128,7 @@ class EinsumHook(Site):
         operands, out, _ = parse_einsum_input((equation, x, w))
         x_names, w_names = operands.split(",")
         # An adapter and stored FP8 values follow the kernel's axes, which then keep their order.
-        as_it_is = einsum_axes(x_names, w_names, out) and (self.adapter or stored.source_of(w))
+        as_it_is = einsum_axes(x_names, w_names, out) and (self.adapter or source_of(w))
         shared = sorted(set(x_names) & set(w_names), key=(w_names if as_it_is else x_names).index)
         batch = "".join(n for n in shared if n in out)
         contracted = "".join(n for n in shared if n not in out)

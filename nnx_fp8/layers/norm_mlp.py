@@ -12,9 +12,9 @@ from jax.typing import DTypeLike
 
 from nnx_fp8.errors import UserError
 from nnx_fp8.layers.linear import Fp8Linear, mark_fused
+from nnx_fp8.layers.weights import Compressed
 from nnx_fp8.numerics import hardware
 from nnx_fp8.numerics.activations import ACTIVATIONS, SLOPES, Gated
-from nnx_fp8.numerics.stored import Compressed
 from nnx_fp8.ops import dots
 from nnx_fp8.ops.derivatives import beyond_one_gradient
 from nnx_fp8.recipes import Cast, Recipe, RecipeLike

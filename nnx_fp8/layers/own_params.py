@@ -17,7 +17,8 @@ from jax import lax
 
 from nnx_fp8.layers import interception
 from nnx_fp8.layers.site import OWN_SITES, Site, common_dtype
-from nnx_fp8.numerics.stored import Compressed, KernelAxes
+from nnx_fp8.layers.weights import Compressed
+from nnx_fp8.numerics.stored import KernelAxes
 from nnx_fp8.recipes import Role
 
 # The attributes and indices that lead from a module to one of its Params.

@@ -1,13 +1,23 @@
-"""Fixing a model's recorded scales for serving, and forgetting them."""
+"""Serving: a copy of a model in `eval()` mode, and fixing or forgetting its recorded scales."""
 
 import warnings
-from typing import Any
+from typing import Any, TypeVar
 
 import jax.numpy as jnp
+from flax import nnx
 
 from nnx_fp8.errors import Fp8Warning, UserError
 from nnx_fp8.layers.site import Site, sites_in
 from nnx_fp8.scaling.meta import metas_in
+
+Model = TypeVar("Model", bound=nnx.Module)
+
+
+def evaluating(model: Model) -> Model:
+    """A copy in `eval()` mode. It shares the arrays, but calling it cannot change `model`."""
+    copy = nnx.merge(*nnx.split(model, graph=True), copy=True)
+    copy.eval()
+    return copy
 
 
 def freeze(model: Any, frozen: bool = True) -> None:

@@ -14,7 +14,8 @@ from nnx_fp8 import backends
 from nnx_fp8.backends.layouts import row_major
 from nnx_fp8.errors import UserError, warn_once
 from nnx_fp8.layers.adapter import Adapter
-from nnx_fp8.numerics import hardware, stored
+from nnx_fp8.layers.weights import source_of
+from nnx_fp8.numerics import hardware
 from nnx_fp8.numerics.quantization import require_real
 from nnx_fp8.numerics.stored import KernelAxes
 from nnx_fp8.ops import dots, ragged
@@ -174,7 +175,7 @@ class Site(nnx.Module):
 
     def _as_stored(self, w: jax.Array, axes: KernelAxes) -> dots.Kernel:
         """The FP8 values that `w` was read from, if it was. An observer measures real values."""
-        source = stored.source_of(w) if self.observer is None else None
+        source = source_of(w) if self.observer is None else None
         if source is None or source.axes != axes:
             return w
         device = hardware.current(w)

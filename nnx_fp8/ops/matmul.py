@@ -16,20 +16,20 @@ leave as the cotangents of their histories, where `max_dtype` merges those of se
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
-from nnx_fp8.backends.emulated import AMAX, KERNEL_GRAD, Contraction
+from nnx_fp8.backends.base import AMAX, KERNEL_GRAD, Backend
 from nnx_fp8.backends.xla import Xla
 from nnx_fp8.errors import UserError
 from nnx_fp8.numerics.activations import Gated
 from nnx_fp8.numerics.formats import FORMATS
 from nnx_fp8.numerics.quantization import Computed, Matrix, Operand, Quantized
-from nnx_fp8.recipes import Cast, Role, Table
+from nnx_fp8.recipes import Role, Table
 from nnx_fp8.scaling import max_dtype, transforms
 from nnx_fp8.scaling.records import Record
 from nnx_fp8.sharding import constrain, splits
@@ -53,24 +53,6 @@ CAST_KERNEL = "fp8_kernel"
 
 _CONTRACTIONS = {"forward": (-1, -2), "input_grad": (-1, -1), "kernel_grad": KERNEL_GRAD}
 _STATIC = {"static": True}
-
-
-class Backend(Protocol):
-    """What carries out the casts and the products. See `backends/`."""
-
-    def cast(
-        self,
-        x: jax.Array | Computed,
-        role: Role,
-        casts: tuple[Cast | None, Cast | None],
-        record: Record | None,
-        *,
-        seed: jax.Array | None = None,
-    ) -> Operand: ...
-
-    def product(
-        self, a: Matrix, b: Matrix, contract: Contraction, fast: bool, dtype: DTypeLike
-    ) -> jax.Array: ...
 
 
 class Records(NamedTuple):

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from nnx_fp8.backends import tiles
-from nnx_fp8.backends.emulated import Contraction, Emulated
+from nnx_fp8.backends.base import Contraction
+from nnx_fp8.backends.emulated import Emulated
 from nnx_fp8.backends.xla import Xla
 from nnx_fp8.errors import UserError
 from nnx_fp8.numerics.quantization import Computed, Matrix, Operand

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 
 import jax
 
-from nnx_fp8 import terminal
 from nnx_fp8.diagnostics.compiled import cost
 from nnx_fp8.diagnostics.compiled.gpus import GPUS, GPUS_IN_A_MACHINE
+from nnx_fp8.errors import show
 from nnx_fp8.models import GPTConfig
 from nnx_fp8.scripts import launch
 from nnx_fp8.scripts.common.job import Job
@@ -33,15 +33,15 @@ def dry_run(make_job: Callable[[Flags], Job], flags: Flags) -> None:
         job = make_job(flags)
         print(f"Compiling a step for {_hardware(job)}...", file=sys.stderr)
         ours = baseline = Prediction.of(job)
-        terminal.show("\n".join(_report(ours)))
+        show("\n".join(_report(ours)))
         if ours.gpu and (flags.recipe() or job.model.config.dtype != "bfloat16"):
             baseline = Prediction.of(make_job(flags.in_bf16()))
-            terminal.show(
+            show(
                 f"The same in BF16: {_gb(baseline.program.total_mib)} of memory and "
                 f"{baseline.cost.ms:,.1f} ms. This job should be "
                 f"{baseline.cost.ms / ours.cost.ms:.2f} times as fast."
             )
-        terminal.show("\n".join(_closing(ours, baseline)))
+        show("\n".join(_closing(ours, baseline)))
     if options.json:
         print(json.dumps(ours.figures(baseline)))
 

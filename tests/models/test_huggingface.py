@@ -26,12 +26,12 @@ from zoo import (
 
 from nnx_fp8 import UserError, add_lora
 from nnx_fp8.data import load_tokenizer
+from nnx_fp8.layers.weights import Compressed
 from nnx_fp8.models import GPT, ViT, export, open_source
 from nnx_fp8.models.hf import configs
 from nnx_fp8.models.io.exporting import check_export
 from nnx_fp8.models.io.loading import ImageInfo
 from nnx_fp8.models.weights import set_weights
-from nnx_fp8.numerics.stored import Compressed
 
 QKV = "transformer.h.1.attn.c_attn.weight"
 

@@ -14,7 +14,8 @@ import optax
 import pytest
 from toy_training import Line, batch_at, dataset, fit, train_gpt_command
 
-from nnx_fp8 import UserError, terminal
+from nnx_fp8 import UserError
+from nnx_fp8.errors import show
 from nnx_fp8.scripts.arguments import short_errors
 from nnx_fp8.training.checkpoint import storage
 
@@ -63,7 +64,7 @@ def test_a_scripts_own_keywords_become_flags_and_escapes_stay_text(capsys):
 
 def test_letters_that_a_terminal_lacks_are_spelled_out():
     screen = io.TextIOWrapper(io.BytesIO(), "cp1252")
-    terminal.show("é, 語 and \x9b", screen)
+    show("é, 語 and \x9b", screen)
     assert screen.buffer.getvalue() == b"\xe9, \\u8a9e and \\x9b\n"
 
 

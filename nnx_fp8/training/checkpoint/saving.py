@@ -16,8 +16,8 @@ from flax import nnx
 from nnx_fp8 import processes
 from nnx_fp8.conversion.lora import adapters_in
 from nnx_fp8.errors import UserError
+from nnx_fp8.layers.weights import Frozen
 from nnx_fp8.numerics.hashing import flat_indices, scramble
-from nnx_fp8.numerics.stored import Frozen
 from nnx_fp8.optim import adam
 from nnx_fp8.optim.arrays import STARTS_AT_ZERO
 from nnx_fp8.scaling.meta import Fp8Meta
