@@ -23,7 +23,7 @@ if jax.__version_info__ < (0, 11, 2):
 from jax._src.pallas.mosaic_gpu.interpret import interpret_pallas_call as interpreter
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from nnx_fp8.backends.hopper import cast_kernel, first_use, matmul_kernel
+from nnx_fp8.backends.hopper import cast_kernel, first_use, pipeline
 from nnx_fp8.backends.hopper.casts import as_computed
 from nnx_fp8.numerics.formats import FORMATS
 
@@ -61,6 +61,8 @@ def interpreted(monkeypatch, capsys):
             raise Race
 
     monkeypatch.setattr(plgpu, "kernel", noting)
+    # So that small matrices have wide tiles, and a program has several.
+    monkeypatch.setattr(pipeline, "multiprocessors", lambda: 2)
     # The interpreter cannot run inside `custom_partitioning`, which test_meshes.py covers.
     monkeypatch.setattr(partitioning, "partitioned", lambda kernel, _, *arrays: kernel(*arrays))
     jax.clear_caches()
@@ -181,6 +183,6 @@ def test_the_first_use_passes_sound_kernels_and_names_a_wrong_one(interpreted, m
     every_case, agreement = first_use.cases, first_use.agreement
     monkeypatch.setattr(first_use, "cases", two_cases)
     monkeypatch.setattr(first_use, "agreement", in_the_interpreter)
-    monkeypatch.setattr(matmul_kernel, "_block_scales", lambda *_: jnp.float32(1e-4))
+    monkeypatch.setattr(pipeline, "_scaled", lambda sums, _: 1e-4 * sums)
     with pytest.raises(fp8.UserError, match=r"disagree with XLA: block product \([^;]*use_kernels"):
         first_use.checked(dataclasses.replace(H100, attached=True))
