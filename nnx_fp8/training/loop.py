@@ -24,6 +24,7 @@ from nnx_fp8.training.evaluation import Evaluate, validate
 from nnx_fp8.training.interrupts import Interrupts
 from nnx_fp8.training.metrics import Record
 from nnx_fp8.training.optimizer import add_remainders
+from nnx_fp8.training.programs import Programs
 from nnx_fp8.training.progress import Progress
 from nnx_fp8.training.run import Run, settings_of
 from nnx_fp8.training.run_folder import RunFolder
@@ -109,7 +110,9 @@ def train(
         )
         if not run.start():
             return TrainResult(run.step, [])
-        stepper = Stepper(model, optimizer, loss_fn, config, mesh, microbatch_weight)
+        place((model, optimizer), mesh)  # It copies, since steps destroy what they are given.
+        programs = Programs.build(model, optimizer, loss_fn, config, mesh, microbatch_weight)
+        stepper = Stepper(model, optimizer, programs)
         usage = Usage(throughput, step_flops, mesh)
         replay = Replay(loss_fn, model, optimizer.wrt, accumulation)
         loop = _Loop(run, config, stepper, evaluate, saturation, callback, usage, replay)
@@ -268,8 +271,7 @@ class _Loop:
         needs_model = self._needs_model(run.step) or "spike" in record
         if needs_model:
             self._release()
-        with self.stepper.lend() if needs_model else contextlib.nullcontext():
-            self._report_step(record, progress)
+        self._report_step(record, progress)
         if run.skipped_in_a_row >= self.config.max_skipped_steps:
             raise UserError(
                 f"The loss or its gradient has not been finite for {run.skipped_in_a_row} steps, "
@@ -277,6 +279,7 @@ class _Loop:
                 "data, or lower the learning rate."
             )
         if needs_model:
+            self.stepper.take_back()
             run.save_if_due(record)
             self.clock = time.perf_counter()
         return queued

@@ -2,7 +2,7 @@
 
 import concurrent.futures
 import contextlib
-import sys
+import errno
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -49,22 +49,24 @@ class RunFolder:
                 self._refuse_to_replace_files()
                 claim.parent.mkdir(parents=True, exist_ok=True)
                 claim.touch()
-            if _has_locks(claim):
-                self._lock(claim.with_name(".lock"))
-            else:
-                processes.warn(
-                    f"The file system of {self.path} has no locks, so nothing will stop a second "
-                    "run from writing there too."
-                )
+            self._lock(claim.with_name(".lock"))
 
     def _lock(self, path: Path) -> None:
-        # The system releases this lock when its holder dies, however it dies.
+        # The system releases this lock however its holder dies. A soft one would outlive a kill.
         try:
-            self._cleanup.enter_context(filelock.FileLock(path, blocking=False))
+            lock = filelock.FileLock(path, blocking=False, fallback_to_soft=False)
+            self._cleanup.enter_context(lock)
         except filelock.Timeout:
             raise UserError(
                 f"Another run is using {self.path}. Stop it, or choose another `out`."
             ) from None
+        except OSError as error:
+            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                raise
+            processes.warn(  # As on Lustre that is mounted without `flock`.
+                f"The file system of {self.path} has no locks, so nothing will stop a second run "
+                "from writing there too."
+            )
 
     def _refuse_to_replace_files(self) -> None:
         if taken := [name for name in (metrics.FILE, *self._files) if (self.path / name).exists()]:
@@ -135,20 +137,3 @@ class RunFolder:
         if self._saving is not None:
             processes.together(self._saving.result)
             self._saving = None
-
-
-def _has_locks(file: Path) -> bool:
-    """False on a file system without `flock`, such as Lustre mounted without it.
-
-    There `filelock` would report another holder, or leave a marker that outlives a killed run.
-    """
-    if sys.platform == "win32":
-        return True
-    import fcntl
-
-    with file.open("ab") as opened:
-        try:
-            fcntl.flock(opened, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            return isinstance(error, BlockingIOError)
-    return True

@@ -342,16 +342,19 @@ def test_saturation_is_that_of_the_step_itself_and_changes_nothing():
         run(None, saturation_every=1)
 
 
-def test_a_callback_an_evaluation_and_a_save_copy_nothing(tmp_path, monkeypatch):
-    copied, copy_to = [], stepper.copy_to
-    monkeypatch.setattr(stepper, "copy_to", lambda x, to: copied.append(x) or copy_to(x, to))
-    model, held = Line(), []
-    options = {"eval_every": 1, "checkpoint_every": 1, "steps": 3}
-    options["evaluate"] = lambda model: {"loss": loss_fn(model, batch_at(99))}
-    fit(model, tmp_path, callback=lambda _: print(model.weight[...].sum()), **options)
-    assert not copied
-    fit(model, callback=lambda _: held.append(model.weight[...]), **options)
-    assert len(copied) == 3  # The weight alone, and none of Adam's arrays.
+def test_a_callback_leaves_no_second_copy_of_the_model_in_memory():
+    def copies(_):
+        seen.append(sum(array.shape == (37, 4) for array in jax.live_arrays()))
+
+    seen = []
+    fit(Line((37, 4)), chain=optax.sgd(0.1), callback=copies, evaluate=lambda _: {}, eval_every=1)
+    assert seen == [1] * 6
+
+
+def test_a_callback_may_add_no_array():
+    model = Line()
+    with pytest.raises(fp8.UserError, match="not add or remove any"):
+        fit(model, callback=lambda _: setattr(model, "more", nnx.Param(jnp.ones(2))))
 
 
 @pytest.mark.parametrize("mesh", [None, "fsdp=2"])
