@@ -6,7 +6,6 @@ import io
 import os
 import re
 import signal
-import socket
 import sys
 import threading
 import warnings
@@ -15,9 +14,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 import tyro
 
 from nnx_fp8.errors import UserError, discard, show
-from nnx_fp8.training.interrupts import stop_signals
 
-_SHOW_CURSOR = b"\x1b[?25h"
 _SAVES_MEMORY = {
     "microbatches": "raise `microbatches`",
     "remat": "set `remat` to full",
@@ -83,39 +80,17 @@ def _plain_warning(message: Warning | str, *args: object, **kwargs: object) -> s
 
 @contextlib.contextmanager
 def exit_on_signal() -> Iterator[None]:
-    """Makes Ctrl-C and its kin end the process at once, except while `train` is handling them.
+    """Lets Ctrl-C end the process at once, as SIGTERM does, except while `train` is handling it.
 
-    Python runs a handler only between two lines of Python, so not during a compilation, and it
-    drops a KeyboardInterrupt that is raised inside a garbage collection. But it also writes each
-    signal's number to a socket straight away, and here a thread waits on that.
+    Python's own handler runs only between two lines of Python, so not during a compilation.
     """
-    if threading.current_thread() is not threading.main_thread():
+    is_pythons = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    # The system ends a container's first process for no signal, so that one keeps Python's handler.
+    if not is_pythons or os.getpid() == 1 or threading.current_thread() != threading.main_thread():
         yield
         return
-
-    def end(number: int, _: object) -> None:
-        if os.isatty(2):  # A progress bar may have hidden it.
-            os.write(2, _SHOW_CURSOR)
-        os._exit(128 + number)
-
-    def watch() -> None:
-        while numbers := reader.recv(1):
-            if signal.getsignal(numbers[0]) is end:
-                end(numbers[0], None)
-
-    reader, writer = socket.socketpair()
-    writer.setblocking(False)
-    watcher = threading.Thread(target=watch, daemon=True)
-    watcher.start()
-    old_socket = signal.set_wakeup_fd(writer.fileno())
-    heeded = [number for number in stop_signals() if signal.getsignal(number) != signal.SIG_IGN]
-    old_handlers = {number: signal.signal(number, end) for number in heeded}
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     try:
         yield
     finally:
-        for number, handler in old_handlers.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
-        signal.set_wakeup_fd(old_socket)
-        writer.close()
-        watcher.join()
-        reader.close()
+        signal.signal(signal.SIGINT, signal.default_int_handler)

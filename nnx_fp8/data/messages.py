@@ -74,4 +74,5 @@ def progress(description: str, size: int) -> Iterator[tuple["Progress", "TaskID"
     if size >= _QUICK and not console.is_terminal:
         notify(description)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+        console.show_cursor()  # Ctrl-C ends a script at once, which would leave it hidden.
         yield bar, bar.add_task(description, total=size)

@@ -8,14 +8,6 @@ from collections.abc import Iterator
 from typing import Any
 
 
-def stop_signals() -> list[signal.Signals]:
-    """The signals that ask a run to stop. Under `nohup`, SIGHUP is not one of them."""
-    numbers = [signal.SIGINT, signal.SIGTERM]
-    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
-        numbers.append(signal.SIGHUP)
-    return numbers
-
-
 class Interrupts:
     """Holds back the first signal until `deliver()`. A second Ctrl-C does not wait."""
 
@@ -27,7 +19,10 @@ class Interrupts:
     def __enter__(self) -> "Interrupts":
         # Python runs handlers in the main thread only, so no other is ever interrupted.
         if threading.current_thread() is threading.main_thread():
-            for number in stop_signals():
+            numbers = [signal.SIGINT, signal.SIGTERM]
+            if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+                numbers.append(signal.SIGHUP)  # Under `nohup` it stays ignored.
+            for number in numbers:
                 self._handlers[number] = signal.signal(number, self._receive)
         return self
 

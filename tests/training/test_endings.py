@@ -104,7 +104,7 @@ def test_ctrl_c_outside_the_loop_ends_a_script_at_once(busy):
             process.stdout.readline()
             time.sleep(0.2)
             process.send_signal(signal.SIGINT)
-            assert process.wait(10) == 130
+            assert process.wait(10) == -signal.SIGINT  # A shell reports it as 130.
         finally:
             process.kill()
 

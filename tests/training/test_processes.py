@@ -145,8 +145,8 @@ def test_sigterm_before_the_first_step_ends_several_processes(tmp_path):
         wait_for(pair[0], "GPT of")
         for process in reversed(pair):
             process.send_signal(signal.SIGTERM)
-        assert "step 1" not in output_of(pair[0], 128 + signal.SIGTERM)
-        output_of(pair[1], 128 + signal.SIGTERM)
+        assert "step 1" not in output_of(pair[0], -signal.SIGTERM)
+        output_of(pair[1], -signal.SIGTERM)
 
 
 def test_a_run_survives_being_killed(tmp_path):
