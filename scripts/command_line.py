@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
 
 import tyro
 
-from nnx_fp8.data.tasks import DataOptions
+from nnx_fp8.data.options import DataOptions
 from nnx_fp8.errors import UserError
 from nnx_fp8.recipes import RECIPES
 from nnx_fp8.scripts import config_file
@@ -70,11 +70,7 @@ def run_training(
             given = _override(parser.parse_file(Path(path).expanduser()), given, preset)
         defaults = preset(given.get("preset", DEFAULT_PRESET))
         if given.get("init_from") and "preset" not in given:
-            defaults = {
-                "out": out,
-                **fine_tuning,
-                **(LORA_TUNING if given.get("lora_rank") else {}),
-            }
+            defaults = {"out": out, **fine_tuning} | (LORA_TUNING if given.get("lora_rank") else {})
         flags = Flags(given, defaults)
         flags.check()
 
@@ -167,31 +163,29 @@ class _Parser:
 
     def parse_file(self, path: Path) -> dict[str, Any]:
         """A file's keys go through the same parser as the flags that they stand for."""
-        argv = []
-        for key, value in config_file.read(path).items():
-            argv += self._as_arguments(path, str(key), value)
+        pairs = config_file.read(path).items()
+        argv = [word for name, value in pairs for word in self._as_arguments(path, name, value)]
         try:
             return self.parse(argv, {})
         except SystemExit:
             raise UserError(f"The value above is from {path}. Correct it there.") from None
 
-    def _as_arguments(self, path: Path, key: str, value: Any) -> list[str]:
-        name = key.replace("-", "_")
+    def _as_arguments(self, path: Path, name: str, value: Any) -> list[str]:
         if name not in self.names or name == "config":
             close = difflib.get_close_matches(name, self.names - {"config"}, n=1)
             hint = f"Did you mean {close[0]!r}?" if close else "Its keys are those of --help."
-            raise UserError(f"{path} has the unknown key {key!r}. {hint}")
+            raise UserError(f"{path} has the unknown key {name!r}. {hint}")
         kind = self._types[name]
         if get_origin(kind) is tuple and isinstance(value, list | None):
             return [flag(name), *map(str, value or [])]
         if value is None and type(None) not in get_args(kind):  # It would become the text "None".
-            raise UserError(f"In {path}, {key} has no value. Give it one, or remove it.")
+            raise UserError(f"In {path}, {name} has no value. Give it one, or remove it.")
         if kind in (int, int | None) and re.fullmatch(r"\d+\.0", str(value)):
             value = value.removesuffix(".0")  # Some programs write every number as a float.
         is_switch = kind is bool
         if isinstance(value, list) or is_switch != isinstance(value, bool):
             wanted = "true or false" if is_switch else f"one value, as after {flag(name)}"
-            raise UserError(f"In {path}, {key} must be {wanted}, not {value!r:.80}.")
+            raise UserError(f"In {path}, {name} must be {wanted}, not {value!r:.80}.")
         if is_switch:
             return [flag(name if value else f"no_{name}")]
         return [f"{flag(name)}={value}"]

@@ -78,20 +78,8 @@ VIT_SCHEDULES: dict[str, Schedule] = {
 }
 
 # For --init-from without --preset: the rates above would wreck trained weights.
-GPT_FINE_TUNING: Schedule = {
-    "steps": 500,
-    "batch_size": 8,
-    "learning_rate": 1e-4,
-    "warmup_steps": 20,
-    "eval_every": 100,
-    "eval_batches": 50,
-}
-VIT_FINE_TUNING: Schedule = {
-    "steps": 500,
-    "batch_size": 32,
-    "learning_rate": 1e-4,
-    "warmup_steps": 20,
-    "eval_every": 100,
-}
+_FINE_TUNING = {"steps": 500, "learning_rate": 1e-4, "warmup_steps": 20, "eval_every": 100}
+GPT_FINE_TUNING: Schedule = _FINE_TUNING | {"batch_size": 8, "eval_batches": 50}
+VIT_FINE_TUNING: Schedule = _FINE_TUNING | {"batch_size": 32}
 # With --lora-rank: adapters start from nothing, and need about ten times the rate.
 LORA_TUNING: Schedule = {"learning_rate": 1e-3}
