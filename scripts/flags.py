@@ -7,7 +7,7 @@ import dataclasses
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
-from nnx_fp8.data.tasks import DataOptions
+from nnx_fp8.data.options import DataOptions
 from nnx_fp8.errors import UserError, require
 from nnx_fp8.models.config import GPTConfig
 from nnx_fp8.recipes import RECIPES, Recipe

@@ -14,7 +14,7 @@ from jax.sharding import Mesh
 
 from nnx_fp8.conversion import convert, matmul_layers
 from nnx_fp8.data import versions
-from nnx_fp8.data.tasks import Task
+from nnx_fp8.data.task import Task
 from nnx_fp8.diagnostics.compiled import offline
 from nnx_fp8.diagnostics.compiled.gpus import GPUS_IN_A_MACHINE
 from nnx_fp8.errors import UserError

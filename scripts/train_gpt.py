@@ -4,14 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from nnx_fp8.data.tasks import (
-    LONGEST_FITTED,
-    ChatTask,
-    LanguageTask,
-    Task,
-    TextOptions,
-    open_language_task,
-)
+from nnx_fp8.data.options import TextOptions
 from nnx_fp8.errors import UserError
 from nnx_fp8.models.config import GPT_PRESETS, GPTConfig
 from nnx_fp8.scripts.command_line import run_training
@@ -20,6 +13,7 @@ from nnx_fp8.scripts.presets import GPT_FINE_TUNING, GPT_SCHEDULES
 from nnx_fp8.training.config import OptimizerConfig, TrainConfig
 
 if TYPE_CHECKING:
+    from nnx_fp8.data.task import Task
     from nnx_fp8.models.io.loading import Source
     from nnx_fp8.scripts.common.job import Job
 
@@ -28,6 +22,7 @@ def make_job(flags: Flags) -> "Job":
     # Imported here so that --help does not wait for JAX.
     from flax import nnx
 
+    from nnx_fp8.data.chat.task import ChatTask
     from nnx_fp8.models import GPT
     from nnx_fp8.scaling.records import allow_one_pass
     from nnx_fp8.scripts import launch
@@ -63,6 +58,7 @@ def make_job(flags: Flags) -> "Job":
 def train_and_sample(job: "Job") -> None:
     import jax
 
+    from nnx_fp8.data.text.task import LanguageTask
     from nnx_fp8.models import GPT
     from nnx_fp8.models.generation import stream_from_ids
     from nnx_fp8.processes import say
@@ -79,8 +75,9 @@ def train_and_sample(job: "Job") -> None:
 
 def open_text(
     flags: Flags, architecture: GPTConfig, source: "Source | None"
-) -> tuple[Task, GPTConfig]:
+) -> tuple["Task", GPTConfig]:
     """The text, and the architecture with a vocabulary and a context that fit it."""
+    from nnx_fp8.data.chat.task import LONGEST_FITTED, open_language_task
     from nnx_fp8.scripts import launch
 
     # A trained model has its longest context. A new one can be built with any.
@@ -121,7 +118,7 @@ def open_text(
 
 def imagine_text(
     flags: Flags, architecture: GPTConfig, source: "Source | None"
-) -> tuple[Task, GPTConfig]:
+) -> tuple["Task", GPTConfig]:
     """As `open_text`, for a dry run. Of the data, it reads only whether the first row is a chat."""
     from nnx_fp8.data import load_tokenizer
     from nnx_fp8.scripts.common.synthetic import SyntheticText, holds_chats

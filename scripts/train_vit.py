@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from nnx_fp8.data.tasks import ImageOptions, ImageTask, Task
+from nnx_fp8.data.options import ImageOptions
 from nnx_fp8.errors import UserError
 from nnx_fp8.models.config import VIT_PRESETS, ViTConfig
 from nnx_fp8.scripts.command_line import run_training
@@ -13,6 +13,7 @@ from nnx_fp8.scripts.presets import VIT_FINE_TUNING, VIT_SCHEDULES
 from nnx_fp8.training.config import OptimizerConfig, TrainConfig
 
 if TYPE_CHECKING:
+    from nnx_fp8.data.task import Task
     from nnx_fp8.models.io.loading import Source
     from nnx_fp8.scripts.common.job import Job
 
@@ -56,8 +57,9 @@ def make_job(flags: Flags) -> "Job":
 
 def open_images(
     flags: Flags, architecture: ViTConfig, source: "Source | None"
-) -> tuple[ImageTask, ViTConfig]:
+) -> tuple["Task", ViTConfig]:
     """The images, and the architecture with their classes and channels."""
+    from nnx_fp8.data.images.task import ImageTask
     from nnx_fp8.scripts import launch
 
     learned = source.images if source else None

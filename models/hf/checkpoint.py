@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from nnx_fp8.data.messages import some
 from nnx_fp8.errors import UserError
 from nnx_fp8.models.config import TransformerConfig
 from nnx_fp8.models.fp8_weights import Fp8Weight
@@ -123,8 +124,7 @@ class Checkpoint:
 
     def _refuse(self, problem: str, tensors: Iterable[str]) -> None:
         if names := list(tensors):
-            more = f" and {len(names) - 5} more" if len(names) > 5 else ""
             raise UserError(
                 f"The folder {self._folder} does not fit its config.json. It {problem} tensors: "
-                f"{', '.join(names[:5])}{more}."
+                f"{some(names, 5)}."
             )

@@ -9,7 +9,7 @@ import numpy as np
 from nnx_fp8.errors import UserError
 
 if TYPE_CHECKING:
-    from nnx_fp8.data import Tokenizer
+    from nnx_fp8.data import ImageData, Tokenizer
 
 # The field of config.json that keeps a tokenizer of ours, so that it loads back as it was.
 OWN_TOKENIZER = "nnx_fp8_tokenizer"
@@ -59,27 +59,16 @@ def _alphabet_tokenizer(tokens: list[str], decoder: str, **options: Any) -> dict
 
 
 class ImageInfo(NamedTuple):
-    """What a classifier's outputs mean, and how pixels are normalized for it."""
+    """What a classifier's outputs mean, and how images are prepared for it."""
 
     class_names: Sequence[str]
     mean: Sequence[float]
     """For each channel, of pixels from 0 to 1. `std` likewise."""
     std: Sequence[float]
-
-
-class FramedImageInfo(ImageInfo):
-    """The same three values, with how an image is brought to size. The defaults are training's."""
-
     crop: float | None = 1.0
     """The share of the shorter side that is cut from the middle. None squeezes the whole image."""
     resample: int = 2
     """Pillow's filter: 2 is bilinear, and 3 bicubic."""
-
-
-def framing(images: Any) -> dict[str, Any]:
-    """The `crop` and the `resample` of anything that describes a classifier's images."""
-    defaults = {"crop": FramedImageInfo.crop, "resample": FramedImageInfo.resample}
-    return {name: getattr(images, name, default) for name, default in defaults.items()}
 
 
 def read_images(settings: Mapping[str, Any], names: Sequence[str], channels: int) -> ImageInfo:
@@ -94,12 +83,12 @@ def read_images(settings: Mapping[str, Any], names: Sequence[str], channels: int
     if isinstance(size, Mapping) and size.get("shortest_edge") and crop_size:
         side = crop_size["height"] if isinstance(crop_size, Mapping) else crop_size
         crop = side / size["shortest_edge"]
-    images = FramedImageInfo(names, mean, std)
-    images.crop, images.resample = crop, settings.get("resample", 2)
-    return images
+    return ImageInfo(names, mean, std, crop, settings.get("resample", 2))
 
 
-def image_files(images: Any, config: Any) -> Files:
+def image_files(images: "ImageInfo | ImageData", config: Any) -> Files:
+    if not isinstance(images, ImageInfo):
+        images = ImageInfo(images.class_names, images.mean, images.std)
     names = list(images.class_names)
     if len(names) != config.classes:
         raise UserError(f"The model has {config.classes} classes, but {len(names)} are named.")
@@ -108,16 +97,15 @@ def image_files(images: Any, config: Any) -> Files:
     processor = {
         "image_processor_type": "ViTImageProcessor",
         "size": square,
-        "resample": framing(images)["resample"],
+        "resample": images.resample,
         "image_mean": [float(value) for value in images.mean],
         "image_std": [float(value) for value in images.std],
         "do_convert_rgb": config.channels == 3,
     }
-    crop = framing(images)["crop"]
-    if crop is not None:  # Before transformers 5, ViT's own processor could only squeeze.
+    if images.crop is not None:  # Before transformers 5, ViT's own processor could only squeeze.
         processor |= {
             "image_processor_type": "BitImageProcessor",
-            "size": {"shortest_edge": round(config.image_size / crop)},
+            "size": {"shortest_edge": round(config.image_size / images.crop)},
             "do_center_crop": True,
             "crop_size": square,
         }

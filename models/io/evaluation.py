@@ -8,15 +8,10 @@ from flax import nnx
 
 import nnx_fp8 as fp8
 from nnx_fp8.data import versions
-from nnx_fp8.data.tasks import (
-    LONGEST_FITTED,
-    ChatTask,
-    ImageOptions,
-    ImageTask,
-    Task,
-    TextOptions,
-    open_language_task,
-)
+from nnx_fp8.data.chat.task import LONGEST_FITTED, ChatTask, open_language_task
+from nnx_fp8.data.images.task import ImageTask
+from nnx_fp8.data.options import ImageOptions, TextOptions
+from nnx_fp8.data.task import Task
 from nnx_fp8.errors import UserError
 from nnx_fp8.layers.serving import evaluating
 from nnx_fp8.models.config import GPTConfig

@@ -34,11 +34,9 @@ class Exported:
     size: int
     """Bytes of all tensors."""
     fp8_layers: list[str]
-    bf16_layers: list[str]
-    """The layers of the blocks that an FP8 export left in bfloat16: the experts' routers."""
     weights: Weights = dataclasses.field(repr=False)
     """Our weights as a reader of the folder will see them."""
-    fp8_format: Fp8Format | None = None
+    fp8_format: Fp8Format | None
 
     def __str__(self) -> str:
         text = f"Wrote {self.folder} ({self.size / 2**20:,.1f} MiB of weights)."
@@ -111,14 +109,13 @@ def write(
     theirs["torch_dtype"] = dtype = "float32" if format == "float32" else "bfloat16"
     tensors = _tensors(table, weights, dtype, fp8)
     fp8_layers = _layers(table, table.linear_kernels() if fp8 else [])
-    routers = _layers(table, [name for name in table if fp8 and ".router." in name])
     if fp8:
-        plain = ["lm_head", *routers]
+        plain = ["lm_head", *_layers(table, [name for name in table if ".router." in name])]
         theirs["quantization_config"] = fp8.settings(table.family.linear_class, plain)
     io.write_folder(folder, tensors, files | own_files | {"config.json": theirs})
 
     size, written = sum(t.nbytes for t in tensors.values()), Checkpoint(folder, table, fp8)
-    return Exported(folder, size, fp8_layers, routers, lambda n: np.asarray(written(n)), fp8)
+    return Exported(folder, size, fp8_layers, lambda n: np.asarray(written(n)), fp8)
 
 
 def check_export(config: TransformerConfig, folder: Path, format: str) -> None:

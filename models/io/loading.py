@@ -136,10 +136,8 @@ class Source(abc.ABC):
         if self.images is None:
             raise UserError(f"{self.name} does not say how images are prepared for it.")
         size, channels = self.config.image_size, self.config.channels
-        (_, mean, std), framing = self.images, preprocessing.framing(self.images)
-        return data.prepare_image(
-            image, size=size, channels=channels, mean=mean, std=std, **framing
-        )
+        how = {name: getattr(self.images, name) for name in ("mean", "std", "crop", "resample")}
+        return data.prepare_image(image, size=size, channels=channels, **how)
 
     def origin_under(self, new_weights: Sequence[str]) -> str:
         """The origin of a model that took all weights but those. A new head has other labels."""

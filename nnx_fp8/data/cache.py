@@ -1,6 +1,6 @@
 """Work that is done once: prepared data and downloads.
 
-An entry is a folder of files and a manifest. It is built aside and renamed into place under a
+An entry of prepared data is a folder of files and a manifest. It is built aside and renamed under a
 lock, so a process that is killed leaves no half entry, and two that start together build it once.
 Its files are compared with their checksums whenever they have been touched since the last check.
 Only its owner can open it, since it holds the user's data in another form.
@@ -32,9 +32,10 @@ Checksums = Callable[[Info], dict[str, str]]
 
 def cache_dir() -> Path:
     """$NNX_FP8_CACHE, else `nnx-fp8` in the user's cache folder."""
-    if chosen := os.environ.get("NNX_FP8_CACHE"):
-        return Path(chosen).expanduser().absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nnx-fp8"
+    from platformdirs.unix import Unix  # ~/.cache on every system, as for Hugging Face's files.
+
+    chosen = os.environ.get("NNX_FP8_CACHE") or Unix("nnx-fp8").user_cache_dir
+    return Path(chosen).expanduser().absolute()
 
 
 def digest(*parts: Any) -> str:
@@ -100,7 +101,7 @@ def _read(folder: Path, state: str, checksums: Checksums) -> Info | None:
         info = manifest["info"]
         usable = (
             manifest["state"] == state
-            and manifest.get("info_digest", digest(info)) == digest(info)  # 0.1.0 wrote none.
+            and manifest.get("info_digest", digest(info)) == digest(info)  # It is optional.
             and all((folder / name).stat().st_size == n for name, n in manifest["sizes"].items())
             and _is_intact(folder, checksums(info))
         )
@@ -126,8 +127,7 @@ def _is_intact(folder: Path, checksums: dict[str, str]) -> bool:
 
 
 def checksum(path: Path) -> str:
-    # Only the name says whether to unpack, since token ids can start with any bytes.
-    with files.open_binary(path) if path.suffix == ".gz" else path.open("rb") as file:
+    with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
@@ -153,27 +153,15 @@ def _write(folder: Path, state: str, build: Callable[[Path], Info]) -> Info:
 
 
 def download(url: str, sha256: str) -> Path:
-    """Fetches a file once. The checksum is that of its content: unpacked, if it is gzip."""
-    name = url.rpartition("/")[2]
-    advice = "Try again, or fetch the data yourself and pass its path as `data`."
+    """Fetches a file, unless the cache has it under that name and with that checksum."""
+    import pooch
 
-    def fetch(folder: Path) -> Info:
-        import http.client
-        import urllib.request
-
-        messages.notify(f"Downloading {url}")
-        with (folder / name).open("wb") as file:
-            try:
-                with urllib.request.urlopen(url, timeout=30) as response:
-                    shutil.copyfileobj(response, file)
-            except (OSError, http.client.HTTPException) as error:
-                if isinstance(error, urllib.request.HTTPError):
-                    error.close()
-                raise DataError(f"Cannot download {url}: {error}. {advice}") from error
-        found = checksum(folder / name)
-        if found != sha256:
-            raise DataError(f"{url} has the checksum {found}, not the expected {sha256}. {advice}")
-        return {}
-
-    folder, _ = cached("download", [name, sha256], sha256, fetch, lambda _: {name: sha256})
-    return folder / name
+    name, entries = url.rpartition("/")[2], cache_dir() / f"data-v{VERSION}"
+    path = next(entries.glob(f"download-*/{name}"), entries / f"download-{sha256[:24]}" / name)
+    try:
+        return Path(pooch.retrieve(url, sha256, name, path.parent))
+    except (OSError, ValueError) as error:
+        raise DataError(
+            f"Cannot download {url}: {error}. Try again, or fetch the data yourself and pass its "
+            "path as `data`."
+        ) from error

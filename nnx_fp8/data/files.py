@@ -1,22 +1,16 @@
 """Finding and opening the user's files, and telling when they have changed."""
 
-import bz2
 import contextlib
 import glob
-import gzip
 import hashlib
 import io
-import lzma
 import os
-import re
 import unicodedata
-import zlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
 from nnx_fp8.data.messages import DataError
-from nnx_fp8.errors import require
 
 PathLike = str | os.PathLike[str]
 
@@ -25,42 +19,7 @@ _RUN_MARKER = "checkpoints/.nnx-fp8"  # Every training run leaves this file in i
 _HEAD = 8192
 _MOST_GROWTH = 200  # Text packs to a fifth or so, and logs to a fiftieth.
 _SMALL = 32 << 20  # Bytes that are read too quickly to be worth a shortcut.
-
-
-class _Packing(NamedTuple):
-    name: str
-    suffix: str
-    magic: bytes
-    open: Callable[[BinaryIO], Any]
-
-
-class _Zstd(io.RawIOBase):
-    """zstandard's own reader would take a file that was cut short for a whole one."""
-
-    def __init__(self, file: BinaryIO):
-        self._file, self._zstandard = file, require("zstandard", "data")
-        self._frame: Any = None  # The one under way.
-        self._unread, self._unpacked = b"", io.BytesIO()
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        while not (count := self._unpacked.readinto(buffer)):
-            packed, self._unread = self._unread or self._file.read(1 << 11), b""
-            if not packed and self._frame:
-                raise EOFError("it ends inside a frame")
-            if not packed:
-                return 0
-            if self._frame is None:
-                self._frame = self._zstandard.ZstdDecompressor(None, 1 << 31).decompressobj()
-            try:
-                self._unpacked = io.BytesIO(self._frame.decompress(packed))
-            except self._zstandard.ZstdError as error:
-                raise OSError(error) from error
-            if self._frame.eof:
-                self._frame, self._unread = None, self._frame.unused_data
-        return count
+_PACKINGS = {"gz": "gzip", "xz": "xz", "bz2": "bzip2", "zst": "zstd"}  # By their suffixes.
 
 
 class _Bounded(io.RawIOBase):
@@ -73,7 +32,10 @@ class _Bounded(io.RawIOBase):
         return True
 
     def readinto(self, buffer: Any) -> int:
-        self._count += (count := self._unpacked.readinto(buffer))
+        try:
+            self._count += (count := self._unpacked.readinto(buffer))
+        except Exception as error:  # Each kind of compression has errors of its own.
+            raise OSError(*error.args) from error
         check_growth(self._path, self._packed.tell(), self._count)
         return count
 
@@ -85,14 +47,6 @@ def check_growth(path: Path, packed: int, unpacked: int) -> None:
             f"{path} unpacks to over {_MOST_GROWTH} times its size, which is the limit. If it is "
             "real data, save it without compression."
         )
-
-
-_PACKINGS = (
-    _Packing("zstd", ".zst", rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", _Zstd),
-    _Packing("gzip", ".gz", rb"\x1f\x8b", gzip.open),
-    _Packing("xz", ".xz", rb"\xfd7zXZ\0", lzma.open),
-    _Packing("bzip2", ".bz2", rb"BZh[1-9](1AY&SY|\x17rE8P)", bz2.open),
-)
 
 
 def existing(path: PathLike, keyword: str) -> Path:
@@ -201,21 +155,23 @@ def reading(path: Path) -> Iterator[None]:
     """Turns a failure to read `path` into a message that names it."""
     try:
         yield
-    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
-        cause = getattr(error, "strerror", None) or f"it is damaged or incomplete ({error})"
+    except OSError as error:
+        cause = error.strerror or f"it is damaged or incomplete ({error})"
         raise DataError(f"Cannot read {path}: {cause}.") from error
 
 
 @contextlib.contextmanager
 def open_binary(path: Path, watch: Callable[[Any], Any] = lambda file: file) -> Iterator[Any]:
     """Opens a file, unpacking it if need be. `watch` wraps the raw file, to count its bytes."""
+    from xopen import xopen
+
     with (
         reading(path),
         path.open("rb", buffering=0) as raw,
         io.BufferedReader(watch(raw), 1 << 18) as file,
     ):
-        if packing := _packing(file.peek(16)):
-            with packing.open(file) as unpacked:
+        if packing := _packing(file.peek(_HEAD)):
+            with xopen(file, "rb", format=packing, threads=0) as unpacked:
                 yield io.BufferedReader(_Bounded(path, file, unpacked), 1 << 18)
         else:
             yield file
@@ -228,16 +184,20 @@ def head(path: Path) -> tuple[bytes, str]:
     if (packing := _packing(start)) is None:
         return start, ""
     with open_binary(path) as file:
-        return file.read(_HEAD), packing.name
+        return file.read(_HEAD), _PACKINGS[packing]
 
 
-def _packing(start: bytes) -> _Packing | None:
-    return next((packing for packing in _PACKINGS if re.match(packing.magic, start)), None)
+def _packing(start: bytes) -> str | None:
+    """By content. xopen would go by the name, and browsers unpack a download but keep its .gz."""
+    import filetype
+
+    kind = filetype.archive_match(start)
+    return kind.extension if kind and kind.extension in _PACKINGS else None
 
 
 def unpacked_path(path: Path) -> Path:
     """`path` without a suffix such as .gz."""
-    packed = path.suffix.lower() in (".zstd", *(packing.suffix for packing in _PACKINGS))
+    packed = path.suffix.lower()[1:] in ("zstd", *_PACKINGS)
     return path.with_suffix("") if packed else path
 
 

@@ -1,8 +1,8 @@
 """The migration of runs whose data was chosen and split by earlier rules.
 
 A run stores the version of the rules, and resumes under them: other rules would give it other
-batches, and would score it on data that it has learned. This file has what the earlier rules did
-otherwise with names. They also looked for no copies, and held out the end of all files together.
+batches, and would score it on data that it has learned. This file says when each rule came, and
+has what the earlier ones did otherwise with names.
 """
 
 import re
@@ -17,7 +17,18 @@ from nnx_fp8.data.splits import Role
 T = TypeVar("T")
 
 CURRENT = 3
-"""The readers ask whether a version is this one. Before raising it, make each ask for 3 or more."""
+
+# The version that brought each rule. A reader asks, for one, whether `version >= KEEPS_APART`.
+KNOWS_FORMATS = 2
+"""Tables and more kinds of compression are read, and a text gets its opening tokens only once."""
+SKIPS_VAL_DATA = 2
+"""Pictures that `val_data` names inside `data` are no class, and no part of one."""
+READS_SPLIT_WORDS = 3
+"""Names mean what splits.py says, and unclear ones are refused."""
+KEEPS_APART = 3
+"""No copy of held-out data is trained on, and each file gives a share of what is held out."""
+MISSES_NOTHING = 3
+"""Rows, pictures and chats are recognized whole, or else refused. None is passed over or cut."""
 
 TRAIN = ("train", "training")
 VALIDATION = ("val", "valid", "validation")
@@ -62,7 +73,7 @@ def notes(version: int) -> list[str]:
         f"  The run keeps the split that it began with (version {version}), which may train on "
         "held-out data. A new run would not."
     )
-    return [note] if version < CURRENT else []
+    return [note] if version < KEEPS_APART else []
 
 
 def text_roles(version: int, routes: list[tuple[str, ...]]) -> Iterator[Role]:

@@ -13,7 +13,7 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from nnx_fp8 import sharding
-from nnx_fp8.data.tasks import Task
+from nnx_fp8.data.task import Task
 from nnx_fp8.models.config import GPT_PRESETS, VIT_PRESETS, GPTConfig
 from nnx_fp8.models.weights import Model
 from nnx_fp8.numerics import hardware

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from nnx_fp8.data.tasks import ImageOptions, Task, TextOptions
+from nnx_fp8.data.options import ImageOptions, TextOptions
+from nnx_fp8.data.task import Task
 from nnx_fp8.errors import UserError
 from nnx_fp8.models.config import GPTConfig, ViTConfig
 

@@ -121,7 +121,7 @@ def test_a_download_is_checked_and_kept(server, tmp_path, root):
     with pytest.raises(UserError, match=r"404.*`data`"):
         cache.download(url, checksum)
     (tmp_path / "play.txt").write_bytes(b"Not to be")
-    with pytest.raises(UserError, match=f"not the expected {checksum}"):
+    with pytest.raises(UserError, match=f"expected {checksum}"):
         cache.download(url, checksum)
     assert not list(root.rglob("play.txt"))
 
@@ -133,6 +133,19 @@ def test_a_download_is_checked_and_kept(server, tmp_path, root):
     assert cache.download(url, checksum).read_bytes() == b"To be"
 
 
+def test_a_download_is_found_in_a_folder_of_any_name(server, root):
+    (path := root / "data-v1/download-0123/play.txt").parent.mkdir(parents=True)
+    path.write_bytes(b"To be")
+    assert cache.download(f"{server}/play.txt", hashlib.sha256(b"To be").hexdigest()) == path
+
+
+def test_the_cache_is_in_the_home_folder_unless_another_is_named(tmp_path, monkeypatch):
+    for name in ("NNX_FP8_CACHE", "XDG_CACHE_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert cache.cache_dir() == tmp_path / ".cache/nnx-fp8"
+
+
 def test_fashion_mnist_is_downloaded_where_debian_has_none(server, tmp_path, monkeypatch):
     checksums = {}
     for name in labelled.FASHION_MNIST_FILES:
@@ -142,7 +155,7 @@ def test_fashion_mnist_is_downloaded_where_debian_has_none(server, tmp_path, mon
             header + bytes(range(np.prod(shape)))[:: 1 if len(shape) == 1 or shape[0] == 4 else -1]
         )
         (tmp_path / f"{name}-ubyte.gz").write_bytes(gzip.compress(content))
-        checksums[name] = hashlib.sha256(content).hexdigest()
+        checksums[name] = cache.checksum(tmp_path / f"{name}-ubyte.gz")
     monkeypatch.setattr(labelled, "DEBIAN_FASHION_MNIST", tmp_path / "absent")
     monkeypatch.setattr(labelled, "FASHION_MNIST_URL", server)
     monkeypatch.setattr(labelled, "FASHION_MNIST_FILES", checksums)

@@ -15,7 +15,8 @@ from nnx_fp8 import UserError
 from nnx_fp8.data import load_text, load_tokenizer
 from nnx_fp8.data.chat import rows as chat_rows
 from nnx_fp8.data.chat.rows import RowEncoder
-from nnx_fp8.data.tasks import ChatTask, TextOptions, open_language_task
+from nnx_fp8.data.chat.task import ChatTask, open_language_task
+from nnx_fp8.data.options import TextOptions
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -11,8 +11,9 @@ from chat_models import write_rows, write_tokenizer
 
 from nnx_fp8 import UserError
 from nnx_fp8.data import load_text, text_batches, text_eval_batches
-from nnx_fp8.data.tasks import TextOptions, TextTask
+from nnx_fp8.data.options import TextOptions
 from nnx_fp8.data.text import corpus
+from nnx_fp8.data.text.task import TextTask
 
 TEXTS = [f"döcument {i}\n" * (i % 4) for i in range(1500)]
 
@@ -125,8 +126,7 @@ def test_files_that_are_also_there_as_text_need_no_extra(tmp_path, monkeypatch):
     write_parquet(tmp_path / "a.parquet", text=["other"])
     (tmp_path / "a.txt.zst").write_bytes(zstandard.compress(b"other"))
     (tmp_path / "a.txt").write_text("text")
-    for name in ("zstandard", "pyarrow"):
-        monkeypatch.setitem(sys.modules, name, None)
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
     assert len(load_text(tmp_path, val_fraction=0).train) == 4
     with pytest.raises(UserError, match=r'pip install "\.\[data\]"'):
         load_text(tmp_path / "a.parquet")

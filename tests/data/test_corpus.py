@@ -12,6 +12,7 @@ import random
 import tarfile
 
 import pytest
+import zstandard
 
 from nnx_fp8 import UserError
 from nnx_fp8.data import load_text
@@ -32,6 +33,8 @@ SAVED = {
     "gzip": lambda text: gzip.compress(text.encode()),
     "xz": lambda text: lzma.compress(text.encode(), preset=0),
     "bzip2": lambda text: bz2.compress(text.encode()),
+    "zstd": lambda text: zstandard.compress(text.encode()),
+    "pzstd": lambda text: b"\x50\x2a\x4d\x18\4\0\0\0size" + zstandard.compress(text.encode()),
     "gzip-utf-16": lambda text: gzip.compress(text.encode("utf-16")),
 }
 
@@ -75,6 +78,16 @@ def test_text_is_otherwise_taken_as_it_is(tmp_path):
     assert read(write(tmp_path / "a.txt", text)) == text
 
 
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("a", "今天天气很好。" * 2000), ("a.txt", "BMW sales rose."), ("a.gz", "unpacked")],
+    ids=["chinese", "like-a-bitmap", "misnamed"],
+)
+def test_text_that_a_library_would_take_for_binary_is_read(tmp_path, name, text):
+    write(tmp_path / name, text)
+    assert read(tmp_path) == text
+
+
 @pytest.mark.parametrize("name", ["rows.txt", "part-00000"])
 def test_json_lines_are_known_under_any_name(tmp_path, name):
     assert read(write(tmp_path / name, LINES), version=2) == LINES
@@ -113,10 +126,21 @@ def test_a_broken_line_is_named(tmp_path, monkeypatch, line, message):
         (codecs.BOM_UTF8, "is empty"),
         (gzip.compress(bytes(range(1, 128)) * 50)[:-20], "damaged or incomplete"),
         (lzma.compress(b"abc", preset=0)[:30] + bytes(30), "damaged or incomplete"),
+        (bz2.compress(b"abc")[:-9], "damaged or incomplete"),
+        (gzip.compress(b"abc")[:10] + b"\xff" * 30, "damaged or incomplete"),
         ("abc".encode("utf-16")[:-1], "not valid utf-16"),
         (b"PK\x03\x04\x14\0\0\0", "archive"),
     ],
-    ids=["empty", "only-a-mark", "cut-gzip", "bad-xz", "cut-utf-16", "zip"],
+    ids=[
+        "empty",
+        "only-a-mark",
+        "cut-gzip",
+        "bad-xz",
+        "cut-bzip2",
+        "bad-gzip",
+        "cut-utf-16",
+        "zip",
+    ],
 )
 def test_an_unusable_file_is_named(tmp_path, content, message):
     with pytest.raises(UserError, match=rf"a\.txt.*{message}"):

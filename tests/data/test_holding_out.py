@@ -10,7 +10,9 @@ from PIL import Image
 
 from nnx_fp8 import UserError
 from nnx_fp8.data import copies, holding_out, load_images, load_text, spliced, text_batches
-from nnx_fp8.data.tasks import ImageOptions, ImageTask, TextOptions, open_language_task
+from nnx_fp8.data.chat.task import open_language_task
+from nnx_fp8.data.images.task import ImageTask
+from nnx_fp8.data.options import ImageOptions, TextOptions
 
 TRAIN_NAMES = ["corpus", "train", "train-00000-of-00001-0a1b2c3d4e5f6a7b", "more/notes", "train/a"]
 HELD_OUT_NAMES = [

@@ -15,7 +15,8 @@ from PIL import Image, ImageOps
 from nnx_fp8 import UserError
 from nnx_fp8.data import image_batches, image_eval_batches, load_images
 from nnx_fp8.data.images import labelled, pixels
-from nnx_fp8.data.tasks import ImageOptions, ImageTask
+from nnx_fp8.data.images.task import ImageTask
+from nnx_fp8.data.options import ImageOptions
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (20, 8, 8, 3), np.uint8)
 LABELS = np.arange(20) % 2

@@ -220,19 +220,19 @@ def overwrite(path, content):
             file.write(content)
 
 
-def as_version_0_1_0_wrote_it(entry):
+def without_the_optional_keys(entry):
     manifest = json.loads((entry / "manifest.json").read_text())
     del manifest["info_digest"], manifest["info"]["counts"], manifest["info"]["starts"]
     (entry / "manifest.json").write_text(json.dumps(manifest))
 
 
 @pytest.mark.parametrize("small", [0, 1 << 20], ids=["by-times", "by-content"])
-@pytest.mark.parametrize("old", [False, True], ids=["new", "0.1.0"])
+@pytest.mark.parametrize("old", [False, True], ids=["new", "oldest"])
 def test_overwritten_ids_in_the_cache_are_prepared_again(poem, monkeypatch, capsys, small, old):
     monkeypatch.setattr(files, "_SMALL", small)
     ids = Path(load_text(poem).train.filename)
     if old:
-        as_version_0_1_0_wrote_it(ids.parent)
+        without_the_optional_keys(ids.parent)
     load_text(poem)
     overwrite(ids, b"\7\7\7")
     assert load_text(poem).train.tolist() == list(range(10)) * 9
@@ -251,16 +251,16 @@ def test_the_cached_default_text_is_checked_too():
     assert load_text().fingerprint == before
 
 
-def test_a_cache_entry_of_version_0_1_0_opens(poem, monkeypatch):
+def test_a_cache_entry_of_the_first_rules_opens(poem, monkeypatch):
     poem.with_name("prose.txt").write_text("jihgfedcba")
     poem.with_name("picture.png").write_bytes(b"\x89PNG\0")
     first = load_text(poem.parent, version=1)
     entry = Path(first.train.filename).parent
-    as_version_0_1_0_wrote_it(entry)
+    without_the_optional_keys(entry)
     assert json.loads((entry / "manifest.json").read_text())["state"].startswith("ddbb45964e2b603a")
     monkeypatch.setattr(corpus.Corpus, "open", lambda *_: pytest.fail("read again"))
     again = load_text(poem.parent, version=1)
     assert again.fingerprint == first.fingerprint
-    # As computed by version 0.1.0, whose runs store it.
+    # As computed by commit a75d875, whose runs store it.
     assert again.fingerprint.startswith("1c08cec4ff6a32dc")
     assert "(2 files): 100 to train on, and 12 held out" in again.summary()[1]

@@ -8,7 +8,9 @@ import stored_data
 
 from nnx_fp8 import UserError
 from nnx_fp8.data import versions
-from nnx_fp8.data.tasks import ImageOptions, ImageTask, TextOptions, open_language_task
+from nnx_fp8.data.chat.task import open_language_task
+from nnx_fp8.data.images.task import ImageTask
+from nnx_fp8.data.options import ImageOptions, TextOptions
 
 # The folder, the fingerprint that a run stored, and the CRC of its fourth batch's targets.
 AT_A75D875 = [

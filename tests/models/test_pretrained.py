@@ -41,7 +41,7 @@ def test_language_models(reference, key, name):
 
 def test_vit(reference):
     name = "google/vit-base-patch16-224"
-    _, mean, std = open_source(name).images
+    _, mean, std, *_ = open_source(name).images
     image = ((reference["vit_pixels"] / 255 - mean) / std).astype(np.float32)
     logits = logits_of(ViT.from_pretrained(name, recipe=None), image[None])
     np.testing.assert_allclose(logits[0], reference["vit_logits"], rtol=0, atol=2e-3)

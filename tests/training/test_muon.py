@@ -115,7 +115,7 @@ def test_widths_that_do_not_fill_a_kernel_are_refused():
 
 
 def test_a_stored_run_resumes_with_its_momentum(tmp_path):
-    """The fixture is this run after its first step, saved by version 0.1.0."""
+    """The fixture is this run after its first step, saved while Muon took fused kernels whole."""
     run = shutil.copytree(Path(__file__).parent / "muon_run", tmp_path / "run")
     model = nnx.Dict(blocks=nnx.Linear(4, 6, rngs=nnx.Rngs(0)))
     grads = np.random.default_rng(0).normal(size=(2, 4, 6)).astype("f4")

@@ -3,9 +3,9 @@
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from nnx_fp8.data.chat.rows import RowEncoder
 from nnx_fp8.data.files import PathLike
 from nnx_fp8.data.messages import DataError
 from nnx_fp8.data.text import loading as text
-from nnx_fp8.data.text.corpus import Corpus
+from nnx_fp8.data.text.corpus import Corpus, Source
 from nnx_fp8.data.text.layout import Layout
 from nnx_fp8.data.text.tokenizer import Tokenizer
 from nnx_fp8.data.text.tokenizer_specs import load_tokenizer
@@ -101,7 +101,7 @@ def load_chats(
     # The fingerprint names the examples only where they are not simply the first so many.
     count = len(whole) - (0 if splits[1:] else _last(np.zeros(len(whole)), val_fraction).sum())
     kept, held = np.arange(count), np.arange(count, len(whole))
-    if version == versions.CURRENT and (val_data is not None or val_fraction < 1):
+    if version >= versions.KEEPS_APART and (val_data is not None or val_fraction < 1):
         if splits[1:]:
             for paths in layout.unused:
                 with contextlib.suppress(DataError):  # A test split need not have the same form.
@@ -115,7 +115,7 @@ def load_chats(
         details.append(f"Left out, as copies of held-out examples: {copies:,}.")
 
     train, val = whole[kept], splits[1] if splits[1:] else whole[held]
-    if longest is not None and version == versions.CURRENT:
+    if longest is not None and version >= versions.MISSES_NOTHING:
         context = _fitted_context([train, val], longest)
         train, val = (dataclasses.replace(split, context=context) for split in (train, val))
     fingerprint = f"{len(train)} + {len(val)} examples, {digest[:16]}"
@@ -151,9 +151,8 @@ def _prepare(
     def build(folder: Path) -> cache.Info:
         encoder = RowEncoder(tokenizer, layout.text_field)
         counts = [_write(split, encoder, folder / str(i)) for i, split in enumerate(corpora)]
-        return {path.name: cache.checksum(path) for path in folder.iterdir()} | {
-            "counts": counts[0]
-        }
+        digests = {path.name: cache.checksum(path) for path in folder.iterdir()}
+        return digests | {"counts": counts[0]}
 
     def checksums(info: cache.Info) -> cache.Info:
         return {name: digest for name, digest in info.items() if name != "counts"}
@@ -164,7 +163,7 @@ def _prepare(
     state = cache.digest(signatures, getattr(tokenizer, "config", None))
     folder, info = cache.cached("chat", key, state, build, checksums)
     # The oldest entries have no counts. An entry under the second key has them.
-    if "counts" not in info and corpora[0].sources[1:] and layout.version == versions.CURRENT:
+    if "counts" not in info and corpora[0].sources[1:] and layout.version >= versions.KEEPS_APART:
         folder, info = cache.cached("chat", [*key, "counts"], state, build, checksums)
     splits = [_read(folder / str(i), context) for i in range(len(corpora))]
     counts = info.get("counts", [len(splits[0])])
@@ -173,28 +172,28 @@ def _prepare(
 
 def _write(split: Corpus, encoder: RowEncoder, stem: Path) -> list[int]:
     """Returns the number of examples in each file."""
+
+    def encode(source: Source, binary: BinaryIO) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        if source.records is None:
+            raise DataError(f"{source.path} lies among chats, but is no JSON Lines or Parquet.")
+        for place, row in source.records(source, binary):
+            with messages.about(f"{source.path}, {place}"):
+                yield encoder(row)
+
     counts = [0] * len(split.sources)
-    paths = [stem.with_suffix(f".{name}") for name in _DTYPES]
-    size = files.total_size([source.path for source in split.sources])
     with (
-        paths[0].open("wb") as id_file,
-        paths[1].open("wb") as flag_file,
-        paths[2].open("wb") as length_file,
-        messages.progress("Tokenizing", size) as (bar, task),
+        stem.with_suffix(".ids").open("wb") as id_file,
+        stem.with_suffix(".trained").open("wb") as flag_file,
+        stem.with_suffix(".lengths").open("wb") as length_file,
+        split.open("Tokenizing", encode) as examples,
     ):
-        for index, source in enumerate(split.sources):
-            if source.records is None:
-                raise DataError(f"{source.path} lies among chats, but is no JSON Lines or Parquet.")
-            with files.open_binary(source.path, lambda f: bar.wrap_file(f, task_id=task)) as binary:
-                for place, row in source.records(source, binary):
-                    with messages.about(f"{source.path}, {place}"):
-                        ids, trained = encoder(row)
-                    id_file.write(ids.astype(_DTYPES["ids"]).tobytes())
-                    flag_file.write(trained.tobytes())
-                    length_file.write(len(ids).to_bytes(8, "little"))
-                    counts[index] += 1
-                    if not counts[index] % 1000:
-                        cache.require_room(stem.parent)
+        for index, (ids, trained) in examples:
+            id_file.write(ids.astype(_DTYPES["ids"]).tobytes())
+            flag_file.write(trained.tobytes())
+            length_file.write(len(ids).to_bytes(8, "little"))
+            counts[index] += 1
+            if not counts[index] % 1000:
+                cache.require_room(stem.parent)
         if not id_file.tell():
             raise DataError(f"{split.root} is empty: its rows give no tokens.")
     return counts

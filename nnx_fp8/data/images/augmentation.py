@@ -5,15 +5,13 @@ since for large images the first takes a CPU several times as long as a GPU's wh
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from nnx_fp8.data import order
-
-Augment = Literal["none", "shift", "flip", "shift-flip"]
+from nnx_fp8.data.options import Augment
 
 
 def draw(augment: Augment, size: int, seed: int, positions: np.ndarray) -> order.Batch:

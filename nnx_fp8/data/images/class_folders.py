@@ -21,8 +21,7 @@ def read(
 ) -> Found:
     """`given` is held-out data that is read elsewhere, so it is no class and no part of one."""
     files.check_not_ignored(root, ignore)
-    is_current = version == versions.CURRENT
-    if is_current:
+    if version >= versions.READS_SPLIT_WORDS:
         train, scored, unlabelled = _split_folders(root, ignore, given)
         val = min(scored, key=lambda path: splits.parse(path.name).role == "test", default=None)
         unused = [path for path in scored + unlabelled if path != val]
@@ -33,10 +32,10 @@ def read(
         others = [p for p in files.folders(root, ignore) if p not in (train, val, *unused)]
         left_out += [LeftOut(path, f"outside {train.name}") for path in others]
     apart = [path.resolve() for path in (val, given, *unused) if path]
-    training = _labelled(train, [*ignore, *apart], left_out, is_current)
-    if is_current and to_train:
+    training = _labelled(train, [*ignore, *apart], left_out, version)
+    if to_train and version >= versions.READS_SPLIT_WORDS:
         _refuse_held_out_names(training)
-    held_out = _labelled(val, ignore, left_out, is_current) if val else None
+    held_out = _labelled(val, ignore, left_out, version) if val else None
     keys = [_keys_in(path, ignore) for path in unused if to_train]
     return Found(training, held_out, keys, left_out)
 
@@ -116,16 +115,16 @@ def _refuse_held_out_names(split: Labelled) -> None:
 
 
 def _labelled(
-    root: Path, ignore: Sequence[Path], left_out: list[LeftOut], is_current: bool
+    root: Path, ignore: Sequence[Path], left_out: list[LeftOut], version: int
 ) -> Labelled:
-    root = _unwrapped(root, ignore)
+    root, is_thorough = _unwrapped(root, ignore), version >= versions.MISSES_NOTHING
     paths, labels, loose = [], [], []
     for entry in files.children(root, ignore):
         found = files.walk(entry, ignore)
         if not entry.is_dir():
             images = []
-            loose += found if is_current and entry.suffix.lower() in pixels.SUFFIXES else []
-        elif is_current:
+            loose += found if is_thorough and entry.suffix.lower() in pixels.SUFFIXES else []
+        elif is_thorough:
             images = pixels.pictures_among(found)
         else:
             images = [path for path in found if path.suffix.lower() in versions.PICTURE_SUFFIXES]

@@ -20,10 +20,10 @@ FASHION_MNIST_URL = (
     "https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master/data/fashion"
 )
 FASHION_MNIST_FILES = {
-    "train-images-idx3": "c59f468a2f672dc815687fe0f83887768d799fd8a3f3276145d20f83aa44d888",
-    "train-labels-idx1": "bad3541b69d912435c50bb6ba87bec294ff4f6a2e1246121d8633921760443d9",
-    "t10k-images-idx3": "5b4141f0afbad91edebe8549f8fcffe087ea10ca49f1dbef5c9a5cd8815ce37b",
-    "t10k-labels-idx1": "0402a96d92fd2663957122ceb108a494c5af83dab82d92729df917d7dec38c34",
+    "train-images-idx3": "3aede38d61863908ad78613f6a32ed271626dd12800ba2636569512369268a84",
+    "train-labels-idx1": "a04f17134ac03560a47e3764e11b92fc97de4d1bfaf8ba1a3aa29af54cc90845",
+    "t10k-images-idx3": "346e55b948d973a97e58d2351dde16a484bd415d4595297633bb08f03db6a073",
+    "t10k-labels-idx1": "67da17c76eaffca5446c3361aaab5c3cd6d1c2608764d35dfb1850b086bf8dd5",
 }
 _FASHION_CLASSES = (
     *("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat"),
@@ -101,11 +101,12 @@ def _idx_pair(images: Path) -> Labelled:
 
 
 def _npz(path: Path, version: int) -> Found:
-    named, is_current = arrays.read_npz(path), version == versions.CURRENT
+    named, by_words = arrays.read_npz(path), version >= versions.READS_SPLIT_WORDS
     stored = named.pop("class_names", np.array([]))
-    names = tuple(map(str, _decoded(stored, path).flat if version > 1 else stored.flat)) or None
+    stored = _decoded(stored, path) if version >= versions.KNOWS_FORMATS else stored
+    names = tuple(map(str, stored.flat)) or None
     repeated = [name for name, count in collections.Counter(names or ()).items() if count > 1]
-    if repeated and is_current:
+    if repeated and version >= versions.MISSES_NOTHING:
         raise DataError(
             f"{path}: class_names has {repeated[0]!r} more than once. Give each class a name of "
             "its own, or give both one label if they are one class."
@@ -123,14 +124,14 @@ def _npz(path: Path, version: int) -> Found:
 
     words = {r: [w for w in splits.WORDS if splits.WORDS[w] == r] for r in splits.WORDS.values()}
     train = next(taken([*words["train"], ""]), None)
-    others = taken(words["validation"] + words["test"] if is_current else versions.HELD_OUT)
+    others = taken(words["validation"] + words["test"] if by_words else versions.HELD_OUT)
     held_out = next(others, None)
     if not (train or held_out):
         raise DataError(
             f"{path} holds {list(named)}. It needs 'images' and 'labels', or x_train and y_train."
         )
     left_out = [LeftOut(path, f"only its arrays {', '.join(named)}")] if named else []
-    return Found(train, held_out, [split.keys for split in others] if is_current else [], left_out)
+    return Found(train, held_out, [split.keys for split in others] if by_words else [], left_out)
 
 
 def _decoded(names: np.ndarray, source: object) -> np.ndarray:

@@ -12,9 +12,9 @@ import numpy as np
 from nnx_fp8.data import cache, files, holding_out, messages, order, splits, versions
 from nnx_fp8.data.files import PathLike
 from nnx_fp8.data.images import augmentation, labelled, pixels
-from nnx_fp8.data.images.augmentation import Augment
 from nnx_fp8.data.images.split import Found, Labelled
 from nnx_fp8.data.messages import DataError
+from nnx_fp8.data.options import Augment
 
 _LARGEST_DEFAULT_SIZE = 224
 _RESIZE_AHEAD = 256 << 20  # Arrays that stay under this many bytes are resized once, not per batch.
@@ -95,7 +95,7 @@ def load_images(
         raise DataError(f"`channels` must be 1 (grey) or 3 (colour), not {channels}.")
     to_train = val_data is not None or val_fraction < 1  # Otherwise it is only to be scored.
     found = _read(data, val_data, files.resolved([*ignore, cache.cache_dir()]), version, to_train)
-    sets, is_checked = found.splits, to_train and version == versions.CURRENT
+    sets, is_checked = found.splits, to_train and version >= versions.KEEPS_APART
     if is_checked and not found.train and not splits.parse(Path(data or "").name).sounds_held_out:
         raise DataError(f"{sets[0].source} is held-out data, and `data` has no other to train on.")
     size = image_size or min(sets[0].short_side, _LARGEST_DEFAULT_SIZE)
@@ -131,7 +131,8 @@ def _read(
     if val_data is None:
         return labelled.read(data, "`data`", ignore, version, to_train)
     val_path = Path(val_data).expanduser().resolve()
-    own = labelled.read(data, "`data`", ignore, version, True, val_path if version > 1 else None)
+    skipped = val_path if version >= versions.SKIPS_VAL_DATA else None
+    own = labelled.read(data, "`data`", ignore, version, True, skipped)
     given = labelled.read(val_data, "`val_data`", ignore, version, False)
     val = given.splits[-1]
     replaced = [split for split in own.splits[1:] if split.digest != val.digest]
@@ -255,12 +256,12 @@ def image_batches(
     eighth of its size, and "flip" mirrors half of them. Like the order, both depend only on the
     seed and the image's position in the run.
     """
-    batches = pixel_batches(source, batch_size=batch_size, seed=seed, augment=augment, shard=shard)
+    batches = pixel_batches(source, batch_size, seed, augment, shard)
     return batches.map(lambda batch: augmentation.on_host(batch, mean, std))
 
 
 def pixel_batches(
-    source: ImageSource, *, batch_size: int, seed: int, augment: Augment, shard: order.Shard
+    source: ImageSource, batch_size: int, seed: int, augment: Augment, shard: order.Shard
 ) -> grain.MapDataset:
     """The batches of `image_batches` as uint8, with their moves drawn but not yet applied."""
     if augment not in get_args(Augment):

@@ -3,6 +3,7 @@
 import contextlib
 import csv
 import dataclasses
+import functools
 import io
 import itertools
 import json
@@ -35,7 +36,7 @@ Reader = Callable[["Source", BinaryIO], Iterator[Document]]
 
 CHUNK = 1 << 15  # Characters. Few enough that their ids stay in the processor's cache.
 MAX_LINE = 1 << 26
-_ROWS_CHUNK = 1 << 18  # Characters of JSON Lines that are parsed together.
+_ROWS_CHUNK = 1 << 18  # Characters of JSON Lines or a table that are parsed together.
 _PARQUET_ROWS, _PARQUET_BYTES = 512, 1 << 24  # The most that is read together.
 _TITLE_LINES = 20  # How far down a table's header may stand.
 _DECODER = json.JSONDecoder(strict=False)
@@ -74,34 +75,34 @@ class Corpus:
     methods: list[str]
     """The formats and compressions that it needs, beyond text, JSON Lines and gzip."""
 
-    @contextlib.contextmanager
-    def open(self, description: str) -> Iterator[Iterator[tuple[int, Document]]]:
-        """Streams each document with the index of its source, under a progress bar."""
-        size = files.total_size([source.path for source in self.sources])
-        with messages.progress(description, size) as (bar, task):
-            documents = self._documents(lambda raw: bar.wrap_file(raw, task_id=task))
-            with contextlib.closing(documents):
-                yield documents
+    def open(
+        self, description: str, read: Callable[[Source, BinaryIO], Iterator[Any]] | None = None
+    ) -> contextlib.closing[Generator[tuple[int, Any], None, None]]:
+        """A context that streams each document with the index of its source, under a progress bar.
 
-    def _documents(
-        self, watch: Callable[[BinaryIO], BinaryIO]
-    ) -> Generator[tuple[int, Document], None, None]:
-        empty = True
-        for index, source in enumerate(self.sources):
-            with files.open_binary(source.path, watch) as binary:
-                for document in source.read(source, binary):
-                    empty = False
-                    yield index, document
-        if empty:
-            raise DataError(f"{self.root} is empty: it holds no text.")
+        `read` takes the place of the sources' own readers.
+        """
+
+        def stream() -> Generator[tuple[int, Any], None, None]:
+            size, empty = files.total_size([source.path for source in self.sources]), True
+            with messages.progress(description, size) as (bar, task):
+                watch = functools.partial(bar.wrap_file, task_id=task)
+                for index, source in enumerate(self.sources):
+                    with files.open_binary(source.path, watch) as binary:
+                        for document in (read or source.read)(source, binary):
+                            empty = False
+                            yield index, document
+            if empty:
+                raise DataError(f"{self.root} is empty: it holds no text.")
+
+        return contextlib.closing(stream())
 
 
 def read_text(source: Source, binary: BinaryIO) -> Iterator[Document]:
     """The whole file is one document."""
-    with _as_text(source, binary) as text:
-        chunks = _chunks(source.path, text)
-        if first := next(chunks, ""):
-            yield itertools.chain([first], chunks)
+    chunks = (chunk for _, chunk in _decoded(source, binary, lambda text: text.read(CHUNK)))
+    if first := next(chunks, ""):
+        yield itertools.chain([first], chunks)
 
 
 def read_json_lines(source: Source, binary: BinaryIO) -> Iterator[Document]:
@@ -182,7 +183,7 @@ def _rows_at_a_time(source: Source, metadata: Any) -> int:
 def read_table(source: Source, binary: BinaryIO) -> Iterator[Document]:
     """A header names the columns, and each row has a document in the text column."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
-    lines = _lines(source, binary)
+    lines = (f"{line}\n" for _, run in _line_runs(source, binary) for line in run)
     if not (found := _header(source, lines)):
         return
     delimiter, header, column, above = found
@@ -247,45 +248,37 @@ def _are_titles(lines: list[str], header: list[str], delimiter: str) -> bool:
     )
 
 
-def _as_text(source: Source, binary: BinaryIO) -> TextIO:
+def _decoded(
+    source: Source, binary: BinaryIO, read: Callable[[TextIO], str]
+) -> Iterator[tuple[int, str]]:
+    """The file's text in the pieces that `read` takes, each after the number of its first line."""
+    path, encoding, line = source.path, source.encoding, 1
     # Bad bytes arrive as surrogates, so that the error can name their line.
-    return io.TextIOWrapper(binary, source.encoding, errors="surrogateescape")
-
-
-def _chunks(path: Path, text: TextIO) -> Iterator[str]:
-    line = 1
-    with _decoding(path, text):
-        while chunk := text.read(CHUNK):
-            _check_decoded(chunk, path, line, text.encoding)
-            line += chunk.count("\n")
-            yield chunk
-
-
-def _lines(source: Source, binary: BinaryIO) -> Iterator[str]:
-    with _as_text(source, binary) as text, _decoding(source.path, text):
-        for number, line in enumerate(iter(lambda: text.readline(MAX_LINE + 1), ""), 1):
-            _check_decoded(line, source.path, number, text.encoding)
-            _check_length(source, number, line)
-            yield line
+    with files.reading(path), io.TextIOWrapper(binary, encoding, "surrogateescape") as text:
+        try:
+            while chunk := read(text):
+                if (at := _first_surrogate(chunk)) is not None:
+                    line += chunk.count("\n", 0, at)
+                    raise DataError(
+                        f"{path}, line {line}: the byte {ord(chunk[at]) & 0xFF:#x} is not valid "
+                        f"{encoding}. {_NAME_THE_ENCODING}"
+                    )
+                yield line, chunk
+                line += chunk.count("\n")
+        except UnicodeError as error:
+            message = f"{path} is not valid {encoding} ({error}). {_NAME_THE_ENCODING}"
+            raise DataError(message) from None
 
 
 def _line_runs(source: Source, binary: BinaryIO) -> Iterator[tuple[int, list[str]]]:
     """Many lines at a time, each time after the first one's number."""
-    first = 1
-    with _as_text(source, binary) as text, _decoding(source.path, text):
-        while chunk := text.read(_ROWS_CHUNK) + text.readline(MAX_LINE + 1):
-            _check_decoded(chunk, source.path, first, text.encoding)
-            lines = chunk.removesuffix("\n").split("\n")
-            if len(chunk) > MAX_LINE:
-                for number, line in enumerate(lines, first):
-                    _check_length(source, number, line)
-            yield first, lines
-            first += len(lines)
-
-
-def _check_length(source: Source, number: int, line: str) -> None:
-    if len(line) > MAX_LINE:
-        raise DataError(f"{source.path}, line {number}: {_TOO_LONG.format(MAX_LINE)}")
+    pieces = _decoded(source, binary, lambda f: f.read(_ROWS_CHUNK) + f.readline(MAX_LINE + 1))
+    for first, chunk in pieces:
+        lines = chunk.removesuffix("\n").split("\n")
+        for number, line in enumerate(lines, first) if len(chunk) > MAX_LINE else ():
+            if len(line) > MAX_LINE:
+                raise DataError(f"{source.path}, line {number}: {_TOO_LONG.format(MAX_LINE)}")
+        yield first, lines
 
 
 def _usual_texts(lines: list[str], field: str) -> list[str] | None:
@@ -357,25 +350,6 @@ def first_fields(source: Source) -> list[str]:
         if source.read is read_parquet:
             return next((b.schema.names for _, b in _parquet_batches(source, binary, None)), [])
         return next((list(row) for _, row in source.records(source, binary)), [])
-
-
-@contextlib.contextmanager
-def _decoding(path: Path, text: TextIO) -> Iterator[None]:
-    with files.reading(path):
-        try:
-            yield
-        except UnicodeError as error:
-            message = f"{path} is not valid {text.encoding} ({error}). {_NAME_THE_ENCODING}"
-            raise DataError(message) from None
-
-
-def _check_decoded(chunk: str, path: Path, line: int, encoding: str) -> None:
-    if (at := _first_surrogate(chunk)) is not None:
-        line += chunk.count("\n", 0, at)
-        raise DataError(
-            f"{path}, line {line}: the byte {ord(chunk[at]) & 0xFF:#x} is not valid {encoding}. "
-            f"{_NAME_THE_ENCODING}"
-        )
 
 
 def _first_surrogate(text: str) -> int | None:

@@ -1,7 +1,7 @@
 """The formats that text comes in: how each is recognized, and its reader or else the remedy."""
 
-import codecs
 import dataclasses
+import json
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -87,12 +87,6 @@ FORMATS = (
     Format("an image", magic=rb"\x89PNG|\xff\xd8\xff|GIF8[79]a.{,8}\0", holds="no text"),
 )
 
-# UTF-32 comes first, since one of its marks starts with one of UTF-16's.
-_MARKS = {
-    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
-    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
-    "utf-8-sig": (codecs.BOM_UTF8,),
-}
 _CONTROL = re.compile(r"[\x01-\x07\x0e-\x1a\x1c-\x1f]")
 
 
@@ -108,7 +102,8 @@ def identify(path: Path, head: bytes, encoding: str, *, in_folder: bool) -> Form
     binary = TOKENS if path.suffix.lower() == ".bin" else BINARY
     if in_folder and not named and is_plainly_binary(path, head, encoding):
         return binary
-    if not any(map(head.startswith, _MARKS.values())):
+    # binaryornot and charset-normalizer would take Chinese for binary, and it would go untrained.
+    if not marked_encoding(head):
         text = head.decode(encoding, errors="ignore")
         # Real corpora have stray zeros. UTF-16 has one in each space.
         if text.count("\0") > 1 + len(head) // 100:
@@ -136,9 +131,10 @@ def by_content(head: bytes) -> Format | None:
     return next((f for f in FORMATS if f.magic and re.match(f.magic, head, re.DOTALL)), None)
 
 
-def encoding_of(head: bytes, default: str) -> str:
-    """The encoding that a byte order mark names, or else `default`."""
-    return next((name for name, marks in _MARKS.items() if head.startswith(marks)), default)
+def marked_encoding(head: bytes) -> str | None:
+    """The encoding that a byte order mark names. Nothing else is guessed."""
+    found = json.detect_encoding(head)
+    return found if found in ("utf-8-sig", "utf-16", "utf-32") else None
 
 
 def _by_name(path: Path) -> Format | None:

@@ -13,7 +13,6 @@ from nnx_fp8.data.text import corpus, formats
 from nnx_fp8.data.text.corpus import Corpus, Source
 
 _ABOUT = "a description of the data"
-_UNPACKED = "also there unpacked"
 _DESCRIPTION = re.compile(
     r"(readme|licen[cs]e|copying|citation|changelog|(md5|sha\d+)sums)(\.(md|txt|rst|cff))?", re.I
 )
@@ -53,7 +52,8 @@ class Layout:
         """The training text, and then the held-out text if `paths` name any or it lies there."""
         root, val_root = (*paths, None)[:2]
         assert root is not None
-        is_checked = self.version == versions.CURRENT and (val_root is not None or val_fraction < 1)
+        to_train = val_root is not None or val_fraction < 1
+        is_checked = to_train and self.version >= versions.READS_SPLIT_WORDS
         found = self._by_role(root, is_checked)
         train, held_out = found["train"], found["validation"] or found["test"]
         if val_root is not None:
@@ -101,8 +101,8 @@ class Layout:
         """The files at `root` under their roles. The unclear ones are also under "train"."""
         paths, top = files.walk(root, self.ignore), files.top_of(root)
         routes = [path.parts[len(top.parts) :] for path in paths]
-        is_current = self.version == versions.CURRENT
-        roles = _roles(top, routes) if is_current else versions.text_roles(self.version, routes)
+        by_words = self.version >= versions.READS_SPLIT_WORDS
+        roles = _roles(top, routes) if by_words else versions.text_roles(self.version, routes)
         found = collections.defaultdict(list)
         for path, role in zip(paths, roles, strict=True):
             found[role].append(path)
@@ -120,13 +120,9 @@ class Layout:
         return collections.defaultdict(list, train=paths)
 
     def _corpus(self, root: Path, paths: list[Path]) -> Corpus:
-        if self.version == 1:
+        if self.version < versions.KNOWS_FORMATS:
             return self._corpus_of_version_1(root, paths)
-        # Even a look into a zstd file needs an extra, so one that is not needed is not opened.
-        present = set(paths)
-        unpacked = {p for p in paths if p.suffix == ".zst" and p.with_suffix("") in present}
-        self.left_out += [LeftOut(path, _UNPACKED) for path in sorted(unpacked)]
-        found = [self._identify(p, in_folder=p != root) for p in paths if p not in unpacked]
+        found = [self._identify(path, in_folder=path != root) for path in paths]
         chosen = found if paths == [root] else self._choose(found)
         sources = []
         for file in chosen:
@@ -143,20 +139,18 @@ class Layout:
     def _corpus_of_version_1(self, root: Path, paths: list[Path]) -> Corpus:
         """It read JSON Lines, passed over binary files, and took all else for plain text."""
         sources = []
-        for path in paths:
-            head, packing = files.head(path)
-            encoding = formats.encoding_of(head, self.encoding or "utf-8")
-            if packing in ("", "gzip") and not formats.is_plainly_binary(path, head, encoding):
-                is_json = {*map(str.lower, path.suffixes)} & {*formats.JSON_LINES.suffixes}
+        for file in (self._identify(path, in_folder=True) for path in paths):
+            if file.packing in ("", "gzip") and not file.plainly_binary:
+                is_json = {*map(str.lower, file.path.suffixes)} & {*formats.JSON_LINES.suffixes}
                 read = corpus.read_json_lines if is_json else corpus.read_text
-                sources.append(Source(path, read, encoding, self.text_field))
+                sources.append(Source(file.path, read, file.encoding, self.text_field))
         return Corpus(root, sources, paths, [])
 
     def _identify(self, path: Path, *, in_folder: bool) -> _File:
         head, packing = files.head(path)
-        encoding = formats.encoding_of(head, self.encoding or "utf-8")
+        encoding = formats.marked_encoding(head) or self.encoding or "utf-8"
         format = formats.identify(path, head, encoding, in_folder=in_folder)
-        if format is formats.TEXT and self.version == versions.CURRENT:
+        if format is formats.TEXT and self.version >= versions.MISSES_NOTHING:
             format = formats.of_text(head.decode(encoding, errors="ignore"), self.text_field)
         plainly_binary = formats.is_plainly_binary(path, head, encoding)
         return _File(path, format, encoding, packing, plainly_binary)
@@ -179,7 +173,7 @@ def _reasons_to_leave_out(found: list[_File], version: int) -> dict[Path, str]:
         if _BOOKKEEPING.fullmatch(path.name):
             reasons[path] = "a log or bookkeeping"
         elif files.unpacked_path(path) != path and files.unpacked_path(path) in present:
-            reasons[path] = _UNPACKED
+            reasons[path] = "also there unpacked"
 
     # A table is not read twice where its conversion to text lies beside it.
     as_text = {_stem(f.path) for f in found if f.format.read and f.format is not formats.PARQUET}
@@ -201,7 +195,7 @@ def _reasons_to_leave_out(found: list[_File], version: int) -> dict[Path, str]:
     # An original is not missed where its conversion lies beside it: a.pdf and a.txt, a.zip and a/.
     converted = {_stem(file.path) for file in readable}
     converted |= {parent for file in readable for parent in file.path.parents}
-    needed = ("records", "prose") if version == versions.CURRENT else ("records",)
+    needed = ("records", "prose") if version >= versions.MISSES_NOTHING else ("records",)
     for file in unreadable:
         if file.format.holds in needed and _stem(file.path) not in converted:
             raise _refusal(file, " Or move it out of the folder.")

@@ -86,15 +86,13 @@ def load_text(
     """
     paths = locate(data, val_data, val_fraction)
     given = None if tokenizer == "char" else load_tokenizer(tokenizer)
-    is_current = version == versions.CURRENT
-
     ignored = files.resolved([*ignore, cache.cache_dir()])
     layout = Layout(encoding, text_field or "text", ignored, version)
     if token_files := _token_files(paths):
         splits, used = _read_token_files(token_files, given, find_documents)
     else:
         corpora = layout.corpora(paths, val_fraction)
-        if is_current and text_field is None:
+        if version >= versions.MISSES_NOTHING and text_field is None:
             _refuse_text_beside_chats(corpora[0])
         splits, used = _tokenize(corpora, given, layout, find_documents)
     if data is None:
@@ -107,7 +105,7 @@ def load_text(
         train, val = splits[0].without(end), splits[0].only(end)
     fingerprint = cache.digest([split.digest for split in splits], len(train), used.fingerprint)
     unused: list[Tokens] = []
-    if is_current:
+    if version >= versions.KEEPS_APART:
         plain = train.digest, val.digest
         if len(splits) == 1:
             train, val = holding_out.split_text(splits[0], val_fraction)
@@ -249,9 +247,11 @@ def _starts_in(ids: np.ndarray, tokenizer: Tokenizer) -> np.ndarray:
 def _tokenize(
     corpora: list[Corpus], given: Tokenizer | None, layout: Layout, find_documents: bool
 ) -> tuple[list[Tokens], Tokenizer]:
+    opens_once = layout.version >= versions.KNOWS_FORMATS
+
     def build(folder: Path) -> cache.Info:
         tokenizer = given or _fit_characters(corpora)
-        if layout.version == 1:
+        if not opens_once:
             tokenizer = copy.copy(tokenizer)
             tokenizer.always_opens = True
         dtype = np.min_scalar_type(tokenizer.vocab_size - 1)
@@ -276,12 +276,12 @@ def _tokenize(
     # Naming the methods keeps out ids from a version that read the same files in another way.
     signatures = [files.signature(corpus.watched) for corpus in corpora]
     methods = [method for corpus in corpora for method in corpus.methods]
-    methods += ["one opening"] * bool(given and given.opening and layout.version > 1)
+    methods += ["one opening"] * bool(given and given.opening and opens_once)
     state = cache.digest(signatures, *methods)
     # The oldest entries have no counts and starts. An entry under the second key has them.
     if not find_documents:
         folder, info = cache.cached("text", key, state, build, checksums)
-    if find_documents or ("starts" not in info and layout.version == versions.CURRENT):
+    if find_documents or ("starts" not in info and layout.version >= versions.KEEPS_APART):
         folder, info = cache.cached("text", [*key, "starts"], state, build, checksums)
 
     tokenizer, splits = given or load_tokenizer(info["tokenizer"]), []

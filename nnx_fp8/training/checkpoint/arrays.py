@@ -158,8 +158,8 @@ def _plainly_named(folder: Path, *, in_all_processes: bool = False) -> Iterator[
 def _readable(checkpoint: Path) -> Iterator[Path]:
     """The path from which Orbax can read a checkpoint's arrays.
 
-    Orbax ends a save by joining the indexes of all processes. Version 0.1.0 lost that last part
-    under a path with brackets. One process's own index is complete, so links put it in its place.
+    Orbax ends a save by joining the indexes of all processes. Some checkpoints of format 1 lack
+    that, under a path with brackets. One process's own index is complete, so links stand in for it.
     """
     arrays = checkpoint.resolve() / ARRAYS
     parts = list(arrays.glob("model/ocdbt.process_*"))

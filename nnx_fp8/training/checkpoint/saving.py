@@ -15,6 +15,7 @@ from flax import nnx
 
 from nnx_fp8 import processes
 from nnx_fp8.conversion.lora import adapters_in
+from nnx_fp8.data.messages import some
 from nnx_fp8.errors import UserError
 from nnx_fp8.layers.weights import Frozen
 from nnx_fp8.numerics.hashing import flat_indices, scramble
@@ -44,7 +45,7 @@ class Restored:
 
     def __str__(self) -> str:
         changes = {"created": self.created, "dropped": self.dropped, "resized": self.resized}
-        parts = [f"{what} {_some(names)}" for what, names in changes.items() if names]
+        parts = [f"{what} {some(names, 3)}" for what, names in changes.items() if names]
         return "; ".join([f"Restored step {self.step}", *parts]) + "."
 
 
@@ -292,7 +293,7 @@ def _check_fit(
         f"Missing from the {item}": [n for n in theirs if n not in ours and n not in droppable],
         "Different": different,
     }
-    if lines := [f"\n  {what}: {_some(names)}" for what, names in problems.items() if names]:
+    if lines := [f"\n  {what}: {some(names, 3)}" for what, names in problems.items() if names]:
         raise UserError(
             f"{folder} does not fit this {item}.{''.join(lines)}\n"
             f"Build the {item} as it was when it was saved."
@@ -317,8 +318,3 @@ def _fill(node: Any, entries: Mapping[str, Entry], loaded: Mapping[str, Any]) ->
     by_keys = {entry.keys: loaded.get(name) for name, entry in entries.items()}
     with jax.set_mesh(None):
         nnx.update(node, map_entries(lambda entry: entry.restored(by_keys[entry.keys]), node))
-
-
-def _some(names: Sequence[str], limit: int = 3) -> str:
-    rest = f" and {len(names) - limit} more" if len(names) > limit else ""
-    return ", ".join(names[:limit]) + rest

@@ -1,0 +1,111 @@
+"""The options of each kind of data. The scripts make flags of them, so nothing here is heavy."""
+
+import dataclasses
+import glob
+import os
+import re
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from nnx_fp8.errors import UserError
+
+Augment = Literal["none", "shift", "flip", "shift-flip"]
+
+
+@dataclasses.dataclass(frozen=True)
+class DataOptions:
+    """What the options of every Task have."""
+
+    data: str | None = None
+    val_data: str | None = None
+    val_fraction: float = 0.1
+
+    def with_absolute_paths(self) -> Self:
+        """The same options, for use from any working directory."""
+        data, val_data = (path and _absolute(path) for path in (self.data, self.val_data))
+        return dataclasses.replace(self, data=data, val_data=val_data)
+
+
+def _absolute(path: str) -> str:
+    """A name such as `tinyshakespeare` stays as it is."""
+    path = os.fspath(path)
+    is_relative_glob = glob.escape(path) != path and not path.startswith("~")
+    return str(Path(path).absolute()) if Path(path).exists() or is_relative_glob else path
+
+
+@dataclasses.dataclass(frozen=True)
+class TextOptions(DataOptions):
+    """The text, which also decides --vocab-size."""
+
+    data: str | None = None
+    """A text, JSON Lines, Parquet or CSV file, compressed or not; a folder or a quoted glob of
+    them; a .bin of token ids; or `tinyshakespeare`. Rows of JSON Lines or Parquet may be chats:
+    `messages`, or `prompt` and `completion`. None: Python's language reference."""
+    val_data: str | None = None
+    """Held-out text. None: the validation or test split in the folder --data, or else a part of
+    each file."""
+    val_fraction: float = 0.1
+    """How much of --data to hold out where there is no other held-out text."""
+    tokenizer: str = "char"
+    """`char`, `byte`, or a Hugging Face name or folder. --init-from brings its own."""
+    encoding: str | None = None
+    """The encoding of text files that have no byte order mark. None: UTF-8."""
+    text_field: str | None = None
+    """The field of JSON Lines, or the column of a table, that holds the text. None: `text`."""
+    eval_batches: int | None = None
+    """Evaluate on only the first so many batches. None: on all held-out text."""
+    sample_tokens: int = 300
+    """Length of the sample that ends the run. 0: none."""
+    mix: tuple[str, ...] = ()
+    """In place of --data, several corpora, each as PATH=WEIGHT: --mix web/=0.8 code/=0.2"""
+    mask_documents: bool = False
+    """Let no token see an earlier document, and start positions again with each."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "mix", tuple(self.mix))  # JSON gives a list.
+        if self.mix and (self.data or self.val_data):
+            raise UserError(
+                "`mix` names all the corpora, and holds out some of each. Drop `data` and "
+                "`val_data`."
+            )
+        self.corpora()
+
+    def corpora(self) -> list[tuple[str | None, float]]:
+        """The path and the weight of each."""
+        corpora: list[tuple[str | None, float]] = []
+        for entry in self.mix:
+            path, _, weight = entry.rpartition("=")
+            is_number = re.fullmatch(r"(\d+\.?\d*|\.\d+)(e-?\d+)?", weight)
+            if not (path and is_number and float(weight)) or re.search(r"=[\d.]+,", path):
+                raise UserError(
+                    f"Cannot read {entry!r} in `mix`. Give each corpus as PATH=WEIGHT, with a "
+                    "positive weight, and spaces between them: web/=0.8 code/=0.2"
+                )
+            corpora.append((path, float(weight)))
+        return corpora or [(self.data, 1.0)]
+
+    def for_reading(self, **instead: Any) -> dict[str, Any]:
+        """The keywords of `load_text` and `load_chats`, under those of `instead` that are set."""
+        names = "val_data", "val_fraction", "tokenizer", "encoding", "text_field"
+        own = {name: getattr(self, name) for name in names}
+        return own | {name: value for name, value in instead.items() if value is not None}
+
+    def with_absolute_paths(self) -> Self:
+        parts = (entry.rpartition("=") for entry in self.mix)
+        mix = tuple(f"{_absolute(path)}={weight}" for path, _, weight in parts)
+        return dataclasses.replace(super().with_absolute_paths(), mix=mix)
+
+
+@dataclasses.dataclass(frozen=True)
+class ImageOptions(DataOptions):
+    """The images, which also decide --classes and --channels. They are resized to --image-size."""
+
+    data: str | None = None
+    """A folder with a folder of images per class, IDX files, an .npz file, or `fashion-mnist`.
+    None: scikit-learn's handwritten digits."""
+    val_data: str | None = None
+    """Held-out images. None: the test split of --data, or else a part of each class."""
+    val_fraction: float = 0.1
+    """How much of each class to hold out where there is no other held-out data."""
+    augment: Augment = "none"
+    """Move each training image by up to an eighth of its size, mirror half of them, or both."""

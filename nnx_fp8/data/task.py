@@ -1,0 +1,54 @@
+"""A Task is all that training and evaluation need to know about one kind of data."""
+
+import abc
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from nnx_fp8.data.options import DataOptions
+
+if TYPE_CHECKING:  # The benchmark's synthetic tasks do without Grain.
+    import grain
+
+    from nnx_fp8.data.order import Shard
+
+
+class Task(abc.ABC):
+    """One kind of data, opened. A subclass reads it in its constructor and sets these fields."""
+
+    options: DataOptions
+    summary: Sequence[str]
+    """Lines for the user that say what was read and held out."""
+    fingerprint: str
+    """Changes with the data and with its split, wherever the files lie."""
+    settings: Mapping[str, Any]
+    """What else may not change when a run is resumed."""
+    metadata: Mapping[str, Any]
+    """What a checkpoint stores so that its model can be used, and its held-out data found again."""
+    unit: ClassVar[str]
+    """What the progress display counts."""
+    units_per_example: int = 1
+    microbatch_weight: Callable[[Any], Any] | None = None
+    """As for `train`. Data whose training batches have a mask needs one."""
+    class_names: Sequence[str] | None = None
+    """The meaning of the labels, if the data has any."""
+
+    @abc.abstractmethod
+    def batches(
+        self, batch_size: int, *, seed: int, shard: "Shard" = (0, 1)
+    ) -> "grain.MapDataset | grain.IterDataset":
+        """Endless training batches, with this process's rows of each."""
+
+    def on_device(self, batch: Mapping[str, Any]) -> Mapping[str, Any]:
+        """What the model's loss takes, from a training batch. This runs inside the step."""
+        return batch
+
+    @abc.abstractmethod
+    def held_out(self, batch_size: int, *, shard: "Shard" = (0, 1)) -> "grain.MapDataset":
+        """The batches to evaluate on."""
+
+    def _origin(self, version: int, *more: str) -> dict[str, Any]:
+        """The options that find and split the data, and those named in `more`."""
+        options = self.options.with_absolute_paths()
+        names = [field.name for field in dataclasses.fields(DataOptions)]
+        return {name: getattr(options, name) for name in (*names, *more)} | {"version": version}
