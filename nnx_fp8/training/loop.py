@@ -279,8 +279,8 @@ class _Loop:
                 "data, or lower the learning rate."
             )
         if needs_model:
-            self.stepper.take_back()
             run.save_if_due(record)
+            self.stepper.take_back()
             self.clock = time.perf_counter()
         return queued
 

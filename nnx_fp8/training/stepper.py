@@ -3,11 +3,12 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
 from nnx_fp8.errors import UserError
-from nnx_fp8.sharding import place
+from nnx_fp8.sharding import copy_to
 from nnx_fp8.training.programs import Programs
 from nnx_fp8.training.step import Metrics
 
@@ -23,20 +24,10 @@ class Stepper:
         """The arrays must be fresh from `place`, so that nothing else holds them."""
         self._nodes, self._programs = (model, optimizer), programs
         self._arrays, self._treedef = jax.tree.flatten(nnx.state(self._nodes, graph=True))
+        self._layouts = [array.sharding for array in self._arrays]
+        self._copy = {to: jax.jit(jnp.copy, out_shardings=to) for to in {*self._layouts}}
         self._released = True
         self._in_turn = self._no_miss()
-
-    def take_back(self) -> None:
-        """Goes on from copies of what the model and the optimizer hold now.
-
-        The user's code may have kept or replaced any array, and two Variables may hold the same.
-        """
-        count = len(self._arrays)
-        self._arrays = []  # So that each array is freed as soon as its copy is made.
-        place(self._nodes, self._programs.mesh)
-        self._arrays, self._treedef = jax.tree.flatten(nnx.state(self._nodes, graph=True))
-        if count != len(self._arrays):
-            raise UserError("A callback may change the model's values, but not add or remove any.")
 
     @property
     def can_miss(self) -> bool:
@@ -72,3 +63,19 @@ class Stepper:
         if not self._released:
             nnx.update(self._nodes, jax.tree.unflatten(self._treedef, self._arrays))
             self._released = True
+
+    def take_back(self) -> None:
+        """Goes on from copies, since the user's code may have kept or replaced any array."""
+        state = nnx.state(self._nodes, graph=True)
+        current, treedef = jax.tree.flatten(state)
+        if len(current) != len(self._arrays):
+            raise UserError("A callback may change the model's values, but not add or remove any.")
+        own, self._arrays, self._treedef, self._released = self._arrays, current, treedef, False
+        # The model lets go of its arrays, so that each is freed as soon as it is copied.
+        for _, variable in nnx.to_flat_state(state):
+            if isinstance(variable, nnx.Variable):
+                variable.set_raw_value(None)
+        for i, layout in enumerate(self._layouts):
+            # `copy_to` takes whatever the user has put there, but is ten times as slow.
+            is_own = own.pop(0) is current[i]
+            current[i] = self._copy[layout](current[i]) if is_own else copy_to(current[i], layout)

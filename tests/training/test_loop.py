@@ -351,6 +351,17 @@ def test_a_callback_leaves_no_second_copy_of_the_model_in_memory():
     assert seen == [1] * 6
 
 
+def test_a_callback_changes_no_array_and_no_type():
+    def trained(**options):
+        model = Net()
+        model.gain = nnx.Variable(2.0)  # Weakly typed: it must not promote what it multiplies.
+        fit(model, **options)
+        assert model.gain[...].weak_type
+        return arrays_of(model)
+
+    assert_same_bits(trained(callback=lambda _: None), trained())
+
+
 def test_a_callback_may_add_no_array():
     model = Line()
     with pytest.raises(fp8.UserError, match="not add or remove any"):
