@@ -130,7 +130,10 @@ def test_the_documented_table_is_what_the_compiler_emits(gpu):
 
 
 @pytest.mark.compiled
-def test_odd_shapes_and_experts_stay_fp8():
+@pytest.mark.parametrize(
+    ("recipe", "gpu"), [("delayed", "h100"), ("mxfp8", "b200"), ("nvfp4", "b200")]
+)
+def test_odd_shapes_and_experts_stay_fp8(recipe, gpu):
     class Model(nnx.Module):
         def __init__(self, recipe):
             options = {"recipe": recipe, "dtype": jnp.bfloat16, "rngs": nnx.Rngs(0)}
@@ -141,9 +144,8 @@ def test_odd_shapes_and_experts_stay_fp8():
             return self.experts(self.odd(x), jnp.array([90, 107]))
 
     x = jax.ShapeDtypeStruct((197, 50), jnp.bfloat16)
-    for recipe, gpu in [("delayed", "h100"), ("mxfp8", "b200"), ("nvfp4", "b200")]:
-        report = fp8.verify(STEP, Model(recipe), x, target=gpu)
-        assert report.ok, report
+    report = fp8.verify(STEP, Model(recipe), x, target=gpu)
+    assert report.ok, report
 
 
 class Sharded(nnx.Module):

@@ -19,25 +19,27 @@ from nnx_fp8.scripts.benchmarking import measuring, studies, workloads
 
 pytestmark = [pytest.mark.compiled, pytest.mark.filterwarnings("ignore:.*only emulated")]
 SMALL = GPTConfig(layers=1, width=256, context=128, dtype="bfloat16")
+FAST_BACKWARD = fp8.CurrentScaling(fast_forward=False, fast_input_grad=True, fast_kernel_grad=True)
 
 
+# test_accumulation.py has every pair of a path and a choice of accumulation, on one layer.
 @pytest.mark.parametrize(
-    ("recipe", "full_accumulations"),
+    ("recipe", "full_accumulations", "path"),
     [
-        ("delayed", 8),
-        (fp8.CurrentScaling(fast_forward=False, fast_input_grad=True, fast_kernel_grad=True), 4),
+        ("delayed", 8, "cublas"),
+        (FAST_BACKWARD, 4, "triton"),
+        pytest.param("delayed", 8, "triton", marks=pytest.mark.release),
+        pytest.param(FAST_BACKWARD, 4, "cublas", marks=pytest.mark.release),
     ],
 )
-def test_every_linear_matmul_of_the_gpt_step_is_fp8(recipe, full_accumulations):
+def test_every_linear_matmul_of_the_gpt_step_is_fp8(recipe, full_accumulations, path):
     recipe = fp8.recipes.resolve(recipe)
-    for path in offline.PATHS:
-        program = compiled_step(SMALL, recipe, path=path)
-        ours = [matmul for matmul in program.matmuls if matmul.fp8]
-        assert len(ours) == 4 * 3
-        assert sum(matmul.full_accumulation for matmul in ours) == full_accumulations
-        for matmul in ours:
-            fast = recipe.fast_input_grad if "transpose(" in matmul.scope else recipe.fast_forward
-            assert matmul.full_accumulation != fast
+    ours = [matmul for matmul in compiled_step(SMALL, recipe, path=path).matmuls if matmul.fp8]
+    assert len(ours) == 4 * 3
+    assert sum(matmul.full_accumulation for matmul in ours) == full_accumulations
+    for matmul in ours:
+        fast = recipe.fast_input_grad if "transpose(" in matmul.scope else recipe.fast_forward
+        assert matmul.full_accumulation != fast
 
 
 def test_dequantizing_first_would_fail_that_check(monkeypatch):

@@ -145,7 +145,10 @@ CASES = [
         # The cube has every axis, so only the default recipe tries each alone as well.
         for mesh in ((CUBE, "data=8", "fsdp=8", "tensor=8") if recipe == "delayed" else (CUBE,))
     ),
-    *(("gpt", "delayed", mesh) for mesh in ("data=2,fsdp=4", "data=4,tensor=2", "fsdp=2,tensor=4")),
+    *(
+        pytest.param("gpt", "delayed", mesh, marks=pytest.mark.release)  # The cube has each pair.
+        for mesh in ("data=2,fsdp=4", "data=4,tensor=2", "fsdp=2,tensor=4")
+    ),
     ("moe", "delayed", CUBE),
     ("vit", "delayed", CUBE),
 ]

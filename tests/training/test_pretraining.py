@@ -4,6 +4,7 @@ import json
 import math
 import re
 import shlex
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -15,22 +16,33 @@ from toy_training import records
 
 from nnx_fp8.models import open_source
 from nnx_fp8.scripts import export, train_gpt
+from nnx_fp8.scripts.flags import Flags
 from nnx_fp8.training.usage import Usage
 
 PAGE = (Path(__file__).parents[2] / "docs/pretraining.md").read_text("utf-8")
 SHRUNK = "--layers 2 --width 32 --heads 4 --kv-heads 2 --hidden 64 --context 16 --tokenizer byte"
 SHRUNK += " --steps 30 --warmup-steps 2 --learning-rate 0.01 --eval-batches 4 --sample-tokens 0"
 SHRUNK += " --batch-size 16 --microbatches 2 --vocab-size 256"
+DRY, *TRAINING, EXPORT = (shlex.split(x)[2:] for x in re.findall("^nnx-fp8 .*", PAGE, re.M))
+
+
+@pytest.fixture
+def job_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("job.yaml").write_text(re.search("```yaml\n(.*?)```", PAGE, re.S)[1])
 
 
 @pytest.mark.compiled
-def test_the_manuals_job_on_8_devices(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    Path("job.yaml").write_text(re.search("```yaml\n(.*?)```", PAGE, re.S)[1])
-    dry, *training, exporting = (shlex.split(x)[2:] for x in re.findall("^nnx-fp8 .*", PAGE, re.M))
-    train_gpt.main([*dry, *SHRUNK.split(), "--one-pass=never"])
+def test_the_manuals_dry_run(job_file, capsys, monkeypatch):
+    # test_dry_run.py covers the comparison with BF16, which would be a second compile.
+    monkeypatch.setattr(Flags, "in_bf16", lambda _: sys.exit())
+    with pytest.raises(SystemExit):
+        train_gpt.main([*DRY, *SHRUNK.split(), "--one-pass=never"])
     assert "It fits the H100's 85.5 GB" in capsys.readouterr().out and not Path("runs").exists()
 
+
+@pytest.mark.slow
+def test_the_manuals_job_on_8_devices(job_file, capsys):
     for folder in ("web", "code"):
         Path(folder).mkdir()
     for shard in range(2):
@@ -38,14 +50,14 @@ def test_the_manuals_job_on_8_devices(tmp_path, monkeypatch, capsys):
         pyarrow.parquet.write_table(table, f"web/{shard}.parquet")
     lines = "".join(json.dumps({"text": f"x = {i} + y"}) + "\n" for i in range(200))
     Path("code/a.jsonl.zst").write_bytes(zstandard.compress(lines.encode()))
-    for command in training:
+    for command in TRAINING:
         train_gpt.main([*command, *SHRUNK.split()])
     said, log = capsys.readouterr().out, records("runs/1b")
     assert "on 8 devices" in said and "80.00% of the rows" in said and "Attention: plain" in said
     assert [line["tokens"] for line in log] == [2560, 5120, 7680]
     assert log[-1]["val_loss"] < 0.6 * math.log(256) and log[1]["learning_rate"] > 0.0099
     assert list(Path("runs/1b/profile").rglob("*.xplane.pb"))
-    export.main(exporting)
+    export.main(EXPORT)
     assert len(open_source("my-1b").stored_casts()) == 2 * 4
 
 

@@ -11,12 +11,21 @@ from pathlib import Path
 import kill_at_random
 import numpy as np
 import pytest
-from toy_training import SMALL_GPT, assert_same_bits, records, saved_arrays, train_gpt_command
+from toy_training import (
+    SMALL_GPT,
+    Net,
+    assert_same_bits,
+    fit,
+    records,
+    saved_arrays,
+    train_gpt_command,
+)
 
 from nnx_fp8.scripts import train_gpt
 
 pytestmark = pytest.mark.slow
 
+TESTS = Path(__file__).parents[1]
 TIMEOUT = 600
 
 
@@ -71,21 +80,12 @@ def wait_for(process, start):
 
 
 def test_a_new_process_resumes_a_model_of_ones_own_bit_for_bit(tmp_path):
-    for name, stop_at in [("whole", None), ("parts", 10), ("parts", None)]:
-        call = f"fit(Net(), {str(tmp_path / name)!r}, steps=20, stop_at={stop_at})"
-        command = [sys.executable, "-c", f"from toy_training import Net, fit; {call}"]
-        subprocess.run(command, cwd=Path(__file__).parents[1], check=True, timeout=TIMEOUT)
+    fit(Net(), tmp_path / "whole", steps=20)
+    fit(Net(), tmp_path / "parts", steps=20, stop_at=10)
+    program = "from toy_training import Net, fit\n"
+    program += f"fit(Net(), {str(tmp_path / 'parts')!r}, steps=20)"
+    subprocess.run([sys.executable, "-c", program], cwd=TESTS, check=True, timeout=TIMEOUT)
     assert len(records(tmp_path / "whole")) == 20
-    assert records(tmp_path / "parts") == records(tmp_path / "whole")
-    assert_same_bits(saved_arrays(tmp_path / "parts"), saved_arrays(tmp_path / "whole"))
-
-
-def test_a_new_process_resumes_bit_for_bit(tmp_path):
-    flags = ["--steps=20", "--dropout=0.1", "--log-every=1", "--out"]
-    for more in (["whole"], ["parts", "--stop-at=10"], ["parts"]):
-        with launched(*flags, tmp_path / more[0], *more[1:]) as process:
-            output = output_of(process)
-    assert "from step 10" in output
     assert records(tmp_path / "parts") == records(tmp_path / "whole")
     assert_same_bits(saved_arrays(tmp_path / "parts"), saved_arrays(tmp_path / "whole"))
 
@@ -150,4 +150,5 @@ def test_sigterm_before_the_first_step_ends_several_processes(tmp_path):
 
 
 def test_a_run_survives_being_killed(tmp_path):
+    """It also holds the script, resumed by new processes, to an unbroken run's bits."""
     assert "in mid-save" in kill_at_random.check(tmp_path, kills=3, seed=0)
