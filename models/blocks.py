@@ -12,12 +12,11 @@ from nnx_fp8.models.attention import KVCache, Positions, attend, rotate
 from nnx_fp8.models.config import TransformerConfig
 from nnx_fp8.models.experts import MixtureOfExperts
 from nnx_fp8.models.layers import (
-    annotate_linear,
     dropout,
-    narrow_kernel_grads,
     norm_layer,
     normal,
     residual_init,
+    set_up_linear,
     split_key,
 )
 from nnx_fp8.recipes import Recipe
@@ -54,9 +53,8 @@ class Attention(nnx.Module):
             self.k_norm = norm_layer(config, rngs, config.head_size)
         queries = config.heads // config.num_kv_heads * config.head_size
         mark_fused(self.qkv.kernel, queries, config.head_size, config.head_size)
-        annotate_linear(self.qkv, "embed", "heads")
-        annotate_linear(self.out, "heads", "embed")
-        narrow_kernel_grads(self.qkv, self.out)
+        set_up_linear(self.qkv, "embed", "heads")
+        set_up_linear(self.out, "heads", "embed")
 
     def __call__(
         self, x: jax.Array, positions: Positions, cache: KVCache | None, key: jax.Array | None
@@ -98,9 +96,8 @@ def _dense_mlp(
         down_kernel_init=residual_init(config),
         rngs=rngs,
     )
-    annotate_linear(mlp.up, "embed", "mlp")
-    annotate_linear(mlp.down, "mlp", "embed")
-    narrow_kernel_grads(mlp.up, mlp.down)
+    set_up_linear(mlp.up, "embed", "mlp")
+    set_up_linear(mlp.down, "mlp", "embed")
     return mlp
 
 

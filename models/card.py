@@ -8,9 +8,10 @@ from typing import Any
 
 from flax import nnx
 
-from nnx_fp8.conversion import compression, convert, fp8_part, lora, matmul_layers
+from nnx_fp8.conversion import compression, lora
+from nnx_fp8.conversion.converting import convert_each
 from nnx_fp8.conversion.kernels import chosen_kernels
-from nnx_fp8.layers.own_params import ParamSite
+from nnx_fp8.layers.kinds import OwnParam, matmul_layers
 from nnx_fp8.layers.site import path_name
 from nnx_fp8.layers.weights import Compressed
 from nnx_fp8.models.config import GPTConfig, TransformerConfig, ViTConfig
@@ -38,13 +39,14 @@ class Card:
 
     @classmethod
     def of(cls, model: Any) -> "Card":
-        parts = {path: fp8_part(layer) for path, layer in matmul_layers(model).items()}
         # A site that `convert(trace=...)` added is not in the model that the config builds.
-        built = {path: p for path, p in parts.items() if p and not isinstance(p, ParamSite)}
-        recipes = {path: part.recipe for path, part in built.items()}
+        built = {
+            p: x for p, x in matmul_layers(model).items() if x.site and type(x) is not OwnParam
+        }
+        recipes = {path: layer.recipe for path, layer in built.items()}
         first = next((recipe for recipe in recipes.values() if recipe is not None), None)
         others = {path: recipe for path, recipe in recipes.items() if recipe != first}
-        kernels = {path: getattr(part, "kernel", None) for path, part in built.items()}
+        kernels = {path: layer.kernel for path, layer in built.items()}
         compressed = {path: k.cast for path, k in kernels.items() if isinstance(k, Compressed)}
         adapters = {path: (a.rank, a.alpha) for path, a in lora.adapters_in(model).items()}
         params = nnx.to_flat_state(nnx.state(model, nnx.All(nnx.Param, nnx.Not(nnx.LoRAParam))))
@@ -90,14 +92,13 @@ class Card:
     def apply(self, model: Any, rngs: nnx.Rngs) -> None:
         """Gives all that it describes to a model that was built with `config` and `recipe`."""
         wanted = dict.fromkeys(Card.of(model).other_recipes, self.recipe) | {**self.other_recipes}
-        for recipe in dict.fromkeys(wanted.values()):
-            convert(model, recipe, include=[path for path, own in wanted.items() if own == recipe])
+        convert_each(model, wanted)
         changed = self.compressed or self.widened
-        for path, kernel in chosen_kernels(model, None, None).items() if changed else ():
+        for path, layer in chosen_kernels(model, None, None).items() if changed else ():
             if path in self.compressed:
-                compression.store(kernel, self.compressed[path])
+                compression.store(layer, self.compressed[path])
             elif path in self.widened:
-                kernel.variable.set_raw_value(kernel.variable[...].astype("float32"))
+                layer.kernel.set_raw_value(layer.kernel[...].astype("float32"))
         for rank, alpha in dict.fromkeys(self.adapters.values()):
             paths = [path for path, own in self.adapters.items() if own == (rank, alpha)]
             spared = [glob.escape(path) for path in self.trainable]

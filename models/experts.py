@@ -10,14 +10,7 @@ import nnx_fp8 as fp8
 from nnx_fp8.layers.linear import mark_fused
 from nnx_fp8.layers.norm_mlp import activate
 from nnx_fp8.models.config import TransformerConfig
-from nnx_fp8.models.layers import (
-    Projection,
-    annotate_linear,
-    narrow_kernel_grads,
-    norm_layer,
-    normal,
-    residual_init,
-)
+from nnx_fp8.models.layers import Projection, norm_layer, normal, residual_init, set_up_linear
 from nnx_fp8.recipes import Recipe
 
 
@@ -47,9 +40,8 @@ class MixtureOfExperts(nnx.Module):
         )
         if config.gated:
             mark_fused(self.up.kernel, hidden, hidden)
-        annotate_linear(self.up, "expert", "embed", "mlp")
-        annotate_linear(self.down, "expert", "mlp", "embed")
-        narrow_kernel_grads(self.up, self.down)
+        set_up_linear(self.up, "expert", "embed", "mlp")
+        set_up_linear(self.down, "expert", "mlp", "embed")
 
     def __call__(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Returns the mixture, shaped like `x`, and the imbalance, which is 1 for an even load."""

@@ -9,7 +9,6 @@ from flax import nnx
 from flax.typing import Initializer
 
 from nnx_fp8.layers.norm_mlp import make_norm
-from nnx_fp8.layers.site import Site
 from nnx_fp8.models.config import TransformerConfig
 from nnx_fp8.sharding import annotate
 
@@ -57,17 +56,15 @@ def cast_params(model: nnx.Module, dtype: str) -> None:
         param.set_value(param[...].astype(dtype))
 
 
-def annotate_linear(layer: Any, *names: str | None) -> None:
-    """Names the axes of a layer's kernel. The bias has the same ones, but for the input's."""
+def set_up_linear(layer: Any, *names: str | None) -> None:
+    """Names the axes of a layer's kernel, and gives its gradient the precision it has without FP8.
+
+    The bias has the same axes, but for the input's.
+    """
     annotate(layer.kernel, *names)
     if layer.bias is not None:
         annotate(layer.bias, *names[:-2], names[-1])
-
-
-def narrow_kernel_grads(*layers: Site) -> None:
-    """Gives these layers' kernel gradients the precision that they have without FP8."""
-    for layer in layers:
-        layer.narrow_kernel_grad = True
+    layer.kernel_grad = "narrow"
 
 
 def dropout(x: jax.Array, rate: float, key: jax.Array | None) -> jax.Array:

@@ -12,12 +12,13 @@ import jax
 from flax import nnx
 from jax.sharding import Mesh
 
-from nnx_fp8.conversion import convert, matmul_layers
+from nnx_fp8.conversion import convert
 from nnx_fp8.data import versions
 from nnx_fp8.data.task import Task
 from nnx_fp8.diagnostics.compiled import offline
 from nnx_fp8.diagnostics.compiled.gpus import GPUS_IN_A_MACHINE
 from nnx_fp8.errors import UserError
+from nnx_fp8.layers.kinds import matmul_layers
 from nnx_fp8.layers.weights import Compressed, Frozen
 from nnx_fp8.models.card import Card
 from nnx_fp8.models.config import TransformerConfig

@@ -14,11 +14,11 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from nnx_fp8 import data, processes, training
-from nnx_fp8.conversion import compression, matmul_layers
+from nnx_fp8.conversion import compression
 from nnx_fp8.data import Tokenizer, load_tokenizer
 from nnx_fp8.errors import UserError
+from nnx_fp8.layers.kinds import matmul_layers
 from nnx_fp8.layers.serving import reset
-from nnx_fp8.layers.site import Site
 from nnx_fp8.layers.weights import WEIGHTS
 from nnx_fp8.models import weights
 from nnx_fp8.models.card import CONFIGS, Card
@@ -343,7 +343,7 @@ def storage_casts(card: Card, source: Source | None) -> dict[str, Cast]:
     What an FP8 source has left out of FP8 is not compressed.
     """
     model = nnx.eval_shape(lambda: weights.build(card))
-    sites = {path: layer for path, layer in matmul_layers(model).items() if isinstance(layer, Site)}
+    sites = {path: layer.site for path, layer in matmul_layers(model).items() if layer.site}
     stored = source.stored_casts() if source else {}
     casts = {}
     for path, site in sites.items():

@@ -11,7 +11,7 @@ from flax import nnx
 
 from nnx_fp8.autodiff.microbatching import Result, accumulate
 from nnx_fp8.errors import UserError
-from nnx_fp8.scaling import seeds
+from nnx_fp8.scaling import seeds, shared_inputs
 from nnx_fp8.scaling.max_dtype import MaxDtype, Rule
 from nnx_fp8.scaling.meta import Fp8Meta, metas_in, push, tracked
 
@@ -89,6 +89,7 @@ def value_and_grad_by_rule(
             graph=True,
             graph_updates=True,
         )
+        shared_inputs.forget()
         seeds.advance((args, kwargs))
         histories = [meta.amax_history for meta in metas_in((args, kwargs))]
         (loss, aux), (observed, *grads) = differentiate(histories, kwargs, *args)

@@ -1,14 +1,13 @@
 """`compress`: kernels that are stored in FP8."""
 
-import glob
-
 import jax
 from flax import nnx
 
-from nnx_fp8.conversion import convert
+from nnx_fp8.conversion.converting import convert_each
 from nnx_fp8.conversion.filters import Filter
-from nnx_fp8.conversion.kernels import Kernel, chosen_kernels
+from nnx_fp8.conversion.kernels import chosen_kernels
 from nnx_fp8.errors import UserError
+from nnx_fp8.layers.kinds import LayerKind
 from nnx_fp8.layers.weights import Compressed, retype
 from nnx_fp8.numerics import hardware
 from nnx_fp8.numerics.stored import StoredKernel
@@ -41,15 +40,15 @@ def compress(
     if resolved is None or resolved.cast("kernel").format == "e2m1":
         raise UserError(f"compress needs an 8-bit recipe, such as 'rowwise', not {recipe!r}.")
     cast, kernels = storage_cast(resolved), chosen_kernels(model, include, exclude)
-    for path, kernel in kernels.items():
-        if isinstance(kernel.variable, Compressed) and kernel.variable.cast != cast:
+    for path, layer in kernels.items():
+        if isinstance(layer.kernel, Compressed) and layer.kernel.cast != cast:
             raise UserError(
                 f"{path} is already compressed with other scales, and rounding it again would lose "
                 "more. Leave it out with exclude=, or compress the original weights."
             )
-    convert(model, resolved, include=[glob.escape(path) for path in kernels])
-    for kernel in kernels.values():
-        store(kernel, cast)
+    convert_each(model, dict.fromkeys(kernels, resolved))
+    for layer in kernels.values():
+        store(layer, cast)
     return list(kernels)
 
 
@@ -57,12 +56,12 @@ def storage_cast(recipe: Recipe) -> Cast:
     return hardware.current().adapt(recipe.cast("kernel"))._replace(history_len=0, margin=0)
 
 
-def store(kernel: Kernel, cast: Cast) -> None:
-    """Compresses one kernel, and leaves its layer's recipe alone."""
-    variable = kernel.variable
-    if not isinstance(variable, Compressed):
-        variable.set_raw_value(quantize_kernel(variable[...], cast, kernel.axes))
-        retype(variable, Compressed)
+def store(layer: LayerKind, cast: Cast) -> None:
+    """Compresses one layer's kernel, and leaves its recipe alone."""
+    if not isinstance(layer.kernel, Compressed):
+        layer.kernel.set_raw_value(quantize_kernel(layer.kernel[...], cast, layer.axes))
+        retype(layer.kernel, Compressed)
+        layer.hook()
 
 
 quantize_kernel = jax.jit(StoredKernel.of, static_argnums=(1, 2))

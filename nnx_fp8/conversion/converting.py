@@ -1,17 +1,17 @@
 """`convert`."""
 
-from collections.abc import Callable
+import glob
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from flax import nnx
 
-from nnx_fp8.conversion import coverage, filters, layers
+from nnx_fp8.conversion import coverage, filters
 from nnx_fp8.conversion.filters import Filter
 from nnx_fp8.conversion.report import ConversionReport
-from nnx_fp8.conversion.survey import Survey, Use, survey
+from nnx_fp8.conversion.survey import reaches_its_site, survey
 from nnx_fp8.errors import UserError
-from nnx_fp8.layers import hooks, own_params
-from nnx_fp8.layers.own_params import ParamSite
+from nnx_fp8.layers.kinds import LayerKind, OwnParam, matmul_layers
 from nnx_fp8.layers.site import QWIX_MARK, QWIX_REFUSAL, sites_in
 from nnx_fp8.layers.weights import WEIGHTS
 from nnx_fp8.recipes import Recipe, RecipeLike, resolve
@@ -54,51 +54,38 @@ def convert(
     if trace is not None and (isinstance(trace, nnx.Module) or not callable(trace)):
         raise UserError("trace must be a function of the model: trace=lambda model: model(x).")
     found = None if trace is None else survey(model, trace)
-    uses = found.uses if found else {}
-    candidates = layers.matmul_layers(model) | {path: _site_for(use) for path, use in uses.items()}
+    candidates = matmul_layers(model) | (found.new_layers if found else {})
     if not candidates and found is None and resolved is not None:
         raise UserError(
             "This model has no nnx.Linear, nnx.LinearGeneral, nnx.Einsum or FP8 layer to convert. "
             "If it multiplies by its own Params, pass trace=lambda model: model(x)."
         )
-    aliases = filters.aliases_in(model)
-    chosen = (
-        candidates if include is None else filters.matching("include", include, candidates, aliases)
-    )
-    excluded = () if exclude is None else filters.matching("exclude", exclude, candidates, aliases)
+    left_out = filters.left_out(model, candidates, include, exclude)
 
-    kernels = layers.kernels_in(model)
-    kernels |= {id(candidates[path]): _param_of(use) for path, use in uses.items()}
     evaluating = {site.deterministic for _, site in sites_in(model)} == {True}
     converted, skipped, unchecked, bypassed = {}, {}, [], set()
     for path, layer in candidates.items():
-        if path not in chosen or path in excluded:
-            skipped[path] = "excluded" if path in excluded else "not included"
-        elif obstacle := layers.obstacle(layer, min_size) or _oddly_stacked(uses.get(path)):
-            skipped[path] = obstacle
-        elif (reaches := _reaches_its_site(path, layer, found)) is False:
-            skipped[path] = f"{type(layer).__name__}.__call__ does its own matmul: pass trace="
+        if reason := left_out.get(path) or layer.obstacle(min_size):
+            skipped[path] = reason
+        elif (reaches := (found and path in found.flops) or reaches_its_site(layer)) is False:
+            name = type(layer.module).__name__
+            skipped[path] = f"{name}.__call__ does its own matmul: pass trace="
             bypassed.add(path)
         else:
-            _set_recipe(model, path, layer, resolved, uses.get(path))
-            if evaluating and (site := layers.fp8_part(layer)):  # A new one joins the others' mode.
-                site.deterministic = True
+            if resolved or layer.site:
+                layer.set_recipe(resolved)
+                layer.unhook_if_idle()
+            if evaluating and layer.site:  # A new one joins the others' mode.
+                layer.site.deterministic = True
             converted[path] = layer
             unchecked += [path] if reaches is None and resolved else []
 
-    def params_of(path: str) -> list[nnx.Variable]:
-        layer = candidates[path]
-        own: list[nnx.Variable] = [
-            value for value in vars(layer).values() if isinstance(value, WEIGHTS)
-        ]
-        return [kernels[id(layer)]] if id(layer) in kernels else own
-
-    listed = [param for path in candidates for param in params_of(path)]
+    listed = [weight for layer in candidates.values() for weight in _weights_of(layer)]
     # A layer such as `nnx.Embed` has no site, but a matmul on its Param may have one now.
-    by_hand = {id(kernels[id(site)]) for site in converted.values() if isinstance(site, ParamSite)}
+    by_hand = {id(layer.kernel) for layer in converted.values() if isinstance(layer, OwnParam)}
     for path in list(skipped):
-        has_no_site = path in bypassed or layers.cannot_have_site(candidates[path])
-        if has_no_site and any(id(param) in by_hand for param in params_of(path)):
+        has_no_site = path in bypassed or candidates[path].why_no_site()
+        if has_no_site and by_hand & set(map(id, _weights_of(candidates[path]))):
             del skipped[path]
     return ConversionReport(
         resolved,
@@ -111,48 +98,14 @@ def convert(
     )
 
 
-def _param_of(use: Use) -> nnx.Param:
-    return own_params.param_at(use.module, use.keys)
+def convert_each(model: nnx.Module, recipes: Mapping[str, Recipe | None]) -> None:
+    """Gives the layer at each of these paths its recipe."""
+    for recipe in dict.fromkeys(recipes.values()):
+        paths = [glob.escape(path) for path, own in recipes.items() if own == recipe]
+        convert(model, recipe, include=paths)
 
 
-def _site_for(use: Use) -> ParamSite:
-    """A site that is not yet part of the model."""
-    site = ParamSite(use.keys, _param_of(use).shape[: -len(use.shape)], use.groups, use.sides)
-    site.axes = use.axes
-    return site
-
-
-def _oddly_stacked(use: Use | None) -> str | None:
-    if use is None or _param_of(use).ndim == len(use.shape):
-        return None
-    fits = _param_of(use).shape[-len(use.shape) :] == use.shape
-    return None if fits else "is stacked on an axis other than the first"
-
-
-def _reaches_its_site(path: str, layer: Any, found: Survey | None) -> bool | None:
-    traced = found is not None and path in found.flops
-    return traced or layers.fp8_part(layer) is not None or layers.calls_hook(layer)
-
-
-def _set_recipe(
-    model: nnx.Module, path: str, layer: Any, recipe: Recipe | None, use: Use | None
-) -> None:
-    site = layers.fp8_part(layer)
-    if site is not None or recipe is not None:
-        (site or hooks.install(layer)).set_recipe(recipe, layers.stack_shape(layer))
-    if use is not None and recipe is not None:
-        own_params.install(use.module, path.removeprefix(use.path).lstrip("."), layer)
-    remove_idle_site(model, layer)
-
-
-def remove_idle_site(model: nnx.Module, layer: Any) -> None:
-    """Takes away a site that was added to a layer, if it has no recipe and no adapter any more."""
-    site = layers.fp8_part(layer)
-    if site is None or site.recipe is not None or site.adapter is not None:
-        return
-    if isinstance(site, ParamSite):
-        for _, module in list(nnx.iter_modules(model, graph=True)):
-            if site in own_params.sites_of(module).values():
-                own_params.remove(module, site)
-    elif site is not layer:
-        hooks.remove(layer)
+def _weights_of(layer: LayerKind) -> list[Any]:
+    if layer.kernel is not None:
+        return [layer.kernel]
+    return [value for value in vars(layer.module).values() if isinstance(value, WEIGHTS)]

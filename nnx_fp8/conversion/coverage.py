@@ -6,8 +6,8 @@ from typing import Any
 
 from flax import nnx
 
-from nnx_fp8.conversion import layers
 from nnx_fp8.conversion.survey import Survey
+from nnx_fp8.layers.kinds import LayerKind, matmul_layers
 from nnx_fp8.layers.site import path_name
 from nnx_fp8.layers.weights import WEIGHTS
 
@@ -42,12 +42,11 @@ def weights_in(model: Any) -> dict[str, nnx.Variable]:
 
 def in_fp8(model: Any, survey: Survey | None = None) -> set[int]:
     """The ids of the Params that are multiplied in FP8. Only a trace shows a bare hook's."""
-    kernels, found = layers.kernels_in(model), set()
-    for path, layer in layers.matmul_layers(model).items():
-        site = layers.fp8_part(layer)
-        if site is not None and site.recipe is not None:
+    found: set[int] = set()
+    for path, layer in matmul_layers(model).items():
+        if layer.recipe is not None:
             traced = survey.kernels.get(path, set()) if survey else set()
-            found |= {id(kernels[id(layer)])} if id(layer) in kernels else traced
+            found |= traced if layer.kernel is None else {id(layer.kernel)}
     return found
 
 
@@ -57,8 +56,7 @@ def weight_share(model: Any, survey: Survey | None = None) -> float:
 
 
 def flop_share(model: Any, survey: Survey) -> float:
-    sites = {path: layers.fp8_part(layer) for path, layer in layers.matmul_layers(model).items()}
-    paths = [path for path, s in sites.items() if s and s.recipe and s.recipe.quantize_forward]
+    paths = [p for p, x in matmul_layers(model).items() if x.recipe and x.recipe.quantize_forward]
     return sum(survey.flops.get(path, 0) for path in paths) / max(sum(survey.flops.values()), 1)
 
 
@@ -76,11 +74,11 @@ def left_out(model: Any, listed: Iterable[nnx.Variable], survey: Survey | None) 
     return reasons
 
 
-def doubts(converted: Mapping[str, Any]) -> dict[str, str]:
+def doubts(converted: Mapping[str, LayerKind]) -> dict[str, str]:
     """These go by names and sizes, so they are only hints."""
     found = {}
     for path, layer in converted.items():
-        inputs, outputs = layers.sides_of(layer) or (_NARROW, _NARROW)
+        inputs, outputs = layer.sides or (_NARROW, _NARROW)
         # A `gate` that is wider than its input belongs to a gated MLP.
         if _ROUTER.search(path) and outputs < inputs:
             found[path] = "looks like a router, where rounding changes which experts are chosen"

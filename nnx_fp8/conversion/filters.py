@@ -8,13 +8,24 @@ from flax import nnx
 
 from nnx_fp8.conversion.report import collapsed
 from nnx_fp8.errors import UserError
+from nnx_fp8.layers.kinds import LayerKind
 from nnx_fp8.layers.site import path_name
 
 Filter = str | Sequence[str] | Callable[[str, nnx.Module], bool] | None
 
 
-def matching(
-    name: str, wanted: Filter, layers: dict[str, nnx.Module], aliases: dict[int, list[str]]
+def left_out(
+    model: nnx.Module, layers: dict[str, LayerKind], include: Filter, exclude: Filter
+) -> dict[str, str]:
+    """The layers that the filters pass over, each with the reason."""
+    aliases = _aliases_in(model)
+    chosen = layers if include is None else _matching("include", include, layers, aliases)
+    reasons = {path: "not included" for path in layers if path not in chosen}
+    return reasons | dict.fromkeys(_matching("exclude", exclude, layers, aliases), "excluded")
+
+
+def _matching(
+    name: str, wanted: Filter, layers: dict[str, LayerKind], aliases: dict[int, list[str]]
 ) -> set[str]:
     tests = [wanted] if isinstance(wanted, str) or callable(wanted) else list(wanted or ())
 
@@ -29,7 +40,7 @@ def matching(
         hits = {
             path
             for path, layer in layers.items()
-            if any(matches(test, alias, layer) for alias in aliases.get(id(layer), [path]))
+            if any(matches(test, p, layer.module) for p in aliases.get(id(layer.module), [path]))
         }
         if not hits:
             known = collapsed(layers) if len(layers) > 20 else layers
@@ -38,7 +49,7 @@ def matching(
     return found
 
 
-def aliases_in(model: nnx.Module) -> dict[int, list[str]]:
+def _aliases_in(model: nnx.Module) -> dict[int, list[str]]:
     """Every path of each module, since a filter may name a shared layer by any of them."""
     paths: dict[int, list[str]] = {}
 

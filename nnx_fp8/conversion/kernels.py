@@ -1,50 +1,36 @@
 """Choosing the kernels that `compress` and `add_lora` act on."""
 
 import collections
-from typing import Any, NamedTuple
 
 from flax import nnx
 
-from nnx_fp8.conversion import filters, layers
+from nnx_fp8.conversion import filters
 from nnx_fp8.conversion.filters import Filter
+from nnx_fp8.conversion.survey import reaches_its_site
 from nnx_fp8.errors import UserError, warn_once
-from nnx_fp8.layers.grouped import Fp8GroupedLinear
-from nnx_fp8.layers.hooks import einsum_axes
-from nnx_fp8.layers.own_params import ParamSite
-from nnx_fp8.numerics.stored import KernelAxes
+from nnx_fp8.layers.kinds import LayerKind, NoFp8Form, matmul_layers
+from nnx_fp8.layers.weights import WEIGHTS
 
 
-class Kernel(NamedTuple):
-    layer: Any
-    variable: nnx.Variable
-    axes: KernelAxes
-
-
-def chosen_kernels(model: nnx.Module, include: Filter, exclude: Filter) -> dict[str, Kernel]:
-    """By their layers' paths. A layer that cannot take part is named in a warning."""
-    found, aliases = layers.matmul_layers(model), filters.aliases_in(model)
-    chosen = found if include is None else filters.matching("include", include, found, aliases)
-    excluded = () if exclude is None else filters.matching("exclude", exclude, found, aliases)
-    variables, holders = layers.kernels_in(model), _holders(model)
-    kernels, left, normalized = {}, [], normalized_params(model)
+def chosen_kernels(model: nnx.Module, include: Filter, exclude: Filter) -> dict[str, LayerKind]:
+    """The layers by path. One that cannot take part is named in a warning."""
+    found, holders, normalized = matmul_layers(model), _holders(model), normalized_params(model)
+    kernels, left, left_out = {}, [], filters.left_out(model, found, include, exclude)
     for path, layer in found.items():
-        if path not in chosen or path in excluded:
+        if path in left_out or isinstance(layer, NoFp8Form):
             continue
-        if isinstance(layer, layers.NO_FP8_FORM):
-            continue
-        variable, axes = variables.get(id(layer)), _axes(layer)
-        if variable is None or axes is None:
+        if not isinstance(layer.kernel, WEIGHTS) or layer.axes is None:
             left.append(f"{path} (its kernel is not used as one plain matrix product)")
-        elif holders[id(variable)] > 1:
+        elif holders[id(layer.kernel)] > 1:
             left.append(f"{path} (its kernel is tied to another layer's)")
-        elif id(variable) in normalized:
-            left.append(f"{path} ({normalized[id(variable)]} rewrites its kernel in each call)")
-        elif obstacle := layers.obstacle(layer, 0):
+        elif id(layer.kernel) in normalized:
+            left.append(f"{path} ({normalized[id(layer.kernel)]} rewrites its kernel in each call)")
+        elif obstacle := layer.obstacle():
             left.append(f"{path} ({obstacle})")
-        elif layers.fp8_part(layer) is None and layers.calls_hook(layer) is False:
+        elif reaches_its_site(layer) is False:
             left.append(f"{path} (its __call__ does its own matmul)")
         else:
-            kernels[path] = Kernel(layer, variable, axes)
+            kernels[path] = layer
     if not kernels:
         raise UserError(
             f"No chosen layer has a kernel to act on{': ' * bool(left)}{'; '.join(left)}. If the "
@@ -73,17 +59,3 @@ def _holders(model: nnx.Module) -> collections.Counter[int]:
     """How many modules hold each Variable, by its id."""
     modules = {id(module): module for _, module in nnx.iter_modules(model, graph=True)}
     return collections.Counter(id(x) for module in modules.values() for x in vars(module).values())
-
-
-def _axes(layer: Any) -> KernelAxes | None:
-    if isinstance(layer, ParamSite):
-        return layer.axes
-    if isinstance(layer, Fp8GroupedLinear):
-        return KernelAxes(batch=(-3,))
-    if isinstance(layer, nnx.Einsum):
-        return einsum_axes(*layer.einsum_str.replace("->", ",").split(","))
-    if isinstance(layer, nnx.LinearGeneral):
-        batch, summed = len(layer.batch_axis), len(layer.in_features)
-        rank = batch + summed + len(layer.out_features)
-        return KernelAxes.of(rank, range(batch, batch + summed), range(batch))
-    return KernelAxes() if isinstance(layer, nnx.Linear) else None

@@ -7,13 +7,11 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
-from nnx_fp8.conversion import layers
-from nnx_fp8.conversion.converting import remove_idle_site
 from nnx_fp8.conversion.filters import Filter
 from nnx_fp8.conversion.kernels import chosen_kernels, normalized_params
 from nnx_fp8.errors import UserError
-from nnx_fp8.layers import hooks
 from nnx_fp8.layers.adapter import Adapter
+from nnx_fp8.layers.kinds import matmul_layers
 from nnx_fp8.layers.site import path_name
 from nnx_fp8.layers.weights import Compressed, Frozen, retype
 
@@ -59,9 +57,9 @@ def add_lora(
         raise UserError(f"{adapted[0]} has an adapter already. Call merge_lora first.")
     to_freeze = _params_to_freeze(model, trainable)
     kernels = {
-        path: kernel
-        for path, kernel in kernels.items()
-        if id(kernel.variable) in to_freeze or isinstance(kernel.variable, Frozen)
+        path: layer
+        for path, layer in kernels.items()
+        if id(layer.kernel) in to_freeze or isinstance(layer.kernel, Frozen)
     }
     if not kernels:
         raise UserError(f"trainable={trainable!r} names every kernel, so none takes an adapter.")
@@ -69,9 +67,9 @@ def add_lora(
         if type(param) is not nnx.Param:
             param.set_metadata(param_type=type(param))
         retype(param, Frozen)
-    for layer, variable, axes in kernels.values():
-        site = layers.fp8_part(layer) or hooks.install(layer)
-        site.adapter = nnx.data(Adapter(variable, axes, rank, float(alpha), rngs))
+    for layer in kernels.values():
+        assert layer.axes is not None
+        layer.hook().adapter = nnx.data(Adapter(layer.kernel, layer.axes, rank, float(alpha), rngs))
     return list(kernels)
 
 
@@ -84,15 +82,14 @@ def merge_lora(model: nnx.Module, dtype: DTypeLike = jnp.float32) -> None:
     adapters = adapters_in(model)
     if not adapters:
         raise UserError("This model has no adapter from add_lora to merge.")
-    kernels, found = layers.kernels_in(model), layers.matmul_layers(model)
+    layers = matmul_layers(model)
     for path, adapter in adapters.items():
-        kernel, site = kernels[id(found[path])], layers.fp8_part(found[path])
-        assert site is not None
+        kernel = layers[path].kernel
         merged = kernel[...].astype(jnp.float32) + adapter.change(kernel.shape)
         kernel.set_raw_value(merged.astype(dtype))
         retype(kernel, Frozen)
-        del site.adapter
-        remove_idle_site(model, found[path])
+        del layers[path].hook().adapter
+        layers[path].unhook_if_idle()
     for _, variable in nnx.iter_graph(model, graph=True):
         if isinstance(variable, Frozen) and not isinstance(variable, Compressed):
             retype(variable, variable.get_metadata("param_type", nnx.Param))
@@ -102,8 +99,7 @@ def merge_lora(model: nnx.Module, dtype: DTypeLike = jnp.float32) -> None:
 
 def adapters_in(model: nnx.Module) -> dict[str, Adapter]:
     """By their layers' paths."""
-    sites = {path: layers.fp8_part(layer) for path, layer in layers.matmul_layers(model).items()}
-    return {path: site.adapter for path, site in sites.items() if site and site.adapter}
+    return {p: x.site.adapter for p, x in matmul_layers(model).items() if x.site and x.site.adapter}
 
 
 def _params_to_freeze(model: nnx.Module, trainable: Sequence[str]) -> dict[int, nnx.Param]:

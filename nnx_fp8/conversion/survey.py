@@ -2,47 +2,43 @@
 
 import collections
 import dataclasses
-import math
+import inspect
 import re
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
-from nnx_fp8.conversion import jaxprs, layers
+from nnx_fp8.conversion import jaxprs
 from nnx_fp8.errors import UserError
-from nnx_fp8.layers import hooks, own_params
+from nnx_fp8.layers import own_params
+from nnx_fp8.layers.kinds import LayerKind, OwnParam, Stock, matmul_layers
 from nnx_fp8.layers.own_params import Keys
 from nnx_fp8.layers.site import Site, path_name
-from nnx_fp8.layers.weights import WEIGHTS, Compressed
+from nnx_fp8.layers.weights import WEIGHTS
 from nnx_fp8.numerics import hardware
-from nnx_fp8.numerics.stored import KernelAxes
+from nnx_fp8.numerics.stored import GROUPED_AXES, KernelAxes
 
 _LABEL = re.compile(r"surveyed(\d+)_matmul")
 
 
-@dataclasses.dataclass(frozen=True)
-class Use:
+class _Use(NamedTuple):
     """A module whose methods multiply by a Param, and have no site for that yet."""
 
-    module: nnx.Module
-    path: str  # the module's
+    path: tuple  # the module's
     keys: Keys
+    shape: tuple[int, ...]  # the Param's, as the methods see it: without the axes of a stack
     groups: int | None
-    sides: tuple[int, int]
-    shape: tuple[int, ...]
-    """The Param's, as the methods see it: without the axes of a stack."""
-    axes: KernelAxes | None = None
-    """As `ParamSite.axes`."""
+    sides: tuple[int, ...]
 
 
 @dataclasses.dataclass(frozen=True)
 class Survey:
-    uses: dict[str, Use]
-    """By the path of the layer that each would become."""
+    new_layers: dict[str, LayerKind]
+    """The matmuls by hand that could be converted, by the path that each would have."""
     flops: dict[str | None, int]
     """By layer. Under None are those of all other matmuls."""
     kernels: dict[str | None, set[int]]
@@ -52,17 +48,14 @@ class Survey:
 def survey(model: nnx.Module, call: Callable[[Any], object]) -> Survey:
     """Traces `call` on a copy of the model, which has shapes in place of values."""
     graphdef, params, *rest = nnx.split(model, WEIGHTS, ..., graph=True)
-    paths = list(layers.matmul_layers(model))
-    uses: dict[str, Use] = {}
+    paths = list(matmul_layers(model))
+    uses: dict[str, _Use] = {}
     modules = dict(nnx.iter_modules(model, graph=True))
     # By a Param's path: the axes of each matmul that reads it, and None for any other use.
     readings: dict[str, set[KernelAxes | None]] = collections.defaultdict(set)
 
-    def found(probe: _Probe, groups: int | None, sides: tuple[int, int]) -> str:
-        name = first = path_name(probe.path + probe.keys)
-        use = Use(
-            modules[probe.path], path_name(probe.path), probe.keys, groups, sides, probe.shape
-        )
+    def found(use: _Use) -> str:
+        name = first = path_name(use.path + use.keys)
         while name in paths and not _is_same(uses.get(name), use):
             name = f"{first}@{int(name.partition('@')[2] or 1) + 1}"  # A Param's further sites.
         if name not in paths:
@@ -72,8 +65,10 @@ def survey(model: nnx.Module, call: Callable[[Any], object]) -> Survey:
 
     def traced(params: nnx.State, rest: list[nnx.State]) -> None:
         copy = nnx.merge(graphdef, params, *rest)
-        for i, layer in enumerate(layers.matmul_layers(copy).values()):
-            _mark(layer, f"surveyed{i}_matmul")
+        for i, layer in enumerate(matmul_layers(copy).values()):
+            if layer.obstacle() is None:  # In FP8, so that no probe takes it for a matmul by hand.
+                layer.set_recipe("current")
+                layer.label(f"surveyed{i}_matmul")
         for path, module in list(nnx.iter_modules(copy, graph=True)):
             if path in modules and not isinstance(module, Site | nnx.List | nnx.Dict):
                 probes = tuple(
@@ -86,11 +81,12 @@ def survey(model: nnx.Module, call: Callable[[Any], object]) -> Survey:
 
     with hardware.target("cpu"):  # There, an FP8 layer is one plain matmul of the same size.
         dots = jaxprs.dots_in(jax.make_jaxpr(traced)(params, rest).jaxpr)
+    result = Survey({}, collections.Counter(), collections.defaultdict(set))
     for name, use in uses.items():
-        if len(readings.get(name, ())) == 1 and f"{name}@2" not in uses:
-            uses[name] = dataclasses.replace(use, axes=readings[name].pop())
+        read_one_way = len(readings.get(name, ())) == 1 and f"{name}@2" not in uses
+        axes = readings[name].pop() if read_one_way else None
+        result.new_layers[name] = _new_layer(modules[use.path], name, use, axes)
     owners = [id(p) for _, p in nnx.to_flat_state(params) for _ in jax.tree.leaves(p)]
-    result = Survey(uses, collections.Counter(), collections.defaultdict(set))
     for dot in dots:
         labels = _LABEL.findall(dot.scope)
         path = paths[int(labels[-1])] if labels else None
@@ -105,16 +101,17 @@ def survey(model: nnx.Module, call: Callable[[Any], object]) -> Survey:
     return result
 
 
-def _is_same(earlier: Use | None, use: Use) -> bool:
-    return earlier is not None and earlier.module is use.module and earlier.groups == use.groups
+def _is_same(earlier: _Use | None, use: _Use) -> bool:
+    return earlier is not None and (earlier.path, earlier.groups) == (use.path, use.groups)
 
 
-def _mark(layer: Any, scope: str) -> None:
-    """Labels a layer's matmul, and puts it in FP8 so that no probe takes it for one by hand."""
-    if layers.obstacle(layer, 0) is None:
-        site = layers.fp8_part(layer) or hooks.install(layer)
-        site.set_recipe("current", layers.stack_shape(layer))
-        site.scope = scope
+def _new_layer(owner: nnx.Module, path: str, use: _Use, axes: KernelAxes | None) -> OwnParam:
+    """A layer whose site is not yet part of the model."""
+    stack = own_params.param_at(owner, use.keys).shape[: -len(use.shape)]
+    site = own_params.ParamSite(use.keys, stack, use.groups, use.sides, axes)
+    layer = OwnParam(site, owner, path.removeprefix(path_name(use.path)).lstrip("."))
+    layer.shape = use.shape if stack else ()  # Then `obstacle` checks where the stack's axes lie.
+    return layer
 
 
 def _matrices_in(module: nnx.Module) -> Iterator[Keys]:
@@ -129,13 +126,12 @@ class _Probe:
 
     path: tuple
     keys: Keys
-    found: Callable[["_Probe", int | None, tuple[int, int]], str]
+    found: Callable[[_Use], str]
     readings: set[KernelAxes | None]
     shape: tuple[int, ...] = ()
 
     def value_in(self, module: nnx.Module) -> jax.Array:
-        param = own_params.param_at(module, self.keys)
-        value = param[...] if isinstance(param, Compressed) else param.get_raw_value()
+        value = own_params.value_to_follow(own_params.param_at(module, self.keys))
         self.shape = value.shape
         return value
 
@@ -148,21 +144,57 @@ class _Probe:
     def dense(
         self, x: jax.Array, w: jax.Array, dimensions: Any, dtype: Any, out_sharding: Any
     ) -> jax.Array:
-        (_, summed), (_, batch) = dimensions
-        self.readings.add(KernelAxes.of(w.ndim, summed, batch) if w.shape == self.shape else None)
-        inputs = math.prod(w.shape[axis] for axis in summed)
-        outputs = math.prod(n for axis, n in enumerate(w.shape) if axis not in (*summed, *batch))
-        with jax.named_scope(self.found(self, None, (inputs, outputs))):
+        with self._noted(w, KernelAxes.in_dot(w.ndim, dimensions), None):
             return lax.dot_general(
                 x, _hidden(w), dimensions, None, dtype, out_sharding=out_sharding
             )
 
     def ragged(self, x: jax.Array, w: jax.Array, sizes: jax.Array, dtype: Any) -> jax.Array:
-        self.readings.add(KernelAxes(batch=(-3,)) if w.shape == self.shape else None)
-        with jax.named_scope(self.found(self, len(w), (w.shape[1], w.shape[2]))):
+        with self._noted(w, GROUPED_AXES, len(w)):
             return lax.ragged_dot(x, _hidden(w), sizes, preferred_element_type=dtype)
+
+    def _noted(self, w: jax.Array, axes: KernelAxes, groups: int | None) -> Any:
+        """Reports a matmul, and returns the named scope to run it in."""
+        self.readings.add(axes if w.shape == self.shape else None)
+        sides = axes.matrix_shape(w.shape)[-2:]
+        return jax.named_scope(self.found(_Use(self.path, self.keys, self.shape, groups, sides)))
 
 
 def _hidden(w: jax.Array) -> jax.Array:
     """No value is followed through this, so a module further out does not claim the matmul too."""
     return jnp.negative(w)
+
+
+class _Reached(Exception):
+    """Ends a trial call at the hook."""
+
+
+def reaches_its_site(layer: LayerKind) -> bool | None:
+    """Whether a subclass's own `__call__` would get to a hook. None if a trial call cannot tell.
+
+    The trial is traced on a copy, so it computes and changes nothing.
+    """
+    if layer.site or not (isinstance(layer, Stock) and layer.has_own_call):
+        return True
+    stack, (graphdef, state) = layer.stack, nnx.split(layer.module, graph=True)
+
+    def hook(*args: object, **kwargs: object) -> NoReturn:
+        raise _Reached
+
+    def unstacked(x: jax.Array) -> jax.Array:
+        return x[(0,) * len(stack)] if x.shape[: len(stack)] == stack else x
+
+    def trial(state: nnx.State) -> None:
+        copy = nnx.merge(graphdef, jax.tree.map(unstacked, state))
+        setattr(copy, layer.attribute, nnx.static(hook))
+        parameters = inspect.signature(copy).parameters.values()
+        required = [p for p in parameters if p.default is p.empty and p.kind < p.VAR_POSITIONAL]
+        copy(*[jnp.zeros(layer.input_shape)] * max(len(required), 1))
+
+    try:
+        jax.eval_shape(trial, state)
+    except _Reached:
+        return True
+    except Exception:  # The user's code may fail in any way on arguments that we made up.
+        return None
+    return False

@@ -2,21 +2,20 @@
 
 import collections
 import dataclasses
-import glob
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from flax import nnx
 
-from nnx_fp8 import conversion
 from nnx_fp8.conversion import coverage
-from nnx_fp8.conversion.layers import kernels_in
+from nnx_fp8.conversion.converting import convert, convert_each
 from nnx_fp8.conversion.report import collapsed
 from nnx_fp8.diagnostics import measurements, remedies, taps
 from nnx_fp8.diagnostics.measurements import LayerHealth
 from nnx_fp8.diagnostics.tables import Tabular, as_text
 from nnx_fp8.errors import UserError
+from nnx_fp8.layers.kinds import matmul_layers
 from nnx_fp8.layers.site import sites_in
 from nnx_fp8.numerics import hardware
 from nnx_fp8.recipes import ROLES, Recipe, RecipeLike, resolve
@@ -41,7 +40,7 @@ class Diagnosis(Tabular):
 
     def apply(self, model: nnx.Module) -> None:
         """Gives `model` the recipes that were judged, and those proposed in their place."""
-        _give(model, {layer.path: layer.recipe for layer in self.layers} | self.proposal)
+        convert_each(model, {layer.path: layer.recipe for layer in self.layers} | self.proposal)
 
     def to_dict(self) -> dict[str, Any]:
         """The report as dicts, lists, numbers and strings."""
@@ -156,9 +155,9 @@ def diagnose(
     """
     subject = nnx.clone(model, graph=True)
     if recipe is not None or not any(sites_in(subject)):
-        conversion.convert(subject, recipe or "delayed")
+        convert(subject, recipe or "delayed")
     for _, site in sites_in(subject):  # Evaluation's scales would hide what hurts a training step.
-        site.deterministic = site.deterministic and site.frozen
+        site.deterministic = site.deterministic and site.fixed_scales
     layers, loss, fp8_loss = _measure(loss_fn, subject, batch, _candidates(candidates))
     if not layers:
         raise UserError("The loss depends on no FP8 layer of the model that loss_fn is given.")
@@ -168,7 +167,7 @@ def diagnose(
     proposed_loss = None
     if proposal:
         trial = nnx.clone(subject, graph=True)
-        _give(trial, proposal)
+        convert_each(trial, proposal)
         proposed_loss = float(taps.run(loss_fn, trial, *batch, wrt=nnx.Nothing())[0])
     share = coverage.weight_share(subject)
     return Diagnosis(layers, worst, proposal, loss, fp8_loss, proposed_loss, share)
@@ -185,14 +184,10 @@ def _measure(
     # The copies are ours, so each can hold its gradient in place of its values.
     nnx.update(tapped, exact)
     nnx.update(rounding, rounded)
-    kernel_grads = collections.defaultdict(list)
-    for copy in (tapped, rounding):
-        kernels = kernels_in(copy)
-        for path, layer in conversion.matmul_layers(copy).items():
-            kernel_grads[path].append(kernels.get(id(layer)))
-    layers = [
-        x for path, tap in found.items() for x in measurements.read(path, tap, kernel_grads[path])
-    ]
+    grads = matmul_layers(tapped), matmul_layers(rounding)
+    layers: list[LayerHealth] = []
+    for path, tap in found.items():
+        layers += measurements.read(path, tap, [copy[path].kernel for copy in grads])
     return layers, float(loss), float(fp8_loss)
 
 
@@ -202,12 +197,6 @@ def _candidates(given: Sequence[RecipeLike] | None) -> list[Recipe]:
     device = hardware.current()
     finer = _candidates(["rowwise", "mxfp8", "block"])
     return [r for r in finer if device.platform == "cpu" or device.runs_natively(r)]
-
-
-def _give(model: nnx.Module, recipes: Mapping[str, Recipe | None]) -> None:
-    for recipe in dict.fromkeys(recipes.values()):
-        paths = [glob.escape(path) for path, chosen in recipes.items() if chosen == recipe]
-        conversion.convert(model, recipe, include=paths)
 
 
 def _spelled(recipe: Recipe | None) -> str:

@@ -13,14 +13,14 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from nnx_fp8 import conversion
 from nnx_fp8.autodiff import gradients
 from nnx_fp8.errors import UserError
+from nnx_fp8.layers.kinds import matmul_layers
 from nnx_fp8.layers.site import Site, sites_in
 from nnx_fp8.numerics import hardware
 from nnx_fp8.numerics.formats import FORMATS
 from nnx_fp8.numerics.quantization import Quantized
-from nnx_fp8.ops.matmul import Matmul, Records
+from nnx_fp8.ops.matmul import Matmul, Records, Request
 from nnx_fp8.ops.ragged import Grouped
 from nnx_fp8.recipes import ROLES, DelayedScaling, Recipe, Role, Table
 from nnx_fp8.scaling.meta import Fp8Meta
@@ -48,8 +48,8 @@ class Tap(nnx.Module):
         self.recipes = (site.recipe, *candidates)
         # Plain arrays: these are the next step's records, and nothing is recorded into them.
         records = {role: Record(m.amax_history, "safe") for role, m in site.metas().items()}
-        serving = site.frozen and site.deterministic
-        self.records = nnx.data(site.frozen_records() if serving else Records(**records))
+        serving = site.fixed_scales and site.deterministic
+        self.records = nnx.data(site.fixed_records() if serving else Records(**records))
         once = DelayedScaling(history_len=1)
         self.amaxes = nnx.Dict({role: Fp8Meta.empty(once, role, stack) for role in ROLES})
         shape = (*stack, len(self.recipes))
@@ -60,7 +60,6 @@ class Tap(nnx.Module):
         return _Tapped(
             matmul.table,
             matmul.backend,
-            matmul.dtype,
             matmul.compute_dtype,
             self.records,
             candidates=tuple(map(hardware.current().table, self.recipes[1:])),
@@ -72,11 +71,10 @@ class Tap(nnx.Module):
 def tapped_copy(model: nnx.Module, candidates: Sequence[Recipe] = ()) -> tuple[Any, dict[str, Tap]]:
     """A copy of `model` with a tap on each FP8 layer, and those taps by the layers' paths."""
     copy, taps = nnx.clone(model, graph=True), {}
-    for path, layer in conversion.matmul_layers(copy).items():
-        site = conversion.fp8_part(layer)
-        if site is not None and site.recipe is not None:
-            taps[path] = Tap(site, candidates, conversion.stack_shape(layer))
-            site.observer = nnx.data(taps[path])
+    for path, layer in matmul_layers(copy).items():
+        if layer.site and layer.recipe:
+            taps[path] = Tap(layer.site, candidates, layer.stack)
+            layer.site.observer = nnx.data(taps[path])
     return copy, taps
 
 
@@ -129,12 +127,11 @@ class _Tapped(Matmul):
     amaxes: list[jax.Array]
     sums: dict[str, jax.Array]
 
-    def __call__(self, x: Any, w: Any) -> jax.Array:
+    def __call__(self, x: Any, w: Any, request: Request) -> jax.Array:
         x, w, sums = vary_alike((x, w, self.sums), self.backend)
-        y = Matmul(Table(), self.backend, self.dtype, self.compute_dtype)(x, w)
-        float32 = jnp.dtype(jnp.float32)
-        judged = [Matmul(self.table, self.backend, float32, self.compute_dtype, self.records)]
-        judged += [Matmul(t, self.backend, float32, self.compute_dtype) for t in self.candidates]
+        y = Matmul(Table(), self.backend, self.compute_dtype)(x, w, Request(request.dtype))
+        judged = [Matmul(self.table, self.backend, self.compute_dtype, self.records)]
+        judged += [Matmul(t, self.backend, self.compute_dtype) for t in self.candidates]
         return _observed(y, (x, w, judged), self.amaxes, sums)
 
 
@@ -147,7 +144,7 @@ def _observe(saved: Any, dy: jax.Array) -> tuple[Any, ...]:
     (x, w, judged), amaxes = saved
     tensors = [a.astype(jnp.float32) for a in (x, w, dy)]
     with jax.default_matmul_precision("highest"):
-        exact = _products(Matmul(Table(), judged[0].backend, jnp.float32, jnp.float32), *tensors)
+        exact = _products(Matmul(Table(), judged[0].backend, jnp.float32), *tensors)
     rows = [_measure(matmul, tensors, exact) for matmul in judged]
     sums = {name: jnp.stack([row[name] for row in rows]).astype(jnp.float32) for name in _SUMS}
     seen = [observation(jnp.abs(a).max(initial=0), m) for a, m in zip(tensors, amaxes, strict=True)]
@@ -193,8 +190,8 @@ def _rounded(matmul: Matmul, a: jax.Array, role: Role) -> tuple[jax.Array, jax.A
     return a, jnp.abs(a)
 
 
-def _products(matmul: Callable, x: jax.Array, w: jax.Array, dy: jax.Array) -> list[jax.Array]:
-    y, pull_back = jax.vjp(matmul, x, w)
+def _products(matmul: Matmul, x: jax.Array, w: jax.Array, dy: jax.Array) -> list[jax.Array]:
+    y, pull_back = jax.vjp(lambda x, w: matmul(x, w, Request(jnp.float32)), x, w)
     return [y, *pull_back(dy)]
 
 

@@ -10,13 +10,12 @@ import jax
 from flax import nnx
 from jax.interpreters import partial_eval
 
-from nnx_fp8 import conversion
 from nnx_fp8.autodiff.microbatching import is_node
 from nnx_fp8.conversion import jaxprs
-from nnx_fp8.conversion.layers import label
 from nnx_fp8.conversion.report import collapsed
 from nnx_fp8.diagnostics.compiled import hlo, offline, ptx
 from nnx_fp8.diagnostics.tables import Tabular
+from nnx_fp8.layers.kinds import matmul_layers
 from nnx_fp8.numerics import hardware
 
 Status = Literal["fp8", "fallback", "unconfirmed", "not meant"]
@@ -154,10 +153,10 @@ def _trace(fn: Callable, args: tuple, target: str | None) -> tuple[jax.stages.Tr
     def labelled(state: nnx.State) -> Any:
         args = nnx.merge(graphdef, state)
         args = jax.tree.map(lambda x: x[...] if type(x) is _Shape else x, args, is_leaf=is_node)
-        models = [arg for arg in args if conversion.matmul_layers(arg)]
-        layers = conversion.matmul_layers(models[0] if len(models) == 1 else models)
+        models = [arg for arg in args if matmul_layers(arg)]
+        layers = matmul_layers(models[0] if len(models) == 1 else models)
         for path, layer in layers.items():
-            label(layer, f"layer{len(names)}_label")
+            layer.label(f"layer{len(names)}_label")
             names.append(path or "(the model)")
         # With the new state, or a step that returns only its loss would lose its backward pass.
         return fn(*args), nnx.state(args, graph=True)

@@ -9,6 +9,7 @@ from flax import nnx
 from nnx_fp8.errors import UserError
 from nnx_fp8.numerics.stored import KernelAxes
 from nnx_fp8.ops import dots, ragged
+from nnx_fp8.ops.matmul import Request
 from nnx_fp8.scaling.transforms import sharded_like
 from nnx_fp8.sharding import annotate
 
@@ -32,8 +33,7 @@ class Adapter(nnx.Module):
 
     def add_to(self, y: jax.Array, x: jax.Array, dimensions: dots.Dimensions) -> jax.Array:
         """`y` is the `dot_general` of `x` and the kernel."""
-        (_, summed), (_, batch) = dimensions
-        if KernelAxes.of(sum(map(len, self.axes)), summed, batch) != self.axes:
+        if KernelAxes.in_dot(sum(map(len, self.axes)), dimensions) != self.axes:
             raise UserError(
                 "This call contracts other axes of the kernel than its adapter was made for. "
                 "Leave the layer out of add_lora, with exclude=."
@@ -44,7 +44,7 @@ class Adapter(nnx.Module):
         """`y` is the `ragged_dot` of `x` and the kernel."""
         x = x.astype(y.dtype)
         for factor in self._factors():
-            x = ragged.grouped_dot(x, factor, sizes, None, tile=None)
+            x = ragged.grouped_dot(x, factor, sizes, None, Request(x.dtype), 0)
         return y + x
 
     def change(self, shape: tuple[int, ...]) -> jax.Array:
@@ -59,11 +59,8 @@ class Adapter(nnx.Module):
 def _add(
     y: jax.Array, x: jax.Array, a: jax.Array, b: jax.Array, *, dimensions: dots.Dimensions
 ) -> jax.Array:
-    (summed, _), (batch, _) = dimensions
-    free = tuple(axis for axis in range(x.ndim) if axis not in summed + batch)
-
     def added(y: jax.Array, x: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
-        x = dots.as_matrices(x, batch, free, summed).astype(y.dtype)
+        x = dots.input_matrices(x, dimensions).astype(y.dtype)
         return y + (x @ a.astype(y.dtype) @ b.astype(y.dtype)).reshape(y.shape)
 
     return sharded_like(lambda y, *_: y, added, y, x, a, b)

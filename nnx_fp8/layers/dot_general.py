@@ -4,17 +4,18 @@ import weakref
 from typing import Any
 
 import jax
-from jax import lax
 from jax.typing import DTypeLike
 
-from nnx_fp8.layers.site import Site, common_dtype
-from nnx_fp8.recipes import Product, RecipeLike, resolve
+from nnx_fp8.layers.hooks import DotHook
+from nnx_fp8.layers.site import common_dtype
+from nnx_fp8.recipes import Product
 
-# The modules that have been called in a trace, which `jnp.einsum` may have cached.
+# `jnp.einsum` caches its trace by the identity of its `_dot_general`, with that module's recipe,
+# mode and scales inside. JAX cannot drop one entry, so a change to one of these drops them all.
 _traced: "weakref.WeakSet[Fp8DotGeneral]" = weakref.WeakSet()
 
 
-class Fp8DotGeneral(Site):
+class Fp8DotGeneral(DotHook):
     """A module that is called like `lax.dot_general`, for any `dot_general=` hook.
 
     `lhs` is scaled as an input and `rhs` as a kernel. Give each call site a module of its own,
@@ -26,34 +27,10 @@ class Fp8DotGeneral(Site):
     (2, 4)
     """
 
-    def __init__(self, recipe: RecipeLike = "delayed"):
-        self._init_site(recipe)
-
-    def __call__(
-        self,
-        lhs: jax.Array,
-        rhs: jax.Array,
-        dimension_numbers: lax.DotDimensionNumbers,
-        precision: lax.PrecisionLike = None,
-        preferred_element_type: Any = None,
-        *,
-        out_sharding: Any = None,
-    ) -> jax.Array:
-        dtype = self._compute_dtype(lhs, rhs)
+    def __call__(self, lhs: jax.Array, *args: Any, **kwargs: Any) -> jax.Array:
         if isinstance(lhs, jax.core.Tracer):
             _traced.add(self)
-        if self.recipe is None:
-            y = lax.dot_general(
-                lhs.astype(dtype),
-                rhs.astype(dtype),
-                dimension_numbers,
-                precision,
-                preferred_element_type,
-                out_sharding=out_sharding,
-            )
-        else:
-            y = self._dot(lhs, rhs, dimension_numbers, dtype, preferred_element_type, out_sharding)
-        return self._adapted(y, lhs, dimension_numbers)
+        return super().__call__(lhs, *args, **kwargs)
 
     def _compute_dtype(self, lhs: jax.Array, rhs: jax.Array) -> DTypeLike:
         return common_dtype(lhs, rhs)
@@ -64,23 +41,9 @@ class Fp8DotGeneral(Site):
         return Product(lhs, rhs if lhs.per_tensor else rhs.by_row(), fast)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "deterministic" and value != vars(self).get(name, value):
-            self._drop_cached_traces()
-        super().__setattr__(name, value)
-
-    def set_recipe(self, recipe: RecipeLike, stack: tuple[int, ...] | None = None) -> None:
-        changes = "recipe" in vars(self) and resolve(recipe) != self.recipe
-        super().set_recipe(recipe, stack)
-        if changes:
-            self._drop_cached_traces()
-
-    def set_frozen(self, frozen: bool) -> None:
-        if frozen or self.frozen:
-            self._drop_cached_traces()
-        super().set_frozen(frozen)
-
-    def _drop_cached_traces(self) -> None:
-        """`jnp.einsum` caches a trace of this module, with its recipe, mode and scales inside."""
-        if self in _traced:
+        # `fixed_scales` is set for a new recipe too, and again for new scales.
+        new_mode = name == "deterministic" and value != vars(self).get(name)
+        if (new_mode or name == "fixed_scales") and self in _traced:
             _traced.discard(self)
             jax.clear_caches()
+        super().__setattr__(name, value)

@@ -5,8 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from flax import nnx
 
-from nnx_fp8.layers import hooks
-from nnx_fp8.layers.site import Site
+from nnx_fp8.layers import kinds
 from nnx_fp8.recipes import Recipe, RecipeLike
 
 
@@ -20,7 +19,6 @@ class Fp8Einsum(nnx.Einsum):
 
     def __init__(self, *args: Any, recipe: RecipeLike = "delayed", **kwargs: Any):
         super().__init__(*args, einsum_op=jnp.einsum, **kwargs)
-        hooks.install(self)
         self.recipe = recipe
 
     @property
@@ -29,5 +27,4 @@ class Fp8Einsum(nnx.Einsum):
 
     @recipe.setter
     def recipe(self, recipe: RecipeLike) -> None:
-        hook = self.einsum_op if isinstance(self.einsum_op, Site) else hooks.install(self)
-        hook.set_recipe(recipe, self.kernel.shape[: self.kernel.ndim - len(self.kernel_shape)])
+        kinds.Einsum(self).set_recipe(recipe)

@@ -60,7 +60,7 @@ class Fp8GroupedLinear(Site):
         self.bias = nnx.data(stacked(bias_init, out_features) if use_bias else None)
         self.num_groups, self.in_features, self.out_features = num_groups, in_features, out_features
         self.tile, self.dtype = tile, dtype
-        self._init_site(recipe)
+        super().__init__(recipe)
 
     def stack_shape(self) -> tuple[int, ...]:
         return self.kernel.shape[:-3]
@@ -73,8 +73,7 @@ class Fp8GroupedLinear(Site):
         sizes = jnp.asarray(group_sizes, jnp.int32)
         kernel = self.kernel[...]
         x = inputs.astype(canonicalize_dtype(inputs, kernel, dtype=self.dtype))
-        matmul = self.matmul(x, kernel, x.dtype) if self.recipe else None
-        y = self._grouped_dot(x, kernel, sizes, matmul, self.tile)
+        y = self._grouped_dot(x, kernel, sizes, (x.dtype, x.dtype), self.tile)
         if self.bias is not None:
             member = jnp.diff(jnp.arange(len(x))[:, None] < jnp.cumsum(sizes), prepend=False)
             y += jnp.dot(

@@ -16,19 +16,20 @@ from jax import lax
 from jax._src import core
 from jax.extend import source_info_util
 
+from nnx_fp8.layers.weights import READ, note_source, source_of
+
 source_info_util.register_exclusion(__file__)  # Operations keep the user's line as their source.
 
-# After one of these, the values of the first operand are still the kernel's.
-_REARRANGING = {
-    "broadcast_in_dim", "convert_element_type", "copy", "device_put", "dynamic_slice", "name",
-    "pvary", "reshape", "reshard", "sharding_constraint", "slice", "split", "squeeze",
-    "stop_gradient", "transpose", "unstack",
-}  # fmt: skip
-
-# Those of them that change neither the values' places nor, but for rounding, their sizes.
+# After one of these, the first operand's values are as they were, but for rounding.
 _KEEPING = {
     "convert_element_type", "copy", "device_put", "name", "pvary", "reshard",
-    "sharding_constraint", "stop_gradient",
+    "sharding_constraint", "stop_gradient", READ,
+}  # fmt: skip
+
+# After one of these, they are at least still the kernel's.
+_REARRANGING = _KEEPING | {
+    "broadcast_in_dim", "dynamic_slice", "reshape", "slice", "split", "squeeze", "transpose",
+    "unstack",
 }  # fmt: skip
 
 # Part of jit's cache key. A cached call such as that of `jnp.matmul` would go past every trace.
@@ -84,23 +85,29 @@ class _Intercept(core.Trace):
 
     def process_primitive(self, primitive: Any, args: Sequence, params: dict, /) -> Any:
         followed = [self.origins.get(id(arg)) for arg in args]
-        if primitive.name == "jit":  # as inside `@` and `jnp.einsum`
+        name = primitive.name
+        if name == "jit" and params["name"] == READ:
+            name = READ
+        elif name == "jit":  # as inside `@` and `jnp.einsum`
             closed_over = (id(value) in self.origins for value in params["jaxpr"].consts)
             if any(followed) or any(closed_over):
                 with core.set_current_trace(self):
                     return _evaluate(params["jaxpr"], args)
         with core.set_current_trace(self.parent_trace), _intercepting(False):
-            if any(followed) and primitive.name in _RULES:
-                out = _RULES[primitive.name](args, list(map(self._multipliers, followed)), params)
+            if any(followed) and name in _RULES:
+                out = _RULES[name](args, list(map(self._multipliers, followed)), params)
                 if out is not None:
                     return out
             out = primitive.bind(*args, **params)
-        if primitive.name not in _KEEPING:
+        if name in _KEEPING:  # A compressed kernel is still that kernel, so it is not cast again.
+            for result, operand in zip(jax.tree.leaves(out), args, strict=False):
+                note_source(result, source_of(operand))
+        else:
             for multiplier in (m for origin in followed for m in self._multipliers(origin)):
                 multiplier.note_other_use()
-        source = _source_of(primitive.name, args, followed)
-        if source is not None:
-            self.origins |= {id(value): (value, source[1]) for value in jax.tree.leaves(out)}
+        origin = _origin_of(name, args, followed)
+        if origin is not None:
+            self.origins |= {id(value): (value, origin[1]) for value in jax.tree.leaves(out)}
         return out
 
     def _multipliers(self, followed: tuple[Any, int] | None) -> list[Multiplier]:
@@ -123,7 +130,7 @@ class _Intercept(core.Trace):
     process_custom_vjp_call = functools.partialmethod(_pass_on, "process_custom_vjp_call")
 
 
-def _source_of(name: str, args: Sequence, followed: list) -> tuple[Any, int] | None:
+def _origin_of(name: str, args: Sequence, followed: list) -> tuple[Any, int] | None:
     """The operand of which the result is only a rearranged or rescaled copy."""
     if name in _REARRANGING:
         return followed[0] if name != "device_put" or len(args) == 1 else None
@@ -190,10 +197,14 @@ def _ragged_dot(args: Sequence, multipliers: _Multipliers, params: dict) -> jax.
     return multiplier.ragged(x, w, sizes, params["preferred_element_type"])
 
 
-def _traced_again(jaxpr: Any, multipliers: _Multipliers) -> Callable[..., list[Any]]:
+def _traced_again(
+    jaxpr: Any, operands: Sequence, multipliers: _Multipliers
+) -> Callable[..., list[Any]]:
     """The body of a loop, a branch or a checkpoint, in which its operands are followed."""
 
     def body(*args: Any) -> list[Any]:
+        for arg, operand, own in zip(args, operands, multipliers, strict=True):
+            note_source(arg, source_of(operand) if own else None)
         with following((a, own) for a, own in zip(args, multipliers, strict=True) if own):
             return _evaluate(jaxpr, args)
 
@@ -201,14 +212,14 @@ def _traced_again(jaxpr: Any, multipliers: _Multipliers) -> Callable[..., list[A
 
 
 def _checkpoint(args: Sequence, multipliers: _Multipliers, params: dict) -> list[Any]:
-    body = _traced_again(params["jaxpr"], multipliers)
+    body = _traced_again(params["jaxpr"], args, multipliers)
     return jax.checkpoint(body, prevent_cse=params["prevent_cse"], policy=params["policy"])(*args)
 
 
 def _cond(args: Sequence, multipliers: _Multipliers, params: dict) -> list[Any] | None:
     if params.get("branches_platforms"):  # The compiler chooses this branch, and not the index.
         return None
-    branches = [_traced_again(branch, multipliers[1:]) for branch in params["branches"]]
+    branches = [_traced_again(branch, args[1:], multipliers[1:]) for branch in params["branches"]]
     return lax.switch(args[0], branches, *args[1:])
 
 
@@ -220,7 +231,7 @@ def _scan(args: Sequence, multipliers: _Multipliers, params: dict) -> list[Any]:
     end = fixed + carried
     # What a loop carries is no longer the Param after its first turn.
     followed = [[] if fixed <= i < end else own for i, own in enumerate(multipliers)]
-    body = _traced_again(params["jaxpr"], followed)
+    body = _traced_again(params["jaxpr"], args, followed)
 
     def turn(carry: list[Any], slices: list[Any]) -> tuple[list[Any], list[Any]]:
         out = body(*args[:fixed], *carry, *slices)

@@ -26,8 +26,8 @@ class Fp8Linear(Site, nnx.Linear):
     def __init__(
         self, in_features: int, out_features: int, *, recipe: RecipeLike = "delayed", **kwargs: Any
     ):
-        super().__init__(in_features, out_features, **kwargs)
-        self._init_site(recipe)
+        nnx.Linear.__init__(self, in_features, out_features, **kwargs)
+        Site.__init__(self, recipe)
         if self.recipe is not None and self.dot_general is not lax.dot_general:
             raise UserError("An FP8 recipe replaces dot_general. Drop it, or pass recipe=None.")
 
@@ -51,7 +51,6 @@ class Fp8Linear(Site, nnx.Linear):
         inputs, _, bias = self.promote_dtype((inputs, kernel, bias), dtype=self.dtype)
         dtype = self.preferred_element_type
         y = self._dot(inputs, kernel, dimensions, inputs.dtype, dtype, out_sharding)
-        y = self._adapted(y, inputs, dimensions)
         return y if bias is None else y + jnp.expand_dims(bias, range(y.ndim - 1))
 
 

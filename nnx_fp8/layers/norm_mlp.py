@@ -15,6 +15,7 @@ from nnx_fp8.layers.linear import Fp8Linear, mark_fused
 from nnx_fp8.layers.weights import Compressed
 from nnx_fp8.numerics import hardware
 from nnx_fp8.numerics.activations import ACTIVATIONS, SLOPES, Gated
+from nnx_fp8.numerics.stored import KernelAxes
 from nnx_fp8.ops import dots
 from nnx_fp8.ops.derivatives import beyond_one_gradient
 from nnx_fp8.recipes import Cast, Recipe, RecipeLike
@@ -94,16 +95,12 @@ class Fp8NormMLP(nnx.Module):
         normed = jax.checkpoint(_call, prevent_cse=False)(self.norm, x)
         if not self._can_fuse(normed):
             return self.down(activate(self.up(normed), self.activation, self.gated))
-        layers = self.up, self.down
-        kernels = self.up.kernel[...], self.down.kernel[...]
-        normed, _ = self.up.promote_dtype((normed, kernels[0]), dtype=self.up.dtype)
-        return dots.gated_mlp(
-            normed,
-            kernels,
-            tuple(layer.matmul(normed, layer.kernel[...], normed.dtype) for layer in layers),
-            gate=Gated(str(self.activation)),
-            scopes=tuple(layer.scope_name() for layer in layers),
-        )
+        x, _ = self.up.promote_dtype((normed, self.up.kernel[...]), dtype=self.up.dtype)
+        x, *up = self.up.prepare(x, self.up.kernel[...], KernelAxes(), x.dtype)
+        x, *down = self.down.prepare(x, self.down.kernel[...], KernelAxes(), x.dtype)
+        kernels, matmuls, requests = zip(up, down, strict=True)
+        scopes = self.up.scope_name(), self.down.scope_name()
+        return dots.gated_mlp(x, kernels, matmuls, requests, scopes, Gated(str(self.activation)))
 
     def _can_fuse(self, x: jax.Array) -> bool:
         """Whether nothing but a gated activation lies between two matmuls that are wholly FP8."""

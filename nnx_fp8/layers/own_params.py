@@ -4,7 +4,6 @@ Such a module gets a site for each of those Params, in `module.fp8_sites`. It al
 instance of a subclass of its class, whose methods run under `interception.following`.
 """
 
-import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterable
@@ -13,11 +12,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import lax
 
 from nnx_fp8.layers import interception
 from nnx_fp8.layers.site import OWN_SITES, Site, common_dtype
-from nnx_fp8.layers.weights import Compressed
+from nnx_fp8.layers.weights import Compressed, note_source
 from nnx_fp8.numerics.stored import KernelAxes
 from nnx_fp8.recipes import Role
 
@@ -34,13 +32,13 @@ class ParamSite(Site):
     in a `lax.ragged_dot`, and None for any other matmul.
     """
 
-    axes: KernelAxes | None = None
-    """The roles of the Param's axes, if only this matmul reads it, and reads it as it is."""
-
-    def __init__(self, keys: Keys, stack: tuple[int, ...], groups: int | None, sides: tuple):
+    def __init__(
+        self, keys: Keys, stack: tuple, groups: int | None, sides: tuple, axes: KernelAxes | None
+    ):
         self.keys, self.stack, self.groups = keys, stack, groups
         self.sides = sides  # the numbers of input and output features
-        self._init_site(None)
+        self.axes = axes  # None unless only this matmul reads the Param, and reads it as it is
+        super().__init__(None)
 
     def stack_shape(self) -> tuple[int, ...]:
         shown = super().stack_shape()  # Metas follow a later stacking or slicing of the module.
@@ -50,12 +48,7 @@ class ParamSite(Site):
         return (self.groups,) if self.groups and role == "kernel" else ()
 
     def value_in(self, module: nnx.Module) -> jax.Array:
-        param = param_at(module, self.keys)
-        if isinstance(param, Compressed):
-            return param[...]
-        if not isinstance(param.get_raw_value(), jax.Array):  # A NumPy array cannot be followed.
-            param.set_value(jnp.asarray(param.get_value()))
-        return param.get_raw_value()
+        return value_to_follow(param_at(module, self.keys))
 
     def takes(self, groups: int | None) -> bool:
         return (self.recipe is not None or self.adapter is not None) and groups == self.groups
@@ -66,15 +59,10 @@ class ParamSite(Site):
     def dense(
         self, x: jax.Array, w: jax.Array, dimensions: Any, dtype: Any, out_sharding: Any
     ) -> jax.Array:
-        if self.recipe is None:
-            y = lax.dot_general(x, w, dimensions, None, dtype, out_sharding=out_sharding)
-        else:
-            y = self._dot(x, w, dimensions, common_dtype(x, w), dtype, out_sharding)
-        return self._adapted(y, x, dimensions)
+        return self._dot(x, w, dimensions, common_dtype(x, w), dtype, out_sharding)
 
     def ragged(self, x: jax.Array, w: jax.Array, sizes: jax.Array, dtype: Any) -> jax.Array:
-        matmul = self.matmul(x, w, common_dtype(x, w), dtype) if self.recipe else None
-        y = self._grouped_dot(x, w, sizes.astype(jnp.int32), matmul, None)
+        y = self._grouped_dot(x, w, sizes.astype(jnp.int32), (common_dtype(x, w), dtype))
         return y.astype(dtype or common_dtype(x, w))
 
 
@@ -83,6 +71,17 @@ def param_at(module: Any, keys: Keys) -> nnx.Param:
         by_name = isinstance(key, str) and not isinstance(module, dict)
         module = getattr(module, str(key)) if by_name else module[key]
     return module
+
+
+def value_to_follow(param: nnx.Variable) -> jax.Array:
+    """The array that a method's reads of a Param start from. For a compressed one, its FP8 data."""
+    if not isinstance(jax.tree.leaves(param)[0], jax.Array):  # A NumPy array cannot be followed.
+        param.set_value(jax.tree.map(jnp.asarray, param.get_value()))
+    value = param.get_raw_value()
+    if isinstance(param, Compressed):
+        note_source(value.data, value)
+        return value.data
+    return value
 
 
 def sites_of(module: Any) -> dict[str, ParamSite]:
@@ -94,14 +93,15 @@ def install(module: Any, name: str, site: ParamSite) -> None:
     intercept(module)
 
 
-def remove(module: Any, site: ParamSite) -> None:
-    """The module gets its own class back when its last site is gone."""
+def remove(module: Any, site: Site) -> None:
+    """The module gets its own class back when it has no site for a Param left."""
     rest = {name: other for name, other in sites_of(module).items() if other is not site}
     if rest:
         setattr(module, OWN_SITES, nnx.data(nnx.Dict(rest)))
-    else:
+        return
+    if OWN_SITES in vars(module):
         delattr(module, OWN_SITES)
-        object.__setattr__(module, "__class__", own_class(module))
+    object.__setattr__(module, "__class__", own_class(module))
 
 
 def intercept(module: nnx.Module) -> None:
@@ -136,11 +136,7 @@ def _intercepted(name: str, cls: type) -> Callable:
     @functools.wraps(getattr(cls, name), updated=())
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         sites = [*sites_of(self).values(), *vars(self).get(PROBES, ())]
-        with contextlib.ExitStack() as stack:
-            for param in (param_at(self, site.keys) for site in sites):
-                if isinstance(param, Compressed):
-                    stack.enter_context(param.pinned())
-            stack.enter_context(interception.following([(s.value_in(self), [s]) for s in sites]))
+        with interception.following([(site.value_in(self), [site]) for site in sites]):
             return getattr(cls, name)(self, *args, **kwargs)
 
     return method
@@ -152,5 +148,4 @@ def _reduce(module: Any, protocol: int) -> tuple:
 
 
 def _empty(cls: type) -> nnx.Module:
-    """Pickles name this function, so it must stay here."""
     return object.__new__(_intercepting(cls))

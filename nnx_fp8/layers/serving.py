@@ -38,7 +38,7 @@ def freeze(model: Any, frozen: bool = True) -> None:
             raise UserError(problem)
         warnings.warn(problem, Fp8Warning, stacklevel=2)
     for path, layer in layers.items():
-        layer.set_frozen(frozen and path not in unrecorded)
+        layer.fixed_scales = frozen and path not in unrecorded
 
 
 def _lacks_a_record(site: Site) -> bool:
@@ -50,7 +50,7 @@ def _lacks_a_record(site: Site) -> bool:
 
 
 def reset(model: Any) -> None:
-    """Forgets all histories, and unfreezes. Call it after replacing a model's weights."""
+    """Forgets all histories, and undoes `freeze`. Call it after replacing a model's weights."""
     for meta in metas_in(model):
         meta.set_value(jnp.zeros_like(meta.amax_history))
     freeze(model, False)

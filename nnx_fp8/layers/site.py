@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -17,25 +17,26 @@ from nnx_fp8.layers.adapter import Adapter
 from nnx_fp8.layers.weights import source_of
 from nnx_fp8.numerics import hardware
 from nnx_fp8.numerics.quantization import require_real
-from nnx_fp8.numerics.stored import KernelAxes
+from nnx_fp8.numerics.stored import GROUPED_AXES, KernelAxes
 from nnx_fp8.ops import dots, ragged
 from nnx_fp8.ops.derivatives import StraightThrough, beyond_one_gradient
-from nnx_fp8.ops.matmul import Matmul, Records
+from nnx_fp8.ops.matmul import Matmul, Records, Request
 from nnx_fp8.recipes import ROLES, Product, Recipe, RecipeLike, Role, Table, resolve
 from nnx_fp8.scaling import max_dtype
 from nnx_fp8.scaling.meta import Fp8Meta
 from nnx_fp8.scaling.records import Record
 from nnx_fp8.scaling.seeds import RoundingSeed
 from nnx_fp8.scaling.shared_inputs import shared
+from nnx_fp8.scaling.transforms import watched
 
 _NOT_RECORDED = (
     "This gradient is accurate, but delayed scaling recorded no history, so it scaled each tensor "
     "from its own values. Use fp8.grad or fp8.value_and_grad, with the model as an argument, or "
     "recipe='current'."
 )
-_TRAINED_WHILE_FROZEN = (
-    "A frozen FP8 layer is being trained, and nothing updates its scales, so inputs that outgrow "
-    "them are clipped. Call fp8.freeze(model, False), or use fp8.grad in train() mode."
+_TRAINED_WHILE_FIXED = (
+    "An FP8 layer with fixed scales is being trained, and nothing updates them, so inputs that "
+    "outgrow them are clipped. Call fp8.freeze(model, False), or use fp8.grad in train() mode."
 )
 _STORED_OTHERWISE = (
     "A compressed kernel's scales do not suit its layer's recipe, so their product is emulated in "
@@ -61,17 +62,19 @@ class Site(nnx.Module):
     kernel_meta: Fp8Meta
     grad_meta: Fp8Meta
     rounding_seed: RoundingSeed | None = None
+    fixed_scales: bool
+    """Whether `fp8.freeze` has made plain calls scale by the records."""
     adapter: Adapter | None = None
     """What `add_lora` put beside the kernel."""
-    narrow_kernel_grad = False
-    """Round the kernel's gradient to the compute dtype, like a plain layer. The zoo sets this."""
+    kernel_grad: Literal["full", "narrow"] = "full"
+    """As in `Request`. The zoo's layers ask for a narrow one."""
     # Diagnostics set these two on a copy of a model.
     observer: Callable[[Matmul], Matmul] | None = None
     """Is handed each call's matmul, and returns the one to run."""
     scope = ""
     """Goes into the name of the matmul, so that it can be found in a compiled program."""
 
-    def _init_site(self, recipe: RecipeLike) -> None:
+    def __init__(self, recipe: RecipeLike = "delayed"):
         self.deterministic = False  # the attribute that Module.eval() and .train() set
         self.set_recipe(recipe, stack=())
 
@@ -84,7 +87,7 @@ class Site(nnx.Module):
             super().__setattr__(name, value)
 
     def set_recipe(self, recipe: RecipeLike, stack: tuple[int, ...] | None = None) -> None:
-        """Changes the recipe, which empties the histories and unfreezes. The same one does neither.
+        """Changes the recipe, which empties the histories and unfixes the scales, if it is new.
 
         `stack` is the leading shape of a layer that `nnx.vmap` has stacked, if the caller knows it.
         """
@@ -110,7 +113,7 @@ class Site(nnx.Module):
         if table.is_stochastic:
             self.rounding_seed = nnx.data(RoundingSeed(jnp.zeros(stack, jnp.uint32)))
         super().__setattr__("recipe", resolved)
-        self.frozen = False
+        self.fixed_scales = False
 
     def stack_shape(self) -> tuple[int, ...] | None:
         """The leading axes that `nnx.vmap` added. None if nothing here shows them."""
@@ -129,9 +132,6 @@ class Site(nnx.Module):
             role: getattr(self, f"{role}_meta") for role in ROLES if f"{role}_meta" in vars(self)
         }
 
-    def set_frozen(self, frozen: bool) -> None:
-        self.frozen = frozen
-
     def set_view(self, deterministic: bool | None = None) -> None:
         """For `nnx.view`.
 
@@ -146,36 +146,41 @@ class Site(nnx.Module):
         self,
         x: jax.Array,
         w: jax.Array,
-        dimension_numbers: lax.DotDimensionNumbers,
+        numbers: lax.DotDimensionNumbers,
         compute_dtype: DTypeLike,
         dtype: DTypeLike | None,
-        out_sharding: Any = None,
+        out_sharding: Any,
+        precision: lax.PrecisionLike = None,
     ) -> jax.Array:
-        """`lax.dot_general` in this site's recipe, without the adapter."""
-        matmul = self.matmul(x, w, compute_dtype, dtype)
-        dimensions = _hashable(dimension_numbers)
-        kernel = self._as_stored(w, KernelAxes.of(w.ndim, dimensions[0][1], dimensions[1][1]))
-        with jax.named_scope(self.scope_name()):
-            return dots.dot_general(
-                x, kernel, matmul, dimensions=dimensions, out_sharding=out_sharding
-            )
+        """`lax.dot_general` in this site's recipe, if it has one, with the adapter."""
+        dimensions = _hashable(numbers)
+        if self.recipe is None:
+            lhs, rhs = x.astype(compute_dtype), w.astype(compute_dtype)
+            y = lax.dot_general(lhs, rhs, dimensions, precision, dtype, out_sharding=out_sharding)
+        else:
+            call = self.prepare(x, w, KernelAxes.in_dot(w.ndim, dimensions), compute_dtype, dtype)
+            with jax.named_scope(self.scope_name()):
+                y = dots.dot_general(*call, dimensions, out_sharding)
+        return self._adapted(y, x, dimensions)
 
     def _adapted(self, y: jax.Array, x: jax.Array, numbers: lax.DotDimensionNumbers) -> jax.Array:
         """Adds the adapter's part, if there is one, to the `dot_general` of `x` and the kernel."""
         return y if self.adapter is None else self.adapter.add_to(y, x, _hashable(numbers))
 
     def _grouped_dot(
-        self, x: jax.Array, w: jax.Array, sizes: jax.Array, matmul: Matmul | None, tile: int | None
+        self, x: jax.Array, w: Any, sizes: jax.Array, dtypes: tuple, tile: int | None = None
     ) -> jax.Array:
-        """`lax.ragged_dot`, with the adapter."""
-        kernel = w if matmul is None else self._as_stored(w, KernelAxes(batch=(-3,)))
+        """`lax.ragged_dot`, likewise. The `dtypes` are those to compute in and to return."""
+        matmul, request = None, Request(x.dtype)
+        if self.recipe is not None:
+            x, w, matmul, request = self.prepare(x, w, GROUPED_AXES, *dtypes)
         with jax.named_scope(self.scope_name()):
-            y = ragged.grouped_dot(x, kernel, sizes, matmul, tile=tile)
+            y = ragged.grouped_dot(x, w, sizes, matmul, request, tile or 0)
         return y if self.adapter is None else self.adapter.add_to_groups(y, x, sizes)
 
     def _as_stored(self, w: jax.Array, axes: KernelAxes) -> dots.Kernel:
-        """The FP8 values that `w` was read from, if it was. An observer measures real values."""
-        source = source_of(w) if self.observer is None else None
+        """The FP8 values that `w` was read from, if it was."""
+        source = source_of(w)
         if source is None or source.axes != axes:
             return w
         device = hardware.current(w)
@@ -196,15 +201,20 @@ class Site(nnx.Module):
         return table._replace(forward=self._evaluated(table.forward))
 
     def _evaluated(self, forward: Product) -> Product:
-        """The forward product in evaluation. A frozen scale depends on no row, and stays."""
+        """The forward product in evaluation. A fixed scale depends on no row, and stays."""
         assert forward.lhs is not None
-        fixed = self.frozen and forward.lhs.history_len
+        fixed = self.fixed_scales and forward.lhs.history_len
         return forward if fixed else forward._replace(lhs=forward.lhs.by_row())
 
-    def matmul(
-        self, x: jax.Array, w: jax.Array, compute_dtype: DTypeLike, dtype: DTypeLike | None = None
-    ) -> Matmul:
-        """The matmul of this call: for the device of `x`, and with the records of this mode."""
+    def prepare(
+        self,
+        x: jax.Array,
+        w: jax.Array,
+        axes: KernelAxes,
+        compute_dtype: DTypeLike,
+        dtype: DTypeLike | None = None,
+    ) -> tuple[jax.Array, Any, Matmul, Request]:
+        """A call's operands, its matmul for this mode and the device of `x`, and its request."""
         assert self.recipe is not None
         require_real(x, w)
         dtype = jnp.dtype(compute_dtype if dtype is None else dtype)
@@ -213,50 +223,39 @@ class Site(nnx.Module):
         device = hardware.current(x)
         if device.platform != "cpu" and not device.runs_natively(self.recipe):
             warn_once(device.describe(self.recipe))
-        table, backend = self.table(device), backends.choose(device)
-        straight = self.observer is None and beyond_one_gradient()
-        records, warnings = self._records(straight)
+        table, straight = self.table(device), self.observer is None and beyond_one_gradient()
+        records, (x_warning, w_warning) = self._records(straight)
         if records.input is not None:
             records = records._replace(input=shared(x, records.input, table.forward.lhs))
+        seed = None if self.rounding_seed is None else self.rounding_seed[...]
         matmul = (StraightThrough if straight else Matmul)(
-            table,
-            backend,
-            dtype,
-            jnp.dtype(compute_dtype),
-            records,
-            warnings,
-            narrow_kernel_grad=self.narrow_kernel_grad,
-            seed=None if self.rounding_seed is None else self.rounding_seed[...],
-            frozen_kernel=self.adapter is not None,
-            kernel_axes=self._kernel_axes(),
+            table, backends.choose(device), jnp.dtype(compute_dtype), records, seed
         )
-        return matmul if self.observer is None else self.observer(matmul)
+        request = Request(dtype, "none" if self.adapter else self.kernel_grad, self._kernel_axes())
+        if self.observer is not None:  # It measures a compressed kernel's real values.
+            return x, w, self.observer(matmul), request
+        return watched(x, x_warning), watched(self._as_stored(w, axes), w_warning), matmul, request
 
     def _records(self, straight: bool) -> tuple[Records, tuple[str | None, str | None]]:
-        """The records that this call may scale by, and the warnings for a gradient through it.
+        """The records that this call may scale by, and the warnings for a gradient by x and by w.
 
         A `straight` call records nothing, so it relies on no record that it would have to keep up.
         """
         histories = {role: meta.get_value() for role, meta in self.metas().items()}
         tracked = any(map(max_dtype.is_tracked, histories.values()))
         if tracked and not self.deterministic:
-            if straight:
-                return Records(), (None, None)
-            records = {
-                role: Record(history, max_dtype.rule_of(history))
-                for role, history in histories.items()
-            }
-            return Records(**records), (None, None)
-        if histories and self.frozen:
-            return self.frozen_records(), (None, None if tracked else _TRAINED_WHILE_FROZEN)
+            records = {role: Record(h, max_dtype.rule_of(h)) for role, h in histories.items()}
+            return Records() if straight else Records(**records), (None, None)
+        if histories and self.fixed_scales:
+            return self.fixed_records(), (None, None if tracked else _TRAINED_WHILE_FIXED)
         warning = _NOT_RECORDED if histories and not (self.deterministic or straight) else None
         return Records(), (warning, warning)
 
-    def frozen_records(self) -> Records:
+    def fixed_records(self) -> Records:
         """The kernel does not depend on the batch, so there is no reason ever to clip it."""
         histories = {role: meta.get_value() for role, meta in self.metas().items()}
         return Records(
-            Record(histories["input"], "frozen").detached() if "input" in histories else None,
+            Record(histories["input"], "fixed").detached() if "input" in histories else None,
             Record(histories["kernel"], "safe").detached() if "kernel" in histories else None,
         )
 

@@ -1,8 +1,7 @@
 """Weights that do not train: as they were, or stored in FP8."""
 
-import contextlib
+import functools
 import weakref
-from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -24,11 +23,9 @@ class Compressed(Frozen):
 
     def __getitem__(self, index: Any) -> jax.Array:
         stored = self.get_raw_value()
-        values = _pinned.get(id(stored))
-        if values is None:
-            values = _dequantize(stored)
-            _sources[id(values)] = weakref.ref(stored)
-            weakref.finalize(values, _sources.pop, id(values), None)
+        with jax.disable_jit(False):  # See `READ`.
+            values = read_stored_kernel(stored)
+        note_source(values, stored)
         return values if index is ... else values[index]
 
     def __jax_array__(self) -> jax.Array:
@@ -36,36 +33,34 @@ class Compressed(Frozen):
 
     value = property(__jax_array__)  # type: ignore[assignment]
 
-    @contextlib.contextmanager
-    def pinned(self) -> Iterator[None]:
-        """In this context every read gives one and the same array, so that it can be followed."""
-        key = id(self.get_raw_value())
-        outermost, _pinned[key] = key not in _pinned, self[...]
-        try:
-            yield
-        finally:
-            if outermost:
-                del _pinned[key]
-
-
-# By the id of an array that is alive: the kernel that it was read from.
-_sources: dict[int, "weakref.ref[StoredKernel]"] = {}
-# By the id of a stored kernel: the array that its reads give for now.
-_pinned: dict[int, jax.Array] = {}
 
 WEIGHTS = (nnx.Param, Frozen)
 """The types of a model's weights, whether they train or not."""
 
+# Flax hands a hook only the array that its layer read, and a tracer takes no attribute. So this
+# gives, by the id of such an array, weak references to it and to the kernel that it was read from.
+_sources: dict[int, tuple[weakref.ref, weakref.ref]] = {}
+
+
+READ = "read_stored_kernel"
+"""The name of the jit below, by which `interception` knows a read of a compressed kernel."""
+
 
 @jax.jit
-def _dequantize(stored: StoredKernel) -> jax.Array:
+def read_stored_kernel(stored: StoredKernel) -> jax.Array:
     return stored.astype(stored.dtype)
 
 
+def note_source(values: jax.Array, stored: StoredKernel | None) -> None:
+    """Notes, for as long as `values` live, that they stand for the whole of this kernel."""
+    if stored is not None and values.shape == stored.shape:
+        forget = functools.partial(_sources.pop, id(values))
+        _sources[id(values)] = weakref.ref(values, forget), weakref.ref(stored)
+
+
 def source_of(values: jax.Array) -> StoredKernel | None:
-    """The stored kernel that `values` were just read from, if any."""
-    reference = _sources.get(id(values))
-    return reference() if reference else None
+    """The stored kernel that `values` were read from, if any."""
+    return _sources[id(values)][1]() if id(values) in _sources else None
 
 
 def retype(variable: nnx.Variable, cls: type) -> None:

@@ -24,9 +24,15 @@ class KernelAxes(NamedTuple):
 
     @classmethod
     def of(cls, rank: int, summed: Sequence[int], batch: Sequence[int]) -> "KernelAxes":
-        """From the kernel's side of a `dot_general`."""
+        """The axes that are neither `summed` nor `batch` are free."""
         free = [axis for axis in range(rank) if axis not in (*summed, *batch)]
         return cls(*(tuple(axis - rank for axis in axes) for axes in (batch, summed, free)))
+
+    @classmethod
+    def in_dot(cls, rank: int, dimensions: Any) -> "KernelAxes":
+        """For the right side of a `dot_general` with these dimension numbers."""
+        (_, summed), (_, batch) = dimensions
+        return cls.of(rank, summed, batch)
 
     def matrix_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         """`(*stack, *batch, inputs, outputs)`."""
@@ -45,6 +51,10 @@ class KernelAxes(NamedTuple):
     def _order(self, rank: int) -> list[int]:
         own = [rank + axis for axis in self.batch + self.summed + self.free]
         return [*range(rank - len(own)), *own]
+
+
+GROUPED_AXES = KernelAxes(batch=(-3,))
+"""For a kernel that has a matrix for each expert."""
 
 
 @jax.tree_util.register_dataclass

@@ -12,9 +12,8 @@ from jax._src.interpreters import ad, partial_eval
 from jax.extend.core import take_current_trace
 
 from nnx_fp8.numerics.quantization import Matrix
-from nnx_fp8.ops.matmul import Matmul, plain
+from nnx_fp8.ops.matmul import Matmul, Request, plain
 from nnx_fp8.recipes import Table
-from nnx_fp8.scaling.transforms import vary_alike
 
 
 def beyond_one_gradient() -> bool:
@@ -40,19 +39,16 @@ def beyond_one_gradient() -> bool:
 class StraightThrough(Matmul):
     """The FP8 forward product, with the derivatives of a plain product of the rounded operands."""
 
-    def __call__(self, x: Any, w: Any) -> jax.Array:
-        x, w = vary_alike((x, w), self)
-        forward = dataclasses.replace(self, table=Table(self.table.forward))
-        x, w = forward.cast(x, "input"), forward.cast(w, "kernel")
+    def __call__(self, x: Any, w: Any, request: Request) -> jax.Array:
+        x, w = dataclasses.replace(self, table=Table(self.table.forward))._operands(x, w, request)
 
         def rounded(matrix: Matrix, source: jax.Array | None) -> jax.Array:
             values = plain(matrix, self.compute_dtype)
             return values if source is None else _moving_as(source.astype(values.dtype), values)
 
-        lhs = rounded(x.along_rows, x.handle)
-        rhs = rounded(w.along_columns, None if self.frozen_kernel else w.handle)
-        y = self.product("forward", x.along_rows, w.along_columns, self.dtype)
-        return _moving_as(self.product("forward", lhs, rhs, self.dtype), y)
+        lhs, rhs = rounded(x.along_rows, x.handle), rounded(w.along_columns, w.handle)
+        y = self.product("forward", x.along_rows, w.along_columns, request.dtype)
+        return _moving_as(self.product("forward", lhs, rhs, request.dtype), y)
 
 
 @jax.custom_jvp

@@ -1,15 +1,14 @@
 """General contractions, brought into the one shape that `matmul` takes."""
 
 import functools
-import math
 from typing import Any
 
 import jax
 from jax import lax
 
 from nnx_fp8.numerics.activations import Gated
-from nnx_fp8.numerics.stored import StoredKernel
-from nnx_fp8.ops.matmul import Matmul
+from nnx_fp8.numerics.stored import KernelAxes, StoredKernel
+from nnx_fp8.ops.matmul import Matmul, Request
 from nnx_fp8.scaling.transforms import sharded_like
 
 Kernel = jax.Array | StoredKernel
@@ -18,50 +17,46 @@ Dimensions = tuple[tuple[Axes, Axes], tuple[Axes, Axes]]
 
 
 # Jitted, so that an eager call is one cached program instead of dozens of small ones.
-@functools.partial(jax.jit, static_argnames=("dimensions", "out_sharding"))
+@functools.partial(jax.jit, static_argnums=(3, 4, 5))
 def dot_general(
-    x: jax.Array,
-    w: Kernel,
-    matmul: Matmul,
-    *,
-    dimensions: Dimensions,
-    out_sharding: Any = None,
+    x: jax.Array, w: Kernel, matmul: Matmul, request: Request, dims: Dimensions, out_sharding: Any
 ) -> jax.Array:
-    """`lax.dot_general(x, w, dimensions)` in FP8."""
-    (x_contracted, w_contracted), (x_batch, w_batch) = dimensions
+    """`lax.dot_general(x, w, dims)` in FP8."""
 
     def plain(x: jax.Array, w: Kernel, _: Matmul) -> jax.Array:
-        return lax.dot_general(x, w.astype(x.dtype), dimensions, out_sharding=out_sharding)
+        return lax.dot_general(x, w.astype(x.dtype), dims, out_sharding=out_sharding)
 
     def fp8(x: jax.Array, w: Kernel, matmul: Matmul) -> jax.Array:
-        x_free, w_free = _rest(x, x_batch + x_contracted), _rest(w, w_batch + w_contracted)
-        y = matmul(
-            as_matrices(x, x_batch, x_free, x_contracted),
-            w.matrices()
-            if isinstance(w, StoredKernel)
-            else as_matrices(w, w_batch, w_contracted, w_free),
-        )
-        return y.reshape(_sizes(x, x_batch + x_free) + _sizes(w, w_free))
+        rows, axes = input_matrices(x, dims), KernelAxes.in_dot(w.ndim, dims)
+        kernels = w.matrices() if isinstance(w, StoredKernel) else axes.to_matrices(w)
+        return matmul(rows, kernels, request).reshape(shape)
 
-    jax.eval_shape(plain, x, w, matmul)  # for its errors: a reshape could hide a mismatch
+    shape = jax.eval_shape(plain, x, w, matmul).shape  # This also finds axes that do not match.
     return sharded_like(plain, fp8, x, w, matmul)
 
 
-@functools.partial(jax.jit, static_argnames=("gate", "scopes"))
+def input_matrices(x: jax.Array, dims: Dimensions) -> jax.Array:
+    """The left side of a `dot_general`, as `(*batch, rows, summed)`."""
+    (summed, _), (batch, _) = dims
+    axes = KernelAxes.of(x.ndim, summed, batch)
+    return KernelAxes(axes.batch, axes.free, axes.summed).to_matrices(x)
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4, 5))
 def gated_mlp(
     x: jax.Array,
     kernels: tuple[jax.Array, jax.Array],
     matmuls: tuple[Matmul, Matmul],
-    *,
-    gate: Gated,
+    requests: tuple[Request, Request],
     scopes: tuple[str, str],
+    gate: Gated,
 ) -> jax.Array:
     """`gate(x @ kernels[0]) @ kernels[1]` in FP8, with each product in its own named scope."""
     up, down = matmuls
     with jax.named_scope(scopes[0]):
-        hidden = up.gated(x.reshape(-1, x.shape[-1]), kernels[0], gate, down)
+        hidden = up.gated(x.reshape(-1, x.shape[-1]), kernels[0], requests[0], gate, down)
     with jax.named_scope(scopes[1]):
-        return down(hidden, kernels[1]).reshape(*x.shape[:-1], kernels[1].shape[-1])
+        return down(hidden, kernels[1], requests[1]).reshape(*x.shape[:-1], kernels[1].shape[-1])
 
 
 def fast_dot_general(
@@ -94,16 +89,3 @@ def fast_dot_general(
         lambda db, _, a, b: dot(a, db, precision=lax.Precision.HIGHEST),
     )
     return fast(lhs, rhs)
-
-
-def _rest(x: Kernel, axes: Axes) -> Axes:
-    return tuple(axis for axis in range(x.ndim) if axis not in axes)
-
-
-def _sizes(x: Kernel, axes: Axes) -> Axes:
-    return tuple(x.shape[axis] for axis in axes)
-
-
-def as_matrices(x: jax.Array, batch: Axes, rows: Axes, columns: Axes) -> jax.Array:
-    shape = (*_sizes(x, batch), math.prod(_sizes(x, rows)), math.prod(_sizes(x, columns)))
-    return x.transpose(batch + rows + columns).reshape(shape)

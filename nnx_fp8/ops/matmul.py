@@ -16,7 +16,7 @@ leave as the cotangents of their histories, where `max_dtype` merges those of se
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -63,10 +63,21 @@ class Records(NamedTuple):
     grad: Record | None = None
 
 
+class Request(NamedTuple):
+    """What a caller wants of one call, whatever the recipe."""
+
+    dtype: DTypeLike = jnp.float32
+    """The dtype of the result."""
+    kernel_grad: Literal["full", "narrow", "none"] = "full"
+    """A narrow gradient is rounded to the compute dtype, as a plain layer's is."""
+    kernel_axes: tuple[str | None, ...] = ()
+    """The names that `sharding.annotate` gave the kernel's axes, if any."""
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Matmul:
-    """One call's settings and records. Calling it gives `x @ w`, with the gradients above.
+    """A table of casts, and a back end to run it. Calling it gives `x @ w`, with its gradients.
 
     Either operand may be an array, an `Operand` from `cast`, or a `Quantized`, which is used as it
     is and gets no gradient.
@@ -74,47 +85,41 @@ class Matmul:
 
     table: Table = dataclasses.field(metadata=_STATIC)
     backend: Backend
-    dtype: DTypeLike = dataclasses.field(metadata=_STATIC)
-    """The dtype of the result."""
     compute_dtype: DTypeLike = dataclasses.field(metadata=_STATIC)
-    """The dtype of a product that stays out of FP8."""
-    narrow_kernel_grad: bool = dataclasses.field(default=False, metadata=_STATIC, kw_only=True)
-    """Whether the kernel's gradient is rounded to the compute dtype, as a plain layer's is."""
-    frozen_kernel: bool = dataclasses.field(default=False, metadata=_STATIC, kw_only=True)
-    """Whether the kernel's gradient is left out. Under jit, any unused one is dropped anyway."""
-    kernel_axes: tuple[str | None, ...] = dataclasses.field(
-        default=(), metadata=_STATIC, kw_only=True
-    )
-    """The names that `sharding.annotate` gave the kernel's axes, if any."""
+    """The dtype of a product that the table leaves out of FP8."""
     records: Records = dataclasses.field(default_factory=Records)
-    seed: jax.Array | None = dataclasses.field(default=None, kw_only=True)
+    seed: jax.Array | None = None
     """For stochastic rounding."""
-    warnings: tuple[str | None, str | None] = dataclasses.field(
-        default=(None, None), metadata=_STATIC
-    )
-    """What to say if the input is differentiated, and if the kernel is."""
 
-    def __call__(self, x: Matrix | Operand, w: Matrix | Operand) -> jax.Array:
+    def __call__(self, x: Matrix | Operand, w: Matrix | Operand, request: Request) -> jax.Array:
         """(..., rows, in) x (..., in, out) gives (..., rows, out)."""
-        return self._apply(x, w, None)[0]
+        return self._apply(x, w, request, None)[0]
 
-    def gated(self, x: jax.Array, w: jax.Array, gate: Gated, following: "Matmul") -> Operand:
+    def gated(
+        self, x: jax.Array, w: jax.Array, request: Request, gate: Gated, following: "Matmul"
+    ) -> Operand:
         """The gated activation of `x @ w`, cast as the input of the `following` matmul.
 
         Both the activation and its gradient are cast as they are made, and so are never stored.
         """
-        handle, y = self._apply(x, w, gate)
+        handle, y = self._apply(x, w, request, gate)
         y, handle = transforms.vary_alike((y, handle), following)
         return dataclasses.replace(following.cast(gate.output(y), "input"), handle=handle)
 
+    def _operands(
+        self, x: Matrix | Operand, w: Matrix | Operand, request: Request
+    ) -> tuple[Operand, Operand]:
+        x, w = transforms.vary_alike((x, w), self)
+        x = x if isinstance(x, Operand) else self.cast(x, "input")
+        w = w if isinstance(w, Operand) else _gathered(self.cast(w, "kernel"), request.kernel_axes)
+        return x, dataclasses.replace(w, handle=None) if request.kernel_grad == "none" else w
+
     def _apply(
-        self, x: Matrix | Operand, w: Matrix | Operand, gate: Gated | None
+        self, x: Matrix | Operand, w: Matrix | Operand, request: Request, gate: Gated | None
     ) -> tuple[jax.Array, ...]:
         histories = [record.history if record else None for record in self.records]
         transforms.refuse_unchecked_shard_map(histories)
-        x, w = transforms.vary_alike((x, w), self)
-        x = x if isinstance(x, Operand) else self.cast(x, "input")
-        w = w if isinstance(w, Operand) else _gathered(self.cast(w, "kernel"), self.kernel_axes)
+        x, w = self._operands(x, w, request)
 
         tracked = [history if max_dtype.is_tracked(history) else None for history in histories]
         records = Records(*(record and record.detached() for record in self.records))
@@ -123,19 +128,17 @@ class Matmul:
             dataclasses.replace(x, handle=None),
             dataclasses.replace(w, handle=None),
         )
-        handles = x.handle, None if self.frozen_kernel else w.handle
+        handles = x.handle, w.handle
         x_dtype, w_dtype = (None if handle is None else handle.dtype for handle in handles)
-        return _three_products((x_dtype, w_dtype, gate), handles, tracked, constants)
+        return _three_products((x_dtype, w_dtype, request, gate), handles, tracked, constants)
 
     def cast(self, x: Matrix | Computed, role: Role) -> Operand:
         """Casts a matrix once, for any number of calls with the same table."""
         if isinstance(x, Quantized):
-            return self._adopt(x, role)
-        record = getattr(self.records, role)
-        warning = {"input": self.warnings[0], "kernel": self.warnings[1]}.get(role)
-        values = jax.tree.map(lambda array: transforms.detach(array, warning), x)
+            return self._adopt(jax.lax.stop_gradient(x), role)
+        values = jax.lax.stop_gradient(x)  # The custom gradient carries the derivative instead.
+        record, casts = getattr(self.records, role), self.table.casts(role)
         values = jax.tree.map(record.marked, values) if record else values
-        casts = self.table.casts(role)
         operand = self.backend.cast(
             values, role, casts, record and record.detached(), seed=self.seed
         )
@@ -153,7 +156,6 @@ class Matmul:
                 f"The {role} must hold FP8 values, scaled for the axis that the product sums over. "
                 f"Use quantize(x, recipe, axis={-1 if role == 'input' else -2}, operand={role!r})."
             )
-        q = jax.tree.map(transforms.detach, q)
         if q.scale.ndim:
             q = dataclasses.replace(q, scale=jax.lax.broadcast_to_rank(q.scale, q.data.ndim))
         rows, columns = self.table.casts(role)
@@ -172,12 +174,8 @@ class Matmul:
         """One of the table's three products, by its name there."""
         contract, fast = _CONTRACTIONS[name], getattr(self.table, name).fast
         if isinstance(a, Quantized) and isinstance(b, Quantized):
-            narrow = name == "kernel_grad" and self.narrow_kernel_grad
             with jax.named_scope(f"fp8_{name}"):
-                out = self.backend.product(
-                    a, b, contract, fast, self.compute_dtype if narrow else dtype
-                )
-            return out.astype(dtype)
+                return self.backend.product(a, b, contract, fast, dtype).astype(dtype)
         a, b = (plain(matrix, self.compute_dtype) for matrix in (a, b))
         # A plain layer rounds its gradients to the compute dtype, and so does this.
         rounded_to = dtype if name == "forward" else self.compute_dtype
@@ -198,8 +196,8 @@ class _Constants(NamedTuple):
 
 
 _PerOperand = Sequence[jax.Array | None]
-# The dtypes of the two handles, and the activation that follows the product, if any.
-_Static = tuple[DTypeLike | None, DTypeLike | None, Gated | None]
+# The dtypes of the two handles, the request, and the activation that follows the product, if any.
+_Static = tuple[DTypeLike | None, DTypeLike | None, Request, Gated | None]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -213,10 +211,10 @@ def _three_products(
 def _forward(
     static: _Static, handles: _PerOperand, histories: _PerOperand, constants: _Constants
 ) -> tuple[tuple[jax.Array, ...], tuple]:
-    gate = static[2]
+    *_, request, gate = static
     matmul, x, w = constants
 
-    y = matmul.product("forward", x.along_rows, w.along_columns, matmul.dtype)
+    y = matmul.product("forward", x.along_rows, w.along_columns, request.dtype)
     y = checkpoint_name(transforms.first_order_only(y, handles), _PRODUCT)
 
     saved = matmul, x.along_columns, w.along_rows, x.amax, w.amax, histories
@@ -226,14 +224,18 @@ def _forward(
 
 
 def _backward(static: _Static, saved: tuple, cotangents: tuple[jax.Array, ...]) -> tuple:
-    x_dtype, w_dtype, gate = static
+    x_dtype, w_dtype, request, gate = static
     matmul, x, w, x_amax, w_amax, histories, y = saved
     cotangent = transforms.first_order_only(cotangents[0])
     made = gate.gradient(*_disguised(y, cotangent, matmul.backend)) if gate else cotangent
     dy = matmul.cast(made, "grad")
 
     dx = None if x_dtype is None else matmul.product("input_grad", dy.along_rows, w, x_dtype)
-    dw = None if w_dtype is None else matmul.product("kernel_grad", x, dy.along_columns, w_dtype)
+    dw = None
+    if w_dtype is not None:
+        narrow = request.kernel_grad == "narrow" and isinstance(x, Quantized)
+        dtype = matmul.compute_dtype if narrow else w_dtype
+        dw = matmul.product("kernel_grad", x, dy.along_columns, dtype).astype(w_dtype)
 
     observed = [
         None if amax is None or history is None else transforms.observation(amax, history)

@@ -17,20 +17,20 @@ from nnx_fp8.numerics.quantization import Computed, Matrix, Operand
 from nnx_fp8.numerics.stored import StoredKernel
 from nnx_fp8.ops.derivatives import StraightThrough
 from nnx_fp8.ops.dots import Kernel
-from nnx_fp8.ops.matmul import Matmul
+from nnx_fp8.ops.matmul import Matmul, Request
 from nnx_fp8.recipes import Cast, Role
 from nnx_fp8.scaling.records import Record
 from nnx_fp8.scaling.transforms import sharded_like
 from nnx_fp8.sharding import splits
 
 
-@functools.partial(jax.jit, static_argnames="tile")
+@functools.partial(jax.jit, static_argnums=(4, 5))
 def grouped_dot(
-    x: jax.Array, w: Kernel, group_sizes: jax.Array, matmul: Matmul | None, *, tile: int | None
+    x: jax.Array, w: Kernel, sizes: jax.Array, matmul: Matmul | None, request: Request, tile: int
 ) -> jax.Array:
-    """`lax.ragged_dot(x, w, group_sizes)`: in FP8, or without a `matmul` in x's dtype.
+    """`lax.ragged_dot(x, w, sizes)`: in FP8, or without a `matmul` in x's dtype.
 
-    Without a `tile`, it is chosen from the number of rows.
+    A `tile` of 0 is chosen from the number of rows.
     """
     count = w.shape[0]
     # Our kernels take all tiles in one launch, so a larger tile would only add padding.
@@ -51,7 +51,9 @@ def grouped_dot(
         assert isinstance(matmul.backend, Emulated)
         backend = Grouped(matmul.backend, layout.groups, count=count, rows=len(x))
         kernels = w.matrices() if isinstance(w, StoredKernel) else w
-        return layout.to_rows(dataclasses.replace(matmul, backend=backend)(padded, kernels))
+        return layout.to_rows(
+            dataclasses.replace(matmul, backend=backend)(padded, kernels, request)
+        )
 
     cast = matmul and matmul.table.kernel_grad.lhs
     if cast and cast.blocked and size % cast.block[1]:
@@ -59,8 +61,8 @@ def grouped_dot(
             f"This recipe needs a tile that is a multiple of {cast.block[1]}, not {size}."
         )
     if len(x) == 0:
-        return jnp.zeros((0, w.shape[-1]), matmul.dtype if matmul else x.dtype)
-    return sharded_like(one_group, tiled, x, w, group_sizes, matmul)
+        return jnp.zeros((0, w.shape[-1]), request.dtype)
+    return sharded_like(one_group, tiled, x, w, sizes, matmul)
 
 
 def _has_kernels(matmul: Matmul, w: Kernel) -> bool:

@@ -2,7 +2,7 @@
 
 An amax leaves the backward pass as the cotangent of its meta. When a layer is used twice,
 autodiff adds the two cotangents, by the `add` rule of their dtype. Here that rule is max.
-This is the only file that imports JAX's internals.
+JAX has no public way to define such a dtype, so this file uses its internals.
 """
 
 import dataclasses
@@ -17,7 +17,7 @@ from jax import lax
 from jax._src import ad_util, core, dtypes, earray
 from jax._src.interpreters import pxla
 
-Rule = Literal["safe", "classic", "checked", "frozen"]
+Rule = Literal["safe", "classic", "checked", "fixed"]
 
 
 class max_merging(dtypes.extended):

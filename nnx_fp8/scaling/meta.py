@@ -12,7 +12,7 @@ from nnx_fp8.numerics import hardware
 from nnx_fp8.numerics.formats import FORMATS
 from nnx_fp8.numerics.quantization import scale_for
 from nnx_fp8.recipes import Recipe, Role
-from nnx_fp8.scaling import max_dtype, records
+from nnx_fp8.scaling import max_dtype, records, shared_inputs
 
 Tree = TypeVar("Tree")
 
@@ -77,6 +77,7 @@ def track(state: Tree, *, assume_warm: bool = False) -> Tree:
             return x
         return x.replace(tracked(x.amax_history, "classic" if assume_warm else "safe"))
 
+    shared_inputs.forget()
     return jax.tree.map(convert, state, is_leaf=_is_meta)
 
 

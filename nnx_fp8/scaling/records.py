@@ -39,7 +39,7 @@ class Record:
 
     - "safe": where the record fits the tensor. Elsewhere the tensor's own amax takes its place.
     - "classic": always, so the cast need not wait for the amax. Larger values are clipped.
-    - "frozen": whenever there is a record, so that no row depends on the others. This clips too.
+    - "fixed": whenever there is a record, so that no row depends on the others. This clips too.
     - "checked": always, with headroom. A tensor that does not fit gets a NaN scale, so that the
       trainer sees the miss and takes the step again.
     """
@@ -60,11 +60,11 @@ class Record:
         return self.rule in ("classic", "checked")
 
     def marked(self, x: jax.Array) -> jax.Array:
-        """`x` for the cast. A frozen scale serves every row, so it cannot report an infinity.
+        """`x` for the cast. A fixed scale serves every row, so it cannot report an infinity.
 
         The infinity itself then becomes NaN, which clipping keeps and which spoils only its row.
         """
-        return nan_unless(jnp.isfinite(x), x) if self.rule == "frozen" else x
+        return nan_unless(jnp.isfinite(x), x) if self.rule == "fixed" else x
 
     def amax_to_scale_by(self, amax: jax.Array, margin: int) -> jax.Array:
         """In one pass, only the shape of `amax` is read."""
@@ -76,7 +76,7 @@ class Record:
 
     def checked(self, scale: jax.Array, amax: jax.Array, margin: int) -> jax.Array:
         """The scale, or NaN where clipping would hide an infinity, a missing record or a miss."""
-        if self.rule in ("safe", "frozen"):
+        if self.rule in ("safe", "fixed"):
             return scale
         valid = jnp.isfinite(amax)
         if self.rule == "classic":

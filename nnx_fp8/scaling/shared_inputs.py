@@ -2,6 +2,9 @@
 
 Each has a history of its own, so the compiler cannot know that their scales are equal. If they all
 scale by the first layer's record, their casts are the same computation, and it keeps only one.
+
+Stock layers have no argument to say that they share an input, and the parent is the user's code.
+So this file remembers the thread's latest input, until the next gradient begins.
 """
 
 import dataclasses
@@ -18,6 +21,11 @@ from nnx_fp8.scaling.records import Record
 _latest = threading.local()
 
 
+def forget() -> None:
+    """Call this before each gradient, so that none borrows a history from the one before."""
+    vars(_latest).clear()
+
+
 def shared(x: jax.Array, record: Record, cast: Cast | None) -> Record:
     """`record`, which scales by the previous layer's history if that layer read the same `x`."""
     # These two rules check that a record fits, so it does not matter whose record it is.
@@ -26,5 +34,8 @@ def shared(x: jax.Array, record: Record, cast: Cast | None) -> Record:
     key = get_opaque_trace_state(), record.rule, cast, jax.typeof(record.history)
     if getattr(_latest, "key", None) == key and _latest.input() is x:
         return dataclasses.replace(record, borrowed=_latest.history())
-    _latest.key, _latest.input, _latest.history = key, weakref.ref(x), weakref.ref(record.history)
+    # Inside an eager `custom_vjp` the history is no tracer, and takes no weak reference.
+    traced = isinstance(record.history, jax.core.Tracer)
+    history = weakref.ref(record.history) if traced else lambda: record.history
+    _latest.key, _latest.input, _latest.history = key, weakref.ref(x), history
     return record

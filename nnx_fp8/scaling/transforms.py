@@ -85,23 +85,19 @@ def sharded_like(reference: Callable, function: Callable, *args: Any) -> jax.Arr
         return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=spec)(*args)
 
 
-def detach(x: jax.Array, warning: str | None = None) -> jax.Array:
-    """`x` for a cast to read. A custom gradient has to carry the derivative in its place.
-
-    The `warning` is given if `x` is being differentiated.
-    """
-    return lax.stop_gradient(_watched(warning, x))
+def watched(x: Any, warning: str | None) -> Any:
+    """`x`. The `warning`, if there is one, is given when `x` is differentiated."""
+    return _watched(warning, x) if warning and isinstance(x, jax.core.Tracer) else x
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _watched(warning: str | None, x: jax.Array) -> jax.Array:
+def _watched(warning: str, x: jax.Array) -> jax.Array:
     return x
 
 
 @_watched.defjvp
-def _(warning: str | None, primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
-    if warning:
-        warn_once(warning)
+def _(warning: str, primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+    warn_once(warning)
     return primals[0], tangents[0]
 
 

@@ -15,8 +15,8 @@ import numpy as np
 from flax import nnx
 
 from nnx_fp8 import processes
-from nnx_fp8.conversion import fp8_part, matmul_layers
 from nnx_fp8.errors import UserError
+from nnx_fp8.layers.kinds import matmul_layers
 from nnx_fp8.processes import say
 from nnx_fp8.recipes import Recipe
 from nnx_fp8.training.batches import Batches, Dataset
@@ -92,8 +92,7 @@ def settings_of(
     model: nnx.Module, dataset: Dataset, config: TrainConfig, given: Mapping[str, Any]
 ) -> Settings:
     """The caller's settings, over those that can be seen in the model and the data."""
-    parts = {path: fp8_part(layer) for path, layer in matmul_layers(model).items()}
-    by_layer = {path: part.recipe for path, part in parts.items() if part and part.recipe}
+    by_layer = {path: layer.recipe for path, layer in matmul_layers(model).items() if layer.recipe}
     recipes: list[Recipe] = list(dict.fromkeys(by_layer.values()))
     values: dict[str, Any] = {
         "microbatches": config.microbatches,

@@ -103,6 +103,27 @@ def test_no_record_is_borrowed_from_another_trace():
     assert_same(grads[1]["kernel"][...], expected)
 
 
+@eager_and_jitted
+def test_a_custom_vjp_that_recomputes_its_layers_gives_the_plain_results(jit):
+    def loss(layers, x):
+        return sum((layer(x) ** 2).sum() for layer in layers)
+
+    def backward(saved, dy):
+        layers, x = saved
+        return *jax.vjp(lambda layers: loss(layers, x), layers)[1](dy), None
+
+    recomputing = jax.custom_vjp(loss)
+    recomputing.defvjp(lambda *args: (loss(*args), args), backward)
+
+    def two_steps(f):
+        x, layers, step = jnp.asarray(X), two_layers(), jit(fp8.value_and_grad(f))
+        first = step(layers, x)
+        layers[0].input_meta[...] *= 1.7  # The same array comes again, and meets a new record.
+        return jax.tree.leaves((first, step(layers, x), layers))
+
+    assert_same(tuple(two_steps(recomputing)), two_steps(loss))
+
+
 def test_the_casts_for_a_gpu_gather_nothing_on_a_mesh():
     """jax 0.10 cannot shard a layout constraint, and gathers its whole operand instead."""
     options = {"activation": "silu", "gated": True, "use_bias": False, "rngs": nnx.Rngs(0)}

@@ -7,12 +7,13 @@ import optax
 import oracle
 import pytest
 from flax import nnx
-from fp8_helpers import linear
+from fp8_helpers import eager_and_jitted, linear
 from oracle import assert_same, normal
 
 import nnx_fp8 as fp8
 from nnx_fp8.conversion import jaxprs
 from nnx_fp8.errors import warn_once
+from nnx_fp8.layers import weights
 
 
 class ByHand(nnx.Module):
@@ -71,14 +72,19 @@ def test_a_compressed_layer_multiplies_by_its_stored_values(recipe):
     assert_same(layer(x), x.astype("f8") @ stored)
 
 
+def with_odd_scales(kernel):
+    """Returns the new values. Their scales are no powers of two, so a cast would change them."""
+    stored = kernel.get_value()
+    scales = stored.scale * 1.3
+    kernel.set_value(jax.tree.unflatten(jax.tree.structure(stored), [stored.data, scales]))
+    return np.asarray(stored.data, "f8") * np.asarray(scales)
+
+
 def test_stored_scales_are_never_chosen_again():
     layer = linear(normal(0, 8, 8), "rowwise")
     fp8.compress(layer, "rowwise")
-    stored = layer.kernel.get_value()
-    scales = stored.scale * 1.3  # No power of two, so the recipe would round the values again.
-    layer.kernel.set_value(jax.tree.unflatten(jax.tree.structure(stored), [stored.data, scales]))
-    rounded_x = oracle.quantized(X, "rowwise", "input", 1)
-    assert_same(layer(X), rounded_x @ (np.asarray(stored.data, "f8") * np.asarray(scales)))
+    values = with_odd_scales(layer.kernel)
+    assert_same(layer(X), oracle.quantized(X, "rowwise", "input", 1) @ values)
     with pytest.raises(fp8.UserError, match="already compressed"):
         fp8.compress(layer, "block")
 
@@ -205,3 +211,60 @@ def test_a_normalized_kernel_is_neither_compressed_nor_frozen(wrapper):
         fp8.add_lora(model, 2, include="layers.1", rngs=nnx.Rngs(0))
     fp8.add_lora(model, 2, include="layers.1", trainable="layers.0", rngs=nnx.Rngs(0))
     np.testing.assert_array_equal(model.layers[0](X), build().layers[0](X))
+
+
+def bf16(w):
+    return w.astype(jnp.bfloat16).astype(jnp.float32)
+
+
+class Narrowing(nnx.Linear):
+    def __call__(self, x):
+        return self.dot_general(x, bf16(self.kernel[...]), (((1,), (0,)), ((), ())))
+
+
+class Reading(nnx.Module):
+    def __init__(self, function):
+        self.function, self.kernel = function, nnx.Param(jnp.asarray(normal(1, 8, 8)))
+
+    def __call__(self, x):
+        return self.function(x, self)
+
+    def transposed(self, x):
+        return x @ self.kernel[...].T
+
+
+READERS = {
+    "a subclass": lambda: Narrowing(8, 8, rngs=nnx.Rngs(0)),
+    "by hand": lambda: Reading(lambda x, m: x @ bf16(m.kernel[...])),
+    "in a checkpoint": lambda: Reading(
+        lambda x, m: jax.checkpoint(lambda x: x @ bf16(m.kernel[...]))(x)
+    ),
+}
+
+
+@eager_and_jitted
+@pytest.mark.parametrize("reader", READERS)
+def test_a_compressed_kernel_is_not_cast_again_after_astype(reader, jit):
+    model = READERS[reader]()
+    own_class = type(model)
+    fp8.convert(model, "rowwise", trace=lambda model: model(X))
+    fp8.compress(model, "rowwise")
+    values, x = with_odd_scales(model.kernel), oracle.quantized(X, "rowwise", "input", 1)
+    assert_same(jit(lambda model: model(X))(model), x @ values)
+    if reader == "by hand":  # A transpose has other axes than the scales, so it is cast anew.
+        assert_same(model.transposed(X), x @ oracle.quantized(values.T, "rowwise", "kernel", 0))
+        with jax.disable_jit():
+            assert_same(model(X), x @ values)
+    fp8.convert(model, None)
+    assert type(model) is own_class
+
+
+def test_a_read_of_a_compressed_kernel_is_known_only_while_it_lives():
+    layer = linear(normal(0, 8, 8))
+    fp8.compress(layer, "current")
+    values = layer.kernel[...]
+    assert weights.source_of(values) is layer.kernel.get_raw_value()
+    assert weights.source_of(values + 0) is None
+    key = id(values)
+    del values
+    assert key not in weights._sources

@@ -84,7 +84,7 @@ def test_every_combination_gives_the_oracles_products_and_records_as_documented(
                 assert entries(layer.input_meta) == ([3, 1] if records else [1])
 
 
-def frozen_layer():
+def layer_with_fixed_scales():
     layer = linear(W)
     products(layer, X, DY)
     layer.eval()
@@ -92,22 +92,24 @@ def frozen_layer():
     return layer
 
 
-def test_a_frozen_layer_in_eval_mode_can_be_diagnosed():
-    (layer,) = fp8.diagnose(loss, frozen_layer(), X, candidates=[]).layers
+def test_a_layer_with_fixed_scales_in_eval_mode_can_be_diagnosed():
+    (layer,) = fp8.diagnose(loss, layer_with_fixed_scales(), X, candidates=[]).layers
     assert layer.input.snr_db == pytest.approx(oracle.decibels(round_trip(X, E4M3), X), abs=0.01)
 
 
 @eager_and_jitted
 @pytest.mark.parametrize("training", [False, True])
-def test_training_a_frozen_layer_with_stock_grad_warns_and_clips_no_kernel(jit, training):
-    layer = frozen_layer()
+def test_training_a_layer_with_fixed_scales_with_stock_grad_warns_and_clips_no_kernel(
+    jit, training
+):
+    layer = layer_with_fixed_scales()
     layer.set_view(deterministic=not training)
     layer.kernel[...] = 10 * W
     warn_once.cache_clear()
     jax.clear_caches()
     with warnings.catch_warnings(action="error"):  # A gradient by the input alone trains nothing.
         jit(nnx.grad(loss, argnums=1, has_aux=True))(layer, X)
-    with pytest.warns(fp8.Fp8Warning, match="frozen FP8 layer is being trained"):
+    with pytest.warns(fp8.Fp8Warning, match="fixed scales is being trained"):
         _, y = jit(nnx.grad(loss, has_aux=True))(layer, X)
     assert_same(y, round_trip(X, E4M3) @ round_trip(10 * W, E4M3))
 

@@ -13,7 +13,7 @@ from oracle import E4M3, RECIPES, assert_same, normal
 
 import nnx_fp8 as fp8
 from nnx_fp8 import backends
-from nnx_fp8.ops.matmul import Matmul
+from nnx_fp8.ops.matmul import Matmul, Request
 from nnx_fp8.recipes import resolve
 
 X, W, DY = normal(0, 24, 160), normal(1, 160, 48), normal(2, 24, 48)
@@ -22,7 +22,7 @@ SWITCHES = ("quantize_forward", "quantize_input_grad", "quantize_kernel_grad")
 
 def matmul_of(recipe, device="cpu"):
     row = fp8.hardware.lookup(device)
-    return Matmul(row.table(resolve(recipe)), backends.choose(row), jnp.float32, jnp.float32)
+    return Matmul(row.table(resolve(recipe)), backends.choose(row), jnp.float32)
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
@@ -35,9 +35,9 @@ def test_a_quantized_kernel_or_input_is_multiplied_as_it_is(recipe, device):
 
     @jax.jit
     def run(qx, qw):
-        y_of_x, pull_x = jax.vjp(lambda x: matmul(x, qw), X)
-        y_of_w, pull_w = jax.vjp(lambda w: matmul(qx, w), W)
-        return y_of_x, y_of_w, matmul(qx, qw), *pull_x(DY), *pull_w(DY)
+        y_of_x, pull_x = jax.vjp(lambda x: matmul(x, qw, Request()), X)
+        y_of_w, pull_w = jax.vjp(lambda w: matmul(qx, w, Request()), W)
+        return y_of_x, y_of_w, matmul(qx, qw, Request()), *pull_x(DY), *pull_w(DY)
 
     # A gradient sums along the other axis, for which the stored values may be cast again.
     dx, dw = oracle.linear(X, stored_w, DY, recipe)[1], oracle.linear(stored_x, W, DY, recipe)[2]
@@ -47,12 +47,12 @@ def test_a_quantized_kernel_or_input_is_multiplied_as_it_is(recipe, device):
 def test_a_kernel_may_be_stored_in_another_recipe_than_its_inputs():
     qw = fp8.quantize(W, "block", axis=0, operand="kernel")
     expected = oracle.round_trip(X, E4M3) @ oracle.quantized(W, "block", "kernel", 0)
-    assert_same(matmul_of("current")(X, qw), expected)
+    assert_same(matmul_of("current")(X, qw, Request()), expected)
 
 
 def test_scales_along_the_wrong_axis_are_refused():
     with pytest.raises(fp8.UserError, match=r"axis=-2, operand='kernel'"):
-        matmul_of("rowwise")(X, fp8.quantize(W, "rowwise", axis=-1))
+        matmul_of("rowwise")(X, fp8.quantize(W, "rowwise", axis=-1), Request())
 
 
 @pytest.mark.parametrize("recipe", ["current", "mxfp8"])
@@ -61,7 +61,7 @@ def test_one_cast_serves_several_matmuls_and_its_gradient_reaches_the_array(reci
 
     def twice(x):
         operand = matmul.cast(x, "input")
-        return ((matmul(operand, W) + matmul(operand, 2 * W)) * DY).sum()
+        return ((matmul(operand, W, Request()) + matmul(operand, 2 * W, Request())) * DY).sum()
 
     assert_same(jax.jit(jax.grad(twice))(X), 3 * oracle.linear(X, W, DY, recipe)[1])
     casts = jax.jit(twice).lower(X).as_text().count("optimization_barrier")

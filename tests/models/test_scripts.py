@@ -10,8 +10,8 @@ from toy_training import arrays_of, assert_same_bits
 from zoo import GPT2, LLAMA, VIT, logits_of, random_model, replace, weights_of
 
 import nnx_fp8 as fp8
-from nnx_fp8.conversion import fp8_part, matmul_layers
 from nnx_fp8.data import load_tokenizer, text_batches
+from nnx_fp8.layers.kinds import matmul_layers
 from nnx_fp8.models import GPT, generate, load_run, open_source
 from nnx_fp8.models.io.loading import ImageInfo
 from nnx_fp8.scripts import diagnose, eval_model, export, sample, train_gpt
@@ -107,8 +107,7 @@ def test_a_mistake_gets_a_short_message(run, capsys, monkeypatch, script, flags,
 
 
 def recipes_of(model):
-    parts = {path: fp8_part(layer) for path, layer in matmul_layers(model).items()}
-    return {path: part.recipe for path, part in parts.items() if part}
+    return {path: layer.recipe for path, layer in matmul_layers(model).items() if layer.site}
 
 
 @pytest.mark.slow

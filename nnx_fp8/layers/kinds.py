@@ -1,0 +1,270 @@
+"""The kinds of layer that multiply by a kernel: where it is, its axes, and how FP8 is hooked in.
+
+`convert`, `compress`, `add_lora` and the diagnostics know a layer only through its `LayerKind`.
+A new kind is a subclass here, and a row of `_KINDS`.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+
+from nnx_fp8.layers import own_params
+from nnx_fp8.layers.grouped import Fp8GroupedLinear
+from nnx_fp8.layers.hooks import DotHook, EinsumHook, einsum_axes
+from nnx_fp8.layers.site import OWN_SITES, Site, path_name
+from nnx_fp8.layers.weights import Compressed
+from nnx_fp8.numerics.stored import GROUPED_AXES, KernelAxes
+from nnx_fp8.recipes import Recipe, RecipeLike
+
+
+class LayerKind:
+    """A view of one module. This base is a bare site, such as an `Fp8DotGeneral`."""
+
+    def __init__(self, module: Any, shape: tuple[int, ...] = (), axes: KernelAxes | None = None):
+        self.module = module
+        self.kernel: Any = getattr(module, "kernel", None)
+        self.shape = shape  # the kernel's, before any stacking
+        self.axes = axes  # None unless the kernel is used as one plain matrix product
+        self.sides = axes and axes.matrix_shape(shape)[-2:]  # input and output features
+
+    @property
+    def site(self) -> Site | None:
+        """The module that holds the recipe: the layer itself, or its hook if it has one."""
+        return self.module if isinstance(self.module, Site) else None
+
+    @property
+    def recipe(self) -> Recipe | None:
+        return self.site.recipe if self.site else None
+
+    @property
+    def stack(self) -> tuple[int, ...]:
+        """The leading axes that `nnx.vmap` added, over which each layer needs its own history."""
+        return self.module.stack_shape() or ()
+
+    def hook(self) -> Site:
+        """The site. A layer that has none gets one, with no recipe yet."""
+        return self.module
+
+    def unhook(self) -> None:
+        """Takes away the site that `hook` added."""
+
+    def set_recipe(self, recipe: RecipeLike) -> None:
+        self.hook().set_recipe(recipe, self.stack)
+
+    def unhook_if_idle(self) -> None:
+        if self.site and self.site.recipe is None and self.site.adapter is None:
+            self.unhook()
+
+    def why_no_site(self) -> str | None:
+        """The reason, if the layer cannot be hooked."""
+        return None
+
+    def obstacle(self, min_size: int = 0) -> str | None:
+        """The reason, if the layer cannot be converted."""
+        if reason := self.why_no_site():
+            return reason
+        if self.shape and self.kernel.shape[-len(self.shape) :] != self.shape:
+            return "is stacked on an axis other than the first"
+        if self.shape and jnp.issubdtype(self.kernel.dtype, jnp.complexfloating):
+            return "has complex weights"
+        if self.sides and min(self.sides) < min_size:
+            return f"{self.sides[0]} x {self.sides[1]} is below min_size={min_size}"
+        return None
+
+    def label(self, scope: str) -> None:
+        """Puts the layer's matmul in a named scope, which the compiler carries along."""
+        if self.site:
+            self.site.scope = scope
+
+
+class NoFp8Form(LayerKind):
+    """A layer that is never converted, and that the report names."""
+
+    def why_no_site(self) -> str:
+        return f"{type(self.module).__name__} has no FP8 form"
+
+
+class Grouped(LayerKind):
+    def __init__(self, module: Fp8GroupedLinear):
+        shape = module.num_groups, module.in_features, module.out_features
+        super().__init__(module, shape, GROUPED_AXES)
+
+
+class OwnParam(LayerKind):
+    """The matmuls that `owner` applies to a Param by hand. The module is their `ParamSite`."""
+
+    def __init__(self, site: own_params.ParamSite, owner: nnx.Module, name: str):
+        super().__init__(site)
+        self.owner, self.name, self.axes, self.sides = owner, name, site.axes, site.sides
+        self.kernel = own_params.param_at(owner, site.keys)
+
+    def hook(self) -> Site:
+        if self.name not in own_params.sites_of(self.owner):
+            own_params.install(self.owner, self.name, self.module)
+        return self.module
+
+    def unhook(self) -> None:
+        own_params.remove(self.owner, self.module)
+
+
+class Stock(LayerKind):
+    """One of Flax's layers, which calls a function in one of its attributes to multiply."""
+
+    attribute: ClassVar[str] = "dot_general"
+    plain: ClassVar[Callable | None] = None
+    """What Flax puts in that attribute."""
+    hook_class: ClassVar[type[Site]] = DotHook
+    input_shape: tuple[int, ...]
+    """The shape of an input that such a layer usually takes."""
+
+    @property
+    def site(self) -> Site | None:
+        hook = vars(self.module).get(self.attribute)
+        return super().site or (hook if isinstance(hook, Site) else None)
+
+    @property
+    def stack(self) -> tuple[int, ...]:
+        return self.kernel.shape[: self.kernel.ndim - len(self.shape)]
+
+    @property
+    def has_own_call(self) -> bool:
+        """Whether a subclass has replaced Flax's `__call__`."""
+        return own_params.own_class(self.module).__call__ not in [c.__call__ for c in _STOCK]
+
+    def hook(self) -> Site:
+        layer, site = self.module, self.site
+        if site is None:
+            site = self.hook_class(None)
+            setattr(layer, self.attribute, nnx.data(site))
+            layer.promote_dtype = _SparingTheKernel(layer.promote_dtype)
+        if site is not layer and isinstance(self.kernel, Compressed) and self.has_own_call:
+            own_params.intercept(layer)  # to know the kernel again after an `astype`
+        return site
+
+    def unhook(self) -> None:
+        layer, site = self.module, self.site
+        if site is not None and site is not layer:
+            own_params.remove(layer, site)
+            setattr(layer, self.attribute, nnx.static(type(self).plain))
+            if isinstance(layer.promote_dtype, _SparingTheKernel):
+                layer.promote_dtype = layer.promote_dtype.promote
+
+    def why_no_site(self) -> str | None:
+        if self.site is None:
+            if getattr(self.module, self.attribute) not in (None, lax.dot_general, jnp.einsum):
+                return f"has a {self.attribute} of its own"
+            if getattr(self.module, "dot_general_cls", None) is not None:
+                return "has a dot_general_cls of its own"
+        return None
+
+    def label(self, scope: str) -> None:
+        super().label(scope)
+        if self.site in (None, self.module):
+            plain = getattr(self.module, self.attribute) or lax.dot_general
+            setattr(self.module, self.attribute, nnx.static(jax.named_call(plain, name=scope)))
+
+
+class Linear(Stock):
+    plain = lax.dot_general
+
+    def __init__(self, module: nnx.Linear):
+        super().__init__(module, (module.in_features, module.out_features), KernelAxes())
+        self.input_shape = 1, module.in_features
+
+
+class LinearGeneral(Stock):
+    def __init__(self, module: Any):
+        batch, inputs = tuple(module.batch_axis.values()), module.in_features
+        shape = (*batch, *inputs, *module.out_features)
+        summed = range(len(batch), len(batch) + len(inputs))
+        super().__init__(module, shape, KernelAxes.of(len(shape), summed, range(len(batch))))
+        self.input_shape = (*(batch or (1,)), *inputs)
+
+
+class Einsum(Stock):
+    attribute, plain, hook_class = "einsum_op", jnp.einsum, EinsumHook
+
+    def __init__(self, module: nnx.Einsum):
+        x, w, out = module.einsum_str.replace("->", ",").split(",")
+        super().__init__(module, tuple(module.kernel_shape), einsum_axes(x, w, out))
+        # The size of each axis that the equation names in the kernel.
+        before, _, after = w.partition("...")
+        sizes = dict(zip(before, self.shape, strict=False))
+        sizes |= zip(after[::-1], self.shape[::-1], strict=False)
+        self.input_shape = tuple(sizes.get(name, 1) for name in x.strip("."))
+        self.sides = tuple(math.prod(sizes[n] for n in sizes if n not in s) for s in (out, x))
+
+
+_STOCK = {nnx.Linear: Linear, nnx.LinearGeneral: LinearGeneral, nnx.Einsum: Einsum}
+# A module is of the first kind whose class it is an instance of.
+_KINDS: dict[Any, type[LayerKind]] = {
+    **_STOCK,
+    Fp8GroupedLinear: Grouped,
+    Site: LayerKind,
+    (nnx.Conv, nnx.ConvTranspose, nnx.Embed, nnx.LoRA): NoFp8Form,
+}
+
+
+def matmul_layers(model: Any) -> dict[str, LayerKind]:
+    """Each layer that multiplies by a kernel, once, by its path. A hook counts as its layer."""
+    nodes = dict(nnx.iter_graph(model, graph=True))
+    found: dict[tuple, LayerKind] = {}
+    for path, node in nodes.items():
+        kind = next((kind for cls, kind in _KINDS.items() if isinstance(node, cls)), None)
+        if kind and path[-2:-1] == (OWN_SITES,):
+            found[path] = OwnParam(node, nodes[path[:-2]], str(path[-1]))
+        elif kind:
+            found[path] = kind(node)
+    hooks = {layer.site for layer in found.values() if layer.site is not layer.module}
+    return {path_name(path): layer for path, layer in found.items() if layer.module not in hooks}
+
+
+@dataclasses.dataclass(frozen=True)
+class _SparingTheKernel:
+    """A layer's `promote_dtype` that leaves the kernel as it is stored.
+
+    As in `Fp8Linear`, the kernel is then rounded only once, and its gradient keeps its precision.
+    """
+
+    promote: Callable[..., Any]
+
+    def __call__(self, arrays: tuple, /, **options: Any) -> tuple:
+        promoted = tuple(self.promote(arrays, **options))
+        # A subclass may promote other things than a stock layer's inputs, kernel and bias.
+        return (promoted[0], arrays[1], promoted[2]) if len(arrays) == 3 else promoted
+
+
+class _HooksRecipe:
+    """Makes `recipe` of a converted layer stand for its hook's. Other layers behave as before.
+
+    This has to lie on Flax's class, since a converted layer keeps its class. A property would not
+    do: it would hide a layer's own attribute of that name, and Flax 0.12.8 would count it as state.
+    """
+
+    def __init__(self, stock: Any, kind: type[Stock]):
+        def set_attribute(layer: Any, name: str, value: Any) -> None:
+            if name == "recipe" and name not in vars(layer) and self._hook_of(layer):
+                kind(layer).set_recipe(value)
+            else:
+                super(stock, layer).__setattr__(name, value)
+
+        self.kind, stock.recipe, stock.__setattr__ = kind, self, set_attribute
+
+    def __get__(self, layer: Any, cls: type) -> Recipe | None:
+        if layer is None or (hook := self._hook_of(layer)) is None:
+            raise AttributeError(f"This {cls.__name__} has no recipe. fp8.convert gives it one.")
+        return hook.recipe
+
+    def _hook_of(self, layer: Any) -> Site | None:
+        hook = vars(layer).get(self.kind.attribute)
+        return hook if isinstance(hook, Site) else None
+
+
+for _stock, _kind in _STOCK.items():
+    _HooksRecipe(_stock, _kind)
