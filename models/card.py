@@ -3,11 +3,14 @@
 import dataclasses
 import glob
 import json
+import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar, Self
 
 from flax import nnx
+from jax.typing import DTypeLike
 
+from nnx_fp8 import models
 from nnx_fp8.conversion import compression, lora
 from nnx_fp8.conversion.converting import convert_each
 from nnx_fp8.conversion.kernels import chosen_kernels
@@ -15,7 +18,8 @@ from nnx_fp8.layers.kinds import OwnParam, matmul_layers
 from nnx_fp8.layers.site import path_name
 from nnx_fp8.layers.weights import Compressed
 from nnx_fp8.models.config import GPTConfig, TransformerConfig, ViTConfig
-from nnx_fp8.recipes import RECIPES, Cast, Recipe
+from nnx_fp8.models.transformer import Transformer
+from nnx_fp8.recipes import RECIPES, Cast, Recipe, RecipeLike
 
 CONFIGS: dict[str, type[TransformerConfig]] = {"gpt": GPTConfig, "vit": ViTConfig}
 
@@ -104,6 +108,44 @@ class Card:
             spared = [glob.escape(path) for path in self.trainable]
             lora.add_lora(model, rank, alpha=alpha, include=paths, trainable=spared, rngs=rngs)
         model.origin = self.origin
+
+
+class ZooModel(nnx.Module):
+    """What GPT and ViT share: a card in their checkpoints, and loading from Hugging Face."""
+
+    config_class: ClassVar[type[TransformerConfig]]
+    transformer: Transformer
+    origin = ""
+    """What the Hugging Face model that the weights came from said, as JSON. Exports repeat it."""
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        name: str | os.PathLike,
+        *,
+        recipe: RecipeLike = "delayed",
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike | None = None,
+        compressed: bool = False,
+    ) -> Self:
+        """Loads a model from a Hugging Face name or folder, one array at a time.
+
+        With `compressed`, the blocks' kernels are stored in FP8, as by `fp8.compress`. Those of an
+        FP8 checkpoint then keep their own values and scales.
+        """
+        source = models.open_source(name).expecting(cls.config_class)
+        return source.load(recipe, compressed=compressed, dtype=dtype, param_dtype=param_dtype)
+
+    @property
+    def recipe(self) -> Recipe | None:
+        """The first layer's recipe, which `convert` may have changed since it was built."""
+        blocks = self.transformer.blocks
+        block = blocks if self.transformer.config.scan_layers else blocks[0]
+        return getattr(block.attention.qkv, "recipe", None)
+
+    def checkpoint_metadata(self) -> dict[str, Any]:
+        """What `save` and `train` store for `load_run`, which could not build a user's subclass."""
+        return {"model": Card.of(self).to_dict()} if ZooModel in type(self).__bases__ else {}
 
 
 def _cast(fields: Mapping[str, Any]) -> Cast:

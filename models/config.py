@@ -318,6 +318,20 @@ _GPT2 = GPTConfig(vocab_size=50257, context=1024, layers=12, heads=12, width=768
 _LLAMA = GPTConfig(
     norm="rmsnorm", positions="rotary", activation="silu", gated=True, bias=False, tie_head=False
 )
+_LLAMA_8B = dataclasses.replace(
+    _LLAMA,
+    vocab_size=128256,
+    context=4096,
+    layers=32,
+    heads=32,
+    kv_heads=8,
+    width=4096,
+    hidden=14336,
+    rope_base=500_000.0,
+    dtype="bfloat16",
+    scan_layers=True,
+    remat="full",
+)
 
 GPT_PRESETS: dict[str, GPTConfig] = {
     "tiny": GPTConfig(),
@@ -337,49 +351,17 @@ GPT_PRESETS: dict[str, GPTConfig] = {
     "llama-tiny": dataclasses.replace(_LLAMA, kv_heads=2, hidden=384),
     "moe-tiny": dataclasses.replace(_LLAMA, kv_heads=2, hidden=128, experts=4),
     "llama3-1b": dataclasses.replace(
-        _LLAMA,
-        vocab_size=128256,
-        context=2048,
-        layers=16,
-        heads=32,
-        kv_heads=8,
-        width=2048,
-        hidden=8192,
-        rope_base=500_000.0,
-        tie_head=True,
-        dtype="bfloat16",
-        scan_layers=True,
-        remat="full",
+        _LLAMA_8B, context=2048, layers=16, width=2048, hidden=8192, tie_head=True
     ),
-    "llama3-8b": dataclasses.replace(
-        _LLAMA,
-        vocab_size=128256,
-        context=4096,
-        layers=32,
-        heads=32,
-        kv_heads=8,
-        width=4096,
-        hidden=14336,
-        rope_base=500_000.0,
-        dtype="bfloat16",
-        scan_layers=True,
-        remat="full",
-    ),
+    "llama3-8b": _LLAMA_8B,
     "qwen3-8b": dataclasses.replace(
-        _LLAMA,
+        _LLAMA_8B,
         vocab_size=151936,
-        context=4096,
         layers=36,
-        heads=32,
-        kv_heads=8,
-        width=4096,
         hidden=12288,
         qk_norm=True,
         norm_epsilon=1e-6,
         rope_base=1_000_000.0,
-        dtype="bfloat16",
-        scan_layers=True,
-        remat="full",
     ),
 }
 

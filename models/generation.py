@@ -76,11 +76,10 @@ def stream_text(
     """
     if isinstance(prompt, str):
         ids = tokenizer.encode(prompt).tolist() if prompt else []
-        return stream_from_ids(model, tokenizer, ids, max_new_tokens, **sampling)
-    ids, stop_ids = chat_prompt(tokenizer, prompt)
-    return stream_from_ids(
-        model, tokenizer, ids, max_new_tokens, **{"stop_id": stop_ids} | sampling
-    )
+    else:
+        ids, stop_ids = chat_prompt(tokenizer, prompt)
+        sampling.setdefault("stop_id", stop_ids)
+    return stream_from_ids(model, tokenizer, ids, max_new_tokens, **sampling)
 
 
 def chat_prompt(tokenizer: Any, messages: Sequence[Any]) -> tuple[list[int], list[int]]:
@@ -121,13 +120,23 @@ class _Sampling(NamedTuple):
     top_p: float | None = None
     vocab_size: int | None = None
 
+    def check(self) -> None:
+        if not self.temperature >= 0:
+            raise UserError(f"The temperature must be 0 or more, not {self.temperature}.")
+        if self.top_k is not None and self.top_k < 1:
+            raise UserError(f"top_k must be 1 or more, not {self.top_k}.")
+        if self.top_p is not None and not 0 < self.top_p <= 1:
+            raise UserError(f"top_p must be above 0 and at most 1, not {self.top_p}.")
+
 
 def _stream(
     model: GPT, prompts: Sequence[Ids], count: int, sampling: _Sampling, seed: int, stop_id: Any
 ) -> Iterator[tuple[int, int]]:
     """Yields each id as it is drawn, after the number of its row. Arguments are checked at once."""
     rows = [_checked_prompt(prompt, model.config.vocab_size) for prompt in prompts]
-    _check_sampling(count, *sampling[:3])
+    if count < 0:
+        raise UserError(f"The number of new tokens cannot be negative, but is {count}.")
+    sampling.check()
     stops = set(np.ravel(list(stop_id) if isinstance(stop_id, Set) else stop_id).tolist())
     capacity = _padded(max(map(len, rows)) + count, _SMALLEST_CACHE, model.config.longest)
 
@@ -266,16 +275,3 @@ def _checked_prompt(prompt_ids: Any, vocab_size: int) -> list[int]:
             "Encode it with the model's own tokenizer."
         )
     return ids.tolist()
-
-
-def _check_sampling(
-    max_new_tokens: int, temperature: float, top_k: int | None, top_p: float | None
-) -> None:
-    if max_new_tokens < 0:
-        raise UserError(f"The number of new tokens cannot be negative, but is {max_new_tokens}.")
-    if not temperature >= 0:
-        raise UserError(f"The temperature must be 0 or more, not {temperature}.")
-    if top_k is not None and top_k < 1:
-        raise UserError(f"top_k must be 1 or more, not {top_k}.")
-    if top_p is not None and not 0 < top_p <= 1:
-        raise UserError(f"top_p must be above 0 and at most 1, not {top_p}.")

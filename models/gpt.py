@@ -1,30 +1,27 @@
 """The language model: GPT-2, and by its options Llama, Qwen, Mistral and Gemma."""
 
 import dataclasses
-import os
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import ArrayLike
 
-from nnx_fp8 import models
 from nnx_fp8.errors import UserError
 from nnx_fp8.layers.serving import evaluating
 from nnx_fp8.models import losses
 from nnx_fp8.models.attention import Positions, rotary_frequencies
-from nnx_fp8.models.card import Card
+from nnx_fp8.models.card import ZooModel
 from nnx_fp8.models.config import GPTConfig
 from nnx_fp8.models.layers import cast_params, normal
 from nnx_fp8.models.transformer import Caches, Output, Transformer
 from nnx_fp8.ops.attention import Mask, Window
-from nnx_fp8.recipes import Recipe, RecipeLike, resolve
+from nnx_fp8.recipes import RecipeLike, resolve
 from nnx_fp8.scaling.records import allow_one_pass
 from nnx_fp8.sharding import annotate, constrain, splits
 
 
-class GPT(nnx.Module):
+class GPT(ZooModel):
     """A decoder-only transformer whose blocks' linear layers are FP8.
 
     Embeddings, norms, softmax, the router and the head stay out of FP8. `recipe=None` is the
@@ -35,8 +32,7 @@ class GPT(nnx.Module):
     `"positions"`, which start again from 0 with each. A token then sees only its own document.
     """
 
-    origin = ""
-    """What the Hugging Face model that the weights came from said, as JSON. Exports repeat it."""
+    config_class = GPTConfig
 
     def __init__(self, config: GPTConfig, recipe: RecipeLike = "delayed", *, rngs: nnx.Rngs):
         def table(rows: int, axis: str | None) -> nnx.Embed:
@@ -50,32 +46,6 @@ class GPT(nnx.Module):
         self.head = None if config.tie_head else table(config.padded_vocab_size, "vocab")
         self.transformer = Transformer(config, recipe=resolve(recipe), rngs=rngs)
         cast_params(self, config.param_dtype)
-
-    @classmethod
-    def from_pretrained(
-        cls,
-        name: str | os.PathLike,
-        *,
-        recipe: RecipeLike = "delayed",
-        dtype: DTypeLike | None = None,
-        param_dtype: DTypeLike | None = None,
-        compressed: bool = False,
-    ) -> "GPT":
-        """Loads a language model from a Hugging Face name or folder, one array at a time.
-
-        With `compressed`, the blocks' kernels are stored in FP8, as by `fp8.compress`. Those of an
-        FP8 checkpoint then keep their own values and scales.
-        """
-        source = models.open_source(name).expecting(GPTConfig)
-        return source.load(recipe, compressed=compressed, dtype=dtype, param_dtype=param_dtype)
-
-    @property
-    def recipe(self) -> Recipe | None:
-        return self.transformer.recipe
-
-    def checkpoint_metadata(self) -> dict[str, Any]:
-        """What `save` and `train` store for `load_run`, which could not build a subclass."""
-        return {"model": Card.of(self).to_dict()} if type(self) is GPT else {}
 
     def __call__(self, ids: ArrayLike, positions: ArrayLike | None = None) -> jax.Array:
         """Float32 logits, `[batch, tokens, vocab_size]`, for ids of `[batch, tokens]`."""

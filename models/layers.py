@@ -40,14 +40,8 @@ def residual_init(config: TransformerConfig) -> Initializer:
 def norm_layer(
     config: TransformerConfig, rngs: nnx.Rngs, features: int | None = None
 ) -> nnx.LayerNorm | nnx.RMSNorm:
-    return make_norm(
-        config.norm,
-        features or config.width,
-        epsilon=config.norm_epsilon,
-        dtype=jnp.dtype(config.dtype),
-        param_dtype=jnp.float32,
-        rngs=rngs,
-    )
+    size, dtype = features or config.width, jnp.dtype(config.dtype)
+    return make_norm(config.norm, size, epsilon=config.norm_epsilon, dtype=dtype, rngs=rngs)
 
 
 def cast_params(model: nnx.Module, dtype: str) -> None:

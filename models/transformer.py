@@ -75,12 +75,6 @@ class Transformer(nnx.Module):
         drops = config.dropout or config.attention_dropout
         self.dropout = nnx.Dropout(config.dropout, rngs=rngs if drops else None)
 
-    @property
-    def recipe(self) -> Recipe | None:
-        """The first layer's recipe, which `convert` may have changed since it was built."""
-        block = self.blocks if self.config.scan_layers else self.blocks[0]
-        return getattr(block.attention.qkv, "recipe", None)
-
     def __call__(
         self, x: jax.Array, positions: Positions | Sequence[Positions], caches: Caches | None = None
     ) -> Output:

@@ -1,30 +1,25 @@
 """The image classifier: a vision transformer."""
 
-import os
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.typing import DTypeLike
 
-from nnx_fp8 import models
 from nnx_fp8.errors import UserError
 from nnx_fp8.models import losses
 from nnx_fp8.models.attention import Positions
-from nnx_fp8.models.card import Card
+from nnx_fp8.models.card import ZooModel
 from nnx_fp8.models.config import ViTConfig
 from nnx_fp8.models.layers import Projection, cast_params, normal
 from nnx_fp8.models.transformer import Transformer
 from nnx_fp8.ops.attention import Mask
-from nnx_fp8.recipes import Recipe, RecipeLike, resolve
+from nnx_fp8.recipes import RecipeLike, resolve
 from nnx_fp8.scaling.records import allow_one_pass
 from nnx_fp8.sharding import annotate, constrain
 
 _ALL_SEE_ALL = Positions(Mask(causal=False))
 
 
-class ViT(nnx.Module):
+class ViT(ZooModel):
     """A vision transformer whose blocks' linear layers are FP8. It classifies from a class token.
 
     The patch embedding, norms, softmax and the head stay out of FP8. `recipe=None` is the plain
@@ -34,8 +29,7 @@ class ViT(nnx.Module):
     weighs the images.
     """
 
-    origin = ""
-    """What the Hugging Face model that the weights came from said, as JSON. Exports repeat it."""
+    config_class = ViTConfig
 
     def __init__(self, config: ViTConfig, recipe: RecipeLike = "delayed", *, rngs: nnx.Rngs):
         self.config = config
@@ -50,28 +44,6 @@ class ViT(nnx.Module):
         annotate(self.patches.kernel, None, "embed")
         annotate(self.head.kernel, "embed", None)
         cast_params(self, config.param_dtype)
-
-    @classmethod
-    def from_pretrained(
-        cls,
-        name: str | os.PathLike,
-        *,
-        recipe: RecipeLike = "delayed",
-        dtype: DTypeLike | None = None,
-        param_dtype: DTypeLike | None = None,
-        compressed: bool = False,
-    ) -> "ViT":
-        """Loads a ViT classifier from a Hugging Face name or folder. See `GPT.from_pretrained`."""
-        source = models.open_source(name).expecting(ViTConfig)
-        return source.load(recipe, compressed=compressed, dtype=dtype, param_dtype=param_dtype)
-
-    @property
-    def recipe(self) -> Recipe | None:
-        return self.transformer.recipe
-
-    def checkpoint_metadata(self) -> dict[str, Any]:
-        """What `save` and `train` store for `load_run`, which could not build a subclass."""
-        return {"model": Card.of(self).to_dict()} if type(self) is ViT else {}
 
     def __call__(self, images: jax.typing.ArrayLike) -> jax.Array:
         """Float32 logits, `[batch, classes]`, for normalized NHWC images."""

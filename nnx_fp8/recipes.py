@@ -247,17 +247,8 @@ class NVFP4Scaling(Recipe):
         return table._replace(kernel_grad=Product(x, dy, fast))
 
 
-RECIPES: dict[str, type[Recipe]] = {
-    recipe.name: recipe
-    for recipe in (
-        DelayedScaling,
-        CurrentScaling,
-        RowwiseScaling,
-        BlockScaling,
-        MXFP8Scaling,
-        NVFP4Scaling,
-    )
-}
+RECIPES: dict[str, type[Recipe]] = {recipe.name: recipe for recipe in Recipe.__subclasses__()}
+"""The recipes above, by name."""
 RecipeLike = Recipe | str | None
 
 

@@ -33,9 +33,7 @@ def cast_kernels_once(turn: Callable, state: Any, inputs: Any) -> tuple[Callable
     varies += [new is not old for old, new in zip(received, returned, strict=False)]
     varies = [v or isinstance(x, jax.Ref) for v, x in zip(varies, fixed, strict=True)]
 
-    outside, inside = _split(traced, varies + [True] * len(jax.tree.leaves(inputs)), _ONLY_KERNELS)
-    constants = [x for v, x in zip(varies, fixed, strict=True) if not v]
-    kernels = jax.core.eval_jaxpr(outside, (), *constants)
+    kernels, inside = _split(traced, fixed, varies, _ONLY_KERNELS)
 
     def hoisted(state: Any, inputs: Any) -> Any:
         arguments = (*kernels, *traced.consts, *jax.tree.leaves((state, inputs)))
@@ -55,12 +53,7 @@ def with_weights_cast(function: Callable, weights: Any, *inputs: Any) -> Partial
     fixed = [*traced.consts, *jax.tree.leaves(weights)]
     # A kernel that is stored in one byte counts as varying, so that no wider copy of it is kept.
     varies = [jax.typeof(x).dtype.itemsize == 1 for x in fixed]
-    outside, inside = _split(
-        _without_gradients(traced), varies + [True] * len(jax.tree.leaves(inputs)), _is_a_cast
-    )
-    casts = jax.core.eval_jaxpr(
-        outside, (), *(x for v, x in zip(varies, fixed, strict=True) if not v)
-    )
+    casts, inside = _split(_without_gradients(traced), fixed, varies, _is_a_cast)
     # This drops the casts that only a backward pass would read.
     inside, used = partial_eval.dce_jaxpr(inside, [True] * len(inside.outvars))
     held = [x if use else None for x, use in zip([*casts, *traced.consts], used, strict=False)]
@@ -73,21 +66,23 @@ def _evaluate(jaxpr: Jaxpr, used: Sequence[bool], structure: Any, held: list, *a
     return jax.tree.unflatten(structure, results)
 
 
-def _split(traced: ClosedJaxpr, varies: Sequence[bool], policy: Callable) -> tuple[Jaxpr, Jaxpr]:
-    """Splits a function as `jax.checkpoint` does. `varies` covers its constants and its arguments.
+def _split(traced: ClosedJaxpr, values: list, varies: list[bool], policy: Callable) -> tuple:
+    """Splits a function as `jax.checkpoint` does. `values` are its constants and first arguments.
 
-    The first part takes those that do not vary, and computes what the policy names. The second
-    takes these results, the constants and the arguments, and computes everything else.
+    Returns what the policy names, computed from those `values` that do not vary, and a jaxpr that
+    takes these results, the constants and all arguments, and computes everything else.
     """
+    jaxpr = partial_eval.convert_constvars_jaxpr(traced.jaxpr)
     outside, inside, *_ = partial_eval.partial_eval_jaxpr_custom(
-        partial_eval.convert_constvars_jaxpr(traced.jaxpr),
-        in_unknowns=varies,
+        jaxpr,
+        in_unknowns=varies + [True] * (len(jaxpr.invars) - len(varies)),
         in_inst=True,
         ensure_out_unknowns=True,
         ensure_out_inst=True,
         saveable=policy,
     )
-    return outside, inside
+    constants = (x for v, x in zip(varies, values, strict=True) if not v)
+    return jax.core.eval_jaxpr(outside, (), *constants), inside
 
 
 def _is_a_cast(primitive: Any, *operands: Any, **params: Any) -> bool:

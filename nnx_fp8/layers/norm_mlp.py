@@ -146,19 +146,12 @@ class OffsetRMSNorm(nnx.RMSNorm):
         return (wide * jax.lax.broadcast_to_rank(scale, x.ndim)).astype(self.dtype or x.dtype)
 
 
-def make_norm(
-    kind: Norm,
-    features: int,
-    *,
-    epsilon: float = 1e-6,
-    dtype: DTypeLike | None = None,
-    param_dtype: DTypeLike = jnp.float32,
-    rngs: nnx.Rngs,
-) -> nnx.LayerNorm | nnx.RMSNorm:
+def make_norm(kind: Norm, features: int, **options: Any) -> nnx.LayerNorm | nnx.RMSNorm:
+    """The `options` are those of `nnx.LayerNorm`."""
     norms = {"layernorm": nnx.LayerNorm, "rmsnorm": nnx.RMSNorm, "rmsnorm_offset": OffsetRMSNorm}
     if kind not in norms:
         raise UserError(f"norm must be one of {', '.join(norms)}, not {kind!r}.")
-    return norms[kind](features, epsilon=epsilon, dtype=dtype, param_dtype=param_dtype, rngs=rngs)
+    return norms[kind](features, **options)
 
 
 @functools.partial(jax.checkpoint, static_argnums=(1, 2))

@@ -40,28 +40,28 @@ class Format:
         x = jnp.clip(x, -self.max, self.max)
         # 1.5 x 2^(23 - nmant) times the binade: the half keeps a negative x from leaving it.
         shift = ((_MANTISSA_BITS - info.nmant) << _MANTISSA_BITS) + (1 << _MANTISSA_BITS - 1)
-        large = _from_bits(self._binade(x) + shift)
+        large = from_bits(self._binade(x) + shift)
         return (x + large) - large
 
     def round_outwards(self, x: jax.Array, offset: jax.Array | None = None) -> jax.Array:
         """Rounds magnitudes up, in float32. With a random `offset` from 0 to 1, up or down."""
         magnitude = jnp.minimum(jnp.abs(x), self.max)
-        step = _from_bits(self._binade(magnitude) - (jnp.finfo(self.dtype).nmant << _MANTISSA_BITS))
+        step = from_bits(self._binade(magnitude) - (jnp.finfo(self.dtype).nmant << _MANTISSA_BITS))
         steps = jnp.ceil(magnitude / step if offset is None else magnitude / step - offset)
         return with_sign_of(x, steps * step)
 
     def _binade(self, x: jax.Array) -> jax.Array:
         """The bits of the power of two below `x`, or of the smallest normal value."""
         smallest_normal = (jnp.finfo(self.dtype).minexp + EXPONENT_BIAS) << _MANTISSA_BITS
-        return jnp.maximum(_bits(x) & _EXPONENT_MASK, smallest_normal)
+        return jnp.maximum(to_bits(x) & _EXPONENT_MASK, smallest_normal)
 
     def scale_exponent(self, amax: jax.Array, *, round_up: bool) -> jax.Array:
         """ceil(log2(amax / max)), or else floor(log2(amax)) - floor(log2(max)), without error."""
         fraction, exponent = math.frexp(self.max)
-        result = (_bits(amax) >> _MANTISSA_BITS) - EXPONENT_BIAS - (exponent - 1)
+        result = (to_bits(amax) >> _MANTISSA_BITS) - EXPONENT_BIAS - (exponent - 1)
         if round_up:
             mantissa = int((2 * fraction - 1) * (1 << _MANTISSA_BITS))
-            result += ((_bits(amax) & _MANTISSA_MASK) > mantissa).astype(jnp.int32)
+            result += ((to_bits(amax) & _MANTISSA_MASK) > mantissa).astype(jnp.int32)
         return result
 
 
@@ -76,12 +76,12 @@ FORMATS: dict[FormatName, Format] = {
 
 def power_of_two(exponent: jax.Array) -> jax.Array:
     """2^exponent for int32 exponents from -126 to 127. `jnp.exp2` is not exact."""
-    return _from_bits((exponent + EXPONENT_BIAS) << _MANTISSA_BITS)
+    return from_bits((exponent + EXPONENT_BIAS) << _MANTISSA_BITS)
 
 
 def with_sign_of(source: jax.Array, x: jax.Array) -> jax.Array:
     """`jnp.copysign(x, source)` for float32. With that one, XLA stores every sign in memory."""
-    return _from_bits(_bits(jnp.abs(x)) | (_bits(source) & _SIGN_MASK))
+    return from_bits(to_bits(jnp.abs(x)) | (to_bits(source) & _SIGN_MASK))
 
 
 def nan_unless(valid: jax.Array, x: jax.Array) -> jax.Array:
@@ -93,9 +93,9 @@ def nan_unless(valid: jax.Array, x: jax.Array) -> jax.Array:
     return x * (one / one)
 
 
-def _bits(x: jax.Array) -> jax.Array:
+def to_bits(x: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(x, jnp.int32)
 
 
-def _from_bits(bits: jax.Array) -> jax.Array:
+def from_bits(bits: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(bits, jnp.float32)

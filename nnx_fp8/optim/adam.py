@@ -4,6 +4,7 @@ Each run of 32 values shares its scales. The runs lie along one axis of the para
 state is sharded as the parameter is, and a rarely used embedding row has scales of its own.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ from nnx_fp8.optim import codes
 from nnx_fp8.optim.arrays import dither, map_to_trees, nothing_like
 from nnx_fp8.optim.codes import Codes
 from nnx_fp8.optim.remainder import keep_remainders
+from nnx_fp8.scaling.transforms import sharded_like
 
 # Smaller arrays, such as biases and norms, keep float32 moments. They take next to no memory.
 SMALLEST = 4096
@@ -77,7 +79,7 @@ def scale_by_adam(b1: float, b2: float, eps: float) -> optax.GradientTransformat
         count = state.count + 1
 
         def one(*arrays: jax.Array) -> tuple[jax.Array, ...]:
-            return _sharded_alike(_update, arrays, (b1, b2, eps, count), *arrays)
+            return sharded_like(lambda _, *same: same, _update, (b1, b2, eps, count), *arrays)
 
         steps, *moments = map_to_trees(one, 6, grads, *state[1:])
         return steps, CompactAdamState(count, *moments)
@@ -129,6 +131,7 @@ def _update(scalars: tuple, grad: jax.Array, *moments: jax.Array) -> tuple[jax.A
 
 def migrate(optimizer: nnx.Optimizer) -> None:
     """Recodes the moments of an optimizer that was just filled from the first stored format."""
+    recode = functools.partial(sharded_like, lambda same: same, codes.from_first_format)
     nodes = jax.tree.leaves(optimizer.opt_state, lambda x: isinstance(x, CompactAdamState))
     for state in (node for node in nodes if isinstance(node, CompactAdamState)):
         fields = (jax.tree.leaves(x, lambda x: isinstance(x, nnx.Variable)) for x in state[1:])
@@ -136,13 +139,9 @@ def migrate(optimizer: nnx.Optimizer) -> None:
             old = Codes(*(variable.get_value() for variable in variables))
             if old.mu.size >= SMALLEST:
                 layout = Codes(*(array.sharding for array in old))  # type: ignore[arg-type]
-                new = jax.jit(_migrated, out_shardings=layout)(old)
+                new = jax.jit(recode, out_shardings=layout)(old)
                 for variable, array in zip(variables, new, strict=True):
                     variable.set_value(array)
-
-
-def _migrated(old: Codes) -> Codes:
-    return _sharded_alike(codes.from_first_format, old, old)
 
 
 def _layout(param: jax.Array, shape: list[int]) -> jax.NamedSharding | None:
@@ -157,13 +156,3 @@ def _layout(param: jax.Array, shape: list[int]) -> jax.NamedSharding | None:
 
     pairs = zip(sharding.spec, shape, strict=False)
     return sharding.update(spec=jax.P(*(None if n % parts(names) else names for names, n in pairs)))
-
-
-def _sharded_alike(function: Callable, like: Any, *args: Any) -> Any:
-    """`function(*args)`. On an explicit mesh its results are laid out as the arrays `like` are."""
-    mesh = jax.typeof(like[0]).sharding.mesh
-    if not mesh.explicit_axes:
-        return function(*args)
-    specs = jax.tree.map(lambda x: jax.typeof(x).sharding.spec, like)
-    with jax.sharding.use_abstract_mesh(mesh):
-        return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=specs)(*args)

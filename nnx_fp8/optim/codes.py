@@ -15,6 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from nnx_fp8.numerics.formats import from_bits, to_bits
+
 GROUP = 32
 # What doubling a float32 adds to its bits.
 _OCTAVE = 1 << 23
@@ -48,7 +50,7 @@ def decode(codes: Codes) -> tuple[jax.Array, jax.Array]:
         _spread(x, codes.mu) for x in (codes.mu_scale, codes.nu_scale, _rung(codes.nu_octaves))
     )
     rungs = codes.nu.astype(jnp.int32)
-    root = jnp.where(rungs > 0, _from_bits(_bits(top) - (255 - rungs) * rung), 0)
+    root = jnp.where(rungs > 0, from_bits(to_bits(top) - (255 - rungs) * rung), 0)
     return codes.mu.astype(jnp.float32) / 127 * mu_scale * root, root
 
 
@@ -61,17 +63,19 @@ def scales_for(mean: jax.Array, root: jax.Array, old: Codes) -> Scales:
     starts = tuple(map(np.float32, (0, 0, -np.inf)))
     groups = tuple(map(_grouped, values, starts))
     peaks = lax.reduce(groups, starts, lambda a, b: tuple(map(lax.max, a, b)), [axis_of(root) + 1])
-    highest, lowest = _bits(peaks[1]), _bits(-peaks[2])
+    highest, lowest = to_bits(peaks[1]), to_bits(-peaks[2])
     octaves = jnp.clip(-((lowest - highest) // _OCTAVE), 1, _MOST_OCTAVES).astype(jnp.int8)
     # The rungs stay in place from step to step, or every root would be rounded afresh.
-    return peaks[0], _from_bits(highest + -highest % _rung(octaves)), octaves
+    return peaks[0], from_bits(highest + -highest % _rung(octaves)), octaves
 
 
 def encode(mean: jax.Array, root: jax.Array, scales: Scales, offset: jax.Array | float) -> Codes:
     """The codes are rounded down after the `offset` is added."""
     mu_scale, top, octaves = (_spread(x, root) for x in scales)
     mu = 127 * _ratio(mean, root) / jnp.where(mu_scale == 0, 1, mu_scale)
-    nu = 255 - (_bits(top) - _bits(root)).astype(jnp.float32) / _rung(octaves).astype(jnp.float32)
+    nu = 255 - (to_bits(top) - to_bits(root)).astype(jnp.float32) / _rung(octaves).astype(
+        jnp.float32
+    )
     mu = jnp.clip(jnp.floor(mu + offset), -127, 127).astype(jnp.int8)
     # A root of zero would take the mean with it.
     nu = jnp.clip(jnp.floor(nu + offset), mean != 0, 255).astype(jnp.uint8)
@@ -114,11 +118,3 @@ def _ratio(mean: jax.Array, root: jax.Array) -> jax.Array:
 def _rung(octaves: jax.Array) -> jax.Array:
     """Codes 1 to 255 are 254 rungs apart, and placing the top may use up one of them."""
     return octaves.astype(jnp.int32) * (_OCTAVE // 253)
-
-
-def _bits(x: jax.Array) -> jax.Array:
-    return lax.bitcast_convert_type(x, jnp.int32)
-
-
-def _from_bits(bits: jax.Array) -> jax.Array:
-    return lax.bitcast_convert_type(bits, jnp.float32)

@@ -10,6 +10,7 @@ from flax import nnx
 from jax import lax
 
 from nnx_fp8.errors import UserError
+from nnx_fp8.numerics.formats import from_bits, to_bits
 from nnx_fp8.optim.arrays import dither, map_to_trees, nothing_like
 
 # The code of half a unit in a bfloat16's last place, which is the most that rounding takes off.
@@ -88,9 +89,8 @@ def join(param: jax.Array, remainder: jax.Array) -> jax.Array:
 
 
 def _code_size(rounded: jax.Array) -> jax.Array:
-    exponent = lax.bitcast_convert_type(rounded, jnp.int32) & (0xFF << 23)
     # The floor keeps the size from being flushed to zero.
-    binade = jnp.maximum(lax.bitcast_convert_type(exponent, jnp.float32), 2.0**-100)
+    binade = jnp.maximum(from_bits(to_bits(rounded) & (0xFF << 23)), 2.0**-100)
     return binade * (2.0**-8 / _HALF_UNIT)
 
 

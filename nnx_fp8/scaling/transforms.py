@@ -70,7 +70,7 @@ def vary_alike(arrays: Any, *others: Any) -> Any:
     return jax.tree.map(vary, arrays)
 
 
-def sharded_like(reference: Callable, function: Callable, *args: Any) -> jax.Array:
+def sharded_like(reference: Callable, function: Callable, *args: Any) -> Any:
     """Calls `function(*args)`, with the result sharded as that of `reference(*args)` would be.
 
     On an explicit mesh every reshape, pad and backward dot would need a sharding of its own.
@@ -81,7 +81,7 @@ def sharded_like(reference: Callable, function: Callable, *args: Any) -> jax.Arr
     if mesh is None:
         return function(*args)
     with jax.sharding.use_abstract_mesh(mesh):
-        spec = jax.eval_shape(reference, *args).sharding.spec
+        spec = jax.tree.map(lambda x: x.sharding.spec, jax.eval_shape(reference, *args))
         return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=spec)(*args)
 
 
