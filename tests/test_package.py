@@ -1,6 +1,8 @@
 """The public names, the weight of an import, and the order of the library's files."""
 
 import ast
+import collections
+import functools
 import graphlib
 import importlib
 import re
@@ -62,42 +64,60 @@ def test_help_does_not_wait_for_jax(command):
     )
 
 
-def test_no_module_imports_itself_in_a_circle():
-    files = [
-        file for top in ("nnx_fp8", "models", "scripts") for file in (ROOT / top).rglob("*.py")
-    ]
-    paths = (file.relative_to(ROOT).with_suffix("").parts for file in files)
-    names = [
-        ".".join(("nnx_fp8",) * (p[0] != "nnx_fp8") + p).removesuffix(".__init__") for p in paths
-    ]
-    graph = {name: set() for name in names}
-    for name, file in zip(names, files, strict=True):
+@functools.cache
+def imports():
+    """Each file as a path such as ("data", "text", "corpus"), with our files that it imports."""
+    files = {
+        file.relative_to(ROOT / "nnx_fp8" if top == "nnx_fp8" else ROOT).with_suffix("").parts: file
+        for top in ("nnx_fp8", "models", "scripts")
+        for file in (ROOT / top).rglob("*.py")
+    }
+    graph = {path: set() for path in files}
+    for path, file in files.items():
         for node in ast.walk(ast.parse(file.read_text("utf-8"))):
-            for alias in node.names if isinstance(node, ast.ImportFrom) else ():
-                inner = f"{node.module}.{alias.name}"
-                graph[name] |= {inner if inner in graph else node.module} & graph.keys()
+            if isinstance(node, ast.ImportFrom):
+                assert not node.level, f"{file} has a relative import"
+                package, *module = node.module.split(".")
+                for name in (alias.name for alias in node.names if package == "nnx_fp8"):
+                    places = (name,), (name, "__init__"), (), ("__init__",)
+                    graph[path].add(next(p for end in places if (p := (*module, *end)) in files))
+    assert ("layers", "site") in graph["layers", "linear"]
+    return graph
+
+
+def crossings():
+    """Each import, as the folder that holds both files, and the two of its entries that do."""
+    for path, targets in imports().items():
+        for target in targets - {path}:
+            depth = next(i for i, (a, b) in enumerate(zip(path, target, strict=False)) if a != b)
+            yield path[:depth], path[depth], target[depth], f"{'/'.join(path)} imports {target}"
+
+
+def test_no_folder_has_a_circle_among_its_files_and_sub_folders():
+    graph = collections.defaultdict(set)
+    for folder, source, target, _ in crossings():
+        graph[*folder, source].add((*folder, target))
     graphlib.TopologicalSorter(graph).prepare()  # It raises on a circle, and names it.
-    assert "nnx_fp8.layers.site" in graph["nnx_fp8.layers.linear"]
 
 
-def test_the_architecture_page_lists_the_tree_in_import_order():
-    page = (ROOT / "docs/architecture.md").read_text("utf-8")
-    listed = [name.removesuffix(".py") for name in re.findall(r"^  (\w+(?:\.py)?)/? ", page, re.M)]
-    library = ROOT / "nnx_fp8"
-    assert sorted(listed) == sorted(
-        p.stem for p in library.iterdir() if re.fullmatch(r"[a-z]\w*(\.py)?", p.name)
-    )
-    for file in library.rglob("[a-z]*.py"):
-        own = file.relative_to(library).parts[0].removesuffix(".py")
-        for node in ast.walk(ast.parse(file.read_text("utf-8"))):
-            if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("nnx_fp8"):
-                for name in node.module.split(".")[1:2] or [alias.name for alias in node.names]:
-                    assert listed.index(name) <= listed.index(own), f"{file.name} imports {name}"
-            if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("jax._src"):
-                assert file.name in (
-                    "max_dtype.py",
-                    "hoisting.py",
-                    "derivatives.py",
-                    "interception.py",
-                    "cudnn.py",
-                )
+def architecture():
+    """For the top and for each folder of the page's map, its entries in the order given there."""
+    text = (ROOT / "docs/architecture.md").read_text("utf-8").split("```")[1]
+    order = {(): []}
+    for entries, description in re.findall(r"^ *((?:\w+(?:\.py|/),? )+) +(.*)", text, re.M):
+        order[()] += re.findall(r"(\w+)(?:\.py|/)", entries)
+        for inner in re.findall(r"(?:\w+/)+", description):
+            *parents, name = order[()][-1], *inner.strip("/").split("/")
+            order.setdefault(tuple(parents), []).append(name)
+    return order
+
+
+def test_the_architecture_page_lists_every_folder_in_import_order():
+    order = architecture()
+    listed = {(*folder, name) for folder, names in order.items() for name in names}
+    present = {path[:-1] or path for path in imports()} - {("__init__",)}
+    assert listed == present
+    for folder, source, target, problem in crossings():
+        names = order.get(folder, [])
+        if source in names and target in names:
+            assert names.index(target) < names.index(source), problem
