@@ -2,11 +2,22 @@
 
 import jax.numpy as jnp
 import numpy as np
+import oracle
 import pytest
 from flax import nnx
 
 import nnx_fp8 as fp8
 
+NEAREST = fp8.NVFP4Scaling(stochastic_rounding=False)
+RECIPES = [*oracle.RECIPES, NEAREST]
+
+
+def named(value):
+    """A test's id for a recipe object."""
+    return value.name if isinstance(value, fp8.Recipe) else None
+
+
+every_recipe = pytest.mark.parametrize("recipe", RECIPES, ids=named)
 eager_and_jitted = pytest.mark.parametrize("jit", [lambda f: f, nnx.jit], ids=["eager", "jit"])
 
 

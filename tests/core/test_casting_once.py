@@ -6,8 +6,8 @@ import numpy as np
 import oracle
 import pytest
 from flax import nnx
-from fp8_helpers import eager_and_jitted, entries, linear
-from oracle import E4M3, RECIPES, assert_same, normal
+from fp8_helpers import eager_and_jitted, entries, every_recipe, linear
+from oracle import E4M3, assert_same, normal
 
 import nnx_fp8 as fp8
 
@@ -20,7 +20,7 @@ def casts_in(jaxpr, shape):
     for equation in jaxpr.eqns:
         if equation.primitive.name == "convert_element_type":
             out = equation.outvars[0].aval
-            total += out.dtype == E4M3 and out.size == np.prod(shape)
+            total += out.dtype in (E4M3, oracle.E2M1) and out.size == np.prod(shape)
         for inner in jax.extend.core.jaxprs_in_params(equation.params):
             found, deeper = casts_in(inner, shape)
             total += found
@@ -36,7 +36,7 @@ def needed(function, *args):
 
 
 @pytest.mark.filterwarnings("ignore:.*only emulated")
-@pytest.mark.parametrize("recipe", RECIPES)
+@every_recipe
 def test_no_microbatch_casts_the_kernel(recipe):
     layer, x = linear(normal(1, 256, 384), recipe), normal(0, 8, 256)
     step = fp8.grad(lambda m, x: (m(m(x)[:, :256]) ** 2).sum(), microbatches=2)

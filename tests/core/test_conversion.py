@@ -7,7 +7,7 @@ import optax
 import oracle
 import pytest
 from flax import nnx
-from fp8_helpers import eager_and_jitted, entries, histories
+from fp8_helpers import eager_and_jitted, entries, every_recipe, histories
 from oracle import E4M3, assert_same, decibels, normal
 
 import nnx_fp8 as fp8
@@ -160,7 +160,7 @@ def test_a_hook_of_ones_own_module_is_converted_too():
     assert model.mixer.dot_general.recipe == fp8.RowwiseScaling()
 
 
-@pytest.mark.parametrize("recipe", oracle.RECIPES)
+@every_recipe
 @pytest.mark.parametrize("target", ["cpu", "b200"])
 @pytest.mark.filterwarnings("ignore:.*only emulated")
 def test_built_and_converted_layers_give_the_same_bits_in_bfloat16(recipe, target):

@@ -6,7 +6,7 @@ import numpy as np
 import oracle
 import pytest
 from flax import nnx
-from fp8_helpers import eager_and_jitted, entries, linear
+from fp8_helpers import eager_and_jitted, entries, every_recipe, linear
 from oracle import assert_same, normal
 
 import nnx_fp8 as fp8
@@ -22,7 +22,7 @@ def penalty(call, x):
     return (jax.grad(lambda x: (call(x) ** 2).sum() / 2)(x) ** 2).sum() / 2
 
 
-@pytest.mark.parametrize("recipe", oracle.RECIPES)
+@every_recipe
 def test_a_gradient_penalty_has_the_gradient_of_the_rounded_operands(recipe):
     x, w = rounded(recipe)
     slope = x @ w @ w.T

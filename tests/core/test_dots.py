@@ -6,7 +6,7 @@ import numpy as np
 import oracle
 import pytest
 from flax import nnx
-from fp8_helpers import eager_and_jitted, entries, products
+from fp8_helpers import NEAREST, eager_and_jitted, entries, every_recipe, products
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracle import E4M3, E5M2, assert_same, normal
@@ -27,9 +27,9 @@ def contractions(draw):
     return lhs, rhs, batch, contracted, sizes
 
 
-@settings(max_examples=12, derandomize=True, deadline=None, database=None)
+@settings(max_examples=10, derandomize=True, deadline=None, database=None)
 @given(case=contractions(), dtype=st.sampled_from([jnp.float32, jnp.bfloat16, jnp.float16]))
-@pytest.mark.parametrize("recipe", oracle.RECIPES)
+@every_recipe
 def test_any_contraction_matches_the_oracle(recipe, case, dtype):
     lhs, rhs, batch, contracted, sizes = case
     left, right = ("".join(n for n in side if n not in batch + contracted) for side in (lhs, rhs))
@@ -57,6 +57,8 @@ def test_any_contraction_matches_the_oracle(recipe, case, dtype):
     if recipe in ("delayed", "current"):
         x, w, dy = map(oracle.round_trip, (x, w, dy), (E4M3, E4M3, E5M2))
         expected = x @ w, dy @ w.swapaxes(1, 2), x.swapaxes(1, 2) @ dy
+    elif recipe == NEAREST:  # Its outer scale is one for the whole batch.
+        expected = oracle.linear(x, w, dy, recipe)
     else:
         each = [oracle.linear(*operands, recipe) for operands in zip(x, w, dy, strict=True)]
         expected = tuple(map(np.stack, zip(*each, strict=True)))

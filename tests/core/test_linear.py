@@ -7,14 +7,21 @@ import numpy as np
 import oracle
 import pytest
 from flax import nnx
-from fp8_helpers import eager_and_jitted, entries, histories, linear, products
-from oracle import RECIPES, assert_same, decibels, normal
+from fp8_helpers import (
+    NEAREST,
+    eager_and_jitted,
+    entries,
+    every_recipe,
+    histories,
+    linear,
+    products,
+)
+from oracle import assert_same, decibels, normal
 
 import nnx_fp8 as fp8
 from nnx_fp8.errors import warn_once
 
 X, W, DY = normal(0, 24, 32), normal(1, 32, 16), normal(2, 24, 16)
-every_recipe = pytest.mark.parametrize("recipe", RECIPES)
 
 
 @pytest.mark.parametrize("recipe", ["current", "rowwise", "mxfp8"])
@@ -89,7 +96,9 @@ def test_an_amax_of_1e_minus_37(recipe):
     x, w = np.sign(X) * np.float32(1e-37), W * 100
     layer = linear(w, recipe)
     for _ in range(2):
-        assert_same(products(layer, x, DY)[0], x.astype(np.float64) @ w, db=22)
+        assert_same(
+            products(layer, x, DY)[0], x.astype(np.float64) @ w, 16 if recipe == NEAREST else 22
+        )
 
 
 @every_recipe

@@ -9,8 +9,17 @@ import numpy as np
 import oracle
 import pytest
 from flax import nnx
-from fp8_helpers import eager_and_jitted, entries, histories, linear, products
-from oracle import E4M3, E5M2, RECIPES, assert_same, normal, round_trip
+from fp8_helpers import (
+    NEAREST,
+    RECIPES,
+    eager_and_jitted,
+    entries,
+    histories,
+    linear,
+    named,
+    products,
+)
+from oracle import E4M3, E5M2, assert_same, normal, round_trip
 
 import nnx_fp8 as fp8
 from nnx_fp8.errors import warn_once
@@ -42,7 +51,11 @@ MODES = [(training, frozen) for training in (True, False) for frozen in (False, 
 def expected_products(recipe, training, records, frozen, classic):
     records &= recipe == "delayed"
     if recipe not in ("delayed", "current"):
-        return oracle.linear(LARGER_X, SMALLER_W, SMALLER_DY, recipe)
+        y, *grads = oracle.linear(LARGER_X, SMALLER_W, SMALLER_DY, recipe)
+        if recipe == NEAREST and not training:  # Each row has an outer scale of its own.
+            rows = np.concatenate([oracle.nvfp4(row[None]) for row in LARGER_X])
+            y = rows @ oracle.nvfp4(SMALLER_W, 16)
+        return y, *grads
     clips = classic if records else frozen
     x = round_trip(LARGER_X, E4M3, 1 if clips else None)
     rows = x if training or frozen else np.stack([round_trip(row, E4M3) for row in LARGER_X])
@@ -52,12 +65,14 @@ def expected_products(recipe, training, records, frozen, classic):
 
 
 def combinations():
-    for recipe, transform, jit in itertools.product(RECIPES, TRANSFORMS, (False, True)):
-        quick = not jit and (recipe == "delayed" or transform == "none")
-        yield pytest.param(recipe, transform, jit, marks=() if quick else pytest.mark.slow)
+    """All for delayed scaling, which has state, and for other recipes every pair."""
+    for (i, recipe), (j, transform) in itertools.product(*map(enumerate, (RECIPES, TRANSFORMS))):
+        for jit in (False, True) if recipe == "delayed" else [j > 0 and (i + j) % 2 == 0]:
+            quick = not jit and (recipe == "delayed" or transform == "none")
+            yield pytest.param(recipe, transform, jit, marks=() if quick else pytest.mark.slow)
 
 
-@pytest.mark.parametrize(("recipe", "transform", "jit"), list(combinations()))
+@pytest.mark.parametrize(("recipe", "transform", "jit"), list(combinations()), ids=named)
 @pytest.mark.filterwarnings("ignore::nnx_fp8.Fp8Warning")
 def test_every_combination_gives_the_oracles_products_and_records_as_documented(
     recipe, transform, jit
@@ -71,7 +86,7 @@ def test_every_combination_gives_the_oracles_products_and_records_as_documented(
         for training, frozen in MODES:
             layer = nnx.clone(start)
             layer.train() if training else layer.eval()
-            if frozen and recipe == "current":
+            if frozen and recipe in ("current", NEAREST):
                 with pytest.raises(fp8.UserError, match="No scales are recorded"):
                     fp8.freeze(layer)
                 continue

@@ -2,9 +2,10 @@ import jax
 import jax.numpy as jnp
 import pytest
 from flax import nnx
+from fp8_helpers import RECIPES, every_recipe, named
 from jax import P
 from jax.sharding import AxisType
-from oracle import RECIPES, assert_same, normal
+from oracle import assert_same, normal
 
 import nnx_fp8 as fp8
 
@@ -36,7 +37,7 @@ def unfused(mlp, x):
 
 
 @both_forms
-@pytest.mark.parametrize("recipe", [*RECIPES, None])
+@pytest.mark.parametrize("recipe", [*RECIPES, None], ids=named)
 def test_equals_its_composition_on_one_device_and_on_a_mesh(recipe, form):
     expected = results(unfused, make(recipe, form), X)
     # The last bit of an activation can flip an FP8 rounding. Dropping FP8 would give 25 dB.
@@ -52,7 +53,7 @@ def test_equals_its_composition_on_one_device_and_on_a_mesh(recipe, form):
 
 
 @pytest.mark.filterwarnings("ignore:.*only emulated")
-@pytest.mark.parametrize("recipe", RECIPES)
+@every_recipe
 def test_keeps_two_bfloat16_arrays_and_two_in_fp8(recipe):
     rows, features, hidden = 8192, 256, 1024
 

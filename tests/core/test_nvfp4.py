@@ -2,41 +2,16 @@
 
 import jax
 import jax.numpy as jnp
-import ml_dtypes
 import numpy as np
 import oracle
 import pytest
 from flax import nnx
-from fp8_helpers import eager_and_jitted, linear, products
-from oracle import assert_same, decibels, normal
+from fp8_helpers import NEAREST, eager_and_jitted, linear, products
+from oracle import assert_same, decibels, normal, rotated
 
 import nnx_fp8 as fp8
 from nnx_fp8.backends.rotated_cast import quantize_rotated
-from nnx_fp8.numerics import nvfp4
 from nnx_fp8.numerics.quantization import amax_of, quantize_along
-
-NEAREST = fp8.NVFP4Scaling(stochastic_rounding=False)
-
-
-def rounded(x, height=1):
-    """A matrix in NVFP4, with blocks of `height` x 16."""
-    x, out = np.asarray(x, np.float32), np.zeros(np.shape(x))
-    encode = np.float32(448 * 6) / np.abs(x).max()
-    for i in range(0, x.shape[0], height):
-        for j in range(0, x.shape[1], 16):
-            block = x[i : i + height, j : j + 16]
-            scale = (np.abs(block).max() * (encode * np.float32(1 / 6))).astype(oracle.E4M3)
-            scale = scale.astype(np.float32) * (1 / encode)
-            values = np.clip(block * (1 / scale), -6, 6).astype(ml_dtypes.float4_e2m1fn)
-            out[i : i + height, j : j + 16] = values.astype(np.float64) * scale
-    return out
-
-
-def rotated(x):
-    """The rows of `x`, padded and turned in runs of 16."""
-    hadamard = np.array([[(-1) ** (i & j).bit_count() for j in range(16)] for i in range(16)])
-    runs = np.pad(x, ((0, -len(x) % 16), (0, 0))).reshape(-1, 16, x.shape[1])
-    return (hadamard * nvfp4.SIGNS / 4 @ runs).reshape(-1, x.shape[1])
 
 
 @eager_and_jitted
@@ -60,9 +35,9 @@ def test_the_three_products(shape, switches):
     recipe = fp8.NVFP4Scaling(stochastic_rounding=False, hadamard=switches, square_blocks=switches)
     height, turn = (16, rotated) if switches else (1, lambda a: a)
     expected = (
-        rounded(x) @ rounded(w.T, height).T,
-        rounded(dy) @ rounded(w, height).T,
-        rounded(turn(x).T) @ rounded(turn(dy).T).T,
+        oracle.nvfp4(x) @ oracle.nvfp4(w.T, height).T,
+        oracle.nvfp4(dy) @ oracle.nvfp4(w, height).T,
+        oracle.nvfp4(turn(x).T) @ oracle.nvfp4(turn(dy).T).T,
     )
     assert_same(products(linear(w, recipe), x, dy), expected)
 
@@ -172,15 +147,15 @@ def test_experts_einsums_and_convert():
     experts = fp8.Fp8GroupedLinear(3, 32, 16, recipe=NEAREST, use_bias=False, rngs=nnx.Rngs(0))
     w, groups = np.asarray(experts.kernel[...]), np.repeat(np.arange(3), sizes)
     y, dx, dw = products(experts, x, dy, sizes)
-    kernels = np.stack([rounded(kernel, 16) for kernel in w])[groups]
-    assert_same(y, np.einsum("ri,rio->ro", rounded(x), kernels))
-    assert_same(dx, np.einsum("ro,rio->ri", rounded(dy), kernels))
+    kernels = np.stack([oracle.nvfp4(kernel, 16) for kernel in w])[groups]
+    assert_same(y, np.einsum("ri,rio->ro", oracle.nvfp4(x), kernels))
+    assert_same(dx, np.einsum("ro,rio->ri", oracle.nvfp4(dy), kernels))
     assert 14 < decibels(dw, [x[groups == g].T @ dy[groups == g] for g in range(3)]) < 22
 
     layer = nnx.Einsum("bd,dhk->bhk", (32, 2, 8), rngs=nnx.Rngs(0))
     fp8.convert(layer, "nvfp4")
     kernel = np.asarray(layer.kernel[...]).reshape(32, 16)
-    assert_same(layer(x).reshape(40, 16), rounded(x) @ rounded(kernel, 16))
+    assert_same(layer(x).reshape(40, 16), oracle.nvfp4(x) @ oracle.nvfp4(kernel, 16))
     report = fp8.diagnose(lambda m, x: (m(x) ** 2).mean(), layer, x, candidates=[])
     assert 0.1 < report.layers[0].error < 0.3 and "damages" not in repr(report)
 

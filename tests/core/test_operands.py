@@ -8,8 +8,8 @@ import numpy as np
 import oracle
 import pytest
 from flax import nnx
-from fp8_helpers import histories, linear, products
-from oracle import E4M3, RECIPES, assert_same, normal
+from fp8_helpers import every_recipe, histories, linear, products
+from oracle import E4M3, assert_same, normal
 
 import nnx_fp8 as fp8
 from nnx_fp8 import backends
@@ -25,7 +25,7 @@ def matmul_of(recipe, device="cpu"):
     return Matmul(row.table(resolve(recipe)), backends.choose(row), jnp.float32)
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@every_recipe
 @pytest.mark.parametrize("device", ["cpu", "b200"])
 def test_a_quantized_kernel_or_input_is_multiplied_as_it_is(recipe, device):
     matmul, db = matmul_of(recipe, device), 48 if (recipe, device) == ("block", "b200") else 110

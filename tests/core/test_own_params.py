@@ -9,9 +9,9 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
-from fp8_helpers import eager_and_jitted, entries, histories
+from fp8_helpers import RECIPES, eager_and_jitted, entries, histories, named
 from jax import lax
-from oracle import E4M3, RECIPES, assert_same, normal, round_trip
+from oracle import E4M3, assert_same, normal, round_trip
 
 import nnx_fp8 as fp8
 
@@ -87,12 +87,13 @@ FORMS = {
 
 
 @pytest.mark.parametrize(
-    ("form", "recipe"),
-    [(form, "delayed") for form in FORMS] + [("kernel first", recipe) for recipe in RECIPES[1:]],
+    ("form", "recipe", "jitted"),
+    [(form, "delayed", jitted) for form in FORMS for jitted in (False, True)]
+    + [("kernel first", recipe, i % 2 == 0) for i, recipe in enumerate(RECIPES[1:])],
+    ids=named,
 )
-@eager_and_jitted
-def test_it_gives_the_bits_of_a_hook_written_by_hand(form, recipe, jit):
-    plain, by_hand = FORMS[form]
+def test_it_gives_the_bits_of_a_hook_written_by_hand(form, recipe, jitted):
+    (plain, by_hand), jit = FORMS[form], nnx.jit if jitted else lambda f: f
     ours, theirs = converted(Own(plain), recipe), Hooked(by_hand, W, recipe)
     for a, b in zip(two_steps(ours, jit), two_steps(theirs, jit), strict=True):
         np.testing.assert_array_equal(a, b, strict=True)

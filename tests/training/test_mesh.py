@@ -6,9 +6,9 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
+from fp8_helpers import RECIPES, named
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from oracle import RECIPES
 from toy_training import Line, Net, arrays_of, batch_at, dataset, fit
 
 from nnx_fp8 import UserError, sharding
@@ -157,6 +157,7 @@ CASES = [
 @pytest.mark.parametrize(
     ("kind", "recipe", "mesh"),
     CASES,
+    ids=named,
 )
 @pytest.mark.slow
 def test_a_mesh_gives_the_one_device_loss_and_gradients(kind, recipe, mesh):
