@@ -11,6 +11,7 @@ from zoo import GEMMA, GPT2, LLAMA, MOE, logits_of, random_model, replace, weigh
 
 import nnx_fp8 as fp8
 from nnx_fp8 import UserError
+from nnx_fp8.conversion.lora import adapters_in
 from nnx_fp8.data import load_tokenizer
 from nnx_fp8.models import GPT, generate, generation, stream_text
 from nnx_fp8.models.weights import set_weights
@@ -56,7 +57,7 @@ def test_the_cache_gives_the_uncached_tokens_also_past_the_context(config):
 
 def with_adapters(model):
     fp8.add_lora(model, rank=2, rngs=nnx.Rngs(0))
-    for adapter in fp8.lora.adapters_in(model).values():
+    for adapter in adapters_in(model).values():
         adapter.lora_b[...] += 0.1
 
 

@@ -8,6 +8,7 @@ from zoo import LLAMA, random_model, replace, weights_of
 
 import nnx_fp8 as fp8
 from nnx_fp8 import models, training
+from nnx_fp8.conversion.lora import adapters_in
 from nnx_fp8.models.weights import blank_model, get_weights, set_weights
 
 CONFIG = replace(LLAMA, layers=1, param_dtype="bfloat16")
@@ -20,7 +21,7 @@ def adapted(share, config=CONFIG, compressed=False):
     if compressed:
         fp8.compress(model, "current")
     fp8.add_lora(model, 2, rngs=nnx.Rngs(0))
-    for adapter in fp8.lora.adapters_in(model).values():
+    for adapter in adapters_in(model).values():
         adapter.lora_b[...] = share / 2 * normal(0, *adapter.lora_b.shape)
     return model
 
