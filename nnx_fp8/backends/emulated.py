@@ -2,17 +2,18 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any, ClassVar, NoReturn
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
+from jax.interpreters import mlir
 from jax.typing import DTypeLike
 
 from nnx_fp8.backends import tiles
 from nnx_fp8.backends.base import AMAX, KERNEL_GRAD, Contraction, FindAmax
-from nnx_fp8.backends.cpu_guard import only_on_a_cpu
+from nnx_fp8.errors import UserError
 from nnx_fp8.numerics.quantization import (
     Computed,
     Matrix,
@@ -24,6 +25,7 @@ from nnx_fp8.numerics.quantization import (
 )
 from nnx_fp8.recipes import Cast, Role
 from nnx_fp8.scaling.records import Record
+from nnx_fp8.scaling.transforms import identity_primitive
 
 
 @jax.tree_util.register_static
@@ -139,8 +141,22 @@ class Cpu(Emulated):
         self, a: Matrix, b: Matrix, contract: Contraction, fast: bool, dtype: DTypeLike
     ) -> jax.Array:
         if isinstance(a, Quantized):
-            a = dataclasses.replace(a, scale=only_on_a_cpu(a.scale))
+            a = dataclasses.replace(a, scale=_only_on_a_cpu.bind(a.scale))
         return super().product(a, b, contract, fast, dtype)
+
+
+def _refuse_another_device(*_: Any) -> NoReturn:
+    raise UserError(
+        "An FP8 layer was traced for the CPU, where it is only emulated, and is now being compiled "
+        "or exported for another device. Name that device while tracing, as in: "
+        'with fp8.hardware.target("h100"): jax.export.export(f, platforms=["cuda"])(...)'
+    )
+
+
+# A layer chooses its back end while it is traced. `jax.export(platforms=...)` names the device only
+# afterwards, so without this a GPU would silently get float32 matmuls.
+_only_on_a_cpu = identity_primitive("fp8_emulated_on_a_cpu", "cpu")
+mlir.register_lowering(_only_on_a_cpu, _refuse_another_device)
 
 
 def dimensions(a: jax.Array, contract: Contraction) -> lax.DotDimensionNumbers:

@@ -37,11 +37,8 @@ def _walk(
     origins = dict(zip(jaxpr.invars[::-1], inputs[::-1], strict=False))
 
     def origin(variable: Any) -> frozenset:
-        return (
-            frozenset()
-            if isinstance(variable, core.Literal)
-            else origins.get(variable, frozenset())
-        )
+        is_constant = isinstance(variable, core.Literal) or variable not in origins
+        return frozenset() if is_constant else origins[variable]
 
     for equation in jaxpr.eqns:
         name, operands = equation.primitive.name, list(map(origin, equation.invars))

@@ -219,10 +219,11 @@ def matmul_layers(model: Any) -> dict[str, LayerKind]:
         kind = next((kind for cls, kind in _KINDS.items() if isinstance(node, cls)), None)
         if kind and path[-2:-1] == (OWN_SITES,):
             found[path] = OwnParam(node, nodes[path[:-2]], str(path[-1]))
-        elif kind:
-            found[path] = kind(node)
-    hooks = {layer.site for layer in found.values() if layer.site is not layer.module}
-    return {path_name(path): layer for path, layer in found.items() if layer.module not in hooks}
+        elif kind:  # A subclass that never ran Flax's `__init__` has no place for a hook.
+            bare = issubclass(kind, Stock) and not hasattr(node, kind.attribute)
+            found[path] = NoFp8Form(node) if bare else kind(node)
+    hooks = {id(layer.site) for layer in found.values() if layer.site is not layer.module}
+    return {path_name(path): x for path, x in found.items() if id(x.module) not in hooks}
 
 
 @dataclasses.dataclass(frozen=True)

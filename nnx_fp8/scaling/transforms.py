@@ -114,13 +114,19 @@ def _refuse_derivative(*_: Any) -> NoReturn:
     )
 
 
+def identity_primitive(name: str, platform: str | None = None) -> Primitive:
+    """An operation that returns its first operand, for which JAX has only the rules given to it."""
+    primitive = Primitive(name)
+    primitive.def_impl(lambda x, *_: x)
+    primitive.def_abstract_eval(lambda x, *_: x)
+    batching.fancy_primitive_batchers[primitive] = lambda _, xs, at: (primitive.bind(*xs), at[0])
+    mlir.register_lowering(primitive, lambda _, x, *others: [x], platform=platform)
+    return primitive
+
+
 # A primitive, since jax 0.10 drops the rule of a `custom_jvp` when it differentiates a `jit`.
-_guard = Primitive("fp8_first_order_only")
-_guard.def_impl(lambda x, *_: x)
-_guard.def_abstract_eval(lambda x, *_: x)
+_guard = identity_primitive("fp8_first_order_only")
 ad.primitive_jvps[_guard] = _refuse_derivative
-batching.fancy_primitive_batchers[_guard] = lambda _, args, axes: (_guard.bind(*args), axes[0])
-mlir.register_lowering(_guard, lambda _, x, *sources: [x])
 
 
 def _varying(x: Any) -> frozenset:

@@ -229,3 +229,15 @@ def test_a_subclass_is_judged_by_what_its_call_does():
     report = fp8.convert(model)
     assert (report.converted, list(report.skipped)) == (["Indirect", "Picky"], ["OnlyMentionsIt"])
     assert report.unchecked == ["Picky"] and "could not be tried: Picky" in str(report)
+
+
+def test_a_subclass_may_be_unhashable_or_skip_the_stock_init():
+    class Unhashable(nnx.Linear):
+        __hash__ = None
+
+    class Bare(nnx.Linear):
+        def __init__(self):
+            self.kernel = nnx.Param(jnp.ones((16, 16)))
+
+    report = fp8.convert(nnx.Dict(a=Unhashable(16, 16, rngs=nnx.Rngs(0)), b=Bare()))
+    assert (report.converted, report.skipped) == (["a"], {"b": "Bare has no FP8 form"})
