@@ -11,15 +11,8 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
-from nnx_fp8.backends.emulated import (
-    AMAX,
-    Contraction,
-    Emulated,
-    FindAmax,
-    apply_scales,
-    apply_tensor_scales,
-    dimensions,
-)
+from nnx_fp8.backends.base import AMAX, Contraction, FindAmax
+from nnx_fp8.backends.emulated import Emulated, apply_scales, apply_tensor_scales, dimensions
 from nnx_fp8.backends.layouts import row_major
 from nnx_fp8.backends.partitioning import partitioned_dot
 from nnx_fp8.backends.rotated_cast import quantize_rotated

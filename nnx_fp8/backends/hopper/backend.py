@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from nnx_fp8.backends import partitioning
-from nnx_fp8.backends.emulated import KERNEL_GRAD, Contraction, FindAmax
+from nnx_fp8.backends.base import KERNEL_GRAD, Contraction, FindAmax
 from nnx_fp8.backends.hopper import casts as kernel_casts
 from nnx_fp8.backends.hopper import products, shares
 from nnx_fp8.backends.xla import Xla

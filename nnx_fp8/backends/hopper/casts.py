@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from nnx_fp8.backends import partitioning
-from nnx_fp8.backends.emulated import FindAmax
+from nnx_fp8.backends.base import FindAmax
 from nnx_fp8.backends.hopper import cast_kernel, shares
 from nnx_fp8.backends.hopper.cast_kernel import Scaling
 from nnx_fp8.backends.hopper.memory import BLOCK

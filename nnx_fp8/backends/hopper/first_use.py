@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nnx_fp8.backends.emulated import KERNEL_GRAD
+from nnx_fp8.backends.base import KERNEL_GRAD
 from nnx_fp8.backends.hopper.backend import Hopper
 from nnx_fp8.backends.xla import Xla
 from nnx_fp8.errors import UserError

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from nnx_fp8.backends import partitioning
-from nnx_fp8.backends.emulated import Contraction
+from nnx_fp8.backends.base import Contraction
 from nnx_fp8.backends.hopper import matmul_kernel
 from nnx_fp8.backends.hopper.memory import BLOCK
 from nnx_fp8.numerics.quantization import Quantized
