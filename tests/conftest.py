@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 import shutil
@@ -23,6 +24,12 @@ def pytest_configure(config):
     else:
         os.environ["JAX_PLATFORMS"] = "cpu"  # for the processes that tests start
         jax.config.update("jax_platforms", "cpu")
+
+
+def pytest_collection_finish():
+    """Tracing makes many short-lived objects. Collecting them less often saves 5% of the time."""
+    gc.freeze()
+    gc.set_threshold(100_000)
 
 
 def pytest_ignore_collect(collection_path, config):
