@@ -171,12 +171,6 @@ class Flags:
         if self.build(TrainConfig).tensorboard:
             require("tensorboardX", "tensorboard")
 
-    @property
-    def outputs(self) -> list[str]:
-        """The paths that the run writes to, which are never part of its data."""
-        out = self.build(TrainConfig).out
-        return [out] if out else []
-
     def to_yaml(self, data: DataOptions, architecture: Any, derived: Collection[str]) -> str:
         """The text that --config reads back. The flags `derived` from the data are left out."""
         left_out = {*_NOT_WRITTEN, *(name for name in derived if name not in self.given)}

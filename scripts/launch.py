@@ -1,6 +1,7 @@
 """What the flags that both training scripts share do: --init-from, --exclude and their kin."""
 
 import dataclasses
+import functools
 import math
 import re
 import shlex
@@ -112,11 +113,12 @@ def open_init_from(flags: Flags, kind: type[TransformerConfig]) -> Source | None
     return source
 
 
-def open_data(flags: Flags, open: Callable[[int], AnyTask]) -> AnyTask:
-    """Calls `open` with the version of the data's rules: today's, or those of a run under way."""
-    stored = _stored_run(flags)
+def open_data(flags: Flags, open: Callable[..., AnyTask], options: Any, **keywords: Any) -> AnyTask:
+    """A Task under today's rules, or those of a run under way. What the run writes is no data."""
+    out, stored = flags.build(TrainConfig).out, _stored_run(flags)
+    open = functools.partial(open, options, ignore=[out] if out else [], **keywords)
     if stored is None or not isinstance(stored.origin, dict):
-        return open(versions.CURRENT)
+        return open()
     return versions.reopen(open, stored.origin, stored.state["settings"].get("data"))
 
 

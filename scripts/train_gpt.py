@@ -84,14 +84,11 @@ def open_text(
     longest = architecture.longest if source or architecture.max_context else LONGEST_FITTED
     task = launch.open_data(
         flags,
-        lambda version: open_language_task(
-            flags.build(TextOptions),
-            context=architecture.context,
-            longest=None if "context" in flags.given else min(longest, LONGEST_FITTED),
-            tokenizer=source.tokenizer if source and "tokenizer" not in flags.given else None,
-            ignore=flags.outputs,
-            version=version,
-        ),
+        open_language_task,
+        flags.build(TextOptions),
+        context=architecture.context,
+        longest=None if "context" in flags.given else min(longest, LONGEST_FITTED),
+        tokenizer=source.tokenizer if source and "tokenizer" not in flags.given else None,
     )
     if task.context != architecture.context:
         max_context = longest if source and longest > task.context else None

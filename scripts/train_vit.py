@@ -65,14 +65,11 @@ def open_images(
     learned = source.images if source else None
     task = launch.open_data(
         flags,
-        lambda version: ImageTask(
-            flags.build(ImageOptions),
-            image_size=architecture.image_size,
-            channels=architecture.channels if source or "channels" in flags.given else None,
-            normalization=(learned.mean, learned.std) if learned else None,
-            ignore=flags.outputs,
-            version=version,
-        ),
+        ImageTask,
+        flags.build(ImageOptions),
+        image_size=architecture.image_size,
+        channels=architecture.channels if source or "channels" in flags.given else None,
+        normalization=(learned.mean, learned.std) if learned else None,
     )
     classes = len(task.class_names)
     if flags.given.get("classes", classes) != classes:

@@ -7,7 +7,7 @@ from typing import Any
 from flax import nnx
 
 import nnx_fp8 as fp8
-from nnx_fp8.data import versions
+from nnx_fp8.data import order, versions
 from nnx_fp8.data.chat.task import LONGEST_FITTED, ChatTask, open_language_task
 from nnx_fp8.data.images.task import ImageTask
 from nnx_fp8.data.options import ImageOptions, TextOptions
@@ -37,8 +37,6 @@ def held_out_batches(
 
     Without either, it is the held-out part of the default text or images.
     """
-    if max_batches is not None and max_batches < 1:
-        raise UserError(f"Evaluation needs at least one batch, not {max_batches}.")
     config = source.config
     if isinstance(config, GPTConfig) and context is not None and context > config.longest:
         raise UserError(f"`context` ({context}) exceeds the model's own, {config.longest}.")
@@ -46,20 +44,17 @@ def held_out_batches(
     if path is None:
         task = _own_task(source, context, given)
     else:
-        task = _task(source, {"data": path, "val_fraction": 1}, context, given, versions.CURRENT)
-    return task.held_out(batch_size)[:max_batches]
+        task = _task(source, {"data": path, "val_fraction": 1}, context, given)
+    return order.first(task.held_out(batch_size), max_batches)
 
 
 def _own_task(source: Source, context: int | None, text_options: dict[str, Any]) -> Task:
     """The data of the run itself, provided that it is still split as it was then."""
     stored = source.data or {"version": versions.CURRENT}
     origin = {name: value for name, value in stored.items() if name != "version"}
+    open_task = functools.partial(_task, source, origin, context, text_options, is_own=True)
     try:
-        task = versions.reopen(
-            lambda version: _task(source, origin, context, text_options, version, is_own=True),
-            stored,
-            source.data_fingerprint,
-        )
+        task = versions.reopen(open_task, stored, source.data_fingerprint)
     except UserError as error:
         raise UserError(f"Give `data`, since {source.data_name} cannot be used: {error}") from error
     if source.data_fingerprint not in (None, task.fingerprint):
@@ -76,7 +71,7 @@ def _task(
     origin: dict[str, Any],
     context: int | None,
     text_options: dict[str, Any],
-    version: int,
+    version: int = versions.CURRENT,
     is_own: bool = False,
 ) -> Task:
     config, ignore = source.config, [source.folder] if source.folder else []

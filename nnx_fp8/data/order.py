@@ -74,3 +74,10 @@ def shuffled(positions: np.ndarray, size: int, seed: int) -> tuple[np.ndarray, n
 def dataset(batch: Callable[[int], Batch], length: int = sys.maxsize) -> grain.MapDataset:
     """The dataset whose element k is `batch(k)`. To Grain, the default length means endless."""
     return grain.MapDataset.source(range(length)).map(batch)
+
+
+def first(batches: grain.MapDataset, count: int | None) -> grain.MapDataset:
+    """At most so many of the held-out batches. None takes all."""
+    if count is not None and count < 1:
+        raise DataError(f"Evaluation needs at least one batch, not {count}.")
+    return batches[:count]

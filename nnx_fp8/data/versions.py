@@ -43,8 +43,8 @@ _DATA_SUFFIXES |= {".jsonl", ".ndjson", ".json"}
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[^\W\d_]+")
 
 
-def reopen(open: Callable[[int], T], origin: Mapping[str, Any], fingerprint: str | None) -> T:
-    """A run's Task, from `open(version)` and what its checkpoint says of its data.
+def reopen(open: Callable[..., T], origin: Mapping[str, Any], fingerprint: str | None) -> T:
+    """A run's Task, from `open(version=)` and what its checkpoint says of its data.
 
     Versions 1 and 2 were not stored, so the run's fingerprint tells them apart. If the data has
     changed, so that neither fits, the caller finds another fingerprint and says so.
@@ -52,12 +52,12 @@ def reopen(open: Callable[[int], T], origin: Mapping[str, Any], fingerprint: str
     if "version" in origin:
         if origin["version"] > CURRENT:
             raise DataError("A newer nnx-fp8 chose this run's data. Upgrade to open it.")
-        return open(origin["version"])
+        return open(version=origin["version"])
     tasks: list[Any] = []
     errors = []
     for version in (2, 1):
         try:
-            tasks.append(open(version))
+            tasks.append(open(version=version))
         except DataError as error:
             errors.append(error)
         if tasks and fingerprint in (None, tasks[-1].fingerprint):

@@ -1,3 +1,4 @@
+import functools
 import random
 import shutil
 
@@ -144,7 +145,7 @@ def test_a_released_run_resumes_and_is_scored_on_its_own_split(tmp_path, monkeyp
     stored_data.write(tmp_path)
     flags = ["--data", tmp_path / "splits", "--recipe=none"]  # A new run would refuse these files.
     with monkeypatch.context() as patch:
-        patch.setattr(launch, "open_data", lambda _, open: open(2))
+        patch.setattr(launch, "open_data", functools.partial(launch.open_data, version=2))
         gpt(tmp_path, *flags, "--checkpoint-every=2")
     whole = records(tmp_path / "run")
     shutil.rmtree(storage.folder_of(tmp_path / "run", 4))

@@ -46,9 +46,8 @@ class Examples:
         needed = np.minimum(self.lengths - 1, self.context)
         for index in np.flatnonzero(self.lengths - 1 > self.context):
             start = self.starts[index]
-            needed[index] = np.flatnonzero(self.trained[start : start + self.lengths[index]]).max(
-                initial=0
-            )
+            trained = self.trained[start : start + self.lengths[index]]
+            needed[index] = np.flatnonzero(trained).max(initial=0)
         return needed
 
     @functools.cached_property
@@ -83,16 +82,11 @@ class Examples:
             lambda k: self._batch(order.shuffled(k * batch_size + own, len(self.rows), seed)[1])
         )
 
-    def eval_batches(
-        self, batch_size: int, max_batches: int | None, shard: order.Shard
-    ) -> grain.MapDataset:
+    def eval_batches(self, batch_size: int, shard: order.Shard) -> grain.MapDataset:
         """Every row once. The last batch is filled up with rows that are masked."""
         self._require_rows("held-out")
-        if max_batches is not None and max_batches < 1:
-            raise DataError(f"Evaluation needs at least one batch, not {max_batches}.")
         own, count = order.shard_rows(batch_size, shard), -(-len(self.rows) // batch_size)
-        length = min(count, max_batches or count)
-        return order.dataset(lambda k: self._batch(k * batch_size + own), length)
+        return order.dataset(lambda k: self._batch(k * batch_size + own), count)
 
     def _batch(self, rows: np.ndarray) -> order.Batch:
         shape = len(rows), self.context

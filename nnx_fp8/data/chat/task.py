@@ -7,7 +7,7 @@ import grain
 from nnx_fp8.data import versions
 from nnx_fp8.data.chat.loading import load_chats
 from nnx_fp8.data.options import TextOptions
-from nnx_fp8.data.order import Shard
+from nnx_fp8.data.order import Shard, first
 from nnx_fp8.data.text.corpus import ChatRowError
 from nnx_fp8.data.text.task import LanguageTask, TextTask
 
@@ -45,7 +45,7 @@ class ChatTask(LanguageTask):
         return self._chats.train.batches(batch_size, seed, shard)
 
     def held_out(self, batch_size: int, *, shard: Shard = (0, 1)) -> grain.MapDataset:
-        return self._chats.val.eval_batches(batch_size, self.options.eval_batches, shard)
+        return first(self._chats.val.eval_batches(batch_size, shard), self.options.eval_batches)
 
     def largest_id(self) -> int:
         return max(int(split.ids.max(initial=0)) for split in (self._chats.train, self._chats.val))

@@ -101,8 +101,6 @@ def text_eval_batches(
             f"The held-out text is too short: it has {len(tokens)} of the 2 tokens that evaluation "
             "needs. Give more text with `data` or `val_data`."
         )
-    if max_batches is not None and max_batches < 1:
-        raise DataError(f"Evaluation needs at least one batch, not {max_batches}.")
     tokens, rows = indexable(tokens), order.shard_rows(batch_size, shard)
     batches = -(-(len(tokens) - 1) // (context * batch_size))
 
@@ -112,7 +110,7 @@ def text_eval_batches(
         cut = _cut(tokens, places, starts)
         return cut | {"mask": mask * cut.get("mask", 1)}
 
-    return order.dataset(batch, min(batches, max_batches or batches))
+    return order.first(order.dataset(batch, batches), max_batches)
 
 
 def _check_context(context: int) -> None:
