@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 from nnx_fp8.errors import Fp8Warning, UserError
 from nnx_fp8.recipes import RECIPES, resolve
-from nnx_fp8.scripts import arguments
+from nnx_fp8.scripts.common import arguments
 
 Suite = Literal[
     "step",
@@ -77,10 +77,10 @@ def benchmark(
     from nnx_fp8.diagnostics.compiled.gpus import GPUS
     from nnx_fp8.diagnostics.selfcheck import keep_the_cpu
     from nnx_fp8.numerics import hardware
-    from nnx_fp8.scripts.allocator import reuse_freed_memory
     from nnx_fp8.scripts.benchmarking import report
     from nnx_fp8.scripts.benchmarking import suites as runner
     from nnx_fp8.scripts.benchmarking.jobs import JOBS
+    from nnx_fp8.scripts.common.allocator import reuse_freed_memory
 
     if target and target not in GPUS:
         raise UserError(f"Cannot compile for {target!r}. Choose one of: {', '.join(GPUS)}.")

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from nnx_fp8.errors import UserError, require
-from nnx_fp8.scripts import arguments
+from nnx_fp8.scripts.common import arguments
 
 _TESTS = Path("tests/performance/test_on_gpu.py")
 _TESTS_SHARE = 0.35  # of the time

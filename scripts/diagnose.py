@@ -9,7 +9,7 @@ import tyro
 
 from nnx_fp8.errors import UserError, show
 from nnx_fp8.recipes import Recipe, resolve
-from nnx_fp8.scripts import arguments
+from nnx_fp8.scripts.common import arguments
 
 
 def diagnose_model(

@@ -9,7 +9,7 @@ import tyro
 
 from nnx_fp8.errors import show
 from nnx_fp8.models.config import ExportFormat, GPTConfig
-from nnx_fp8.scripts import arguments
+from nnx_fp8.scripts.common import arguments
 
 
 def export_model(

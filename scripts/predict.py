@@ -8,7 +8,7 @@ import tyro
 
 from nnx_fp8.errors import UserError, show
 from nnx_fp8.models.config import ViTConfig
-from nnx_fp8.scripts import arguments
+from nnx_fp8.scripts.common import arguments
 
 
 def predict(

@@ -10,7 +10,7 @@ import tyro
 
 from nnx_fp8.errors import UserError, printable, show
 from nnx_fp8.models.config import GPTConfig
-from nnx_fp8.scripts import arguments
+from nnx_fp8.scripts.common import arguments
 
 
 def sample(

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 from nnx_fp8.data.options import TextOptions
 from nnx_fp8.errors import UserError
 from nnx_fp8.models.config import GPT_PRESETS, GPTConfig
-from nnx_fp8.scripts.command_line import run_training
-from nnx_fp8.scripts.flags import Flags, RunOptions
-from nnx_fp8.scripts.presets import GPT_FINE_TUNING, GPT_SCHEDULES
+from nnx_fp8.scripts.common.command_line import run_training
+from nnx_fp8.scripts.common.flags import Flags, RunOptions
+from nnx_fp8.scripts.common.presets import GPT_FINE_TUNING, GPT_SCHEDULES
 from nnx_fp8.training.config import OptimizerConfig, TrainConfig
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ def make_job(flags: Flags) -> "Job":
     from nnx_fp8.data.chat.task import ChatTask
     from nnx_fp8.models import GPT
     from nnx_fp8.scaling.records import allow_one_pass
-    from nnx_fp8.scripts import launch
+    from nnx_fp8.scripts.common import launch
     from nnx_fp8.scripts.common.job import Job, create
     from nnx_fp8.training.optimizer import make_chain
 
@@ -78,7 +78,7 @@ def open_text(
 ) -> tuple["Task", GPTConfig]:
     """The text, and the architecture with a vocabulary and a context that fit it."""
     from nnx_fp8.data.chat.task import LONGEST_FITTED, open_language_task
-    from nnx_fp8.scripts import launch
+    from nnx_fp8.scripts.common import launch
 
     # A trained model has its longest context. A new one can be built with any.
     longest = architecture.longest if source or architecture.max_context else LONGEST_FITTED

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 from nnx_fp8.data.options import ImageOptions
 from nnx_fp8.errors import UserError
 from nnx_fp8.models.config import VIT_PRESETS, ViTConfig
-from nnx_fp8.scripts.command_line import run_training
-from nnx_fp8.scripts.flags import Flags, RunOptions
-from nnx_fp8.scripts.presets import VIT_FINE_TUNING, VIT_SCHEDULES
+from nnx_fp8.scripts.common.command_line import run_training
+from nnx_fp8.scripts.common.flags import Flags, RunOptions
+from nnx_fp8.scripts.common.presets import VIT_FINE_TUNING, VIT_SCHEDULES
 from nnx_fp8.training.config import OptimizerConfig, TrainConfig
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ def make_job(flags: Flags) -> "Job":
 
     from nnx_fp8.models import ViT
     from nnx_fp8.scaling.records import allow_one_pass
-    from nnx_fp8.scripts import launch
+    from nnx_fp8.scripts.common import launch
     from nnx_fp8.scripts.common.job import Job, create
     from nnx_fp8.scripts.common.synthetic import SyntheticImages
     from nnx_fp8.training.optimizer import make_chain
@@ -60,7 +60,7 @@ def open_images(
 ) -> tuple["Task", ViTConfig]:
     """The images, and the architecture with their classes and channels."""
     from nnx_fp8.data.images.task import ImageTask
-    from nnx_fp8.scripts import launch
+    from nnx_fp8.scripts.common import launch
 
     learned = source.images if source else None
     task = launch.open_data(

@@ -11,10 +11,10 @@ from nnx_fp8.diagnostics.compiled import cost
 from nnx_fp8.diagnostics.compiled.gpus import GPUS, GPUS_IN_A_MACHINE
 from nnx_fp8.errors import show
 from nnx_fp8.models import GPTConfig
-from nnx_fp8.scripts import launch
+from nnx_fp8.scripts.common import launch
+from nnx_fp8.scripts.common.flags import Flags, RunOptions
 from nnx_fp8.scripts.common.job import Job
 from nnx_fp8.scripts.common.prediction import DEFAULT_SHARE, LARGEST_SHARE, Prediction, gigabytes
-from nnx_fp8.scripts.flags import Flags, RunOptions
 from nnx_fp8.training.config import OptimizerConfig
 
 # A part of the step is worth advice from this share of its time.

@@ -18,9 +18,9 @@ from nnx_fp8.models.config import GPT_PRESETS, VIT_PRESETS, GPTConfig
 from nnx_fp8.models.weights import Model
 from nnx_fp8.numerics import hardware
 from nnx_fp8.ops import attention
+from nnx_fp8.scripts.common.flags import Flags, RunOptions
+from nnx_fp8.scripts.common.presets import GPT_SCHEDULES, VIT_SCHEDULES
 from nnx_fp8.scripts.common.synthetic import Synthetic
-from nnx_fp8.scripts.flags import Flags, RunOptions
-from nnx_fp8.scripts.presets import GPT_SCHEDULES, VIT_SCHEDULES
 from nnx_fp8.training.config import TrainConfig
 from nnx_fp8.training.programs import Programs
 from nnx_fp8.training.step import LossFn, state_arrays
@@ -141,7 +141,7 @@ class Job:
         """Trains the model, or resumes its run."""
         # These load Grain and Orbax, which a machine that only runs the benchmark need not have.
         from nnx_fp8 import processes
-        from nnx_fp8.scripts import launch
+        from nnx_fp8.scripts.common import launch
         from nnx_fp8.training import evaluation, train
 
         flags, task, architecture = self.flags, self.task, self.model.config

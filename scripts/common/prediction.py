@@ -8,8 +8,8 @@ import jax
 from nnx_fp8.diagnostics.compiled import cost, hlo, offline, ptx
 from nnx_fp8.diagnostics.compiled.gpus import GPUS, gpu_named
 from nnx_fp8.ops.attention import Choice
+from nnx_fp8.scripts.common.flags import RunOptions
 from nnx_fp8.scripts.common.job import Job
-from nnx_fp8.scripts.flags import RunOptions
 
 # JAX takes this share of a GPU's memory by default. Above the second, CUDA itself runs short.
 DEFAULT_SHARE, LARGEST_SHARE = 0.75, 0.95

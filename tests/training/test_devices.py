@@ -6,8 +6,8 @@ import pytest
 from jax.experimental.custom_partitioning import custom_partitioning
 
 from nnx_fp8 import UserError
-from nnx_fp8.scripts import devices
-from nnx_fp8.scripts.flags import Cluster, Flags
+from nnx_fp8.scripts.common import devices
+from nnx_fp8.scripts.common.flags import Cluster, Flags
 from nnx_fp8.sharding import make_mesh
 
 pytestmark = pytest.mark.own_cache

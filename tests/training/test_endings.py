@@ -16,7 +16,7 @@ from toy_training import Line, batch_at, dataset, fit, train_gpt_command
 
 from nnx_fp8 import UserError
 from nnx_fp8.errors import show
-from nnx_fp8.scripts.arguments import short_errors
+from nnx_fp8.scripts.common.arguments import short_errors
 from nnx_fp8.training.checkpoint import storage
 
 NAN_FROM_STEP_3 = dataset(lambda i: batch_at(i) | ({"y": np.full((8, 4), np.nan)} if i > 1 else {}))
@@ -95,7 +95,7 @@ BUSY = {
 @pytest.mark.slow
 @pytest.mark.parametrize("busy", BUSY)
 def test_ctrl_c_outside_the_loop_ends_a_script_at_once(busy):
-    program = "import signal, time\nfrom nnx_fp8.scripts.arguments import exit_on_signal\n"
+    program = "import signal, time\nfrom nnx_fp8.scripts.common.arguments import exit_on_signal\n"
     program += "signal.signal(signal.SIGINT, signal.default_int_handler)\n"  # As in a terminal.
     program += f"with exit_on_signal():\n print(flush=True)\n exec({BUSY[busy]!r})"
     command = [sys.executable, "-c", program]

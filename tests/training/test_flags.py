@@ -9,8 +9,9 @@ import pytest
 
 from nnx_fp8.models.config import GPT_PRESETS, VIT_PRESETS, GPTConfig
 from nnx_fp8.recipes import CurrentScaling, DelayedScaling, MXFP8Scaling, RowwiseScaling
-from nnx_fp8.scripts import devices, presets, train_gpt, train_vit
-from nnx_fp8.scripts.flags import Cluster, RunOptions
+from nnx_fp8.scripts import train_gpt, train_vit
+from nnx_fp8.scripts.common import devices, presets
+from nnx_fp8.scripts.common.flags import Cluster, RunOptions
 from nnx_fp8.training.config import OptimizerConfig, TrainConfig
 
 GROUPS = (RunOptions, train_gpt.TextOptions, TrainConfig, OptimizerConfig, GPTConfig)

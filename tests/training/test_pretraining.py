@@ -16,7 +16,7 @@ from toy_training import records
 
 from nnx_fp8.models import open_source
 from nnx_fp8.scripts import export, train_gpt
-from nnx_fp8.scripts.flags import Flags
+from nnx_fp8.scripts.common.flags import Flags
 from nnx_fp8.training.usage import Usage
 
 PAGE = (Path(__file__).parents[2] / "docs/pretraining.md").read_text("utf-8")

@@ -19,8 +19,9 @@ from toy_training import (
 from nnx_fp8 import DelayedScaling
 from nnx_fp8.models import load_run, open_source
 from nnx_fp8.models.io.evaluation import held_out_batches
-from nnx_fp8.scripts import diagnose, eval_model, export, launch, train_gpt, train_vit
-from nnx_fp8.scripts.flags import Flags
+from nnx_fp8.scripts import diagnose, eval_model, export, train_gpt, train_vit
+from nnx_fp8.scripts.common import launch
+from nnx_fp8.scripts.common.flags import Flags
 from nnx_fp8.training import read_metadata
 from nnx_fp8.training.checkpoint import storage
 from nnx_fp8.training.config import OptimizerConfig

@@ -28,8 +28,8 @@ from nnx_fp8.models.transformer import plain_blocks
 from nnx_fp8.models.weights import BLOCKS, Model, clear_weights
 from nnx_fp8.numerics import hardware
 from nnx_fp8.processes import say
-from nnx_fp8.scripts import devices
-from nnx_fp8.scripts.flags import Flags, RunOptions
+from nnx_fp8.scripts.common import devices
+from nnx_fp8.scripts.common.flags import Flags, RunOptions
 from nnx_fp8.sharding import make_mesh, mesh_of, parse_mesh, using
 from nnx_fp8.training import restore
 from nnx_fp8.training.batches import Dataset, data_shard

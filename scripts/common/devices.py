@@ -10,8 +10,8 @@ from jax.sharding import Mesh
 
 from nnx_fp8.data.cache import cache_dir
 from nnx_fp8.errors import UserError
-from nnx_fp8.scripts.allocator import reuse_freed_memory
-from nnx_fp8.scripts.flags import Cluster, Flags, RunOptions
+from nnx_fp8.scripts.common.allocator import reuse_freed_memory
+from nnx_fp8.scripts.common.flags import Cluster, Flags, RunOptions
 from nnx_fp8.sharding import make_mesh
 from nnx_fp8.training.batches import batch_splits
 from nnx_fp8.training.config import TrainConfig

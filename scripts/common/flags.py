@@ -11,8 +11,8 @@ from nnx_fp8.data.options import DataOptions
 from nnx_fp8.errors import UserError, require
 from nnx_fp8.models.config import GPTConfig
 from nnx_fp8.recipes import RECIPES, Recipe
-from nnx_fp8.scripts import config_file
-from nnx_fp8.scripts.arguments import flag
+from nnx_fp8.scripts.common import config_file
+from nnx_fp8.scripts.common.arguments import flag
 from nnx_fp8.training.config import OptimizerConfig, TrainConfig
 
 T = TypeVar("T")

@@ -13,9 +13,9 @@ import tyro
 from nnx_fp8.data.options import DataOptions
 from nnx_fp8.errors import UserError
 from nnx_fp8.recipes import RECIPES
-from nnx_fp8.scripts import config_file
-from nnx_fp8.scripts.arguments import exit_on_signal, flag, short_errors
-from nnx_fp8.scripts.flags import (
+from nnx_fp8.scripts.common import config_file
+from nnx_fp8.scripts.common.arguments import exit_on_signal, flag, short_errors
+from nnx_fp8.scripts.common.flags import (
     DEFAULT_PRESET,
     RECIPE_FIELDS,
     Cluster,
@@ -23,7 +23,7 @@ from nnx_fp8.scripts.flags import (
     RunOptions,
     recipe_defaults,
 )
-from nnx_fp8.scripts.presets import LORA_TUNING
+from nnx_fp8.scripts.common.presets import LORA_TUNING
 from nnx_fp8.training.config import OptimizerConfig, TrainConfig
 
 if TYPE_CHECKING:
@@ -75,7 +75,7 @@ def run_training(
         flags.check()
 
         from nnx_fp8.numerics.hardware import use_kernels  # These import JAX.
-        from nnx_fp8.scripts.devices import cached_compiles
+        from nnx_fp8.scripts.common.devices import cached_compiles
 
         with cached_compiles(flags.build(Cluster)), use_kernels(flags.build(RunOptions).kernels):
             if flags.build(RunOptions).dry_run:
