@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 from nnx_fp8.autodiff import gradients
 from nnx_fp8.layers.linear import Fp8Linear
 from nnx_fp8.numerics import hardware
+from nnx_fp8.numerics.comparing import decibels
 from nnx_fp8.recipes import RecipeLike, resolve
 
 # FP8 rounding is 25 to 29 dB below the signal, so a path that skips or misplaces a cast scores
@@ -57,19 +58,13 @@ def agreement(
         y = layer(x)
         return jnp.sum(y.astype(jnp.float32) * dy), y
 
-    def products(device: jax.Device) -> list[np.ndarray]:
+    def products(device: jax.Device) -> tuple[jax.Array, ...]:
         with jax.default_device(device):
             layer = Fp8Linear(inputs, outputs, recipe=recipe, dtype=dtype, rngs=nnx.Rngs(0))
             layer.kernel[...] = kernel
             step = nnx.jit(gradients.grad(loss, argnums=(0, 1), has_aux=True))
             step(layer, 1.5 * x)  # so that delayed scaling has a history to scale by
             (grads, dx), y = step(layer, x)
-        return [np.asarray(a).astype(np.float64) for a in (y, dx, grads["kernel"][...])]
+        return y, dx, grads["kernel"][...]
 
-    pairs = zip(products(device), products(jax.devices("cpu")[0]), strict=True)
-    return float(np.min([decibels(actual, expected) for actual, expected in pairs]))
-
-
-def decibels(actual: np.ndarray, expected: np.ndarray) -> float:
-    with np.errstate(divide="ignore"):
-        return float(10 * np.log10(np.sum(expected**2) / np.sum((actual - expected) ** 2)))
+    return decibels(products(device), products(jax.devices("cpu")[0]))

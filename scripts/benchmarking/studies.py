@@ -12,7 +12,7 @@ from flax import nnx
 
 import nnx_fp8 as fp8
 from nnx_fp8.diagnostics.compiled import hlo, offline
-from nnx_fp8.diagnostics.selfcheck import decibels
+from nnx_fp8.numerics.comparing import decibels
 from nnx_fp8.ops.attention import Call, Mask, choose
 from nnx_fp8.ops.attention import attention as attend_by
 from nnx_fp8.scripts.benchmarking import workloads

@@ -4,7 +4,6 @@ The interpreter and the compiler cannot show everything: not the order of wgmma 
 tensor cores' accumulation, or a fault in code generation. So each kernel runs once beside XLA.
 """
 
-import concurrent.futures
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
@@ -19,6 +18,7 @@ from nnx_fp8.backends.hopper.backend import Hopper
 from nnx_fp8.backends.xla import Xla
 from nnx_fp8.errors import UserError
 from nnx_fp8.numerics.activations import Gated
+from nnx_fp8.numerics.comparing import decibels, outside_traces
 from nnx_fp8.numerics.hardware import Hardware
 from nnx_fp8.numerics.quantization import quantize_along
 from nnx_fp8.recipes import BlockScaling, DelayedScaling, Recipe, Role
@@ -106,34 +106,20 @@ def cases(rows: int = 768, inputs: int = 640, outputs: int = 256, count: int = 3
 def agreement(case: Case, device: Hardware) -> float:
     """The lowest signal-to-noise ratio, in dB, among a kernel's results against XLA's."""
 
-    def results(backend: Xla) -> list[np.ndarray]:
+    def results(backend: Xla) -> Any:
         out = jax.jit(functools.partial(case.run, backend))(*operands)
         if isinstance(out, jax.Array):
-            return [np.asarray(out).astype(np.float64)]
-        arrays = out.along_rows.dequantize(), out.along_columns.dequantize(), out.amax
-        return [np.asarray(array, np.float64) for array in arrays if array is not None]
+            return out
+        return out.along_rows.dequantize(), out.along_columns.dequantize(), out.amax
 
     operands = case.operands()
-    pairs = zip(results(Hopper(device)), results(Xla(device)), strict=True)
-    with np.errstate(all="ignore"):
-        ratios = [np.sum(theirs**2) / np.sum((ours - theirs) ** 2) for ours, theirs in pairs]
-        return float(10 * np.log10(np.min(ratios)))
+    return decibels(results(Hopper(device)), results(Xla(device)))
 
 
 @functools.cache
 def _disagreements(device: Hardware) -> list[str]:
-    default = jax.config.jax_default_device
-
-    def compare() -> list[str]:
-        with jax.default_device(default):
-            scores = {case.name: agreement(case, device) for case in cases()}
-        return [
-            f"{name} ({db:.0f} dB)" for name, db in scores.items() if not db >= MIN_AGREEMENT_DB
-        ]
-
-    # The caller is being traced, perhaps under a mesh. A new thread has neither context.
-    with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        return pool.submit(compare).result()
+    scores = outside_traces(lambda: {case.name: agreement(case, device) for case in cases()})
+    return [f"{name} ({db:.0f} dB)" for name, db in scores.items() if not db >= MIN_AGREEMENT_DB]
 
 
 def _uneven(shape: tuple[int, ...], dtype: Any = jnp.float32) -> jax.Array:

@@ -1,6 +1,5 @@
 """cuDNN's attention for any mask, and the check that it passes on a GPU before a model uses it."""
 
-import concurrent.futures
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from nnx_fp8.numerics.comparing import decibels, outside_traces
 from nnx_fp8.ops.attention import blockwise, cudnn, plain
 from nnx_fp8.ops.attention.masks import Mask, Window
 from nnx_fp8.ops.hints import expected_runs
@@ -66,14 +66,14 @@ def fault(
     *, group: int, head_size: int, causal: bool, packed: bool, windowed: bool, odd: bool
 ) -> str | None:
     """What is wrong with this kind of call on the default GPU. None if it agrees with `plain`."""
-    tokens, device = _CHECKED_TOKENS + odd, jax.config.jax_default_device
+    tokens = _CHECKED_TOKENS + odd
     rng = np.random.default_rng(0)
     q, dy = rng.standard_normal((2, 2, tokens, 2 * group, head_size), np.float32)
     k, v = rng.standard_normal((2, 2, tokens, 2, head_size), np.float32)
     # One row has three documents. The other has one, and then padding.
     positions = np.array([np.r_[:7, :120, : tokens - 127], np.r_[:150, [0] * (tokens - 150)]])
 
-    def results(attend: Callable, dtype: Any) -> list[np.ndarray]:
+    def results(attend: Callable, dtype: Any) -> tuple:
         def both_passes(*arrays: jax.Array) -> tuple:
             reach = jnp.asarray(positions + 1) if packed else None
             mask = Mask(causal, reach, Window(_CHECKED_WINDOW) if windowed else None)
@@ -81,20 +81,13 @@ def fault(
             y, pull_back = jax.vjp(lambda *qkv: attend(*qkv, mask, head_size**-0.5), *qkv)
             return y, *pull_back(dy)
 
-        with jax.default_device(device):
-            arrays = (jnp.asarray(a, jnp.bfloat16) for a in (q, k, v, dy))
-            return [np.asarray(a).astype(np.float64) for a in jax.jit(both_passes)(*arrays)]
+        arrays = (jnp.asarray(a, jnp.bfloat16) for a in (q, k, v, dy))
+        return jax.device_get(jax.jit(both_passes)(*arrays))
 
-    def compare() -> str | None:
-        try:
-            ours = results(functools.partial(attention, block=tokens), jnp.bfloat16)
-        except (RuntimeError, ValueError) as error:
-            return f"it fails here ({str(error).strip().splitlines()[0][:200]})"
-        pairs = zip(ours, results(plain.attention, jnp.float32), strict=True)
-        db = 10 * np.log10(np.min([np.sum(b**2) / np.sum((a - b) ** 2) for a, b in pairs]))
-        agrees = db >= MIN_AGREEMENT_DB
-        return None if agrees else f"it disagrees with plain attention here ({db:.0f} dB)"
-
-    # The caller is being traced, perhaps under a mesh. A new thread has neither context.
-    with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        return pool.submit(compare).result()
+    try:
+        ours = outside_traces(results, functools.partial(attention, block=tokens), jnp.bfloat16)
+    except (RuntimeError, ValueError) as error:
+        return f"it fails here ({str(error).strip().splitlines()[0][:200]})"
+    db = decibels(ours, outside_traces(results, plain.attention, jnp.float32))
+    agrees = db >= MIN_AGREEMENT_DB
+    return None if agrees else f"it disagrees with plain attention here ({db:.0f} dB)"
