@@ -187,9 +187,7 @@ def _write(out: Path, title: str, rows: list[dict[str, Any]], is_first: bool) ->
         raise UserError(f"Cannot write to {out}: {error.strerror}. Choose another --out.") from None
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    arguments.run(benchmark, argv)
-
+main = arguments.command(benchmark, tidies_up=True)
 
 if __name__ == "__main__":
     main()

@@ -73,9 +73,7 @@ def _run(command: Sequence[str], seconds: float) -> str:
     return "failed" if status.returncode else "done"
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    arguments.run(check_gpu, argv)
-
+main = arguments.command(check_gpu, tidies_up=True)
 
 if __name__ == "__main__":
     main()

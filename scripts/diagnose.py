@@ -2,10 +2,7 @@
 
 import dataclasses
 import shlex
-from collections.abc import Collection, Sequence
-from typing import Annotated
-
-import tyro
+from collections.abc import Collection
 
 from nnx_fp8.errors import UserError, show
 from nnx_fp8.recipes import Recipe, resolve
@@ -13,7 +10,7 @@ from nnx_fp8.scripts.common import arguments
 
 
 def diagnose_model(
-    model: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="MODEL")],
+    model: arguments.ModelName,
     data: str | None = None,
     recipe: str | None = None,
     context: int | None = None,
@@ -86,10 +83,7 @@ def flags_for(recipe: Recipe, excluded: Collection[str]) -> str:
     return shlex.join(words)
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    with arguments.exit_on_signal():
-        arguments.run(diagnose_model, argv)
-
+main = arguments.command(diagnose_model)
 
 if __name__ == "__main__":
     main()

@@ -13,7 +13,7 @@ from nnx_fp8.scripts.common import arguments
 
 
 def eval_model(
-    model: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="MODEL")],
+    model: arguments.ModelName,
     data: str | None = None,
     recipes: Annotated[tuple[str, ...], tyro.conf.arg(aliases=["--recipe"])] = ("none", *RECIPES),
     calibrate: str | None = None,
@@ -87,14 +87,11 @@ def eval_model(
 
 
 def _print_table(title: str, rows: Mapping[str, Mapping[str, float]]) -> None:
-    import rich.box
-    import rich.table
+    from nnx_fp8.diagnostics.tables import as_text
 
     first = next(iter(rows.values()))
     images = "accuracy" in first
-    table = rich.table.Table("Recipe", box=rich.box.SIMPLE_HEAD, show_edge=False)
-    for column in ("Loss", "Accuracy" if images else "Perplexity", "Change"):
-        table.add_column(column, justify="right")
+    table = [["Recipe", "Loss", "Accuracy" if images else "Perplexity", "Change"]]
     for name, row in rows.items():
         if images:
             change = 100 * (row["accuracy"] - first["accuracy"])
@@ -102,19 +99,16 @@ def _print_table(title: str, rows: Mapping[str, Mapping[str, float]]) -> None:
         else:
             perplexity = _perplexity(row["loss"])
             cells = f"{perplexity:.2f}", f"{perplexity / _perplexity(first['loss']) - 1:+.2%}"
-        table.add_row(name, f"{row['loss']:.4f}", cells[0], "" if row is first else cells[1])
+        table.append([name, f"{row['loss']:.4f}", cells[0], "" if row is first else cells[1]])
     show(f"{title}: {first['count']:,.0f} {'images' if images else 'tokens'}")
-    rich.print(table)
+    show(as_text(table))
 
 
 def _perplexity(loss: float) -> float:
     return math.inf if loss > 700 else math.exp(loss)
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    with arguments.exit_on_signal():
-        arguments.run(eval_model, argv)
-
+main = arguments.command(eval_model)
 
 if __name__ == "__main__":
     main()

@@ -1,11 +1,7 @@
 """Writes a run's model as a Hugging Face folder."""
 
 import dataclasses
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
-
-import tyro
 
 from nnx_fp8.errors import show
 from nnx_fp8.models.config import ExportFormat, GPTConfig
@@ -13,7 +9,7 @@ from nnx_fp8.scripts.common import arguments
 
 
 def export_model(
-    model: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="MODEL")],
+    model: arguments.ModelName,
     out: Path,
     format: ExportFormat = "float32",
     data: str | None = None,
@@ -65,9 +61,7 @@ def export_model(
         )
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    arguments.run(export_model, argv)
-
+main = arguments.command(export_model, tidies_up=True)
 
 if __name__ == "__main__":
     main()

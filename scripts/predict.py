@@ -1,6 +1,5 @@
 """Classifies image files with a trained or pretrained ViT."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -12,7 +11,7 @@ from nnx_fp8.scripts.common import arguments
 
 
 def predict(
-    model: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="MODEL")],
+    model: arguments.ModelName,
     images: Annotated[tyro.conf.Positional[tuple[Path, ...]], tyro.conf.arg(metavar="IMAGE")],
     top: int = 3,
     recipe: str | None = None,
@@ -58,10 +57,7 @@ def predict(
         show(f"{path}: {'; '.join(best)}")
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    with arguments.exit_on_signal():
-        arguments.run(predict, argv)
-
+main = arguments.command(predict)
 
 if __name__ == "__main__":
     main()

@@ -3,10 +3,8 @@
 import contextlib
 import itertools
 import sys
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Annotated, Literal
-
-import tyro
+from collections.abc import Iterable, Iterator
+from typing import Literal
 
 from nnx_fp8.errors import UserError, printable, show
 from nnx_fp8.models.config import GPTConfig
@@ -14,7 +12,7 @@ from nnx_fp8.scripts.common import arguments
 
 
 def sample(
-    model: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="MODEL")],
+    model: arguments.ModelName,
     prompt: str = "",
     tokens: int = 200,
     temperature: float = 0.8,
@@ -97,10 +95,7 @@ def _show(pieces: Iterable[str]) -> str:
     return text
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    with arguments.exit_on_signal():
-        arguments.run(sample, argv)
-
+main = arguments.command(sample)
 
 if __name__ == "__main__":
     main()

@@ -10,10 +10,13 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Annotated
 
 import tyro
 
 from nnx_fp8.errors import UserError, discard, show
+
+ModelName = Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="MODEL")]
 
 _SAVES_MEMORY = {
     "microbatches": "raise `microbatches`",
@@ -29,10 +32,18 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def run(function: Callable[..., object], argv: Sequence[str] | None = None) -> None:
-    """Calls `function` with its parameters read from flags; its docstring is the help."""
-    with short_errors(inspect.signature(function).parameters.keys() - {"model"}):
-        tyro.cli(function, args=argv, config=(tyro.conf.OmitArgPrefixes,))
+def command(function: Callable[..., object], *, tidies_up: bool = False) -> Callable[..., None]:
+    """A script's `main`, which reads `function`'s parameters from flags. Its docstring is the help.
+
+    Ctrl-C ends it at once, unless it `tidies_up` half-written files or processes of its own.
+    """
+    flags = inspect.signature(function).parameters.keys() - {"model"}
+
+    def main(argv: Sequence[str] | None = None) -> None:
+        with contextlib.nullcontext() if tidies_up else exit_on_signal(), short_errors(flags):
+            tyro.cli(function, args=argv, config=(tyro.conf.OmitArgPrefixes,))
+
+    return main
 
 
 @contextlib.contextmanager

@@ -1,14 +1,13 @@
 """Where a training script computes: its processes, its mesh, and its cache of compiled programs."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
-from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import Mesh
 
 from nnx_fp8.data.cache import cache_dir
+from nnx_fp8.diagnostics.compiled.ptx import cache_settings
 from nnx_fp8.errors import UserError
 from nnx_fp8.scripts.common.allocator import reuse_freed_memory
 from nnx_fp8.scripts.common.flags import Cluster, Flags, RunOptions
@@ -62,8 +61,7 @@ def check_batch_size(flags: Flags, mesh: Mesh | None) -> None:
         )
 
 
-@contextlib.contextmanager
-def cached_compiles(cluster: Cluster) -> Iterator[None]:
+def cached_compiles(cluster: Cluster) -> contextlib.AbstractContextManager:
     """Keeps compiled programs between launches, unless JAX was told where to keep them.
 
     Several processes get no cache. Only process 0 would write to it, so without a shared home
@@ -75,15 +73,4 @@ def cached_compiles(cluster: Cluster) -> Iterator[None]:
     if alone and not jax.config.jax_compilation_cache_dir:
         ours["jax_compilation_cache_dir"] = str(cache_dir() / "compiled")
         ours["jax_persistent_cache_min_compile_time_secs"] = 0.2
-    before = {name: getattr(jax.config, name) for name in ours}
-
-    def apply(options: Mapping[str, Any]) -> None:
-        for name, value in options.items():
-            jax.config.update(name, value)
-        compilation_cache.reset_cache()
-
-    apply(ours)
-    try:
-        yield
-    finally:
-        apply(before)
+    return cache_settings(ours)

@@ -43,7 +43,9 @@ def held_out_loss(model):
 
 
 def table(output):
-    rows = re.findall(r"^ *([a-z][a-z0-9, ]*?) +(\d+\.\d{4}) +([\d.]+)", output, re.MULTILINE)
+    rows = re.findall(
+        r"^\| ([a-z][a-z0-9, ]*?) +\| +(\d+\.\d{4}) \| +([\d.]+)", output, re.MULTILINE
+    )
     return {name: (float(loss), float(figure)) for name, loss, figure in rows}
 
 

@@ -34,17 +34,23 @@ def compile_with_ptx(
     return compiled, instructions
 
 
-@contextlib.contextmanager
-def without_persistent_cache() -> Iterator[None]:
+def without_persistent_cache() -> contextlib.AbstractContextManager:
     """A program that comes from the cache is not compiled, and so writes no PTX."""
+    return cache_settings({"jax_enable_compilation_cache": False})
 
-    def enable(enabled: bool) -> None:
-        jax.config.update("jax_enable_compilation_cache", enabled)
-        compilation_cache.reset_cache()  # JAX reads that setting only once otherwise.
 
-    before = jax.config.jax_enable_compilation_cache
-    enable(False)
+@contextlib.contextmanager
+def cache_settings(options: Mapping[str, object]) -> Iterator[None]:
+    """Changes options of JAX's persistent cache for a while, in all threads."""
+
+    def apply(values: Mapping[str, object]) -> None:
+        for name, value in values.items():
+            jax.config.update(name, value)
+        compilation_cache.reset_cache()  # JAX reads them only once otherwise.
+
+    before = {name: getattr(jax.config, name) for name in options}
+    apply(options)
     try:
         yield
     finally:
-        enable(before)
+        apply(before)
