@@ -97,21 +97,9 @@ def stream_from_ids(
     """`stream_text` for a prompt that is already encoded."""
     ids = ids or _opening(tokenizer)
     sampling = {"vocab_size": tokenizer.vocab_size, "stop_id": tokenizer.stop_ids, **sampling}
-    return _pieces(tokenizer, ids, stream_ids(model, ids, max_new_tokens, **sampling))
-
-
-def stream_ids(
-    model: GPT,
-    prompt_ids: Ids,
-    max_new_tokens: int,
-    *,
-    seed: int = 0,
-    stop_id: Any = None,
-    **options: Any,
-) -> Iterator[int]:
-    """`generate` for one prompt, yielding each id as it is drawn."""
-    drawn = _stream(model, [prompt_ids], max_new_tokens, _Sampling(**options), seed, stop_id)
-    return (token for _, token in drawn)
+    seed, stop_id = sampling.pop("seed", 0), sampling.pop("stop_id")
+    drawn = _stream(model, [ids], max_new_tokens, _Sampling(**sampling), seed, stop_id)
+    return _pieces(tokenizer, ids, (token for _, token in drawn))
 
 
 class _Sampling(NamedTuple):

@@ -19,6 +19,7 @@ from jax.experimental import multihost_utils
 import nnx_fp8 as fp8
 from nnx_fp8.conversion import compression, lora
 from nnx_fp8.conversion.report import without_numbers
+from nnx_fp8.data.messages import some
 from nnx_fp8.errors import UserError
 from nnx_fp8.layers.weights import WEIGHTS, Compressed
 from nnx_fp8.models.card import Card
@@ -191,11 +192,10 @@ def refuse_unknown_weights(model: Model) -> None:
     known = weight_shapes(model.config)
     unknown = [names[0] for names, _, _ in _named_weights(model) if names[0] not in known]
     if unknown:
-        more = f" and {len(unknown) - 3} more" if unknown[3:] else ""
         raise UserError(
-            f"The model has parameters that its architecture has no place for: "
-            f"{', '.join(unknown[:3])}{more}. Merge them into its weights and remove them. The "
-            "adapters of fp8.add_lora are merged for you."
+            f"The model has parameters that its architecture has no place for: {some(unknown, 3)}. "
+            "Merge them into its weights and remove them. The adapters of fp8.add_lora are merged "
+            "for you."
         )
 
 

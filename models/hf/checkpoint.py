@@ -56,9 +56,8 @@ class Checkpoint:
         keys = {their: their if their in found else their.partition(".")[2] for their in shapes}
         tied = None
         if _HEAD in found and _HEAD not in shapes and "tokens.embedding" in table:
-            (tied,) = table.shapes(
-                "tokens.embedding"
-            )  # A file holds it under either name, or both.
+            # A file holds it under either name, or both.
+            (tied,) = table.shapes("tokens.embedding")
             keys[tied] = keys[tied] if keys[tied] in found else _HEAD
         self._refuse("lacks", (t for t in shapes if keys[t] not in found and t not in optional))
 

@@ -5,6 +5,7 @@ every 16th place. The training text is then hashed at every place, in one pass. 
 is always found if it is 15 tokens longer than a block, and memory follows the held-out text alone.
 """
 
+import dataclasses
 import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -20,7 +21,8 @@ _LONGEST_PASSAGE = 1 << 10
 _BASE = 0x9E3779B97F4A7C15  # Odd, so that it has an inverse modulo 2^64.
 
 
-class Text(NamedTuple):
+@dataclasses.dataclass(frozen=True, eq=False)
+class Text:
     ids: Any
     starts: np.ndarray
     """Where each document starts."""

@@ -19,18 +19,13 @@ _GOLDEN = (5**0.5 - 1) / 2
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Tokens:
+class Tokens(copies.Text):
     """The ids of some files, end to end."""
 
-    ids: Any
     digest: str
     names: Sequence[str]
     edges: np.ndarray
     """Where each file begins, and where the last one ends."""
-    starts: np.ndarray
-    """Where each document starts."""
-    gap: int
-    """The number of ids that separate a document from the next."""
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -108,13 +103,12 @@ def _shared(held_out: Tokens, train: Tokens, passage: int) -> Sequence[Spans]:
     """`copies.shared`, which is cached for long texts."""
     if not (len(held_out) and len(train)):
         return [np.zeros((0, 2), np.int64)] * 2
-    one, other = (copies.Text(t.ids, t.starts, t.gap) for t in (held_out, train))
     if len(held_out) + len(train) < _QUICK:
-        return copies.shared(one, other, passage)
+        return copies.shared(held_out, train, passage)
     names = "held-out.npy", "train.npy"
 
     def build(folder: Path) -> cache.Info:
-        for name, spans in zip(names, copies.shared(one, other, passage), strict=True):
+        for name, spans in zip(names, copies.shared(held_out, train, passage), strict=True):
             np.save(folder / name, spans)
         return {name: cache.checksum(folder / name) for name in names}
 

@@ -196,7 +196,7 @@ def test_top_k_and_top_p(top_k, top_p, kept):
 
 
 def test_streamed_text_never_splits_a_character(monkeypatch):
-    monkeypatch.setattr(generation, "stream_ids", lambda *_, **__: iter("aé😀b".encode()))
+    monkeypatch.setattr(generation, "_stream", lambda *_: ((0, i) for i in "aé😀b".encode()))
     assert list(stream_text(gpt(), load_tokenizer("byte"), "ü", 9)) == ["a", "é", "😀", "b"]
 
 
@@ -246,11 +246,11 @@ def test_each_prompt_of_a_batch_gets_the_tokens_that_it_gets_alone_from_few_comp
 def test_a_models_special_tokens_open_and_end_its_text(tmp_path, monkeypatch):
     tokenizer, calls = load_tokenizer(write_tokenizer(tmp_path)), []
 
-    def stream(model, ids, count, **sampling):
-        calls.append((ids, set(sampling["stop_id"])))
-        return iter("é!".encode())
+    def stream(model, prompts, count, sampling, seed, stop_id):
+        calls.append((prompts[0], set(stop_id)))
+        return ((0, i) for i in "é!".encode())
 
-    monkeypatch.setattr(generation, "stream_ids", stream)
+    monkeypatch.setattr(generation, "_stream", stream)
     for prompt in ("", "你好吗", [{"role": "user", "content": "a"}]):
         assert "".join(stream_text(gpt(), tokenizer, prompt, 9)) == "é!"
     assert calls[0] == ([256], {257, 259})

@@ -227,7 +227,7 @@ def _read_token_files(
     for path, ids, digest in zip(paths, arrays, digests, strict=True):
         starts = _starts_in(ids, tokenizer) if find_documents else np.zeros(1, np.int64)
         edges, gap = np.array([0, len(ids)]), int(find_documents)
-        splits.append(Tokens(ids, digest, [str(path)], edges, starts, gap))
+        splits.append(Tokens(ids, starts, gap, digest, [str(path)], edges))
     return splits, tokenizer
 
 
@@ -296,7 +296,7 @@ def _tokenize(
         else:
             names, edges, starts = [shares.span(names)], np.array([0, len(ids)]), np.zeros(1, int)
         gap = tokenizer.gap if len(starts) > 1 else 0
-        splits.append(Tokens(ids, info["digests"][index], names, edges, starts, gap))
+        splits.append(Tokens(ids, starts, gap, info["digests"][index], names, edges))
     return splits, tokenizer
 
 
