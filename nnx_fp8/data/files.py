@@ -191,6 +191,8 @@ def _packing(start: bytes) -> str | None:
     """By content. xopen would go by the name, and browsers unpack a download but keep its .gz."""
     import filetype
 
+    if start.startswith(b"BZh") and not start.startswith((b"1AY&SY", b"\x17rE8P"), 4):
+        return None  # Text can start with these letters, and filetype looks no further.
     kind = filetype.archive_match(start)
     return kind.extension if kind and kind.extension in _PACKINGS else None
 

@@ -147,6 +147,12 @@ def test_an_unusable_file_is_named(tmp_path, content, message):
         read(write(tmp_path / "a.txt", content))
 
 
+def test_text_may_start_like_bzip2(tmp_path):
+    assert read(write(tmp_path / "a.txt", "BZh9 is no archive.")) == "BZh9 is no archive."
+    with pytest.raises(UserError, match="is empty"):
+        read(write(tmp_path / "b.txt", bz2.compress(b"")))
+
+
 def test_bad_arguments_name_their_keywords(tmp_path):
     path = write(tmp_path / "a.txt", TEXT)
     os.mkfifo(tmp_path / "pipe")
