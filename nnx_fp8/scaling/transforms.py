@@ -22,7 +22,8 @@ def observation(amax: jax.Array, history: jax.Array) -> jax.Array:
     # With check_vma=False nothing is known to vary, and this covers every manual axis.
     shared = [a for a in jax.sharding.get_abstract_mesh().manual_axes if a not in _varying(plain)]
     if shared:
-        amax = lax.pmax(amax, tuple(shared))
+        # `pmax` refuses an amax that varies over only some of these.
+        amax = lax.pmax(vary_alike(amax, *map(lax.axis_index, shared)), tuple(shared))
     return max_dtype.wrap(jnp.broadcast_to(amax[..., None], plain.shape), history.dtype)
 
 

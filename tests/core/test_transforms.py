@@ -13,6 +13,7 @@ from jax.sharding import AxisType
 from oracle import E4M3, E5M2, assert_same, normal
 
 import nnx_fp8 as fp8
+from nnx_fp8.sharding import make_mesh
 
 XS = np.stack([normal(i, 8, 16, amax=amax) for i, amax in enumerate([20, 50, 30, 40])])
 DYS = np.stack([normal(i + 4, 8, 4, amax=amax) for i, amax in enumerate([6, 5, 9, 4])])
@@ -139,6 +140,17 @@ LOSSES = {
 def test_one_entry_and_right_gradients(linear, jit, name):
     layer = warm_layer(linear)
     check(layer, jit(fp8.grad(LOSSES[name]))(layer, XS, DYS)["kernel"][...])
+
+
+@pytest.mark.parametrize("rows", [("data", "fsdp"), "fsdp"])
+def test_a_shard_map_with_an_axis_that_the_rows_do_not_vary_over(linear, rows):
+    def loss(layer, xs, dys):
+        summed = lambda *args: lax.psum(each(one)(*args), rows)  # noqa: E731
+        specs = {"in_specs": (P(), P(rows), P(rows)), "out_specs": P()}
+        return jax.shard_map(summed, mesh=make_mesh("fsdp=2"), **specs)(layer, xs, dys)
+
+    layer = warm_layer(linear)
+    check(layer, nnx.jit(fp8.grad(loss))(layer, XS, DYS)["kernel"][...])
 
 
 @eager_and_jitted
