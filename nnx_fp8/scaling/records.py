@@ -88,5 +88,8 @@ class Record:
         return nan_unless(valid, scale)
 
     def _largest(self, amax: jax.Array) -> jax.Array:
-        record = self.history.max(-1).reshape(amax.shape)
+        entries = self.history
+        while entries.shape[-1] % 2 == 0:  # Halving fuses into its users. `max` is a launch.
+            entries = jnp.maximum(*jnp.split(entries, 2, axis=-1))
+        record = entries.max(-1).reshape(amax.shape)
         return record * HEADROOM if self.rule == "checked" else record

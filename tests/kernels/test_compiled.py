@@ -108,8 +108,8 @@ def test_a_batch_of_layers_falls_back_and_says_so():
     assert [matmul.kind for matmul in hlo.inspect(lowered.compile(CUBLAS)).matmuls] == ["cublas"]
 
 
-# Delayed scaling adds a dozen launches on its scales and histories.
-@pytest.mark.parametrize(("recipe", "launches"), [("block", 20), ("delayed", 33)])
+# Delayed scaling adds four launches for each operand, on its scale and its history.
+@pytest.mark.parametrize(("recipe", "launches"), [("block", 20), ("delayed", 30)])
 def test_eight_experts_take_few_launches(recipe, launches):
     options = {"recipe": recipe, "use_bias": False, "dtype": jnp.bfloat16}
     layer = nnx.eval_shape(lambda: fp8.Fp8GroupedLinear(8, 1024, 2048, **options, rngs=nnx.Rngs(0)))
