@@ -17,6 +17,8 @@ class Positions(NamedTuple):
     mask: Mask
     angles: jax.Array | None = None
     """Rotary angles, `[batch, tokens, head_size / 2]`."""
+    real: jax.Array | None = None
+    """`[batch, tokens]`: false for padding, which experts pass over."""
 
 
 class KVCache(NamedTuple):

@@ -10,7 +10,7 @@ import nnx_fp8 as fp8
 from nnx_fp8.layers.linear import mark_fused
 from nnx_fp8.models.attention import KVCache, Positions, attend, rotate
 from nnx_fp8.models.config import TransformerConfig
-from nnx_fp8.models.experts import MixtureOfExperts
+from nnx_fp8.models.experts import Balance, MixtureOfExperts
 from nnx_fp8.models.layers import (
     dropout,
     norm_layer,
@@ -121,16 +121,16 @@ class Block(nnx.Module):
 
     def __call__(
         self, x: jax.Array, positions: Positions, cache: KVCache | None, key: jax.Array | None
-    ) -> tuple[jax.Array, tuple[KVCache | None, jax.Array | float]]:
-        """Returns the new stream, and beside it the new cache and the experts' imbalance."""
+    ) -> tuple[jax.Array, tuple[KVCache | None, Balance | None]]:
+        """Returns the new stream, and beside it the new cache and the experts' balance."""
         keys, post_norms = split_key(key, 3), self.config.post_norms
         with jax.named_scope("attention"):
             y, cache = self.attention(self.norm(x), positions, cache, keys[0])
             x = self._add(x, self.attention_post_norm(y) if post_norms else y, keys[1])
         with jax.named_scope("mlp"):
-            y, imbalance = self.mlp(x) if self.config.experts else (self.mlp(x), 0.0)
+            y, balance = self.mlp(x, positions.real) if self.config.experts else (self.mlp(x), None)
             x = self._add(x, self.mlp_post_norm(y) if post_norms else y, keys[2])
-        return x, (cache, imbalance)
+        return x, (cache, balance)
 
     def _add(self, x: jax.Array, branch: jax.Array, key: jax.Array | None) -> jax.Array:
         return constrain(x + dropout(branch, self.config.dropout, key), "batch", None, None)

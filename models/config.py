@@ -363,6 +363,22 @@ GPT_PRESETS: dict[str, GPTConfig] = {
         norm_epsilon=1e-6,
         rope_base=1_000_000.0,
     ),
+    "qwen3-30b-a3b": dataclasses.replace(
+        _LLAMA_8B,
+        vocab_size=151936,
+        context=4096,
+        layers=48,
+        width=2048,
+        kv_heads=4,
+        head_dim=128,
+        hidden=768,
+        experts=128,
+        experts_per_token=8,
+        balance_weight=0.001,
+        qk_norm=True,
+        norm_epsilon=1e-6,
+        rope_base=1_000_000.0,
+    ),
 }
 
 _VIT_16 = ViTConfig(image_size=224, patch_size=16, channels=3, classes=1000, dtype="bfloat16")

@@ -1,6 +1,7 @@
 """A top-k mixture of experts that drops no token."""
 
-from typing import Any
+import functools
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,19 @@ from nnx_fp8.layers.linear import mark_fused
 from nnx_fp8.layers.norm_mlp import activate
 from nnx_fp8.models.config import TransformerConfig
 from nnx_fp8.models.layers import Projection, norm_layer, normal, residual_init, set_up_linear
+from nnx_fp8.ops.rounds import mixture
+from nnx_fp8.ops.routing import Assignment, Routes, Shares, devices_along
 from nnx_fp8.recipes import Recipe
+from nnx_fp8.sharding import constrain
+
+
+class Balance(NamedTuple):
+    """How evenly tokens went to the experts. Each figure is 1 for an even load."""
+
+    imbalance: jax.Array
+    """The Switch Transformer's balancing loss."""
+    largest_load: jax.Array
+    smallest_load: jax.Array
 
 
 class MixtureOfExperts(nnx.Module):
@@ -40,26 +53,44 @@ class MixtureOfExperts(nnx.Module):
         )
         if config.gated:
             mark_fused(self.up.kernel, hidden, hidden)
-        set_up_linear(self.up, "expert", "embed", "mlp")
-        set_up_linear(self.down, "expert", "mlp", "embed")
+        set_up_linear(self.up, "whole_expert", "embed", "mlp")
+        set_up_linear(self.down, "whole_expert", "mlp", "embed")
 
-    def __call__(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Returns the mixture, shaped like `x`, and the imbalance, which is 1 for an even load."""
+    def __call__(self, x: jax.Array, real: jax.Array | None = None) -> tuple[jax.Array, Balance]:
+        """Returns the mixture, shaped like `x`, and how even the load was.
+
+        `real` is false for the tokens that are padding. They go to no expert, and get zeros.
+        """
         config = self.config
-        tokens = self.norm(x).reshape(-1, config.width)
+        tokens = constrain(self.norm(x), "batch", None, None).reshape(-1, config.width)
+        real = jnp.ones(len(tokens), bool) if real is None else real.ravel()
+        shares = Shares.of(len(tokens), config.experts)
         probabilities = jax.nn.softmax(self.router(tokens.astype(jnp.float32)))
-        weights, chosen = jax.lax.top_k(probabilities, config.experts_per_token)
+        # On each device, since XLA would gather all tokens for `top_k`.
+        best = functools.partial(jax.lax.top_k, k=config.experts_per_token)
+        weights, chosen = shares.run(best, (shares.tokens,), shares.tokens)(probabilities)
         if config.normalizes_experts:
             weights /= weights.sum(axis=-1, keepdims=True)
 
-        order = jnp.argsort(chosen.ravel())
-        loads = jnp.bincount(chosen.ravel(), length=config.experts)
-        hidden = self.up(tokens[order // config.experts_per_token], loads)
-        outputs = self.down(activate(hidden, config.activation, config.gated), loads)
-        outputs = outputs[jnp.argsort(order).reshape(chosen.shape)]
-        mixed = jnp.sum(weights[..., None] * outputs.astype(jnp.float32), axis=1)
+        rows = chosen.size // devices_along(shares.replicas) // config.experts
+        tile = max(layer.tile_for(x, rows) for layer in (self.up, self.down))
+        assignment = Assignment.of(
+            jnp.where(real[:, None], chosen, -1), config.experts, shares, tile
+        )
 
-        # The Switch Transformer's balancing loss. Its gradient flows through the probabilities.
-        shares = loads.astype(jnp.float32) / chosen.size
-        imbalance = config.experts * jnp.sum(shares * probabilities.mean(axis=0))
-        return mixed.astype(x.dtype).reshape(x.shape), imbalance
+        def experts(layers: tuple, tokens: jax.Array, routes: Routes) -> jax.Array:
+            hidden = activate(layers[0].routed(tokens, routes), config.activation, config.gated)
+            return layers[1].routed(hidden, routes)
+
+        layers, in_order = (self.up, self.down), self.up.deterministic
+        mixed = mixture(experts, layers, tokens, weights, assignment, in_order=in_order)
+        balance = _balance(assignment.expert_loads(), probabilities, real)
+        return constrain(mixed.astype(x.dtype).reshape(x.shape), "batch", None, None), balance
+
+
+def _balance(loads: jax.Array, probabilities: jax.Array, real: jax.Array) -> Balance:
+    """Over the real tokens of all devices. The gradient flows through the probabilities."""
+    shares = loads.astype(jnp.float32) / jnp.maximum(loads.sum(), 1)
+    means = jnp.where(real[:, None], probabilities, 0).sum(0) / jnp.maximum(real.sum(), 1)
+    count = len(loads)
+    return Balance(count * jnp.sum(shares * means), count * shares.max(), count * shares.min())

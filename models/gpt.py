@@ -54,13 +54,17 @@ class GPT(ZooModel):
     @allow_one_pass
     def loss(self, batch: losses.Batch) -> jax.Array:
         """What training minimizes: the mean cross-entropy, and the experts' balancing loss."""
-        output = self._transform(batch["inputs"], batch.get("positions"))
-        sums = self._score(output.features, batch)
-        return losses.mean_loss(sums["loss"], sums["count"]) + output.balance_loss
+        return self.loss_and_metrics(batch)[0]
+
+    @allow_one_pass
+    def loss_and_metrics(self, batch: losses.Batch) -> tuple[jax.Array, dict[str, jax.Array]]:
+        """`loss`, and what a run logs beside it: the largest and the smallest expert's load."""
+        output, sums = self._score(batch)
+        return losses.mean_loss(sums["loss"], sums["count"]) + output.balance_loss, output.metrics
 
     def score(self, batch: losses.Batch) -> dict[str, jax.Array]:
         """Sums that add up over batches: the cross-entropy, `"loss"`, of `"count"` targets."""
-        return self._score(self._transform(batch["inputs"], batch.get("positions")).features, batch)
+        return self._score(batch)[1]
 
     def decode(
         self, ids: jax.Array, caches: Caches, start: int | jax.Array, last: int | jax.Array = -1
@@ -85,6 +89,7 @@ class GPT(ZooModel):
         positions: ArrayLike | None = None,
         caches: Caches | None = None,
         start: int | jax.Array = 0,
+        batch: losses.Batch | None = None,
     ) -> Output:
         ids, config = jnp.asarray(ids), self.config
         if ids.ndim != 2 or not 0 < ids.shape[1] <= config.longest:
@@ -107,7 +112,14 @@ class GPT(ZooModel):
             reach=None if positions is None else indices + 1,
             start=None if caches is None else start,
         )
-        kinds = {w: self._positions(indices, mask, w) for w in set(config.windowed)}
+        real = None
+        if config.experts and batch is not None and "mask" in batch:
+            real = _bear_on_a_target(
+                losses.labels_and_mask(batch, "targets", ids.shape)[1], indices
+            )
+        kinds = {
+            w: self._positions(indices, mask, w)._replace(real=real) for w in set(config.windowed)
+        }
         return self.transformer(x, [kinds[windowed] for windowed in config.windowed], caches)
 
     def _positions(self, indices: jax.Array, mask: Mask, windowed: bool) -> Positions:
@@ -134,10 +146,19 @@ class GPT(ZooModel):
         vocab_size = self.config.vocab_size
         return losses.token_logits(features, self._head_table, vocab_size)[..., :vocab_size]
 
-    def _score(self, features: jax.Array, batch: losses.Batch) -> dict[str, jax.Array]:
+    def _score(self, batch: losses.Batch) -> tuple[Output, dict[str, jax.Array]]:
+        output = self._transform(batch["inputs"], batch.get("positions"), batch=batch)
+        features = output.features
         targets, mask = losses.labels_and_mask(batch, "targets", features.shape[:2])
         with jax.named_scope("head"):
             loss = losses.token_loss(
                 features, self._head_table, targets, mask, self.config.vocab_size
             )
-        return {"loss": loss, "count": mask.sum()}
+        return output, {"loss": loss, "count": mask.sum()}
+
+
+def _bear_on_a_target(weights: jax.Array, positions: jax.Array) -> jax.Array:
+    """Which tokens a target with a weight can see. The others are padding, whatever they hold."""
+    index = jnp.arange(weights.shape[1])[None]
+    earliest_seen = jnp.where(weights != 0, index - positions, index.size)
+    return jax.lax.cummin(earliest_seen, axis=1, reverse=True) <= index

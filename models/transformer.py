@@ -13,6 +13,7 @@ from nnx_fp8.layers.site import sites_in
 from nnx_fp8.models.attention import KVCache, Positions
 from nnx_fp8.models.blocks import Block
 from nnx_fp8.models.config import TransformerConfig
+from nnx_fp8.models.experts import Balance
 from nnx_fp8.models.layers import dropout, norm_layer, split_key
 from nnx_fp8.ops import attention
 from nnx_fp8.ops.matmul import SAVE_AMAXES, SAVE_FP8, SAVE_PRODUCTS
@@ -43,6 +44,8 @@ class Output(NamedTuple):
     features: jax.Array
     balance_loss: jax.Array
     caches: Caches | None
+    metrics: dict[str, jax.Array]
+    """With experts, the largest and the smallest load of any, where 1 is an even share."""
 
 
 class Transformer(nnx.Module):
@@ -88,11 +91,15 @@ class Transformer(nnx.Module):
         key, blocks_key = split_key(self.dropout.rngs() if drops else None, 2)
         x = dropout(x.astype(self.config.dtype), self.config.dropout, key)
         run = self._scan if self.config.scan_layers else self._unroll
-        x, caches, imbalances = run(
-            constrain(x, "batch", None, None), positions, caches, blocks_key
-        )
-        imbalance = jnp.sum(imbalances) / max(self.config.layers - len(self.config.dense_layers), 1)
-        return Output(self.norm(x), self.config.balance_weight * imbalance, caches)
+        x, caches, balance = run(constrain(x, "batch", None, None), positions, caches, blocks_key)
+        if balance is None:
+            return Output(self.norm(x), jnp.zeros((), jnp.float32), caches, {})
+        loads = {
+            "largest_expert_load": balance.largest_load.max(),
+            "smallest_expert_load": balance.smallest_load.min(),
+        }
+        loss = self.config.balance_weight * balance.imbalance.mean()
+        return Output(self.norm(x), loss, caches, loads)
 
     def empty_caches(self, batch: int, capacity: int) -> Caches:
         config = self.config
@@ -105,7 +112,7 @@ class Transformer(nnx.Module):
 
     def _scan(
         self, x: jax.Array, positions: Sequence[Positions], caches: Any, key: jax.Array | None
-    ) -> tuple[jax.Array, Any, jax.Array]:
+    ) -> tuple[jax.Array, Any, Balance | None]:
         # A model has at most two kinds of positions: those of its windowed blocks, and the others.
         first, count = positions[0], self.config.layers
         other = next((p for p in positions if p is not first), None)
@@ -122,8 +129,8 @@ class Transformer(nnx.Module):
         recipes = (site.recipe for _, site in sites_in(self.blocks))
         plain = max((plain_blocks(self.config, recipe) for recipe in recipes), default=0)
         if not plain:
-            x, (caches, imbalances) = jax.lax.scan(step, x, layers)
-            return x, caches, imbalances
+            x, (caches, balance) = jax.lax.scan(step, x, layers)
+            return x, caches, balance
         # A stack has one recipe, so its last blocks run in a second loop, on a view without one.
         arrays, structure = jax.tree.flatten(layers)
         parts = zip(*(max_dtype.split(array, count - plain) for array in arrays), strict=True)
@@ -131,19 +138,21 @@ class Transformer(nnx.Module):
         convert(last[0], None)
         x, early = jax.lax.scan(step, x, rest)
         x, late = jax.lax.scan(step, x, last)
-        caches, imbalances = jax.tree.map(lambda *parts: jnp.concatenate(parts), early, late)
-        return x, caches, imbalances
+        caches, balance = jax.tree.map(lambda *parts: jnp.concatenate(parts), early, late)
+        return x, caches, balance
 
     def _unroll(
         self, x: jax.Array, positions: Sequence[Positions], caches: Any, key: jax.Array | None
-    ) -> tuple[jax.Array, Any, jax.Array]:
+    ) -> tuple[jax.Array, Any, Balance | None]:
         call, keys, results = self._block_call(), split_key(key, self.config.layers), []
         for i, block in enumerate(self.blocks):
             with jax.named_scope(f"block{i}"):
                 x, result = call(block, x, positions[i], caches and caches[i], keys[i])
             results.append(result)
-        new_caches, imbalances = zip(*results, strict=True)
-        return x, caches and list(new_caches), jnp.array(imbalances, jnp.float32)
+        new_caches, balances = zip(*results, strict=True)
+        sparse = [balance for balance in balances if balance is not None]
+        stacked = jax.tree.map(lambda *figures: jnp.stack(figures), *sparse) if sparse else None
+        return x, caches and list(new_caches), stacked
 
     def _block_call(self) -> Callable:
         def call(block: Block, *args: Any) -> tuple:

@@ -10,13 +10,11 @@ from nnx_fp8.models.attention import Positions
 from nnx_fp8.models.card import ZooModel
 from nnx_fp8.models.config import ViTConfig
 from nnx_fp8.models.layers import Projection, cast_params, normal
-from nnx_fp8.models.transformer import Transformer
+from nnx_fp8.models.transformer import Output, Transformer
 from nnx_fp8.ops.attention import Mask
 from nnx_fp8.recipes import RecipeLike, resolve
 from nnx_fp8.scaling.records import allow_one_pass
 from nnx_fp8.sharding import annotate, constrain
-
-_ALL_SEE_ALL = Positions(Mask(causal=False))
 
 
 class ViT(ZooModel):
@@ -52,24 +50,34 @@ class ViT(ZooModel):
     @allow_one_pass
     def loss(self, batch: losses.Batch) -> jax.Array:
         """What training minimizes: the mean cross-entropy, and the experts' balancing loss."""
-        logits, balance_loss = self._classify(batch["images"])
+        return self.loss_and_metrics(batch)[0]
+
+    @allow_one_pass
+    def loss_and_metrics(self, batch: losses.Batch) -> tuple[jax.Array, dict[str, jax.Array]]:
+        """`loss`, and what a run logs beside it: the largest and the smallest expert's load."""
+        _, weights = losses.labels_and_mask(batch, "labels", jnp.shape(batch["images"])[:1])
+        logits, output = self._classify(batch["images"], weights != 0)
         sums = _score(logits, batch)
-        return losses.mean_loss(sums["loss"], sums["count"]) + balance_loss
+        return losses.mean_loss(sums["loss"], sums["count"]) + output.balance_loss, output.metrics
 
     def score(self, batch: losses.Batch) -> dict[str, jax.Array]:
         """Sums that add up over batches: `"loss"` and `"correct"`, of `"count"` images."""
         return _score(self(batch["images"]), batch)
 
-    def _classify(self, images: jax.typing.ArrayLike) -> tuple[jax.Array, jax.Array]:
+    def _classify(
+        self, images: jax.typing.ArrayLike, real: jax.Array | None = None
+    ) -> tuple[jax.Array, Output]:
         x = self.patches(self._cut_patches(jnp.asarray(images)))
         class_token = jnp.broadcast_to(
             self.class_token[...].astype(jnp.float32), (len(x), 1, self.config.width)
         )
         x = jnp.concatenate([class_token, x.astype(jnp.float32)], axis=1)
-        output = self.transformer(x + self.positions[...][None].astype(x.dtype), _ALL_SEE_ALL)
+        real = None if real is None else jnp.broadcast_to(real[:, None], x.shape[:2])
+        positions = Positions(Mask(causal=False), real=real)
+        output = self.transformer(x + self.positions[...][None].astype(x.dtype), positions)
         # Or the gradient would take the layout of the head's kernel, and be gathered whole.
         features = constrain(output.features[:, 0].astype(jnp.float32), "batch", None)
-        return self.head(features), output.balance_loss
+        return self.head(features), output
 
     def _cut_patches(self, images: jax.Array) -> jax.Array:
         """`[batch, patches, pixels]`, row by row. A matmul on these is the strided convolution."""

@@ -19,15 +19,34 @@ from nnx_fp8.errors import UserError
 
 T = TypeVar("T")
 
-MESH_AXES = ("data", "fsdp", "tensor")
+MESH_AXES = ("data", "fsdp", "expert", "tensor")
 LOGICAL_AXES: dict[str, tuple[str, ...]] = {
     "batch": ("data", "fsdp"),
     "embed": ("fsdp",),
     "expert": ("fsdp",),
+    "whole_expert": ("fsdp", "tensor"),
     "heads": ("tensor",),
     "mlp": ("tensor",),
     "vocab": ("tensor",),
 }
+
+
+def axes_for(name: str, sizes: Mapping[str, int]) -> tuple[str, ...]:
+    """The axes of a mesh with these `sizes` that a logical axis asks for.
+
+    A mesh's "expert" axis splits all that "fsdp" splits, and takes the experts off "fsdp".
+    """
+    wanted = list(LOGICAL_AXES[name])
+    if "fsdp" in wanted and sizes.get("expert", 1) > 1:
+        at = wanted.index("fsdp")
+        wanted[at : at + 1] = ["expert"] if name.endswith("expert") else ["fsdp", "expert"]
+    return tuple(axis for axis in wanted if axis in sizes)
+
+
+def mesh_axes(name: str, length: int) -> tuple[str, ...]:
+    """The axes of the current mesh that cut an array's first axis, of this name and length."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return _cuts([length], [name], {axis: mesh.shape[axis] for axis in mesh.auto_axes})[0]
 
 
 def annotate(variable: nnx.Variable, *names: str | None) -> None:
@@ -46,7 +65,7 @@ def constrain(x: jax.Array, *names: str | None) -> jax.Array:
 def splits(name: str, mesh: Mesh | None = None) -> int:
     """Into how many parts a mesh, by default the current one, cuts an axis of this name."""
     sizes = (jax.sharding.get_abstract_mesh() if mesh is None else mesh).shape
-    return math.prod(sizes.get(axis, 1) for axis in LOGICAL_AXES[name])
+    return math.prod(sizes[axis] for axis in axes_for(name, sizes))
 
 
 def _checked(names: tuple[str | None, ...]) -> tuple[str | None, ...]:
@@ -58,23 +77,29 @@ def _checked(names: tuple[str | None, ...]) -> tuple[str | None, ...]:
 def partition_spec(
     shape: Sequence[int], names: Sequence[str | None], sizes: Mapping[str, int]
 ) -> PartitionSpec:
-    """Gives each mesh axis to the first array axis that asks for it and that it divides."""
     if len(names) > len(shape):  # A factored optimizer's state inherits its parameter's names.
         return PartitionSpec()
-    free = {axis: size for axis, size in sizes.items() if size > 1}
-    spec: list[tuple[str, ...] | None] = [None] * (len(shape) - len(names))
-    for length, name in zip(shape[len(spec) :], names, strict=True):
+    padded = [*[None] * (len(shape) - len(names)), *names]
+    return PartitionSpec(*(axes or None for axes in _cuts(shape, padded, sizes)))
+
+
+def _cuts(
+    shape: Sequence[int], names: Sequence[str | None], sizes: Mapping[str, int]
+) -> list[tuple[str, ...]]:
+    """Gives each mesh axis to the first array axis that asks for it and that it divides."""
+    free, cuts = {axis: size for axis, size in sizes.items() if size > 1}, []
+    for length, name in zip(shape, names, strict=True):
         taken = []
-        for axis in LOGICAL_AXES[name] if name else ():
+        for axis in axes_for(name, sizes) if name else ():
             if axis in free and length % free[axis] == 0:
                 length //= free.pop(axis)
                 taken.append(axis)
-        spec.append(tuple(taken) or None)
-    return PartitionSpec(*spec)
+        cuts.append(tuple(taken))
+    return cuts
 
 
 def parse_mesh(spec: str, devices: int, *, use_all: bool = False) -> dict[str, int]:
-    """The size of every mesh axis, from a text such as "data=2,fsdp=-1"."""
+    """The size of each mesh axis, from a text such as "data=2,fsdp=-1"."""
     given: dict[str, int] = {}
     for part in spec.split(","):
         axis, _, size = (text.strip() for text in part.partition("="))
@@ -89,6 +114,8 @@ def parse_mesh(spec: str, devices: int, *, use_all: bool = False) -> dict[str, i
         raise UserError(f"Only one size may be -1 in the mesh {spec!r}.")
     rest = max(devices // abs(math.prod(given.values())), 1)
     sizes = {axis: rest if given.get(axis) == -1 else given.get(axis, 1) for axis in MESH_AXES}
+    if sizes["expert"] == 1:  # A user's `shard_map` need not know of an axis that nobody uses.
+        del sizes["expert"]
     needed = math.prod(sizes.values())
     if needed > devices or (use_all and needed != devices):
         raise UserError(
@@ -108,7 +135,7 @@ def make_mesh(spec: str | None, devices: Sequence[Any] | None = None) -> Mesh | 
     devices = devices or jax.devices()
     sizes = parse_mesh(spec or "data=-1", len(devices), use_all=jax.process_count() > 1)
     # In order, not by `jax.make_mesh`: each process must hold consecutive rows of the batch, and
-    # the tensor axis, which talks most, joins neighbours.
+    # the expert and tensor axes, which talk most, join neighbours.
     grid = np.array(devices[: math.prod(sizes.values())]).reshape(tuple(sizes.values()))
     return Mesh(grid, tuple(sizes), axis_types=(AxisType.Auto,) * len(sizes))
 

@@ -48,7 +48,7 @@ def make_job(flags: Flags) -> "Job":
     @allow_one_pass
     def loss(model: GPT, batch: Any) -> Any:
         """The next token's cross-entropy."""
-        return model.loss(batch)
+        return model.loss_and_metrics(batch)
 
     derived = ["vocab_size", "tokenizer", "max_context"] if source else ["vocab_size"]
     derived += ["context"] * isinstance(task, ChatTask)  # Read back, it would cut longer chats.

@@ -50,7 +50,7 @@ def make_job(flags: Flags) -> "Job":
     @allow_one_pass
     def loss(model: ViT, batch: Any) -> Any:
         """The label's cross-entropy."""
-        return model.loss(batch)
+        return model.loss_and_metrics(batch)
 
     return Job(flags, task, model, optimizer, loss, mesh, source, ["classes", "channels"])
 

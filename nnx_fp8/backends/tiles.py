@@ -11,6 +11,8 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 
 from nnx_fp8.numerics.quantization import Matrix, Quantized
 from nnx_fp8.scaling.transforms import vary_alike
@@ -36,7 +38,6 @@ class Layout:
     groups: jax.Array  # (tiles,) the group of each tile
     rows: jax.Array  # (tiles, tile) the row in each slot; out of range for padding
     slots: jax.Array  # (rows,) the slot of each row; out of range if it is in no group
-    reverse_mode_only: bool = False  # allows a cheaper gradient
 
     @classmethod
     def of(cls, group_sizes: jax.Array, rows: int, tile: int, multiple: int = 1) -> "Layout":
@@ -62,46 +63,55 @@ class Layout:
         return cls(groups, sources.reshape(tiles, tile), slots[:rows])
 
     def to_tiles(self, x: jax.Array) -> jax.Array:
-        rows = self._move(x, self.rows.ravel(), self.slots)
+        rows = move_rows(x, self.rows.reshape(-1, 1), self.slots[:, None])
         return rows.reshape(*self.rows.shape, *x.shape[1:])
 
     def to_rows(self, tiles: jax.Array) -> jax.Array:
-        return self._move(lax.collapse(tiles, 0, 2), self.slots, self.rows.ravel())
+        return move_rows(lax.collapse(tiles, 0, 2), self.slots[:, None], self.rows.reshape(-1, 1))
 
-    def _move(self, x: jax.Array, sources: jax.Array, targets: jax.Array) -> jax.Array:
-        if self.reverse_mode_only:
-            return _permute(vary_alike(x, sources), sources, targets)
-        return _take(x, sources)
+
+def summed_rows(x: jax.Array, sources: jax.Array, total: jax.Array | None = None) -> jax.Array:
+    """Row `i` is `total[i]` plus the rows `sources[i]` of `x`. A source past the end adds 0."""
+    if sources.shape[1] == 1 and total is None:
+        return _take(x, sources[:, 0])
+    for column in jnp.unstack(sources, axis=1):
+        rows = _take(x, column).astype(jnp.promote_types(x.dtype, jnp.float32))
+        total = rows if total is None else total + rows
+    assert total is not None
+    return total.astype(x.dtype)
 
 
 def _take(x: jax.Array, sources: jax.Array) -> jax.Array:
-    """Zeros for a source past the end. XLA gives `take`'s own check a launch to itself."""
-    return jnp.where((sources < len(x))[:, None], jnp.take(x, sources, axis=0, mode="clip"), 0)
+    """XLA gives `take`'s own check of the range a launch to itself."""
+    rows = jnp.take(x, sources, axis=0, mode="clip")
+    return jnp.where((sources < len(x))[:, None], rows, jnp.zeros((), x.dtype))
 
 
-@jax.custom_vjp
-def _permute(x: jax.Array, sources: jax.Array, targets: jax.Array) -> jax.Array:
-    """No row is taken twice, so the gradient is a gather too. JAX would add into zeros."""
-    return _take(x, sources)
+def move_rows(x: jax.Array, sources: jax.Array, targets: jax.Array) -> jax.Array:
+    """`summed_rows(x, sources)`, where `targets[i]` lists the results that row `i` goes into.
+
+    With that table the gradient is a gather too. JAX's own would add into zeros, atomically.
+    """
+    return _move.bind(*vary_alike((x, sources, targets)))
 
 
-_permute.defvjp(
-    lambda x, sources, targets: (_take(x, sources), targets),
-    lambda targets, dy: (_take(dy, targets), None, None),
-)
+def _moved(x: jax.Array, sources: jax.Array, targets: jax.Array) -> jax.Array:
+    return summed_rows(x, sources)
 
 
-def group_max(values: jax.Array, groups: jax.Array) -> jax.Array:
-    """Gives each tile the maximum over all tiles of its group."""
-    first = jnp.searchsorted(groups, groups, method="compare_all")
-    return jax.ops.segment_max(values, first, len(groups), indices_are_sorted=True)[first]
+# A primitive, since a custom gradient would rule out forward mode.
+_move = Primitive("move_rows")
+_move.def_impl(_moved)
+_move.def_abstract_eval(lambda x, sources, _: x.update(shape=(sources.shape[0], *x.shape[1:])))
+ad.deflinear2(_move, lambda dy, _, sources, targets: [move_rows(dy, targets, sources), None, None])
+ad.defjvp(_move, lambda dx, _, sources, targets: move_rows(dx, sources, targets), None, None)
+batching.fancy_primitive_batchers[_move] = lambda _, xs, axes: (jax.vmap(_moved, axes)(*xs), 0)
+mlir.register_lowering(_move, mlir.lower_fun(_moved, multiple_results=False))
 
 
-def plain_matmul(tiles: jax.Array, kernels: jax.Array, groups: jax.Array) -> jax.Array:
-    """Multiplies each tile by its group's kernel, without FP8."""
-    # Checkpointed, or the backward pass would keep a copy of the kernel for every tile.
-    multiply = jax.checkpoint(lambda pair: pair[0] @ kernels[pair[1]].astype(tiles.dtype))
-    return lax.map(multiply, (tiles, groups))
+def group_max(values: jax.Array, groups: jax.Array, count: int) -> jax.Array:
+    """Gives each tile the maximum over all tiles of its group, or 0 if it is in none."""
+    return jax.ops.segment_max(values, groups, count).at[groups].get(mode="fill", fill_value=0)
 
 
 def times_kernels(

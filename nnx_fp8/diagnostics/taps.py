@@ -159,9 +159,9 @@ def _measure(
 ) -> dict[str, jax.Array]:
     sums = {}
     for role, a in zip(ROLES, tensors, strict=True):
-        count = a.size
+        count: Any = a.size
         if isinstance(matmul.backend, Grouped) and role != "kernel":
-            count = matmul.backend.rows * a.shape[-1]
+            count = matmul.backend.groups.rows * a.shape[-1]
         values, limits = _rounded(matmul, a, role)
         sums[f"{role}_count"] = jnp.full_like(a, count, shape=())
         sums[f"{role}_clipped"] = jnp.sum(jnp.abs(a) > limits, dtype=jnp.float32)

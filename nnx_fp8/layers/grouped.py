@@ -10,10 +10,15 @@ from flax.nnx.nn.dtypes import canonicalize_dtype
 from flax.typing import Initializer
 from jax.typing import ArrayLike, DTypeLike
 
+from nnx_fp8.backends import tiles
 from nnx_fp8.errors import UserError
 from nnx_fp8.layers.site import Site
+from nnx_fp8.numerics import hardware
 from nnx_fp8.numerics.formats import nan_unless
+from nnx_fp8.ops.ragged import has_kernels
+from nnx_fp8.ops.routing import Routes
 from nnx_fp8.recipes import BlockScaling, RecipeLike, Role
+from nnx_fp8.sharding import constrain
 
 _LECUN_NORMAL = nnx.initializers.lecun_normal()
 
@@ -81,6 +86,24 @@ class Fp8GroupedLinear(Site):
             )
         # Traced sizes cannot raise, and bad ones must not pass as dropped rows.
         return nan_unless((sizes.sum() == len(x)) & (sizes >= 0).all(), y)
+
+    def routed(self, x: jax.Array, routes: Routes) -> jax.Array:
+        """The layer on a round's tiles, or on the tokens that go into them. It returns tiles."""
+        kernel = self.kernel[...]
+        x = x.astype(canonicalize_dtype(x, kernel, dtype=self.dtype))
+        y = self._grouped_dot(x, kernel, routes, (x.dtype, x.dtype))
+        if self.bias is None:
+            return y
+        biases = constrain(self.bias[...].astype(jnp.float32), None, None)  # Whole, on each device.
+        bias = jnp.take(biases, routes.groups, axis=0, mode="clip")
+        # An empty slot stays zero, or it would count in the next layer's amax.
+        return y + jnp.where(routes.filled[..., None], bias[:, None], 0).astype(y.dtype)
+
+    def tile_for(self, x: jax.Array, rows: int) -> int:
+        """The tile that suits experts with this many rows each, on the device of `x`."""
+        device = hardware.current(x)
+        in_one_launch = has_kernels(device, self.table(device), self.kernel.shape)
+        return self.tile or (tiles.SMALLEST if in_one_launch else tiles.size_for(rows, 1))
 
     def _check(self, inputs: jax.Array, group_sizes: Any) -> None:
         if inputs.shape[1:] != (self.in_features,) or np.shape(group_sizes) != (self.num_groups,):

@@ -168,7 +168,7 @@ class Site(nnx.Module):
         return y if self.adapter is None else self.adapter.add_to(y, x, _hashable(numbers))
 
     def _grouped_dot(
-        self, x: jax.Array, w: Any, sizes: jax.Array, dtypes: tuple, tile: int | None = None
+        self, x: jax.Array, w: Any, sizes: Any, dtypes: tuple, tile: int | None = None
     ) -> jax.Array:
         """`lax.ragged_dot`, likewise. The `dtypes` are those to compute in and to return."""
         matmul, request = None, Request(x.dtype)

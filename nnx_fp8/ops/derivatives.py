@@ -44,17 +44,17 @@ class StraightThrough(Matmul):
 
         def rounded(matrix: Matrix, source: jax.Array | None) -> jax.Array:
             values = plain(matrix, self.compute_dtype)
-            return values if source is None else _moving_as(source.astype(values.dtype), values)
+            return values if source is None else moving_as(source.astype(values.dtype), values)
 
         lhs, rhs = rounded(x.along_rows, x.handle), rounded(w.along_columns, w.handle)
         y = self.product("forward", x.along_rows, w.along_columns, request.dtype)
-        return _moving_as(self.product("forward", lhs, rhs, request.dtype), y)
+        return moving_as(self.product("forward", lhs, rhs, request.dtype), y)
 
 
 @jax.custom_jvp
-def _moving_as(source: jax.Array, values: jax.Array) -> jax.Array:
+def moving_as(source: jax.Array, values: jax.Array) -> jax.Array:
     """`values`, with every derivative of `source`."""
     return values
 
 
-_moving_as.defjvp(lambda primals, tangents: (_moving_as(*primals), tangents[0]))
+moving_as.defjvp(lambda primals, tangents: (moving_as(*primals), tangents[0]))

@@ -2,39 +2,58 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.typing import DTypeLike
 
 from nnx_fp8.backends import tiles
-from nnx_fp8.backends.base import Contraction
+from nnx_fp8.backends.base import KERNEL_GRAD, Contraction
 from nnx_fp8.backends.emulated import Emulated
 from nnx_fp8.backends.xla import Xla
-from nnx_fp8.errors import UserError
-from nnx_fp8.numerics.quantization import Computed, Matrix, Operand
+from nnx_fp8.errors import UserError, warn_once
+from nnx_fp8.numerics.hardware import Hardware
+from nnx_fp8.numerics.quantization import Computed, Matrix, Operand, Quantized, quantize_along
 from nnx_fp8.numerics.stored import StoredKernel
-from nnx_fp8.ops.derivatives import StraightThrough
+from nnx_fp8.ops.derivatives import moving_as
 from nnx_fp8.ops.dots import Kernel
 from nnx_fp8.ops.matmul import Matmul, Request
-from nnx_fp8.recipes import Cast, Role
+from nnx_fp8.ops.routing import Routes, Shares, devices_along
+from nnx_fp8.recipes import Cast, Role, Table
 from nnx_fp8.scaling.records import Record
-from nnx_fp8.scaling.transforms import sharded_like
+from nnx_fp8.scaling.transforms import sharded_like, vary_alike
 from nnx_fp8.sharding import splits
+
+_EMULATED_ON_A_MESH = (
+    "On a mesh, experts' block-scaled matmuls are only emulated, in bfloat16, since XLA has none "
+    "inside shard_map. The recipes delayed, current and rowwise are native there."
+)
 
 
 @functools.partial(jax.jit, static_argnums=(4, 5))
 def grouped_dot(
-    x: jax.Array, w: Kernel, sizes: jax.Array, matmul: Matmul | None, request: Request, tile: int
+    x: jax.Array,
+    w: Kernel,
+    sizes: jax.Array | Routes,
+    matmul: Matmul | None,
+    request: Request,
+    tile: int,
 ) -> jax.Array:
     """`lax.ragged_dot(x, w, sizes)`: in FP8, or without a `matmul` in x's dtype.
 
-    A `tile` of 0 is chosen from the number of rows.
+    A `tile` of 0 is chosen from the number of rows. With `Routes` in place of the sizes, the result
+    stays in their tiles, and `x` is either such tiles or the tokens.
     """
+    if isinstance(sizes, Routes):
+        rows = x if x.ndim == 3 else _to_tiles(x, sizes, matmul, request)
+        groups = Groups(sizes.groups, sizes.filled.sum(), w.shape[0], sizes.shares)
+        return _tiled_dot(rows, w, groups, matmul, request)
     count = w.shape[0]
-    # Our kernels take all tiles in one launch, so a larger tile would only add padding.
-    in_one_launch = matmul is not None and _has_kernels(matmul, w)
+    device = matmul.backend.device if matmul and isinstance(matmul.backend, Xla) else None
+    in_one_launch = bool(matmul and device and has_kernels(device, matmul.table, w.shape))
     size = tile or (tiles.SMALLEST if in_one_launch else tiles.size_for(len(x), count))
 
     def one_group(x: jax.Array, w: Kernel, *_: object) -> jax.Array:
@@ -42,18 +61,8 @@ def grouped_dot(
 
     def tiled(x: jax.Array, w: Kernel, sizes: jax.Array, matmul: Matmul | None) -> jax.Array:
         layout = tiles.Layout.of(sizes, len(x), size, splits("batch") if in_one_launch else 1)
-        one_gradient = matmul is not None and not isinstance(matmul, StraightThrough)
-        layout = dataclasses.replace(layout, reverse_mode_only=one_gradient)
-        padded = layout.to_tiles(x)
-        if matmul is None:
-            assert not isinstance(w, StoredKernel)
-            return layout.to_rows(tiles.plain_matmul(padded, w, layout.groups))
-        assert isinstance(matmul.backend, Emulated)
-        backend = Grouped(matmul.backend, layout.groups, count=count, rows=len(x))
-        kernels = w.matrices() if isinstance(w, StoredKernel) else w
-        return layout.to_rows(
-            dataclasses.replace(matmul, backend=backend)(padded, kernels, request)
-        )
+        groups = Groups(layout.groups, len(x), count)
+        return layout.to_rows(_tiled_dot(layout.to_tiles(x), w, groups, matmul, request))
 
     cast = matmul and matmul.table.kernel_grad.lhs
     if cast and cast.blocked and size % cast.block[1]:
@@ -65,24 +74,93 @@ def grouped_dot(
     return sharded_like(one_group, tiled, x, w, sizes, matmul)
 
 
-def _has_kernels(matmul: Matmul, w: Kernel) -> bool:
-    """Whether the Hopper kernels are on, and take these experts' shape and all their products."""
-    if not (isinstance(matmul.backend, Xla) and matmul.backend.device.kernels):
-        return False
-    served = (cast and cast.scale_format == "float32" for cast, _, _ in matmul.table)
-    return all(served) and not any(size % tiles.SMALLEST for size in w.shape[-2:])
+def has_kernels(device: Hardware, table: Table, shape: Sequence[int]) -> bool:
+    """Whether the Hopper kernels are on, and take these experts' shape and all their products.
+
+    They take all tiles in one launch, so a tile above the smallest would only add padding.
+    """
+    served = (cast and cast.scale_format == "float32" for cast, _, _ in table)
+    return device.kernels and all(served) and not any(n % tiles.SMALLEST for n in shape[-2:])
+
+
+def _to_tiles(x: jax.Array, routes: Routes, matmul: Matmul | None, request: Request) -> Any:
+    """Tokens as tiles. They travel in FP8 if no later cast needs more than those values."""
+    whole = routes.to_tiles(x)  # If only a gradient goes to this, it is never computed.
+    # An adapter and an observer read the real values.
+    if matmul is None or type(matmul) is not Matmul or request.kernel_grad == "none":
+        return whole
+    rows, columns = matmul.table.casts("input")
+    if rows and rows == columns and rows.per_tensor:
+        cast = matmul.cast(x, "input")
+        assert isinstance(cast.along_rows, Quantized)
+        moved = Quantized(routes.to_tiles(cast.along_rows.data), cast.along_rows.scale)
+        return Operand(moved, moved, cast.amax, whole)
+    # Values that powers of two have scaled can be scaled again without a second rounding.
+    again_exactly = all(c and c.block[0] == 1 and c.rounding != "exact" for c in (rows, columns))
+    if not (routes.shares.gathered and again_exactly and rows and rows.blocked):
+        return whole
+    q = quantize_along(lax.stop_gradient(x), rows, -1)
+    data, scale = routes.to_tiles(q.data), routes.to_tiles(q.real_scale())
+    return moving_as(whole, Quantized(data, scale, (1, *rows.block)).dequantize(x.dtype))
+
+
+def _tiled_dot(x: Any, w: Kernel, groups: "Groups", matmul: Matmul | None, request: Request) -> Any:
+    if matmul is None:
+        assert not isinstance(w, StoredKernel)
+        return groups.on_each_device(_plain_dot, x, (w, lax.stop_gradient(w.astype(x.dtype))))
+    assert isinstance(matmul.backend, Emulated)
+    kernels = w.matrices() if isinstance(w, StoredKernel) else w
+    return dataclasses.replace(matmul, backend=Grouped(matmul.backend, groups))(x, kernels, request)
+
+
+def _plain_dot(x: jax.Array, kernels: tuple, groups: jax.Array, _: int) -> jax.Array:
+    """Multiplies by kernels that were rounded once, and sums their gradient in their own dtype."""
+    exact, rounded = kernels
+
+    @jax.checkpoint  # Or the backward pass would keep a copy of the kernel for every tile.
+    def multiply(pair: tuple[jax.Array, jax.Array]) -> jax.Array:
+        tile, group = pair
+        return tile @ moving_as(exact[group].astype(x.dtype), rounded[group])
+
+    return lax.map(multiply, (x, groups))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Groups:
+    """Which of `count` kernels each tile meets, and which devices hold them."""
+
+    of_tiles: jax.Array
+    rows: jax.Array | int
+    """How many rows of the tiles are no padding."""
+    count: int = dataclasses.field(metadata={"static": True})
+    shares: Shares = dataclasses.field(default=Shares(), metadata={"static": True})
+
+    def on_each_device(self, product: Callable, a: Any, b: Any, summed: bool = False) -> jax.Array:
+        """`product(a, b, groups, count)` of each device's own tiles and kernels.
+
+        `b` holds the kernels, unless the product is `summed` by group. Then it holds tiles.
+        """
+        shares = self.shares
+        own = self.count // devices_along(shares.experts)
+
+        def local(a: Any, b: Any, groups: jax.Array) -> jax.Array:
+            if shares.experts:
+                groups = jnp.where(groups < self.count, groups % own, own)
+            out = product(*vary_alike((a, b), groups), groups, own)
+            return lax.psum(out, shares.replicas) if summed and shares.replicas else out
+
+        second, result = (shares.tiles, shares.experts)[:: 1 if summed else -1]
+        return shares.run(local, (shares.tiles, second, shares.tiles), result)(a, b, self.of_tiles)
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Grouped:
-    """A back end for (tiles, tile, in) x (count, in, out), where tile `i` meets `groups[i]`."""
+    """A back end for (tiles, tile, in) x (count, in, out), where each tile meets one kernel."""
 
     inner: Emulated
-    groups: jax.Array
-    count: int = dataclasses.field(metadata={"static": True})
-    rows: int = dataclasses.field(metadata={"static": True})
-    """How many rows of the tiles are no padding."""
+    groups: Groups
 
     def cast(
         self,
@@ -97,11 +175,21 @@ class Grouped:
                 return self.inner.amax(x, axes or (1, 2))
             amax = self.inner.amax(x, axes)
             # A column runs through all the tiles of its group.
-            return tiles.group_max(amax, self.groups) if axes == [-2] else amax
+            groups = self.groups
+            return tiles.group_max(amax, groups.of_tiles, groups.count) if axes == [-2] else amax
 
         return self.inner.cast(x, role, casts, record, find_amax, seed)
 
     def product(
         self, a: Matrix, b: Matrix, contract: Contraction, fast: bool, dtype: DTypeLike
     ) -> jax.Array:
-        return self.inner.grouped_product(a, b, contract, fast, dtype, self.groups, self.count)
+        inner = self.inner
+        if self.groups.shares.tiles and isinstance(inner, Xla) and inner.device.mx:
+            inner = Xla(dataclasses.replace(inner.device, manual=True))
+            if isinstance(a, Quantized) and a.block:
+                warn_once(_EMULATED_ON_A_MESH)
+
+        def product(a: Matrix, b: Matrix, groups: jax.Array, count: int) -> jax.Array:
+            return inner.grouped_product(a, b, contract, fast, dtype, groups, count)
+
+        return self.groups.on_each_device(product, a, b, summed=contract == KERNEL_GRAD)

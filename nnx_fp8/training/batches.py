@@ -9,14 +9,14 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from nnx_fp8 import processes
 from nnx_fp8.errors import UserError
-from nnx_fp8.sharding import LOGICAL_AXES, splits
+from nnx_fp8.sharding import axes_for, splits
 from nnx_fp8.training.checkpoint import positions
 
 Dataset: TypeAlias = grain.MapDataset | grain.IterDataset | grain.DataLoader
 
 
 def _batch_axes(mesh: Mesh) -> tuple[str, ...]:
-    return tuple(axis for axis in LOGICAL_AXES["batch"] if axis in mesh.shape)
+    return axes_for("batch", mesh.shape)
 
 
 def batch_splits(mesh: Mesh | None) -> int:

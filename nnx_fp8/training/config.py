@@ -21,7 +21,8 @@ class TrainConfig:
     microbatches: int = 1
     """Split each batch into this many parts, run one after another, to save memory."""
     mesh: str | None = None
-    """Devices per axis, as in data=2,fsdp=2,tensor=2. One size may be -1: all that are left."""
+    """Devices along data, fsdp, expert and tensor, as in data=2,fsdp=4. One size may be -1: all
+    that are left."""
     log_every: int = 10
     """Steps between the lines of metrics.jsonl."""
     eval_every: int = 500

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from nnx_fp8.numerics.hardware import use_kernels
 from nnx_fp8.scripts.benchmarking.measuring import Row
 from nnx_fp8.scripts.common.job import job_of
 from nnx_fp8.scripts.common.prediction import Prediction
@@ -16,7 +17,8 @@ class RealJob(NamedTuple):
 
     def predict(self, target: str = "h100", **changes: Any) -> Prediction:
         given = {"target": target, **self.changes, **changes}
-        return Prediction.of(job_of("gpt", self.preset, given))
+        with use_kernels(given.get("kernels", False)):
+            return Prediction.of(job_of("gpt", self.preset, given))
 
 
 # Each has one row of 8,192 tokens on each of 8 GPUs, under FSDP, unless it says otherwise.
@@ -25,6 +27,7 @@ _PACKED = {**_LONG, "mask_documents": True}
 _BF16 = {"recipe": "none"}
 _UNROLLED = {"scan_layers": False, "remat": "none"}  # The fastest, and the largest.
 _LLAMA2 = {"vocab_size": 32000, "kv_heads": 32, "hidden": 11008, "context": 4096}
+_MIXTURE = {"mesh": "fsdp=16", "remat": "dots"}  # One row of 4,096 tokens on each of 16.
 _ONE_GPU = {"mesh": "data=1", "batch_size": 1}
 
 JOBS = {
@@ -42,6 +45,9 @@ JOBS = {
     "qwen, lora, packed 16k, one gpu": RealJob(
         "qwen3-8b", {**_PACKED, **_ONE_GPU, "context": 16384, "lora_rank": 16}
     ),
+    "mixture, kernels": RealJob("qwen3-30b-a3b", {**_MIXTURE, "kernels": True}),
+    "mixture": RealJob("qwen3-30b-a3b", _MIXTURE),
+    "mixture, bf16": RealJob("qwen3-30b-a3b", {**_MIXTURE, **_BF16}),
     # NVIDIA's JAX-Toolbox: Llama-2-7B in 721 ms a step.
     "as maxtext": RealJob(
         "llama3-8b",

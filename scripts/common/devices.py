@@ -55,7 +55,7 @@ def check_batch_size(flags: Flags, mesh: Mesh | None) -> None:
     size = flags.build(RunOptions).batch_size
     parts, splits = flags.build(TrainConfig).microbatches, batch_splits(mesh)
     if size % (parts * splits):
-        over = f" times the mesh's data and fsdp devices ({splits})" if splits > 1 else ""
+        over = f" times the mesh's data, fsdp and expert devices ({splits})" if splits > 1 else ""
         raise UserError(
             f"--batch-size ({size}) must be a multiple of --microbatches ({parts}){over}."
         )

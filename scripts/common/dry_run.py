@@ -100,17 +100,18 @@ def _faster(ours: Prediction, baseline: Prediction) -> Iterator[str]:
     shares = {part: ms / step.ms for part, ms in step.parts.items()}
     repeats = ours.program.flops * job.devices / job.step_flops
     if job.devices > 1 and repeats > _REPEATED:
-        cause = "No mesh shares out experts." if config.experts else "Try another --mesh."
         yield (
             f"The devices repeat each other's work: together they do {repeats:.1f} times the "
-            f"arithmetic that the model needs. {cause}"
+            f"arithmetic that the model needs. Try another --mesh."
         )
     if shares.get(cost.LINKS, 0) > _LARGE:
         remedy = "Give each device more tokens at once, by --batch-size or fewer --microbatches"
         if job.mesh and job.mesh.shape["tensor"] > 1:
             remedy = "Give the devices of --mesh tensor to fsdp"
         elif job.mesh and job.mesh.shape["fsdp"] > GPUS_IN_A_MACHINE:
-            remedy += f", or keep fsdp inside a machine: --mesh data=-1,fsdp={GPUS_IN_A_MACHINE}"
+            outer, inner = ("fsdp", "expert") if config.experts else ("data", "fsdp")
+            mesh = f"{outer}=-1,{inner}={GPUS_IN_A_MACHINE}"
+            remedy += f", or keep {inner} inside a machine: --mesh {mesh}"
         yield f"The job is bound by the links between its GPUs. {remedy}."
     if shares.get(cost.ATTENTION, 0) > _LARGE and ours.attention.name != "cudnn":
         yield f"cuDNN's attention is several times faster. {ours.attention.describe()}"

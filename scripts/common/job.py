@@ -14,6 +14,7 @@ from jax.sharding import Mesh
 
 from nnx_fp8 import sharding
 from nnx_fp8.data.task import Task
+from nnx_fp8.errors import UserError
 from nnx_fp8.models.config import GPT_PRESETS, VIT_PRESETS, GPTConfig
 from nnx_fp8.models.weights import Model
 from nnx_fp8.numerics import hardware
@@ -54,6 +55,17 @@ class Job:
     """The model of --init-from."""
     derived: Collection[str] = ()
     """The flags that the data or the source decides, which config.yaml leaves out."""
+
+    def __post_init__(self) -> None:
+        devices, experts = (
+            self.mesh.shape.get("expert") if self.mesh else 0,
+            self.model.config.experts,
+        )
+        if devices and (not experts or experts % devices):
+            raise UserError(
+                f"--mesh expert={devices} cannot share out this model's {experts} experts. Choose "
+                "a size that divides their number, and give the other devices to fsdp."
+            )
 
     @property
     def config(self) -> TrainConfig:
@@ -129,7 +141,9 @@ class Job:
 
     def lower(self) -> jax.stages.Lowered:
         """The usual step, ready to compile, for batches like the `example`."""
-        layout = self.mesh and jax.NamedSharding(self.mesh, jax.P(sharding.LOGICAL_AXES["batch"]))
+        layout = self.mesh and jax.NamedSharding(
+            self.mesh, jax.P(sharding.axes_for("batch", self.mesh.shape))
+        )
         batch = {
             name: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=layout)
             for name, x in self.example().items()

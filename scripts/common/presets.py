@@ -47,6 +47,8 @@ GPT_SCHEDULES: dict[str, Schedule] = {
     "llama3-1b": _large_gpt(6e-4, 32) | {"mesh": "fsdp=-1"},
     "llama3-8b": _large_gpt(3e-4, 8) | {"mesh": "fsdp=-1"},
     "qwen3-8b": _large_gpt(3e-4, 8) | {"mesh": "fsdp=-1"},
+    # One sequence on each of 16 GPUs.
+    "qwen3-30b-a3b": _large_gpt(3e-4, 16) | {"mesh": "fsdp=-1"},
 }
 
 

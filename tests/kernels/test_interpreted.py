@@ -23,7 +23,7 @@ if jax.__version_info__ < (0, 11, 2):
 from jax._src.pallas.mosaic_gpu.interpret import interpret_pallas_call as interpreter
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from nnx_fp8.backends.hopper import cast_kernel, first_use, pipeline
+from nnx_fp8.backends.hopper import cast_kernel, first_use, matmul_kernel, pipeline
 from nnx_fp8.backends.hopper.casts import as_computed
 from nnx_fp8.numerics.formats import FORMATS
 
@@ -116,6 +116,15 @@ def test_experts_equal_the_emulation(interpreted, recipe):
     with interpreted() as launched:
         assert_same(results(), expected)
     assert {"fp8_product_by_group", "fp8_product_summed_by_group"} <= set(launched)
+
+
+def test_a_tile_in_no_group_is_skipped(interpreted):
+    a, b = (jnp.asarray(normal(n, n, 128, 128), jnp.float8_e4m3fn) for n in (3, 2))
+    groups, one = jnp.array([1, 2, 2]), jnp.ones(1)
+    with interpreted():
+        y = ready(matmul_kernel.times_kernels(a, one, b, one, groups, dtype=jnp.float32))
+    assert_same(y[0], np.float32(a[0]) @ np.float32(b[1]).T)
+    assert not y[1:].any()
 
 
 @pytest.mark.parametrize(("recipe", "activation"), [("delayed", "silu"), ("block", "gelu_tanh")])

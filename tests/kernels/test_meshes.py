@@ -3,6 +3,8 @@
 The interpreter cannot run on a mesh, so plain JAX stands in for the kernels themselves.
 """
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,8 +14,11 @@ from oracle import assert_same, normal
 
 import nnx_fp8 as fp8
 from nnx_fp8 import sharding
-from nnx_fp8.models.layers import annotate_linear
+from nnx_fp8.models import GPT_PRESETS
+from nnx_fp8.models.experts import MixtureOfExperts
+from nnx_fp8.models.layers import set_up_linear
 from nnx_fp8.numerics.quantization import scale_for
+from nnx_fp8.recipes import resolve
 
 if jax.__version_info__ < (0, 11, 2):
     pytest.skip("the kernels need jax 0.11.2", allow_module_level=True)
@@ -64,16 +69,16 @@ def calls(monkeypatch):
     """The names of the stand-ins that were traced."""
     names = set()
 
-    def replace(module, function):
+    def stand_in(module, function):
         def noted(*args, **options):
             names.add(function.__name__)
             return function(*args, **options)
 
         monkeypatch.setattr(module, function.__name__, noted)
 
-    replace(cast_kernel, fused_cast)
-    replace(matmul_kernel, times_kernels)
-    replace(matmul_kernel, sum_by_group)
+    stand_in(cast_kernel, fused_cast)
+    stand_in(matmul_kernel, times_kernels)
+    stand_in(matmul_kernel, sum_by_group)
     jax.clear_caches()
     yield names
     jax.clear_caches()
@@ -104,8 +109,8 @@ def test_a_gated_mlp(recipe, mesh, calls):
     def make():
         options = {"activation": "silu", "gated": True, "use_bias": False, "recipe": recipe}
         mlp = fp8.Fp8NormMLP(512, 512, rngs=nnx.Rngs(0), **options)
-        annotate_linear(mlp.up, "embed", "mlp")
-        annotate_linear(mlp.down, "mlp", "embed")
+        set_up_linear(mlp.up, "embed", "mlp")
+        set_up_linear(mlp.down, "mlp", "embed")
         return mlp
 
     compare(make, mesh)
@@ -116,10 +121,22 @@ def test_a_gated_mlp(recipe, mesh, calls):
 def test_experts(recipe, mesh, calls):
     def make():
         layer = fp8.Fp8GroupedLinear(4, 512, 512, recipe=recipe, use_bias=False, rngs=nnx.Rngs(0))
-        annotate_linear(layer, "expert", "embed", "mlp")
+        set_up_linear(layer, "expert", "embed", "mlp")
         return layer
 
     compare(make, mesh, jnp.array([300, 0, 200, 12]))
+    assert calls == {"fused_cast", "times_kernels", "sum_by_group"}
+
+
+@pytest.mark.parametrize(("recipe", "mesh"), [("delayed", "fsdp=2,expert=2"), ("block", "fsdp=4")])
+def test_a_mixture_that_routes_on_each_device(recipe, mesh, calls):
+    config = replace(GPT_PRESETS["moe-tiny"], width=512, hidden=256)
+
+    class Mixture(MixtureOfExperts):
+        def __call__(self, x):
+            return super().__call__(x)[0]
+
+    compare(lambda: Mixture(config, recipe=resolve(recipe), rngs=nnx.Rngs(0)), mesh)
     assert calls == {"fused_cast", "times_kernels", "sum_by_group"}
 
 

@@ -97,10 +97,12 @@ class Oracle:
             outputs.append(sum(p[e] / total * self.mlp(at, token, e) for e in best))
         return np.array(outputs)
 
-    def balance_loss(self):
+    def balance_loss(self, mask):
+        """A token after a row's last target with a weight is padding."""
+        real = (np.cumsum(mask[..., ::-1], -1)[..., ::-1] > 0).ravel()
         per_block = [0.0] * (not self.routed)
         for tokens in self.routed.values():
-            p, best = map(np.array, zip(*tokens, strict=True))
+            p, best = (np.array(column)[real] for column in zip(*tokens, strict=True))
             shares = np.bincount(best.ravel(), minlength=self.c.experts) / best.size
             per_block.append(self.c.experts * shares @ p.mean(0))
         return self.c.balance_weight * np.mean(per_block)
@@ -134,7 +136,9 @@ def test_logits_loss_and_score(config):
     losses = -np.log(np.take_along_axis(softmax(expected), labels[..., None], -1))[..., 0]
     assert score["loss"] == pytest.approx((losses * mask).sum(), rel=1e-5)
     assert score["count"] == mask.sum()
-    assert loss == pytest.approx(np.average(losses, weights=mask) + oracle.balance_loss(), rel=1e-5)
+    assert loss == pytest.approx(
+        np.average(losses, weights=mask) + oracle.balance_loss(mask), rel=1e-5
+    )
     if config is VIT:
         batch |= {"labels": expected.argmax(-1).astype(np.int32), "mask": mask}
         batch["labels"][0] = (batch["labels"][0] + 1) % config.classes

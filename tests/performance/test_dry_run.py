@@ -112,8 +112,8 @@ def test_every_microbatch_is_counted_when_xla_pipelines_their_loop(capsys):
 
 @pytest.mark.compiled
 def test_devices_that_repeat_each_others_work_are_noticed(capsys):
-    flags = "--preset moe-tiny --layers 1 --context 512 --batch-size 8 --mesh fsdp=8 --recipe none"
-    assert "repeat each other's work" in dry_run(capsys, f"{flags} --experts 8 --target h100")[1]
+    flags = "--layers 1 --width 135 --heads 3 --hidden 135 --mesh tensor=8 --recipe none"
+    assert "repeat each other's work" in dry_run(capsys, f"{flags} --target h100")[1]
 
 
 @pytest.mark.compiled

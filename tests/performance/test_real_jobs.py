@@ -33,6 +33,12 @@ def test_llama_with_remat_dots():
     assert speed("llama, remat dots") >= 13_000
 
 
+def test_a_mixture_of_experts_on_16_gpus():
+    job = figures("mixture, kernels")
+    assert job["fits"] and job["link_gb"] < 120 and job["tokens_per_second"] >= 5000
+    assert speed("mixture") > speed("mixture, bf16")
+
+
 def test_long_rows_fit():
     assert figures("llama, packed 32k")["memory_gb"] < 70
     assert figures("qwen, lora, packed 16k, one gpu")["fits"]

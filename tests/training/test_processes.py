@@ -131,6 +131,27 @@ def test_two_processes_train_on_a_mix_stop_together_and_resume_and_one_goes_on(t
     )
 
 
+def test_two_processes_share_experts_are_killed_and_resume_bit_for_bit(tmp_path):
+    flags = ["--preset=moe-tiny", "--hidden=32", "--mesh=expert=2", "--log-every=1", "--steps=20"]
+    flags += ["--batch-size=16", "--context=64", "--checkpoint-every=3"]
+    whole, killed = tmp_path / "whole", tmp_path / "killed"
+    with launched_twice(*flags, "--out", killed, devices=1) as pair:
+        wait_for(pair[0], "step 8/")
+    for out in (killed, whole):
+        with launched_twice(*flags, "--out", out, devices=1) as pair:
+            assert ("from step" in output_of(pair[0])) == (out == killed)
+            output_of(pair[1])
+    assert records(killed) == records(whole)
+    assert records(whole)[0]["smallest_expert_load"] < 1 < records(whole)[0]["largest_expert_load"]
+    assert_same_bits(saved_arrays(killed), saved_arrays(whole))
+
+    train_gpt.main([*SMALL_GPT, *flags, "--out", str(killed), "--mesh=tensor=2", "--steps=21"])
+    before, after = (line["loss"] for line in records(killed)[-2:])
+    assert after == pytest.approx(before, rel=0.1)
+    with pytest.raises(SystemExit, match="2"):
+        train_gpt.main([*SMALL_GPT, *flags, "--out", str(tmp_path / "odd"), "--mesh=expert=8"])
+
+
 def test_two_processes_feed_each_row_once_in_any_order_of_axes_and_devices():
     address, script = free_address(), Path(__file__).with_name("feed_meshes.py")
     options = {"devices": 4, "JAX_COORDINATOR_BIND_ADDRESS": address}

@@ -27,11 +27,18 @@ def times_kernels(
     *,
     dtype: DTypeLike,
 ) -> jax.Array:
-    """`a[t] @ b[groups[t]].T` for each `t`. Without `groups`, `b` holds one matrix."""
+    """`a[t] @ b[groups[t]].T` for each `t`. Without `groups`, `b` holds one matrix.
+
+    A group past the end marks an empty `a[t]`, which is not multiplied.
+    """
 
     def sum_for(t: Index, *tables: Ref) -> Sum:
-        group = tables[0][t] if tables else 0
-        return Sum(a.shape[2] // BLOCK, lambda step: (t, step), lambda step: (group, step))
+        steps: Index = a.shape[2] // BLOCK
+        group: Index = 0
+        if tables:
+            steps = jnp.where(tables[0][t] < len(b), steps, 0)
+            group = jnp.minimum(tables[0][t], len(b) - 1)
+        return Sum(steps, lambda step: (t, step), lambda step: (group, step))
 
     name, tables = ("fp8_product", []) if groups is None else ("fp8_product_by_group", [groups])
     return multiply(name, a, a_scale, b, b_scale, tables, sum_for, count=len(a), dtype=dtype)

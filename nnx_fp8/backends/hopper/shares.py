@@ -6,20 +6,26 @@ from collections.abc import Sequence
 import jax
 
 from nnx_fp8.backends.hopper.memory import BLOCK
-from nnx_fp8.sharding import LOGICAL_AXES, traced_mesh
+from nnx_fp8.sharding import axes_for, mesh_axes, traced_mesh
 
 
 def mesh_sizes(x: jax.Array) -> tuple[int, int]:
     """Into how many parts the mesh cuts a batch, and into how many its other axes can cut."""
     mesh = traced_mesh(x)
-    batch = math.prod(mesh.shape[a] for a in mesh.auto_axes if a in LOGICAL_AXES["batch"])
+    batch = math.prod(mesh.shape[a] for a in mesh.auto_axes if a in axes_for("batch", mesh.shape))
     return batch, math.prod(mesh.shape[axis] for axis in mesh.auto_axes) // batch
 
 
 def shards_kernels(x: jax.Array) -> bool:
     """Whether the mesh of `x` has an axis that a layer's kernel may be gathered over."""
+    return any(size > 1 for axis, size in _cutting_kernels(x).items() if axis != "tensor")
+
+
+def _cutting_kernels(x: jax.Array) -> dict[str, int]:
+    """The sizes of the axes that may cut a kernel's matrices. Others share out whole experts."""
     mesh = traced_mesh(x)
-    return any(mesh.shape[a] > 1 for a in mesh.auto_axes if a not in ("data", "tensor"))
+    whole = ("data", *(mesh_axes("whole_expert", len(x)) if x.ndim == 3 else ()))
+    return {axis: mesh.shape[axis] for axis in mesh.auto_axes if axis not in whole}
 
 
 def shares_are_whole_blocks(x: jax.Array, shape: Sequence[int], is_kernel: bool) -> bool:
@@ -32,8 +38,7 @@ def shares_are_whole_blocks(x: jax.Array, shape: Sequence[int], is_kernel: bool)
         return False
     batch, other = mesh_sizes(x)
     if is_kernel:
-        sizes = (mesh.shape[axis] for axis in mesh.auto_axes if axis != "data")
-        parts = (math.lcm(*sizes),) * 2
+        parts = (math.lcm(*_cutting_kernels(x).values()),) * 2
     else:  # A stack of tiles is shared out tile by tile.
         parts = batch if len(shape) == 2 else 1, other
     pairs = zip(shape[-2:], parts, strict=True)
