@@ -64,6 +64,15 @@ def printable(text: str, stream: TextIO | None = None) -> str:
     return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
+def one_line(text: str) -> str:
+    r"""Spells out all that would break a table's row or a plot's label, line ends too.
+
+    >>> print(one_line("two\nlines"))
+    two\nlines
+    """
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
 def show(message: str, stream: TextIO | None = None) -> None:
     """Prints a line. If nobody is there to read it, the program goes on without this stream."""
     stream = stream or sys.stdout

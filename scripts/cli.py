@@ -11,6 +11,7 @@ COMMANDS = {
     "train-vit": "train a vision transformer on images, or resume that run",
     "sample": "generate text, or chat, with a run or a Hugging Face model",
     "predict": "classify image files with a run or a Hugging Face model",
+    "compare": "set runs side by side: their metrics, and the settings that differ",
     "eval-model": "score one model under several recipes",
     "diagnose": "find the layers that FP8 hurts, and the flags that spare them",
     "export": "write a run as a Hugging Face folder",

@@ -28,7 +28,7 @@ PUBLIC = {
     "nnx_fp8.models": """
         GPT GPTConfig GPT_PRESETS VIT_PRESETS ViT ViTConfig export generate load_run open_source
         stream_text""",
-    "nnx_fp8.training": "TrainConfig read_metadata restore save train",
+    "nnx_fp8.training": "TrainConfig read_metadata read_metrics restore save train",
 }
 
 

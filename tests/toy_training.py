@@ -115,7 +115,8 @@ def assert_same_bits(ours, theirs):
 
 def records(run):
     """The lines of metrics.jsonl, without their timings and their memory."""
-    varying = ("step_seconds", "tokens_per_second", "images_per_second", "peak_memory_mib")
+    varying = {"step_seconds", "tokens_per_second", "images_per_second", "peak_memory_mib"}
+    varying.add("elapsed_seconds")
     lines = (Path(run) / "metrics.jsonl").read_text().splitlines()
     return [{k: v for k, v in json.loads(line).items() if k not in varying} for line in lines]
 

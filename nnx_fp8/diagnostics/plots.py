@@ -1,25 +1,28 @@
 """Plots, which need the `plot` extra. Each returns its Matplotlib figure."""
 
 import dataclasses
-import json
 import os
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from nnx_fp8.errors import UserError, require
+from nnx_fp8.diagnostics.logs import read_metrics, require_metrics, series
+from nnx_fp8.errors import UserError, one_line, require
 from nnx_fp8.layers.site import sites_in
 from nnx_fp8.numerics import hardware
 from nnx_fp8.numerics.quantization import quantize
 from nnx_fp8.recipes import ROLES, RecipeLike, Role, resolve
 
-__all__ = ["amax_history", "histogram", "losses"]
+__all__ = ["amax_history", "compare", "histogram", "losses"]
 
-_MAX_LABELS = 10
+Runs = str | os.PathLike | Mapping[str, str | os.PathLike]
+
+_MAX_LABELS, _MAX_MARKERS = 10, 30
+# Otherwise Matplotlib takes what lies between two dollar signs for a formula.
+_LITERAL = {"parse_math": False, "usetex": False}
 
 
 def amax_history(model: Any) -> Any:
@@ -32,7 +35,7 @@ def amax_history(model: Any) -> Any:
     if not any(meta.amax_history.any() for metas in layers.values() for meta in metas.values()):
         raise UserError("No amax is recorded yet. Train with recipe='delayed' and fp8.grad first.")
     figure = _figure(11, 5)
-    axes = figure.subplots(2, 3, sharex=True)
+    axes, lines = figure.subplots(2, 3, sharex=True), {}
     for (top, bottom), operand in zip(axes.T, ROLES, strict=True):
         for i, (path, metas) in enumerate(layers.items()):
             if operand not in metas:
@@ -43,7 +46,7 @@ def amax_history(model: Any) -> Any:
             steps = np.arange(1 - rows.shape[1], 1)
             margin = meta.recipe.cast(operand).margin
             limit = hardware.current().format(meta.recipe, operand).max / 2**margin
-            top.semilogy(steps, rows.T, color=f"C{i}")[0].set_label(path)
+            lines[path] = top.semilogy(steps, rows.T, color=f"C{i}")[0]
             scales = np.fmax.accumulate(rows, axis=1) / limit
             bottom.semilogy(steps, scales.T, color=f"C{i}", drawstyle="steps-post")
         top.set_title(operand)
@@ -51,7 +54,8 @@ def amax_history(model: Any) -> Any:
     axes[0, 0].set_ylabel("amax")
     axes[1, 0].set_ylabel("scale, from the amaxes above")
     if len(layers) <= _MAX_LABELS:
-        figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside right upper")
+        legend = figure.legend([*lines.values()], [""] * len(lines), loc="outside right upper")
+        _as_text(legend, lines)
     return figure
 
 
@@ -89,34 +93,60 @@ def histogram(
     return figure
 
 
-def losses(*runs: str | os.PathLike | Mapping[str, str | os.PathLike]) -> Any:
+def losses(*runs: Runs) -> Any:
     """Training and validation losses, overlaid. A run is a folder, or `{label: folder}`."""
+    logs, figure = _read_runs(runs), _figure(10, 3.8)
+    titles = {"loss": "Training loss", "val_loss": "Validation loss"}
+    for (metric, title), plot in zip(titles.items(), figure.subplots(1, 2), strict=True):
+        lines = _overlay(plot, [series(log, metric) for log in logs.values()], title)
+        _as_text(plot.legend(lines, [""] * len(logs)), logs)
+    return figure
+
+
+def compare(*runs: Runs, metrics: str | Sequence[str] = "loss") -> Any:
+    """Each metric of the runs, overlaid, and below it each run's gap to the first.
+
+    A run is a folder, or `{label: folder}`. A gap is drawn at the steps that both runs logged.
+    """
+    logs, names = _read_runs(runs), [metrics] if isinstance(metrics, str) else metrics
+    require_metrics(names, logs.values())
+    figure = _figure(1 + 5 * len(names), 6.5)
+    columns = figure.subplots(2, len(names), sharex="col", squeeze=False).T
+    for metric, (top, bottom) in zip(names, columns, strict=True):
+        curves = [series(log, metric) for log in logs.values()]
+        first = curves[0]
+        gaps = [{step: y - first[step] for step, y in c.items() if step in first} for c in curves]
+        lines = _overlay(top, curves, metric)
+        _overlay(bottom, gaps, "Gap to the first run")
+    _as_text(figure.legend(lines, [""] * len(logs), loc="outside lower center"), logs)
+    return figure
+
+
+def _read_runs(runs: Sequence[Runs]) -> dict[str, list[dict[str, Any]]]:
     folders: dict[str, Any] = {}
     for run in runs:
         folders |= run if isinstance(run, Mapping) else {os.fspath(run): run}
     if not folders:
         raise UserError("Name at least one run folder.")
-    figure = _figure(10, 3.8)
-    plots = dict(zip(("loss", "val_loss"), figure.subplots(1, 2), strict=True))
-    for i, (label, folder) in enumerate(folders.items()):
-        records = _read_metrics(Path(folder).expanduser() / "metrics.jsonl")
-        for key, plot in plots.items():
-            points = [(r["step"], r[key]) for r in records if r.get(key) is not None]
-            style = {"linewidth": 0.9} if key == "loss" else {"marker": "ox+s"[i % 4]}
-            plot.plot(*np.reshape(points, (-1, 2)).T, label=label, alpha=0.8, **style)
-    for plot, title in zip(plots.values(), ("Training loss", "Validation loss"), strict=True):
-        plot.set(title=title, xlabel="step")
-        plot.grid(alpha=0.3)
-        plot.legend()
-    return figure
+    return {label: read_metrics(folder) for label, folder in folders.items()}
 
 
-def _read_metrics(path: Path) -> list[dict[str, Any]]:
-    try:
-        # A run that is under way may have written only part of its last line.
-        return [json.loads(line) for line in path.read_text("utf-8").split("\n")[:-1] if line]
-    except (OSError, ValueError) as error:
-        raise UserError(f"Cannot read {path}: {error}. Name a run's --out folder.") from None
+def _overlay(plot: Any, curves: Sequence[Mapping[int, float]], title: str) -> list[Any]:
+    """Draws a line for each curve, and returns the lines."""
+    lines = []
+    for i, curve in enumerate(curves):
+        style = {"linewidth": 0.9} if len(curve) > _MAX_MARKERS else {"marker": "ox+s"[i % 4]}
+        lines += plot.plot(list(curve), list(curve.values()), alpha=0.8, **style)
+    plot.set_title(one_line(title), **_LITERAL)
+    plot.set_xlabel("step")
+    plot.grid(alpha=0.3)
+    return lines
+
+
+def _as_text(legend: Any, labels: Iterable[object]) -> None:
+    """Labels a legend once it is made, since Matplotlib drops a label that starts with `_`."""
+    for text, label in zip(legend.get_texts(), labels, strict=True):
+        text.set(text=one_line(str(label)), **_LITERAL)
 
 
 def _figure(width: float, height: float) -> Any:

@@ -9,6 +9,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from nnx_fp8.errors import one_line
+
 
 class Tabular:
     """A report: its verdict, a header row and body rows, then a few sentences."""
@@ -44,6 +46,7 @@ class Tabular:
 
 def as_text(rows: Sequence[Sequence[str]]) -> str:
     """The first row is the header. The result is also a Markdown table."""
+    rows = [[one_line(cell) for cell in row] for row in rows]
     table = Table(box=box.MARKDOWN)
     for title, side in zip(rows[0], _sides(rows), strict=True):
         table.add_column(Text(title), justify="right" if side == "right" else "left")

@@ -108,7 +108,7 @@ def train(
             settings=fixed,
             metadata=metadata or {},
         )
-        if not run.start():
+        if not run.start(mesh):
             return TrainResult(run.step, [])
         place((model, optimizer), mesh)  # It copies, since steps destroy what they are given.
         programs = Programs.build(model, optimizer, loss_fn, config, mesh, microbatch_weight)
@@ -321,6 +321,8 @@ class _Loop:
         logged = self._is_logged(step) or "spike" in record
         if logged:
             record |= self.usage.figures(step, record["step_seconds"])
+            if (elapsed := self.run.elapsed_seconds) is not None:
+                record["elapsed_seconds"] = elapsed
         progress.show(record, logged=logged)
         if logged or step == self.first_step:  # The first step's time is that of compiling.
             self.step_seconds.clear()

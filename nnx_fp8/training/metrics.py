@@ -5,10 +5,10 @@ import os
 from pathlib import Path
 from typing import Any
 
+from nnx_fp8.diagnostics.logs import METRICS as FILE
+from nnx_fp8.diagnostics.logs import read_metrics as read_metrics
 from nnx_fp8.errors import require
 from nnx_fp8.training.checkpoint import storage
-
-FILE = "metrics.jsonl"
 
 Record = dict[str, Any]
 

@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import json
 import math
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,12 +14,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.sharding import Mesh
 
 from nnx_fp8 import processes
 from nnx_fp8.errors import UserError
 from nnx_fp8.layers.kinds import matmul_layers
 from nnx_fp8.processes import say
 from nnx_fp8.recipes import Recipe
+from nnx_fp8.training import launches
 from nnx_fp8.training.batches import Batches, Dataset
 from nnx_fp8.training.checkpoint import hyperparameters, positions, saving, storage
 from nnx_fp8.training.config import TrainConfig
@@ -154,13 +157,22 @@ class Run:
     _hyperparameters: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     _best_step: int | None = None
     _saved_step: int = 0
+    _launched: float = dataclasses.field(default_factory=time.monotonic)
+    _earlier_seconds: float | None = 0.0
+
+    @property
+    def elapsed_seconds(self) -> float | None:
+        """Over all launches. None for a run that began before checkpoints stored it."""
+        if self._earlier_seconds is None:
+            return None
+        return self._earlier_seconds + time.monotonic() - self._launched
 
     @property
     def last_step(self) -> int:
         """The step after which this launch ends."""
         return min(self.config.steps, self.config.stop_at or self.config.steps)
 
-    def start(self) -> bool:
+    def start(self, mesh: Mesh | None) -> bool:
         """Resumes from the newest whole checkpoint, if any. Returns whether a step is left."""
         if self.folder is None:
             return True
@@ -183,7 +195,9 @@ class Run:
                 return False
             say(f"Resuming {path} from step {self.step}.")
         self.batches.position()  # So that one that cannot be stored fails now, and not at a save.
-        self.folder.begin(self.step)
+        device, *_ = self.optimizer.step[...].sharding.device_set
+        launch = launches.describe(self.step, self.settings.values, self.config, mesh, device)
+        self.folder.begin(self.step, launch)
         return True
 
     def _choose_checkpoint(self, path: Path) -> str | None:
@@ -212,6 +226,7 @@ class Run:
         self.skipped, self.skipped_in_a_row = state["skipped"], state["skipped_in_a_row"]
         self.val_loss_finite = state.get("val_loss_finite", True)
         self.best_score = state["best_score"]
+        self._earlier_seconds = state.get("elapsed_seconds")
         self.spikes = SpikeDetector(**state.get("spikes", {}))
         scores = storage.read_scores(path)
         self._best_step = min(scores, key=scores.__getitem__, default=None)
@@ -255,6 +270,7 @@ class Run:
             "skipped_in_a_row": self.skipped_in_a_row,
             "val_loss_finite": self.val_loss_finite,
             "spikes": dataclasses.asdict(self.spikes),
+            "elapsed_seconds": self.elapsed_seconds,
         }
         metadata = {**self.metadata, "training": state}
         self.folder.save(self.model, self.optimizer, self.step, metadata, best=self._best_step)

@@ -12,7 +12,7 @@ from flax import nnx
 
 from nnx_fp8 import processes
 from nnx_fp8.errors import UserError
-from nnx_fp8.training import earlier, metrics
+from nnx_fp8.training import earlier, launches, metrics
 from nnx_fp8.training.checkpoint import saving, storage
 from nnx_fp8.training.config import TrainConfig
 
@@ -69,13 +69,14 @@ class RunFolder:
             )
 
     def _refuse_to_replace_files(self) -> None:
-        if taken := [name for name in (metrics.FILE, *self._files) if (self.path / name).exists()]:
+        names = metrics.FILE, launches.FILE, *self._files
+        if taken := [name for name in names if (self.path / name).exists()]:
             raise UserError(
                 f"{self.path} holds {' and '.join(taken)} but no run to resume, and a new run "
                 "would write over that. Move it away, or choose another `out`."
             )
 
-    def begin(self, step: int) -> None:
+    def begin(self, step: int, launch: Mapping[str, Any]) -> None:
         """Clears away what lies beyond `step`, and opens the log. Files that change are kept."""
 
         def prepare() -> None:
@@ -84,6 +85,7 @@ class RunFolder:
                 earlier.keep(self.path, self._about_to_change(step))
                 for name, text in self._files.items():
                     storage.write_atomically(self.path / name, text)
+                launches.append(self.path, launch)
             self._log = metrics.MetricsLog(self.path, step, self._config.tensorboard)
             self._cleanup.callback(self._log.close)
 

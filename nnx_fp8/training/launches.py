@@ -1,0 +1,67 @@
+"""`launches.jsonl`: with which settings, versions and devices each launch of a run trained."""
+
+import datetime
+import importlib.metadata
+import json
+import platform
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax.sharding import Mesh
+
+from nnx_fp8.diagnostics.logs import read_lines
+from nnx_fp8.errors import UserError
+from nnx_fp8.training.checkpoint import storage
+from nnx_fp8.training.config import TrainConfig
+
+FILE = "launches.jsonl"
+VERSION = 1
+
+_PACKAGES = ("nnx-fp8", "jax", "jaxlib", "flax", "optax", "grain")
+# These bear on the result, although a resume may change them.
+_FIELDS = ("steps", "one_pass", "skip_spikes")
+
+
+def describe(
+    step: int, settings: Mapping[str, Any], config: TrainConfig, mesh: Mesh | None, device: Any
+) -> dict[str, Any]:
+    """The line of a launch that starts after `step`. `device` is any one that it trains on."""
+    axes = {} if mesh is None else mesh.shape
+    versions = {name: _version(name) for name in _PACKAGES}
+    return {
+        "version": VERSION,
+        "step": step,
+        "started": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+        "versions": {"python": platform.python_version(), **versions},
+        "devices": f"{mesh.size if mesh else 1} x {device.device_kind}",
+        "processes": jax.process_count(),
+        "mesh": ",".join(f"{axis}={size}" for axis, size in axes.items() if size > 1) or None,
+        "settings": {**{name: getattr(config, name) for name in _FIELDS}, **settings},
+    }
+
+
+def _version(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:  # It is run from its source.
+        return None
+
+
+def append(run: Path, launch: Mapping[str, Any]) -> None:
+    """Replaces the whole file, so that a kill leaves no half of a line."""
+    path = run / FILE
+    earlier = read_lines(path) if path.exists() else []
+    storage.write_atomically(path, "".join(json.dumps(x) + "\n" for x in [*earlier, launch]))
+
+
+def read(run: Path) -> list[dict[str, Any]]:
+    """A run's launches, oldest first. A run without the file has the settings of its checkpoint."""
+    if (run / FILE).exists():
+        launches = read_lines(run / FILE)
+        if any(launch.get("version") != VERSION for launch in launches):
+            raise UserError(f"{run / FILE} is not in format version {VERSION}. Upgrade nnx-fp8.")
+        return launches
+    stored = storage.saved_steps(run) and storage.read_metadata(run).get("training")
+    return [{"settings": {"steps": stored["steps"], **stored["settings"]}}] if stored else []

@@ -1,0 +1,126 @@
+"""Compares runs: their metrics, each one's gap to the first, and the settings that differ."""
+
+import contextlib
+import datetime
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import tyro
+
+from nnx_fp8.diagnostics.logs import metrics_in, read_metrics, require_metrics, series
+from nnx_fp8.diagnostics.tables import as_text
+from nnx_fp8.errors import UserError, one_line, show
+from nnx_fp8.scripts import arguments, config_file
+from nnx_fp8.scripts.flags import recipe_defaults
+
+Logs = Mapping[str, list[dict[str, Any]]]
+
+_ABSENT = "-"
+
+
+def compare(
+    runs: Annotated[tyro.conf.Positional[tuple[str, ...]], tyro.conf.arg(metavar="RUN [RUN ...]")],
+    metrics: Annotated[tuple[str, ...], tyro.conf.arg(aliases=["--metric"])] = (),
+    plot: str | None = None,
+) -> None:
+    """Prints the runs' metrics, each one's gap to the first, and the settings that differ.
+
+    Args:
+        runs: The folders that training wrote to. They may be under way.
+        metrics: Any keys of metrics.jsonl. By default, loss and all that were evaluated.
+        plot: Also draw the metrics and the gaps to this file, such as runs.png or runs.svg.
+    """
+    if not runs:
+        raise UserError("Name the runs to compare: nnx-fp8 compare RUN RUN...")
+    logs = {run: read_metrics(run) for run in runs}
+    evaluated = [name for name in metrics_in(logs.values()) if name.startswith("val_")]
+    metrics = metrics or ("loss", *evaluated)
+    require_metrics(metrics, logs.values())
+    tables = [*(_metric_rows(logs, name) for name in metrics), _setting_rows(logs)]
+    show("\n\n".join(map(as_text, tables)))
+    if plot is not None:
+        _draw(runs, metrics, Path(plot).expanduser())
+
+
+def _metric_rows(logs: Logs, metric: str) -> list[list[str]]:
+    """The values at the last step that all runs logged. Without such a step, at each one's last."""
+    curves = {run: series(log, metric) for run, log in logs.items()}
+    shared = set.intersection(*(set(curve) for curve in curves.values() if curve))
+    first = next(iter(curves.values()))
+    rows = [["Run", "Step", metric, "Gap", "Relative"]]
+    for run, curve in curves.items():
+        if not curve:
+            rows.append([run, _ABSENT, _ABSENT, "", ""])
+            continue
+        step, gap, relative = max(shared or curve), "", ""
+        if curve is not first and step in first:
+            change = curve[step] - first[step]
+            gap = f"{change:+.4g}"
+            relative = f"{change / abs(first[step]):+.2%}" if first[step] else ""
+        rows.append([run, str(step), f"{curve[step]:.6g}", gap, relative])
+    return rows
+
+
+def _setting_rows(logs: Logs) -> list[list[str]]:
+    """How far each run has come, and then whatever is not the same in all."""
+    elapsed = (series(log, "elapsed_seconds").values() for log in logs.values())
+    rows = [
+        ["", *logs],
+        ["last step", *(str(log[-1]["step"]) if log else _ABSENT for log in logs.values())],
+        ["elapsed", *(_duration(max(seconds)) if seconds else _ABSENT for seconds in elapsed)],
+    ]
+    settings = [_settings(Path(run).expanduser()) for run in logs]
+    for name in dict.fromkeys(name for own in settings for name in own):
+        cells = [own.get(name, _ABSENT) for own in settings]
+        if len(set(cells)) > 1 and not all(_follows_from_recipe(name, own) for own in settings):
+            rows.append([name, *cells])
+    return rows
+
+
+def _duration(seconds: float) -> str:
+    return str(datetime.timedelta(seconds=round(seconds)))
+
+
+def _follows_from_recipe(name: str, settings: Mapping[str, str]) -> bool:
+    """Whether a setting is absent or its recipe's default, so that the recipe's name says it."""
+    defaults = recipe_defaults(settings.get("recipe", "none"))
+    return name not in settings or (name in defaults and settings[name] == str(defaults[name]))
+
+
+def _settings(run: Path) -> dict[str, str]:
+    """A run's settings, devices and versions. One that a resume changed has all its values."""
+    from nnx_fp8.training import launches  # This imports JAX.
+
+    values: dict[str, list[str]] = {}
+    for launch in launches.read(run):
+        machine = {key: launch[key] for key in ("devices", "processes", "mesh") if key in launch}
+        for name, value in (launch["settings"] | machine | launch.get("versions", {})).items():
+            if values.setdefault(name, [])[-1:] != [str(value)]:
+                values[name].append(str(value))
+    # A script's flags add what a resume does not check, such as --attention.
+    with contextlib.suppress(UserError):  # A run from Python has no such file, or one of its own.
+        for name, value in config_file.read(run / "config.yaml").items():
+            values.setdefault("data path" if name == "data" else name, [str(value)])
+    return {name: ", then ".join(own) for name, own in values.items() if name != "out"}
+
+
+def _draw(runs: Sequence[str], metrics: Sequence[str], path: Path) -> None:
+    from nnx_fp8.diagnostics import plots
+
+    figure = plots.compare(*runs, metrics=metrics)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        figure.savefig(path, format=path.suffix[1:] or "png")
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot write --plot {path}: {error}") from error
+    show(f"\nWrote {one_line(str(path))}.")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    with arguments.exit_on_signal():
+        arguments.run(compare, argv)
+
+
+if __name__ == "__main__":
+    main()
