@@ -1,5 +1,6 @@
-"""From a Grain dataset to arrays on the mesh, and back to the same place after a restart."""
+"""From a dataset to arrays on the mesh, and back to the same place after a restart."""
 
+from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 import grain
@@ -11,8 +12,13 @@ from nnx_fp8 import processes
 from nnx_fp8.errors import UserError
 from nnx_fp8.sharding import axes_for, splits
 from nnx_fp8.training.checkpoint import positions
+from nnx_fp8.training.streams import Stream, is_stream_state, require_batches
 
 Dataset: TypeAlias = grain.MapDataset | grain.IterDataset | grain.DataLoader
+Data: TypeAlias = Iterable[Any] | Callable[[int], Iterable[Any]]
+"""Batches, or a function from the number already read to the rest."""
+
+TOO_SHORT = "Make it repeat, as `.repeat()` does in Grain, or lower `steps`."
 
 
 def _batch_axes(mesh: Mesh) -> tuple[str, ...]:
@@ -77,21 +83,21 @@ def to_mesh(batch: Any, mesh: Mesh | None) -> Any:
 class Batches:
     """An iterator over global batches, whose position can be saved."""
 
-    def __init__(self, dataset: Dataset, mesh: Mesh | None, steps: int) -> None:
+    def __init__(self, dataset: Data, mesh: Mesh | None, steps: int) -> None:
+        if isinstance(dataset, grain.MapDataset | list | tuple) and len(dataset) < steps:
+            raise UserError(
+                f"The dataset has {len(dataset)} batches, too few for {steps} steps. {TOO_SHORT}"
+            )
         if isinstance(dataset, grain.MapDataset):
-            if len(dataset) < steps:
-                raise UserError(
-                    f"The dataset has {len(dataset)} batches, too few for {steps} steps. "
-                    "Add `.repeat()` to it, or lower `steps`."
-                )
             # No threads: they slow down data in memory, and the device works meanwhile anyway.
             dataset = dataset.to_iter_dataset(grain.ReadOptions(0, 0))
-        elif not isinstance(dataset, Dataset):
-            raise UserError(
-                f"Expected a Grain dataset of batches, not a {type(dataset).__name__}. "
-                "For a list, use `grain.MapDataset.source(batches)`."
-            )
-        self._iterator: Any = iter(dataset)
+        source: Any = dataset
+        if isinstance(dataset, Iterable) or not callable(dataset):
+            require_batches(dataset)
+            source = iter(source)
+        has_state = hasattr(source, "get_state") and hasattr(source, "set_state")
+        self._iterator: Any = source if has_state else Stream(source)
+        self._opened = None if source is dataset else source  # The user's own stays open.
         self._mesh = mesh
 
     def next(self) -> Any | None:
@@ -112,11 +118,20 @@ class Batches:
                 "processes. Resume it with that many."
             )
         state = position[jax.process_index() % len(position)]
+        processes.together(lambda: self._set_state(state, version))
+
+    def _set_state(self, state: Any, version: int) -> None:
+        if is_stream_state(state) != isinstance(self._iterator, Stream):
+            kind = "a plain iterable" if is_stream_state(state) else "data that stores its position"
+            raise UserError(
+                f"This run has read from {kind}, and its place there means nothing to this "
+                "dataset. Resume it with the kind of dataset that it had."
+            )
         if version == 1:
             self._iterator.set_state(positions.decode_untagged(state, self._iterator.get_state()))
         else:
             self._iterator.set_state(positions.decode(state))
 
     def close(self) -> None:
-        if hasattr(self._iterator, "close"):
-            self._iterator.close()
+        if self._opened is not None and hasattr(self._opened, "close"):
+            self._opened.close()

@@ -17,7 +17,7 @@ from nnx_fp8.diagnostics.taps import saturation_meter
 from nnx_fp8.errors import UserError
 from nnx_fp8.processes import say
 from nnx_fp8.sharding import create, make_mesh, mesh_of, place, using
-from nnx_fp8.training.batches import Batches, Dataset
+from nnx_fp8.training.batches import TOO_SHORT, Batches, Data
 from nnx_fp8.training.checkpoint import saving
 from nnx_fp8.training.config import TrainConfig
 from nnx_fp8.training.evaluation import Evaluate, validate
@@ -49,7 +49,7 @@ def train(
     model: nnx.Module,
     optimizer: nnx.Optimizer | optax.GradientTransformation,
     loss_fn: LossFn,
-    dataset: Dataset,
+    dataset: Data,
     config: TrainConfig,
     *,
     evaluate: Evaluate | None = None,
@@ -71,7 +71,10 @@ def train(
         model: Any NNX model. Steps see it in `train()` mode; its own mode is left alone.
         optimizer: An optax chain for all Params, or an `nnx.Optimizer`.
         loss_fn: `loss_fn(model, batch)` gives the loss, or `(loss, dict of scalars to log)`.
-        dataset: A Grain dataset of batches. With several processes, each gives its own rows.
+        dataset: Any iterable of batches. With several processes, each gives its own rows. On a
+            resume, a Grain dataset goes straight to its place. Any other is read up to there again,
+            and refused if it gives other batches than it did. To find the place yourself, give a
+            function from the number of batches already read to an iterable of the rest.
         config: The length of the run, its folder, its mesh and its intervals.
         evaluate: `evaluate(model)`, given the model in `eval()` mode, returns scalars, which are
             logged as `val_<name>`. The best checkpoint is that of the lowest "loss", or
@@ -181,10 +184,8 @@ class _Loop:
             if run.folder:
                 run.folder.wait()
         if ran_dry:
-            raise UserError(
-                f"The dataset ended after step {run.step} of {self.config.steps}. "
-                "Add `.repeat()` to it, or lower `steps`."
-            )
+            ended = f"The dataset ended after step {run.step} of {self.config.steps}."
+            raise UserError(f"{ended} {TOO_SHORT}")
         self._report_ending()
         self.interrupts.deliver()
 

@@ -12,7 +12,6 @@ from typing import Any
 import grain
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 
@@ -22,12 +21,13 @@ from nnx_fp8.layers.kinds import matmul_layers
 from nnx_fp8.processes import say
 from nnx_fp8.recipes import Recipe
 from nnx_fp8.training import launches
-from nnx_fp8.training.batches import Batches, Dataset
+from nnx_fp8.training.batches import Batches, Data
 from nnx_fp8.training.checkpoint import hyperparameters, positions, saving, storage
 from nnx_fp8.training.config import TrainConfig
 from nnx_fp8.training.metrics import Record
 from nnx_fp8.training.run_folder import RunFolder
 from nnx_fp8.training.spikes import SpikeDetector
+from nnx_fp8.training.streams import fingerprint
 
 _ADVICE = (
     "Change them back, or choose a new `out`. To carry the weights over to a model of the same "
@@ -92,7 +92,7 @@ def _as_stored(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def settings_of(
-    model: nnx.Module, dataset: Dataset, config: TrainConfig, given: Mapping[str, Any]
+    model: nnx.Module, dataset: Data, config: TrainConfig, given: Mapping[str, Any]
 ) -> Settings:
     """The caller's settings, over those that can be seen in the model and the data."""
     by_layer = {path: layer.recipe for path, layer in matmul_layers(model).items() if layer.recipe}
@@ -115,21 +115,15 @@ def settings_of(
     return Settings({**values, **given}, defaults)
 
 
-def _first_batch(dataset: Dataset) -> str | None:
+def _first_batch(dataset: Data) -> str | None:
     """A hash of the first batch, which changes with the data, its order and the batch size.
 
     None where a second look is costly or differs, or where the batch depends on the process count.
     """
-
-    def describe() -> str:
-        leaves = [np.asarray(leaf) for leaf in jax.tree.leaves(dataset[0])]
-        content = b"".join(leaf.tobytes() for leaf in leaves)
-        return f"{[leaf.shape for leaf in leaves]} {_digest(content)}"
-
     if not isinstance(dataset, grain.MapDataset) or jax.process_count() > 1:
         return None
-    first = describe()
-    return first if first == describe() else None
+    first = fingerprint(dataset[0])
+    return first if first == fingerprint(dataset[0]) else None
 
 
 def _digest(content: bytes) -> str:
@@ -221,7 +215,7 @@ class Run:
         if stored.step < self.last_step:
             earlier = state.get("hyperparameters")
             self._hyperparameters = hyperparameters.take_new(self.optimizer, given, earlier)
-        self.batches.seek(state["data"], state.get("data_version", 1))
+            self.batches.seek(state["data"], state.get("data_version", 1))
         self.step = self._saved_step = stored.step
         self.skipped, self.skipped_in_a_row = state["skipped"], state["skipped_in_a_row"]
         self.val_loss_finite = state.get("val_loss_finite", True)

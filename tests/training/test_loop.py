@@ -282,8 +282,8 @@ def test_data_that_runs_out_is_an_error_that_loses_nothing(tmp_path):
 
 
 def test_mistakes_are_named():
-    with pytest.raises(fp8.UserError, match="Expected a Grain dataset"):
-        fit(Line(), data=[batch_at(0)])
+    with pytest.raises(fp8.UserError, match="Expected an iterable of batches, not a dict"):
+        fit(Line(), data=batch_at(0))
     with pytest.raises(fp8.UserError, match="must be JSON-able"):
         fit(Line(), settings={"schedule": optax.constant_schedule(1)})
     with pytest.raises(fp8.UserError, match="must return a dict"):
