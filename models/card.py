@@ -19,7 +19,7 @@ from nnx_fp8.layers.site import path_name
 from nnx_fp8.layers.weights import Compressed
 from nnx_fp8.models.config import GPTConfig, TransformerConfig, ViTConfig
 from nnx_fp8.models.transformer import Transformer
-from nnx_fp8.recipes import RECIPES, Cast, Recipe, RecipeLike
+from nnx_fp8.recipes import Cast, Recipe, RecipeLike, recipe_from_json, recipe_to_json
 
 CONFIGS: dict[str, type[TransformerConfig]] = {"gpt": GPTConfig, "vit": ViTConfig}
 
@@ -68,12 +68,12 @@ class Card:
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "Card":
         """A field that `stored` lacks takes its default. An unknown one is a TypeError."""
-        others = {path: _recipe(fields) for path, fields in stored.get("other_recipes", {}).items()}
+        others = {path: recipe_from_json(x) for path, x in stored.get("other_recipes", {}).items()}
         return cls(
             CONFIGS[stored["type"]](**stored["config"]),
-            _recipe(stored["recipe"]),
+            recipe_from_json(stored["recipe"]),
             others,
-            {path: _cast(fields) for path, fields in stored.get("compressed", {}).items()},
+            {path: Cast.from_json(x) for path, x in stored.get("compressed", {}).items()},
             {path: (rank, alpha) for path, (rank, alpha) in stored.get("adapters", {}).items()},
             tuple(stored.get("trainable", ())),
             json.dumps(stored["origin"]) if stored.get("origin") else "",
@@ -84,8 +84,8 @@ class Card:
         return {
             "type": "gpt" if isinstance(self.config, GPTConfig) else "vit",
             "config": dataclasses.asdict(self.config),
-            "recipe": _fields(self.recipe),
-            "other_recipes": {path: _fields(recipe) for path, recipe in self.other_recipes.items()},
+            "recipe": recipe_to_json(self.recipe),
+            "other_recipes": {path: recipe_to_json(x) for path, x in self.other_recipes.items()},
             "compressed": {path: cast._asdict() for path, cast in self.compressed.items()},
             "adapters": dict(self.adapters),
             "trainable": self.trainable,
@@ -146,17 +146,3 @@ class ZooModel(nnx.Module):
     def checkpoint_metadata(self) -> dict[str, Any]:
         """What `save` and `train` store for `load_run`, which could not build a user's subclass."""
         return {"model": Card.of(self).to_dict()} if ZooModel in type(self).__bases__ else {}
-
-
-def _cast(fields: Mapping[str, Any]) -> Cast:
-    return Cast(**fields)._replace(block=tuple(fields["block"]))
-
-
-def _fields(recipe: Recipe | None) -> dict[str, Any] | None:
-    return None if recipe is None else {"name": recipe.name, **dataclasses.asdict(recipe)}
-
-
-def _recipe(fields: Mapping[str, Any] | None) -> Recipe | None:
-    if fields is None:
-        return None
-    return RECIPES[fields["name"]](**{k: v for k, v in fields.items() if k != "name"})

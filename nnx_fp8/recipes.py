@@ -5,7 +5,8 @@ imports JAX, because the scripts build their flags from these fields.
 """
 
 import dataclasses
-from typing import ClassVar, Literal, NamedTuple, get_args
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar, Literal, NamedTuple, get_args
 
 from nnx_fp8.errors import UserError
 
@@ -46,6 +47,11 @@ class Cast(NamedTuple):
     def blocked(self) -> bool:
         """Whether scales change along the contraction, so that they cannot be applied after it."""
         return self.block[1] != WHOLE_AXIS
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> "Cast":
+        """The inverse of `_asdict`, after a trip through JSON."""
+        return cls(**_with_tuples(fields))
 
     def by_row(self) -> "Cast":
         """This cast with no scale that two rows share. A row runs along the contracted axis."""
@@ -109,8 +115,12 @@ class Recipe:
     """The same for the product that gives the kernel's gradient."""
 
     name: ClassVar[str]
+    """What reports and checkpoints call it. By default, the name of its class."""
     plain_share: ClassVar[float] = 0
     """The share of a transformer's blocks, at its end, that is best left out of this recipe."""
+
+    def __init_subclass__(cls) -> None:
+        cls.name = vars(cls).get("name", cls.__name__)
 
     def __post_init__(self) -> None:
         if type(self) is Recipe:
@@ -264,6 +274,59 @@ def resolve(recipe: RecipeLike) -> Recipe | None:
         f"Unknown recipe {recipe!r}. Choose one of {', '.join(RECIPES)} or none, "
         "or pass a recipe object such as DelayedScaling()."
     )
+
+
+class UnknownRecipe(UserError):
+    """A stored recipe whose class has not been imported."""
+
+
+def recipe_to_json(recipe: Recipe | None) -> dict[str, Any] | None:
+    """A recipe's name and fields. A user's own also has its casts, by which it is known again."""
+    if recipe is None:
+        return None
+    stored = {"name": recipe.name, **dataclasses.asdict(recipe)}
+    if type(recipe) not in RECIPES.values():
+        stored["table"] = [[c and c._asdict() for c in product[:2]] for product in recipe.table()]
+    return stored
+
+
+def recipe_from_json(stored: Mapping[str, Any] | None) -> Recipe | None:
+    """The inverse of `recipe_to_json`. It imports nothing: the class must have been defined."""
+    if stored is None:
+        return None
+    fields = _with_tuples({key: x for key, x in stored.items() if key not in ("name", "table")})
+    name, table = stored["name"], stored.get("table")
+    if table is None and name in RECIPES:
+        return RECIPES[name](**fields)
+    casts = table and [tuple(c and Cast.from_json(c) for c in pair) for pair in table]
+    classes = [c for c in _subclasses(Recipe) if c.name == name and c not in RECIPES.values()]
+    for cls in classes:
+        if fields.keys() <= {field.name for field in dataclasses.fields(cls)}:
+            recipe = cls(**fields)
+            if casts in (None, [product[:2] for product in recipe.table()]):
+                return recipe
+    problem = (
+        "the class of that name now has other fields or casts. Import it as it was"
+        if classes
+        else "no class of that name has been imported. Import the module that defines it"
+    )
+    raise UnknownRecipe(f"The stored recipe is {name!r}, but {problem}.")
+
+
+def _subclasses(cls: type[Recipe]) -> Iterator[type[Recipe]]:
+    """The newest first, since a notebook may define a class again."""
+    for subclass in reversed(cls.__subclasses__()):
+        yield from _subclasses(subclass)
+        yield subclass
+
+
+def _with_tuples(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """JSON has turned each tuple into a list."""
+
+    def restored(value: Any) -> Any:
+        return tuple(map(restored, value)) if isinstance(value, list) else value
+
+    return {name: restored(value) for name, value in fields.items()}
 
 
 def _format_name(field: str, value: object) -> str:
