@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 
 from nnx_fp8 import models
 from nnx_fp8.conversion import compression, lora
-from nnx_fp8.conversion.converting import convert_each
+from nnx_fp8.conversion.converting import convert
 from nnx_fp8.conversion.kernels import chosen_kernels
 from nnx_fp8.layers.kinds import OwnParam, matmul_layers
 from nnx_fp8.layers.site import path_name
@@ -96,7 +96,7 @@ class Card:
     def apply(self, model: Any, rngs: nnx.Rngs) -> None:
         """Gives all that it describes to a model that was built with `config` and `recipe`."""
         wanted = dict.fromkeys(Card.of(model).other_recipes, self.recipe) | {**self.other_recipes}
-        convert_each(model, wanted)
+        convert(model, wanted)
         changed = self.compressed or self.widened
         for path, layer in chosen_kernels(model, None, None).items() if changed else ():
             if path in self.compressed:

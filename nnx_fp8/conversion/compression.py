@@ -3,7 +3,7 @@
 import jax
 from flax import nnx
 
-from nnx_fp8.conversion.converting import convert_each
+from nnx_fp8.conversion.converting import convert
 from nnx_fp8.conversion.filters import Filter
 from nnx_fp8.conversion.kernels import chosen_kernels
 from nnx_fp8.errors import UserError
@@ -46,7 +46,7 @@ def compress(
                 f"{path} is already compressed with other scales, and rounding it again would lose "
                 "more. Leave it out with exclude=, or compress the original weights."
             )
-    convert_each(model, dict.fromkeys(kernels, resolved))
+    convert(model, dict.fromkeys(kernels, resolved))
     for layer in kernels.values():
         store(layer, cast)
     return list(kernels)

@@ -1,6 +1,5 @@
 """`convert`."""
 
-import glob
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -19,7 +18,7 @@ from nnx_fp8.recipes import Recipe, RecipeLike, resolve
 
 def convert(
     model: nnx.Module,
-    recipe: RecipeLike = "delayed",
+    recipe: RecipeLike | Mapping[str, RecipeLike] = "delayed",
     *,
     include: Filter = None,
     exclude: Filter = None,
@@ -33,7 +32,8 @@ def convert(
 
     Args:
         model: Any NNX model.
-        recipe: A name or a recipe.
+        recipe: A name or a recipe. Or a map to those from layers' paths or from globs, such as
+            `{"blocks.*": "delayed", "blocks.0.mlp": None}`, in which later entries win.
         include: Convert only these. A glob such as "blocks.*.mlp", which takes in everything
             under a path that it matches; a list of globs; or a function of path and layer.
         exclude: Leave these as they are.
@@ -48,19 +48,26 @@ def convert(
       layers.0
     In FP8 now: 100.0% of the weights
     """
-    resolved = resolve(recipe)
-    if resolved and any(hasattr(m, QWIX_MARK) for _, m in nnx.iter_modules(model, graph=True)):
+    asked = recipe.values() if isinstance(recipe, Mapping) else [recipe]
+    recipes = tuple(dict.fromkeys(map(resolve, asked)))
+    to_fp8 = any(recipes)
+    if to_fp8 and any(hasattr(m, QWIX_MARK) for _, m in nnx.iter_modules(model, graph=True)):
         raise UserError(QWIX_REFUSAL)
     if trace is not None and (isinstance(trace, nnx.Module) or not callable(trace)):
         raise UserError("trace must be a function of the model: trace=lambda model: model(x).")
     found = None if trace is None else survey(model, trace)
     candidates = matmul_layers(model) | (found.new_layers if found else {})
-    if not candidates and found is None and resolved is not None:
+    if not candidates and found is None and to_fp8:
         raise UserError(
             "This model has no nnx.Linear, nnx.LinearGeneral, nnx.Einsum or FP8 layer to convert. "
             "If it multiplies by its own Params, pass trace=lambda model: model(x)."
         )
-    left_out = filters.left_out(model, candidates, include, exclude)
+    if isinstance(recipe, Mapping):
+        wanted = _by_path(model, candidates, recipe)
+    else:
+        wanted = dict.fromkeys(candidates, recipes[0])
+    left_out = dict.fromkeys(candidates.keys() - wanted.keys(), filters.NOT_INCLUDED)
+    left_out |= filters.left_out(model, candidates, include, exclude)
 
     evaluating = {site.deterministic for _, site in sites_in(model)} == {True}
     converted, skipped, unchecked, bypassed = {}, {}, [], set()
@@ -72,13 +79,13 @@ def convert(
             skipped[path] = f"{name}.__call__ does its own matmul: pass trace="
             bypassed.add(path)
         else:
-            if resolved or layer.site:
-                layer.set_recipe(resolved)
+            if wanted[path] or layer.site:
+                layer.set_recipe(wanted[path])
                 layer.unhook_if_idle()
             if evaluating and layer.site:  # A new one joins the others' mode.
                 layer.site.deterministic = True
             converted[path] = layer
-            unchecked += [path] if reaches is None and resolved else []
+            unchecked += [path] if reaches is None and wanted[path] else []
 
     listed = [weight for layer in candidates.values() for weight in _weights_of(layer)]
     # A layer such as `nnx.Embed` has no site, but a matmul on its Param may have one now.
@@ -88,21 +95,25 @@ def convert(
         if has_no_site and by_hand & set(map(id, _weights_of(candidates[path]))):
             del skipped[path]
     return ConversionReport(
-        resolved,
+        {path: wanted[path] for path in converted} if isinstance(recipe, Mapping) else recipes[0],
         list(converted),
-        skipped | (coverage.left_out(model, listed, found) if resolved else {}),
+        skipped | (coverage.left_out(model, listed, found) if to_fp8 else {}),
         unchecked,
-        doubtful=coverage.doubts(converted) if resolved else {},
+        doubtful=coverage.doubts({path: x for path, x in converted.items() if x.recipe}),
         weight_share=coverage.weight_share(model, found),
         flop_share=coverage.flop_share(model, found) if found else None,
     )
 
 
-def convert_each(model: nnx.Module, recipes: Mapping[str, Recipe | None]) -> None:
-    """Gives the layer at each of these paths its recipe."""
-    for recipe in dict.fromkeys(recipes.values()):
-        paths = [glob.escape(path) for path, own in recipes.items() if own == recipe]
-        convert(model, recipe, include=paths)
+def _by_path(
+    model: nnx.Module, layers: dict[str, LayerKind], recipes: Mapping[str, RecipeLike]
+) -> dict[str, Recipe | None]:
+    """The recipe of each layer that a key names. A layer's own path names no other layer."""
+    return {
+        path: resolve(recipe)
+        for key, recipe in recipes.items()
+        for path in ([key] if key in layers else filters.matching(model, layers, "path", key))
+    }
 
 
 def _weights_of(layer: LayerKind) -> list[Any]:

@@ -12,22 +12,24 @@ from nnx_fp8.layers.kinds import LayerKind
 from nnx_fp8.layers.site import path_name
 
 Filter = str | Sequence[str] | Callable[[str, nnx.Module], bool] | None
+NOT_INCLUDED = "not included"
 
 
 def left_out(
     model: nnx.Module, layers: dict[str, LayerKind], include: Filter, exclude: Filter
 ) -> dict[str, str]:
     """The layers that the filters pass over, each with the reason."""
-    aliases = _aliases_in(model)
-    chosen = layers if include is None else _matching("include", include, layers, aliases)
-    reasons = {path: "not included" for path in layers if path not in chosen}
-    return reasons | dict.fromkeys(_matching("exclude", exclude, layers, aliases), "excluded")
+    chosen = layers if include is None else matching(model, layers, "include", include)
+    reasons = {path: NOT_INCLUDED for path in layers if path not in chosen}
+    return reasons | dict.fromkeys(matching(model, layers, "exclude", exclude), "excluded")
 
 
-def _matching(
-    name: str, wanted: Filter, layers: dict[str, LayerKind], aliases: dict[int, list[str]]
+def matching(
+    model: nnx.Module, layers: dict[str, LayerKind], name: str, wanted: Filter
 ) -> set[str]:
+    """The paths of the layers that a filter names. `name` is what an error calls the filter."""
     tests = [wanted] if isinstance(wanted, str) or callable(wanted) else list(wanted or ())
+    aliases = _aliases_in(model) if tests else {}
 
     def matches(test: Any, path: str, layer: nnx.Module) -> bool:
         if callable(test):

@@ -12,7 +12,8 @@ from nnx_fp8.recipes import Recipe
 class ConversionReport:
     """What `convert` did, by path: the layers that now have the recipe, and why others do not."""
 
-    recipe: Recipe | None
+    recipe: Recipe | dict[str, Recipe | None] | None
+    """For a map, the recipe of each converted layer."""
     converted: list[str]
     skipped: dict[str, str]
     """Layers, and every other Param of rank 2 or more that is not in FP8."""
@@ -26,10 +27,14 @@ class ConversionReport:
     """Of the traced call's matmul FLOPs, attention's too, the share that is now in FP8."""
 
     def __repr__(self) -> str:
-        goal = f"FP8 ({self.recipe.name})" if self.recipe else "full precision"
+        given = self.recipe
+        by_path = given if isinstance(given, dict) else dict.fromkeys(self.converted, given)
         flops = "" if self.flop_share is None else f", and {self.flop_share:.1%} of matmul FLOPs"
-        lines = [f"Converted to {goal}: {len(self.converted)}"]
-        lines += [f"  {path}" for path in collapsed(self.converted)]
+        lines = []
+        for recipe in dict.fromkeys(given.values()) if isinstance(given, dict) else [given]:
+            goal = f"FP8 ({recipe.name})" if recipe else "full precision"
+            paths = [path for path, own in by_path.items() if own == recipe]
+            lines += [f"Converted to {goal}: {len(paths)}", *(f"  {p}" for p in collapsed(paths))]
         lines.append(f"In FP8 now: {self.weight_share:.1%} of the weights{flops}")
         if self.unchecked:
             lines.append(

@@ -9,7 +9,7 @@ from typing import Any
 from flax import nnx
 
 from nnx_fp8.conversion import coverage
-from nnx_fp8.conversion.converting import convert, convert_each
+from nnx_fp8.conversion.converting import convert
 from nnx_fp8.conversion.report import collapsed
 from nnx_fp8.diagnostics import measurements, remedies, taps
 from nnx_fp8.diagnostics.measurements import LayerHealth
@@ -40,7 +40,7 @@ class Diagnosis(Tabular):
 
     def apply(self, model: nnx.Module) -> None:
         """Gives `model` the recipes that were judged, and those proposed in their place."""
-        convert_each(model, {layer.path: layer.recipe for layer in self.layers} | self.proposal)
+        convert(model, {layer.path: layer.recipe for layer in self.layers} | self.proposal)
 
     def to_dict(self) -> dict[str, Any]:
         """The report as dicts, lists, numbers and strings."""
@@ -167,7 +167,7 @@ def diagnose(
     proposed_loss = None
     if proposal:
         trial = nnx.clone(subject, graph=True)
-        convert_each(trial, proposal)
+        convert(trial, proposal)
         proposed_loss = float(taps.run(loss_fn, trial, *batch, wrt=nnx.Nothing())[0])
     share = coverage.weight_share(subject)
     return Diagnosis(layers, worst, proposal, loss, fp8_loss, proposed_loss, share)

@@ -241,3 +241,21 @@ def test_a_subclass_may_be_unhashable_or_skip_the_stock_init():
 
     report = fp8.convert(nnx.Dict(a=Unhashable(16, 16, rngs=nnx.Rngs(0)), b=Bare()))
     assert (report.converted, report.skipped) == (["a"], {"b": "Bare has no FP8 form"})
+
+
+def test_a_map_gives_each_path_or_glob_its_recipe_and_later_entries_win():
+    model = Model()
+    fp8.convert(model, "current", include="head")
+    report = fp8.convert(model, {"blocks": "delayed", "blocks.1": "rowwise", "head": None})
+    assert report.recipe == {
+        "blocks.0": fp8.DelayedScaling(),
+        "blocks.1": fp8.RowwiseScaling(),
+        "head": None,
+    }
+    assert [layer.recipe.name for layer in model.blocks] == ["delayed", "rowwise"]
+    assert model.head.dot_general is jax.lax.dot_general
+    assert report.skipped["einsum"] == "not included"
+    assert "Converted to FP8 (rowwise): 1\n  blocks.1\n" in str(report)
+    with pytest.raises(fp8.UserError, match="path='tail' matches no layer"):
+        fp8.convert(model, {"blocks.0": None, "tail": "delayed"})
+    assert model.blocks[0].recipe == fp8.DelayedScaling()
