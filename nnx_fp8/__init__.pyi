@@ -10,6 +10,7 @@ from .diagnostics.health import diagnose as diagnose
 from .diagnostics.verification import verify as verify
 from .errors import Fp8Warning as Fp8Warning
 from .errors import UserError as UserError
+from .layers.calibration import calibrate as calibrate
 from .layers.dot_general import Fp8DotGeneral as Fp8DotGeneral
 from .layers.einsum import Fp8Einsum as Fp8Einsum
 from .layers.grouped import Fp8GroupedLinear as Fp8GroupedLinear

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 import tyro
 
 from nnx_fp8.errors import UserError, show
-from nnx_fp8.recipes import RECIPES, DelayedScaling, resolve
+from nnx_fp8.recipes import RECIPES, resolve
 from nnx_fp8.scripts.common import arguments
 
 
@@ -42,6 +42,7 @@ def eval_model(
         encoding: The encoding of text files that have no byte order mark. By default, UTF-8.
         text_field: The JSON Lines field or CSV column that holds the text. By default, "text".
     """
+    import nnx_fp8 as fp8
     from nnx_fp8.models import open_source
     from nnx_fp8.models.io import evaluation
 
@@ -78,8 +79,9 @@ def eval_model(
         rows["as trained"] = evaluation.evaluate(as_trained, scored)
     if calibration is not None:
         print("Calibrating...", file=sys.stderr)
-        frozen = source.load(DelayedScaling(history_len=len(calibration)), **changes)
-        evaluation.calibrate(frozen, calibration)
+        frozen = source.load("delayed", **changes)
+        fp8.calibrate(frozen, lambda model: evaluation.evaluate(model, calibration))
+        fp8.freeze(frozen)
         rows["delayed, frozen"] = evaluation.evaluate(frozen, scored)
     _print_table(f"{model} on {data or source.data_name}", rows)
     if not any(math.isfinite(row["loss"]) for row in rows.values()):

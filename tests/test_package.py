@@ -19,9 +19,9 @@ PUBLIC = {
     "nnx_fp8": """
         BlockScaling CurrentScaling DelayedScaling Fp8DotGeneral Fp8Einsum Fp8GroupedLinear
         Fp8Linear Fp8Meta Fp8NormMLP Fp8Warning MXFP8Scaling NVFP4Scaling Quantized Recipe
-        RowwiseScaling SAVE_FP8 UserError add_lora compress convert diagnose fast_dot_general freeze
-        grad hardware is_warm merge_lora optim plots quantize record reset track value_and_grad
-        verify""",
+        RowwiseScaling SAVE_FP8 UserError add_lora calibrate compress convert diagnose
+        fast_dot_general freeze grad hardware is_warm merge_lora optim plots quantize
+        record reset track value_and_grad verify""",
     "nnx_fp8.data": """
         ImageData ImageSource TextData Tokenizer image_batches image_eval_batches load_images
         load_text load_tokenizer prepare_image text_batches text_eval_batches""",

@@ -1,12 +1,9 @@
-"""Scoring a model, and calibrating its delayed scales for serving."""
+"""Scoring a stored model on held-out data."""
 
 import functools
 from collections.abc import Iterable
 from typing import Any
 
-from flax import nnx
-
-import nnx_fp8 as fp8
 from nnx_fp8.data import order, versions
 from nnx_fp8.data.chat.task import LONGEST_FITTED, ChatTask, open_language_task
 from nnx_fp8.data.images.task import ImageTask
@@ -109,19 +106,3 @@ def evaluate(model: Model, batches: Iterable[Batch]) -> dict[str, float]:
     """
     totals = total_scores(evaluating(model), batches)
     return means(totals) | {"count": totals["count"]}
-
-
-def calibrate(model: Model, batches: Iterable[Batch]) -> None:
-    """Records the amaxes of the batches, and freezes the scales. No weight changes.
-
-    The model must be in `train()` mode, with a history at least as long as the batches are many.
-    """
-    fp8.reset(model)
-    for batch in batches:
-        _observe(model, batch)
-    fp8.freeze(model)
-
-
-@nnx.jit
-def _observe(model: Model, batch: Batch) -> None:
-    fp8.grad(lambda model: model.loss(batch))(model)

@@ -31,8 +31,8 @@ def freeze(model: Any, frozen: bool = True) -> None:
     if unrecorded:
         problem = (
             f"No scales are recorded for {', '.join(unrecorded)}, so there are none to freeze. "
-            "Use recipe='delayed' and take fp8.grad of a few typical batches in train() mode "
-            "first, or call eval(), after which such a layer scales each row by itself."
+            "Use recipe='delayed', and first train or call fp8.calibrate on a few typical "
+            "batches. Or call eval(), after which such a layer scales each row by itself."
         )
         if len(unrecorded) == len(layers):
             raise UserError(problem)

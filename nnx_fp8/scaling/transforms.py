@@ -18,7 +18,7 @@ from nnx_fp8.scaling import max_dtype
 def observation(amax: jax.Array, history: jax.Array) -> jax.Array:
     """`amax` as the cotangent of a tracked history, merged over everything that shares it."""
     plain = max_dtype.unwrap(history)
-    amax = _max_over_vmap(amax.reshape(plain.shape[:-1]), plain)
+    amax = max_over_vmap(amax.reshape(plain.shape[:-1]), plain)
     # With check_vma=False nothing is known to vary, and this covers every manual axis.
     shared = [a for a in jax.sharding.get_abstract_mesh().manual_axes if a not in _varying(plain)]
     if shared:
@@ -28,17 +28,18 @@ def observation(amax: jax.Array, history: jax.Array) -> jax.Array:
 
 
 @custom_vmap
-def _max_over_vmap(amax: jax.Array, history: jax.Array) -> jax.Array:
+def max_over_vmap(amax: jax.Array, history: jax.Array) -> jax.Array:
+    """`amax`, merged over each `vmap` whose calls share `history`."""
     return amax
 
 
-@_max_over_vmap.def_vmap
+@max_over_vmap.def_vmap
 def _(size: int, batched: list[bool], amax: jax.Array, history: jax.Array) -> tuple[Any, bool]:
     """JAX would sum over the batch for a shared history. A batched history keeps its own."""
     amax_batched, history_batched = batched
     if amax_batched and not history_batched:
         amax = amax.max(axis=0, initial=0)
-    return _max_over_vmap(amax, history), amax_batched and history_batched
+    return max_over_vmap(amax, history), amax_batched and history_batched
 
 
 def refuse_unchecked_shard_map(histories: Sequence[jax.Array | None]) -> None:
