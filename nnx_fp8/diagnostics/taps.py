@@ -90,16 +90,19 @@ def run(loss_fn: Callable, model: Any, *batch: Any, wrt: Any = Sums, **options: 
 
 
 def saturation_meter(
-    loss_fn: Callable, model: nnx.Module, **options: Any
+    loss_fn: Callable, model: nnx.Module, *others: Any, **options: Any
 ) -> Callable[[Any], dict[str, jax.Array]]:
-    """A function of a batch: the largest shares that any layer would now clip and flush."""
+    """A function of a batch: the largest shares that any layer would now clip and flush.
+
+    `others` are NNX objects that the loss takes after the batch.
+    """
 
     @jax.jit(static_argnums=0)
     def measure(graphdef: nnx.GraphDef, state: nnx.State, batch: Any) -> dict[str, jax.Array]:
-        model = nnx.merge(graphdef, state)
+        model, *others = nnx.merge(graphdef, state)
         model.train()
         copy, taps = tapped_copy(model)
-        nnx.update(copy, run(loss_fn, copy, batch, **options)[1])
+        nnx.update(copy, run(loss_fn, copy, batch, *others, **options)[1])
 
         def share(tap: Tap, operand: Role, what: str) -> jax.Array:
             count = jnp.maximum(tap.sums[f"{operand}_count"][...], 1)
@@ -115,7 +118,7 @@ def saturation_meter(
         raise UserError(
             "There is no FP8 layer to watch. Choose a recipe, or drop saturation_every."
         )
-    return lambda batch: measure(*nnx.split(model, graph=True), batch)
+    return lambda batch: measure(*nnx.split((model, *others), graph=True), batch)
 
 
 @jax.tree_util.register_dataclass

@@ -1,4 +1,4 @@
-from .checkpoint.saving import restore as restore
+from .checkpoint.restoring import restore as restore
 from .checkpoint.saving import save as save
 from .checkpoint.storage import read_metadata as read_metadata
 from .config import TrainConfig as TrainConfig

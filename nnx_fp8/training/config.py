@@ -3,9 +3,12 @@
 import dataclasses
 import math
 import os
+import re
 from typing import Literal
 
 from nnx_fp8.errors import UserError
+
+_BEST_METRIC = r"(?:(min|max):)?(?:val_)?([^-+:\s][^:]*)"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +48,9 @@ class TrainConfig:
     is run again without FP8, and the log says whether FP8 caused it, and in which layers."""
     profile: bool = False
     """Write a trace of three early steps to <out>/profile, for XProf or Perfetto."""
+    best_metric: str | None = None
+    """The evaluated metric that chooses RUN@best: min:NAME or max:NAME. A name alone is minimized,
+    unless it has "accuracy" in it. None: the lowest loss, or without one the highest accuracy."""
 
     def __post_init__(self) -> None:
         for name in (
@@ -62,6 +68,11 @@ class TrainConfig:
                 raise UserError(f"{name} must be at least 1, not {value}.")
         if self.one_pass not in ("auto", "always", "never"):
             raise UserError(f"one_pass must be 'auto', 'always' or 'never', not {self.one_pass!r}.")
+        if self.best_metric is not None and not re.fullmatch(_BEST_METRIC, str(self.best_metric)):
+            raise UserError(
+                f"best_metric must be a name such as fid, min:fid or max:psnr, not "
+                f"{self.best_metric!r}."
+            )
         if self.out is not None:
             object.__setattr__(self, "out", os.fspath(self.out))
             if not self.out or "://" in self.out:
@@ -69,6 +80,15 @@ class TrainConfig:
         elif self.tensorboard or self.profile:
             what = "TensorBoard" if self.tensorboard else "A profile"
             raise UserError(f"{what} needs a folder to write to: set `out`.")
+
+    @property
+    def best(self) -> tuple[str, str] | None:
+        """`best_metric` as "lowest" or "highest", and its key in the log."""
+        match = re.fullmatch(_BEST_METRIC, self.best_metric or "")
+        if match is None:
+            return None
+        highest = match[1] == "max" if match[1] else "accuracy" in match[2]
+        return "highest" if highest else "lowest", f"val_{match[2]}"
 
     def is_due(self, step: int, every: int | None) -> bool:
         """Whether something done every so many steps is done after `step`, as after the last."""

@@ -9,16 +9,14 @@ import jax
 from flax import nnx
 
 from nnx_fp8.errors import UserError
-from nnx_fp8.layers.serving import evaluating
 from nnx_fp8.sharding import mesh_of
 from nnx_fp8.training.batches import to_mesh
 
-Evaluate = Callable[[Any], Mapping[str, Any]]
+Evaluate = Callable[..., Mapping[str, Any]]
 
 
-def validate(evaluate: Evaluate, model: nnx.Module) -> dict[str, float]:
-    """What `evaluate` says of the model in `eval()` mode, under the names that are logged."""
-    scores = evaluate(evaluating(model))  # A copy, so that evaluating cannot change the run.
+def as_logged(scores: Any) -> dict[str, float]:
+    """What `evaluate` returned, under the names that are logged."""
     if not isinstance(scores, Mapping):
         raise UserError(f'`evaluate` must return a dict such as {{"loss": 0.5}}, not {scores!r}.')
     return {f"val_{name.removeprefix('val_')}": float(value) for name, value in scores.items()}

@@ -20,7 +20,8 @@ from nnx_fp8.sharding import create, make_mesh, mesh_of, place, using
 from nnx_fp8.training.batches import TOO_SHORT, Batches, Data
 from nnx_fp8.training.checkpoint import saving
 from nnx_fp8.training.config import TrainConfig
-from nnx_fp8.training.evaluation import Evaluate, validate
+from nnx_fp8.training.evaluation import Evaluate, as_logged
+from nnx_fp8.training.extras import Extras
 from nnx_fp8.training.interrupts import Interrupts
 from nnx_fp8.training.metrics import Record
 from nnx_fp8.training.optimizer import add_remainders
@@ -54,6 +55,9 @@ def train(
     *,
     evaluate: Evaluate | None = None,
     callback: Callable[[Record], object] | None = None,
+    state: Mapping[str, Any] | None = None,
+    after_step: Callable[..., None] | None = None,
+    seed: int = 0,
     microbatch_weight: Callable[[Any], Any] | None = None,
     throughput: tuple[str, int] | None = None,
     step_flops: float | None = None,
@@ -67,6 +71,15 @@ def train(
     is an error. Ctrl-C saves and then raises KeyboardInterrupt; SIGTERM and SIGHUP save and raise
     SystemExit. The model stays usable after all of these.
 
+    The loss, `after_step` and `evaluate` get `step`, counted from 1, and any part of `state`, by
+    having an argument of that name with no default. The loss can also have a `key`:
+
+        def loss_fn(model, batch, key): ...
+
+        train(model, chain, loss_fn, dataset, config,
+              state={"ema": nnx.EMA(model, 0.999, only=nnx.Param)},
+              after_step=lambda model, ema: ema.update(model))
+
     Args:
         model: Any NNX model. Steps see it in `train()` mode; its own mode is left alone.
         optimizer: An optax chain for all Params, or an `nnx.Optimizer`.
@@ -77,10 +90,14 @@ def train(
             function from the number of batches already read to an iterable of the rest.
         config: The length of the run, its folder, its mesh and its intervals.
         evaluate: `evaluate(model)`, given the model in `eval()` mode, returns scalars, which are
-            logged as `val_<name>`. The best checkpoint is that of the lowest "loss", or
-            failing that the highest "accuracy".
+            logged as `val_<name>`. `config.best_metric` says which chooses the best checkpoint.
         callback: Called with each line of metrics.jsonl, when the model and the optimizer may be
             read or changed. Return True to save and stop.
+        state: Further NNX objects by name, such as an averaged copy. They are updated in place,
+            and saved and resumed with the model.
+        after_step: `after_step(model)` is compiled into the step, after the optimizer's update.
+            What it changes is undone if the step is skipped.
+        seed: Decides the loss's `key`, which is new for each step and microbatch.
         microbatch_weight: `microbatch_weight(microbatch)`, such as its count of unmasked tokens.
         throughput: A unit and its count in one step, such as `("tokens", 768)`. The log then has
             "tokens", "tokens_per_second" and "peak_memory_mib".
@@ -89,22 +106,30 @@ def train(
         metadata: JSON-able values to store in each checkpoint, as for `save`.
         files: Texts to write to `config.out`, by file name, once the run is accepted.
     """
+    extras = Extras(loss_fn, state, after_step, seed)
+    if config.best_metric and evaluate is None:
+        raise UserError("best_metric names a metric of the evaluation, so pass evaluate= too.")
     mesh = (None if config.mesh else mesh_of(model)) or make_mesh(config.mesh)
     optimizer = _placed_optimizer(model, optimizer, mesh)
     add_remainders(model, optimizer)
-    accumulation = {"microbatches": config.microbatches, "microbatch_weight": microbatch_weight}
+    nodes = model, optimizer, *extras.nodes
+    if extras.nodes:
+        place(extras.nodes, mesh)  # A resume restores each array to where it lies.
+    weight, read = extras.weight(microbatch_weight), extras.read_by_loss(extras.nodes)
+    accumulation = {"microbatches": config.microbatches, "microbatch_weight": weight}
 
     with contextlib.ExitStack() as stack:
         batches = stack.enter_context(contextlib.closing(Batches(dataset, mesh, config.steps)))
-        fixed = settings_of(model, dataset, config, settings or {})
+        fixed = settings_of(model, dataset, config, extras, settings or {})
         # So that what cannot be stored fails now, and not at the first checkpoint.
         saving.encode_metadata(metadata or {}, step=0, optional={}, training=fixed.values)
         saturation = None
         if config.saturation_every:
-            saturation = saturation_meter(loss_fn, model, **accumulation)
+            saturation = saturation_meter(extras.loss, model, *read, **accumulation)
         run = Run(
             model=model,
             optimizer=optimizer,
+            extras=extras,
             batches=batches,
             config=config,
             folder=stack.enter_context(RunFolder(config, files or {})) if config.out else None,
@@ -113,11 +138,13 @@ def train(
         )
         if not run.start(mesh):
             return TrainResult(run.step, [])
-        place((model, optimizer), mesh)  # It copies, since steps destroy what they are given.
-        programs = Programs.build(model, optimizer, loss_fn, config, mesh, microbatch_weight)
-        stepper = Stepper(model, optimizer, programs)
+        place(nodes, mesh)  # It copies, since steps destroy what they are given.
+        programs = Programs.build(
+            model, optimizer, loss_fn, config, mesh, microbatch_weight, extras
+        )
+        stepper = Stepper(nodes, programs)
         usage = Usage(throughput, step_flops, mesh)
-        replay = Replay(loss_fn, model, optimizer.wrt, accumulation)
+        replay = Replay(extras.loss, model, optimizer.wrt, accumulation, read)
         loop = _Loop(run, config, stepper, evaluate, saturation, callback, usage, replay)
         loop.train(mesh, throughput)
     return TrainResult(run.step, loop.history)
@@ -171,9 +198,10 @@ class _Loop:
         # Signals are held back only after this, since until then there is nothing to save.
         say("Compiling the first step...")
         with using(mesh):
-            batch = run.batches.next()
+            batch = self._next_batch(self.first_step)
             if batch is not None:
-                self.stepper.compile(*self._inputs(batch))
+                with run.extras.out_of_reach():
+                    self.stepper.compile(*self._inputs(batch))
         with self.interrupts:
             try:
                 with using(mesh), Progress(run.step, run.last_step, throughput) as progress:
@@ -205,7 +233,7 @@ class _Loop:
             if self._must_stop(step):
                 break
             if step > self.first_step:
-                batch = self.run.batches.next()
+                batch = self._next_batch(step)
             if batch is None:
                 break
             measured: Metrics = {}
@@ -222,6 +250,10 @@ class _Loop:
         if running is not None:
             self._finish_step(running, progress)
         return batch is None
+
+    def _next_batch(self, step: int) -> Any | None:
+        batch = self.run.batches.next()
+        return None if batch is None else self.run.extras.feed(batch, step)
 
     def _start(self, inputs: tuple, measured: Metrics) -> _Started:
         with self.interrupts.shield():
@@ -306,6 +338,7 @@ class _Loop:
         if self.stepper.can_miss:
             values["redone_steps"] = self.redone
         seconds = sum(self.step_seconds) / len(self.step_seconds)
+        values.pop("step", None)  # A loss that logs its step must not renumber the line.
         return {
             "step": self.run.step,
             "loss": values.pop("loss"),
@@ -318,7 +351,7 @@ class _Loop:
         """Adds the evaluation to `record` if one is due, then shows and logs it."""
         step = self.run.step
         if self.evaluate is not None and self.config.is_due(step, self.config.eval_every):
-            record |= validate(self.evaluate, self.run.model)
+            record |= as_logged(self.run.extras.evaluate(self.evaluate, self.run.model, step))
         logged = self._is_logged(step) or "spike" in record
         if logged:
             record |= self.usage.figures(step, record["step_seconds"])

@@ -14,6 +14,7 @@ from nnx_fp8.numerics import hardware
 from nnx_fp8.scaling.meta import metas_in
 from nnx_fp8.sharding import using
 from nnx_fp8.training.config import TrainConfig
+from nnx_fp8.training.extras import Extras
 from nnx_fp8.training.step import Arrays, LossFn, make_step, state_arrays
 
 # XLA's options that let transfers between GPUs run beside the arithmetic.
@@ -47,9 +48,11 @@ class Programs:
         config: TrainConfig,
         mesh: Mesh | None,
         microbatch_weight: Callable[[Any], Any] | None = None,
+        extras: Extras | None = None,
     ) -> "Programs":
         """Compiles nothing yet. The model and the optimizer may hold shapes in place of arrays."""
-        layouts = [array.sharding for array in state_arrays(model, optimizer)]
+        extras = extras or Extras(loss_fn)
+        layouts = [array.sharding for array in state_arrays(model, optimizer, *extras.nodes)]
         replicated = jax.NamedSharding(mesh, jax.P()) if mesh else layouts[0]
         with using(mesh):
             one_pass = takes_one_pass(config, loss_fn) and bool(metas_in(model))
@@ -59,8 +62,9 @@ class Programs:
             step = make_step(
                 *(model, optimizer, loss_fn),
                 one_pass=one_pass,
+                extras=extras,
                 microbatches=config.microbatches,
-                microbatch_weight=microbatch_weight,
+                microbatch_weight=extras.weight(microbatch_weight),
             )
             outputs = layouts, replicated
             return jax.jit(step, donate_argnums=0, out_shardings=outputs, compiler_options=options)

@@ -17,13 +17,13 @@ from jax.sharding import Mesh
 
 from nnx_fp8 import processes
 from nnx_fp8.errors import UserError
-from nnx_fp8.layers.kinds import matmul_layers
 from nnx_fp8.processes import say
 from nnx_fp8.recipes import Recipe
 from nnx_fp8.training import launches
 from nnx_fp8.training.batches import Batches, Data
-from nnx_fp8.training.checkpoint import hyperparameters, positions, saving, storage
+from nnx_fp8.training.checkpoint import hyperparameters, parts, positions, restoring, storage
 from nnx_fp8.training.config import TrainConfig
+from nnx_fp8.training.extras import Extras
 from nnx_fp8.training.metrics import Record
 from nnx_fp8.training.run_folder import RunFolder
 from nnx_fp8.training.spikes import SpikeDetector
@@ -92,16 +92,17 @@ def _as_stored(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def settings_of(
-    model: nnx.Module, dataset: Data, config: TrainConfig, given: Mapping[str, Any]
+    model: nnx.Module, dataset: Data, config: TrainConfig, extras: Extras, given: Mapping[str, Any]
 ) -> Settings:
     """The caller's settings, over those that can be seen in the model and the data."""
-    by_layer = {path: layer.recipe for path, layer in matmul_layers(model).items() if layer.recipe}
+    by_layer = parts.recipes_of(model)
     recipes: list[Recipe] = list(dict.fromkeys(by_layer.values()))
     values: dict[str, Any] = {
         "microbatches": config.microbatches,
         "recipe": ", ".join(recipe.name for recipe in recipes) or "none",
+        **extras.settings,
     }
-    defaults = {}
+    defaults: dict[str, Any] = {"further state": []}
     for number, recipe in enumerate(recipes, 1):
         suffix = f" of recipe {number}" if number > 1 else ""
         layers = [path for path in by_layer if by_layer[path] == recipe]
@@ -136,6 +137,7 @@ class Run:
 
     model: nnx.Module
     optimizer: nnx.Optimizer
+    extras: Extras
     batches: Batches
     config: TrainConfig
     folder: RunFolder | None
@@ -162,9 +164,18 @@ class Run:
         return self._earlier_seconds + time.monotonic() - self._launched
 
     @property
+    def nodes(self) -> dict[str, Any]:
+        """The parts of its checkpoints."""
+        return parts.by_name(self.model, self.optimizer, self.extras.state)
+
+    @property
     def last_step(self) -> int:
         """The step after which this launch ends."""
         return min(self.config.steps, self.config.stop_at or self.config.steps)
+
+    @property
+    def _best_by(self) -> str | None:
+        return self.config.best and "the {} {}".format(*self.config.best)
 
     def start(self, mesh: Mesh | None) -> bool:
         """Resumes from the newest whole checkpoint, if any. Returns whether a step is left."""
@@ -188,6 +199,8 @@ class Run:
                 say(f"The run is already at step {self.step}. To go on, stop it at a later step.")
                 return False
             say(f"Resuming {path} from step {self.step}.")
+        if self._best_by:
+            say(f"The best checkpoint will be that of {self._best_by}.")
         self.batches.position()  # So that one that cannot be stored fails now, and not at a save.
         device, *_ = self.optimizer.step[...].sharding.device_set
         launch = launches.describe(self.step, self.settings.values, self.config, mesh, device)
@@ -201,6 +214,13 @@ class Run:
         checkpoint = storage.find(path, verify=storage.ARRAYS)
         stored = StoredRun.read(path, checkpoint)
         stored.refuse_changes(self.settings)
+        was, now = stored.state.get("best_by"), self._best_by
+        if stored.state["best_score"] is not None and was != now:
+            raise UserError(
+                f"{path} has chosen its best checkpoint by {was or 'the default metric'}, which "
+                f"cannot be compared with {now or 'the default metric'}. Change `best_metric` "
+                "back, or choose a new `out`."
+            )
         for step in steps:
             if step > stored.step:
                 with storage.writing(path):
@@ -211,7 +231,7 @@ class Run:
     def _resume(self, path: Path, checkpoint: Path) -> None:
         stored = StoredRun.read(path, checkpoint)
         state, given = stored.state, hyperparameters.constants_of(self.optimizer)
-        saving.load(checkpoint, self.model, self.optimizer)
+        restoring.load(checkpoint, self.nodes)
         if stored.step < self.last_step:
             earlier = state.get("hyperparameters")
             self._hyperparameters = hyperparameters.take_new(self.optimizer, given, earlier)
@@ -234,7 +254,7 @@ class Run:
         """Saves at the checkpoint interval, and whenever `record` has the best score so far."""
         if "val_loss" in record:
             self.val_loss_finite = math.isfinite(record["val_loss"])
-        score = record.get("val_loss", -record.get("val_accuracy", math.nan))
+        score = self._score(record)
         best = math.isfinite(score) and (self.best_score is None or score < self.best_score)
         # While steps are being skipped, new checkpoints would only push out the good ones.
         healthy = not self.skipped_in_a_row or self.step == self.config.steps
@@ -242,6 +262,20 @@ class Run:
             self.best_score, self._best_step = score, self.step
         if healthy and (best or self.config.is_due(self.step, self.config.checkpoint_every)):
             self.save(score if math.isfinite(score) else None)
+
+    def _score(self, record: Record) -> float:
+        """Lower is better. NaN if the step has no score."""
+        if self.config.best is None:
+            return record.get("val_loss", -record.get("val_accuracy", math.nan))
+        end, name = self.config.best
+        evaluated = [key for key in record if key.startswith("val_")]
+        if evaluated and name not in record and self.best_score is None:
+            self.save()
+            raise UserError(
+                f"`best_metric` names {name}, but the evaluation gave {', '.join(evaluated)}. "
+                f"Choose one of those, and run again to go on from step {self.step}."
+            )
+        return record.get(name, math.nan) * (-1 if end == "highest" else 1)
 
     def save(self, score: float | None = None) -> None:
         """Starts to write this step's checkpoint, unless it has one."""
@@ -260,6 +294,7 @@ class Run:
             "data_version": positions.VERSION,
             "score": score,
             "best_score": self.best_score,
+            "best_by": self._best_by,
             "skipped": self.skipped,
             "skipped_in_a_row": self.skipped_in_a_row,
             "val_loss_finite": self.val_loss_finite,
@@ -267,7 +302,7 @@ class Run:
             "elapsed_seconds": self.elapsed_seconds,
         }
         metadata = {**self.metadata, "training": state}
-        self.folder.save(self.model, self.optimizer, self.step, metadata, best=self._best_step)
+        self.folder.save(self.nodes, self.step, metadata, best=self._best_step)
         self._saved_step = self.step
 
     def check_ending(self) -> None:

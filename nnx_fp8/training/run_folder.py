@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import filelock
-from flax import nnx
 
 from nnx_fp8 import processes
 from nnx_fp8.errors import UserError
@@ -105,8 +104,7 @@ class RunFolder:
 
     def save(
         self,
-        model: nnx.Module,
-        optimizer: nnx.Optimizer,
+        nodes: Mapping[str, Any],
         step: int,
         metadata: Mapping[str, Any],
         *,
@@ -118,7 +116,7 @@ class RunFolder:
         """
         self.wait()
         folder = storage.folder_of(self.path, step)
-        finish = saving.start_save(folder, model, optimizer, step, metadata, self._bases)
+        finish = saving.start_save(folder, nodes, step, metadata, self._bases)
 
         def finish_and_prune() -> None:
             if self._log is not None:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -49,10 +49,13 @@ class Replay:
     model: nnx.Module
     wrt: Any
     grad_options: Mapping[str, Any]
+    others: Sequence[Any]
+    """NNX objects that the loss takes after the batch."""
 
     def __call__(self, batch: Any, limits: np.ndarray) -> dict[str, Any]:
         """The cause is "fp8" if the same step is no spike without it, and otherwise "data"."""
-        loss, grad_norm, found = self._measure(*nnx.split(self.model, graph=True), batch)
+        nodes = self.model, *self.others
+        loss, grad_norm, found = self._measure(*nnx.split(nodes, graph=True), batch)
         loss, grad_norm = float(loss), float(grad_norm)
         by_fp8 = bool(found) and loss <= limits[0] and grad_norm <= limits[1]
         layers = [x for path, tap in found.items() for x in measurements.read(path, tap, [None])]
@@ -68,11 +71,11 @@ class Replay:
     @functools.cached_property
     def _measure(self) -> Any:
         def measure(graphdef: nnx.GraphDef, state: nnx.State, batch: Any) -> tuple:
-            model = nnx.merge(graphdef, state)
+            model, *others = nnx.merge(graphdef, state)
             model.train()
             copy, found = taps.tapped_copy(model)
             wrt = taps.Sums, self.wrt
-            loss, grads = taps.run(self.loss_fn, copy, batch, wrt=wrt, **self.grad_options)
+            loss, grads = taps.run(self.loss_fn, copy, batch, *others, wrt=wrt, **self.grad_options)
             sums, grads = nnx.split_state(grads, taps.Sums, ...)
             nnx.update(copy, sums)
             results = loss, optax.tree.norm(optax.tree.cast(grads, jnp.float32)), found

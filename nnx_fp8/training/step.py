@@ -15,17 +15,18 @@ from nnx_fp8.optim.arrays import widened
 from nnx_fp8.scaling import meta
 from nnx_fp8.scaling.max_dtype import Rule
 from nnx_fp8.scaling.seeds import RoundingSeed
+from nnx_fp8.training.extras import Extras
 from nnx_fp8.training.optimizer import update
 
 Arrays = list[jax.Array]
 Metrics = dict[str, jax.Array]
-LossFn = Callable[[Any, Any], Any]
+LossFn = Callable[..., Any]
 Step = Callable[..., tuple[Arrays, Metrics]]
 
 
-def state_arrays(model: nnx.Module, optimizer: nnx.Optimizer) -> Arrays:
+def state_arrays(model: nnx.Module, optimizer: nnx.Optimizer, *further: Any) -> Arrays:
     """The first argument of a step. A flat list is the cheapest thing for `jax.jit` to take."""
-    return jax.tree.leaves(nnx.state((model, optimizer), graph=True))
+    return jax.tree.leaves(nnx.state((model, optimizer, *further), graph=True))
 
 
 def make_step(
@@ -34,6 +35,7 @@ def make_step(
     loss_fn: LossFn,
     *,
     one_pass: bool = False,
+    extras: Extras | None = None,
     **grad_options: Any,
 ) -> Step:
     """The bare step `(state_arrays, batch) -> (state_arrays, metrics)`, ready for `jax.jit`.
@@ -41,6 +43,9 @@ def make_step(
     Only the structure of the model and the optimizer is read, so they may be abstract.
     `grad_options` are those of `fp8.value_and_grad`. A step whose loss or gradient is not finite
     changes nothing but the metas and the random streams, and reports `finite=False`.
+
+    `extras` are those that were made for `loss_fn`. The arrays then end with those of their state,
+    and a batch is what their `feed` gives.
 
     With `one_pass`, delayed scaling casts each tensor without waiting for its amax. A tensor that
     does not fit its record becomes NaN, so a NaN in any FP8 layer's output must reach the loss or
@@ -52,30 +57,31 @@ def make_step(
     A one-pass step may also be given `in_turn`, the `finite` of the step before. If that is false,
     it changes nothing either. So it can be queued before anyone knows whether that step missed.
     """
-    graphdef, state = nnx.split((model, optimizer), graph=True)
+    extras = extras or Extras(loss_fn)
+    graphdef, state = nnx.split((model, optimizer, *extras.nodes), graph=True)
     treedef = jax.tree.structure(state)
     # After an overflow the scales must adapt, and the next step needs new dropout masks. An attempt
     # that will be redone leaves no trace.
     always_updated = () if one_pass else (meta.Fp8Meta, nnx.RngState, RoundingSeed)
 
-    def loss_and_extras(model: nnx.Module, batch: Any) -> tuple[jax.Array, Metrics]:
-        result = loss_fn(model, batch)
+    def loss_and_logs(model: nnx.Module, batch: Any, *further: Any) -> tuple[jax.Array, Metrics]:
+        result = extras.loss(model, batch, *further)
         return result if isinstance(result, tuple) else (result, {})
 
     wrt = nnx.DiffState(0, optimizer.wrt)
     rule: Rule = "checked" if one_pass else "safe"
     differentiate = gradients.value_and_grad_by_rule(
-        loss_and_extras, rule=rule, argnums=wrt, has_aux=True, **grad_options
+        loss_and_logs, rule=rule, argnums=wrt, has_aux=True, **grad_options
     )
 
     def step(
         arrays: Arrays, batch: Any, limits: Any = None, in_turn: jax.Array | None = None
     ) -> tuple[Arrays, Metrics]:
-        model, optimizer = nnx.merge(graphdef, jax.tree.unflatten(treedef, arrays))
+        model, optimizer, *further = nnx.merge(graphdef, jax.tree.unflatten(treedef, arrays))
         model.train()
         metas = meta.metas_in(model)
         histories = [x.amax_history for x in metas]
-        (loss, extras), grads = differentiate(model, batch)
+        (loss, logs), grads = differentiate(model, batch, *extras.read_by_loss(further))
         # JAX's gradient of a complex weight is the conjugate of the direction that optax needs.
         grads = jax.tree.map(lambda g: _stored_as_its_weight(g.conj()), grads)
         grad_norm = optax.tree.norm(widened(grads))
@@ -84,14 +90,15 @@ def make_step(
 
         def loss_at(params: nnx.State) -> jax.Array:
             # From the state before this step, so that every trial draws the step's dropout masks.
-            trial, _ = nnx.merge(graphdef, jax.tree.unflatten(treedef, arrays))
+            trial, _, *others = nnx.merge(graphdef, jax.tree.unflatten(treedef, arrays))
             trial.train()
             nnx.update(trial, params)
-            return loss_and_extras(trial, batch)[0]
+            return loss_and_logs(trial, batch, *extras.read_by_loss(others))[0]
 
         offered = {"value": loss, "grad": nnx.as_pure(grads), "value_fn": loss_at}
         update(model, optimizer, grads, **_accepted(optimizer.tx, offered))
-        metrics = {**extras, "loss": loss, "grad_norm": grad_norm, **_learning_rate(optimizer)}
+        extras.after_step(model, further, batch)
+        metrics = {**logs, "loss": loss, "grad_norm": grad_norm, **_learning_rate(optimizer)}
         if metas:
             metrics["missed_records"] = meta.count_misses(metas, histories)
         before = jax.tree.unflatten(treedef, arrays)
@@ -99,7 +106,8 @@ def make_step(
         if limits is not None:
             metrics["spike"] = finite & ((loss > limits[0]) | (grad_norm > limits[1]))
             accepted, moves_on = finite & ~metrics["spike"], ~metrics["spike"]
-        committed = _commit(before, (model, optimizer), accepted, always_updated, moves_on)
+        nodes = model, optimizer, *further
+        committed = _commit(before, nodes, accepted, always_updated, moves_on)
         return committed, {**metrics, "finite": finite}
 
     return step

@@ -20,9 +20,12 @@ class Stepper:
     between `release()` and the next step. If the user's code runs in that time, call `take_back()`.
     """
 
-    def __init__(self, model: nnx.Module, optimizer: nnx.Optimizer, programs: Programs) -> None:
-        """The arrays must be fresh from `place`, so that nothing else holds them."""
-        self._nodes, self._programs = (model, optimizer), programs
+    def __init__(self, nodes: tuple, programs: Programs) -> None:
+        """`nodes` are the model, its optimizer and any further state.
+
+        Their arrays must be fresh from `place`, so that nothing else holds them.
+        """
+        self._nodes, self._programs = nodes, programs
         self._arrays, self._treedef = jax.tree.flatten(nnx.state(self._nodes, graph=True))
         self._layouts = [array.sharding for array in self._arrays]
         self._copy = {to: jax.jit(jnp.copy, out_shardings=to) for to in {*self._layouts}}

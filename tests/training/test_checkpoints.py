@@ -158,9 +158,9 @@ def test_steps_are_chosen_by_argument_or_by_name(tmp_path, monkeypatch):
 def test_a_newer_format_is_refused_and_not_taken_for_damage(tmp_path):
     fit(Line(), tmp_path, steps=2, checkpoint_every=1)
     manifest = tmp_path / "checkpoints" / "step-00000002" / "manifest.json"
-    manifest.write_text(json.dumps({"version": 4}))
+    manifest.write_text(json.dumps({"version": 99}))
     for read in (lambda: restore(tmp_path, Line()), lambda: fit(Line(), tmp_path)):
-        with pytest.raises(fp8.UserError, match=r"format version 4.*Upgrade"):
+        with pytest.raises(fp8.UserError, match=r"format version 99.*Upgrade"):
             read()
     assert manifest.exists()
 

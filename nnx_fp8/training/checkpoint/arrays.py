@@ -17,7 +17,7 @@ from nnx_fp8 import processes
 from nnx_fp8.errors import UserError
 from nnx_fp8.training.checkpoint.storage import ARRAYS, base_of
 
-# Arrays, or things with their shape and dtype, by item ("model" or "optimizer") and then by name.
+# Arrays, or things with their shape and dtype, by item (one for each part) and then by name.
 Items = Mapping[str, Mapping[str, Any]]
 
 _INDEX = "manifest.ocdbt"

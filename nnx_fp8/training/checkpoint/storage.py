@@ -20,8 +20,8 @@ from nnx_fp8.errors import UserError
 from nnx_fp8.processes import warn
 
 # Version 2 adds the base. Version 3 recodes 8-bit moments, and adds remainders to any optimizer.
-# A checkpoint is written as the lowest version that holds it.
-VERSION = 3
+# Version 4 adds further state. A checkpoint is written as the lowest version that holds it.
+VERSION = 4
 METADATA = "metadata.json"
 MANIFEST = "manifest.json"
 ARRAYS = "arrays"
@@ -110,7 +110,10 @@ def _candidates(run: Path, step: Step) -> list[Path]:
         scores = read_scores(run)
         steps = sorted(scores, key=scores.__getitem__)
         if not steps:
-            raise UserError(f"No checkpoint in {run} was evaluated, so none is the best.")
+            raise UserError(
+                f"No checkpoint in {run} has a score, so none is the best. A run scores them if "
+                '`evaluate` gives a "loss" or an "accuracy", or what `best_metric` names.'
+            )
     elif step in steps:
         steps = [step]
     else:

@@ -1,0 +1,187 @@
+"""What a user's functions can ask for by name: the step, a key, and the run's further state."""
+
+import contextlib
+import dataclasses
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import jax
+import numpy as np
+from flax import nnx
+
+from nnx_fp8.errors import UserError
+from nnx_fp8.layers.serving import evaluating
+from nnx_fp8.training.checkpoint import parts
+
+# `nnx.Rngs(seed)` draws `fold_in(key(seed), count)`. A step's key must be none of those.
+_OWN_STREAM = 0xF8F8F8F8
+
+
+class _Numbered(NamedTuple):
+    """A batch with its step and its key.
+
+    They travel as one, so a step that is redone or replayed has the same, and microbatching splits
+    the key along with the rows.
+    """
+
+    batch: Any
+    step: Any
+    key: jax.Array | None
+
+
+class _Function:
+    """A user's function, which after its `positional` arguments takes any of `offered` by name."""
+
+    def __init__(
+        self, role: str, function: Callable, positional: int, offered: Sequence[str]
+    ) -> None:
+        self._role, self._function, self._offered = role, function, offered
+        required = _required_after(positional, function)
+        self.takes = [name for name in required if name in offered]
+        # These are no error yet, since a decorator may supply them.
+        self._unknown = [name for name in required if name not in offered]
+
+    def __call__(self, args: tuple, values: Mapping[str, Any]) -> Any:
+        try:
+            return self._function(*args, **{name: values[name] for name in self.takes})
+        except TypeError as error:
+            if missing := [name for name in self._unknown if repr(name) in str(error)]:
+                raise UserError(
+                    f"{self._role} takes {missing[0]!r}, which train does not have. It can take "
+                    f"{', '.join(self._offered)}, and whatever else state= names."
+                ) from error
+            raise
+
+
+def _required_after(positional: int, function: Callable) -> list[str]:
+    """The arguments without a default that are left once so many are given by position."""
+    try:
+        signature = inspect.signature(function)
+        given = signature.bind_partial(*[None] * positional).arguments
+    except (TypeError, ValueError):  # Its signature is hidden, or is not that of its wrapper.
+        return []
+    return [
+        name
+        for name, p in signature.parameters.items()
+        if name not in given and p.default is p.empty
+        if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+    ]
+
+
+class Extras:
+    """A run's further state, and its user's functions in the form in which the loop calls them."""
+
+    def __init__(
+        self,
+        loss_fn: Callable,
+        state: parts.State | None = None,
+        after_step: Callable | None = None,
+        seed: int = 0,
+    ) -> None:
+        self.state, self._seed = parts.checked_state(state), seed
+        self._loss = _Function("The loss", loss_fn, 2, ["step", "key", *self.state])
+        self._after = after_step and _Function("after_step", after_step, 1, ["step", *self.state])
+        self._read = [name for name in self._loss.takes if name in self.state]
+        takes = {*self._loss.takes, *(self._after.takes if self._after else ())}
+        self._numbered = bool({"step", "key"} & takes)
+        if not (isinstance(seed, int) and 0 <= seed < 2**32):
+            raise UserError(f"seed must be an integer from 0 to 2^32 - 1, not {seed!r}.")
+
+    @property
+    def nodes(self) -> tuple:
+        return tuple(self.state.values())
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """What may not change on a resume."""
+        seed = {"seed of the loss's key": self._seed} if "key" in self._loss.takes else {}
+        return {"further state": list(self.state), **seed}
+
+    def feed(self, batch: Any, step: int) -> Any:
+        """What a step takes as its batch. Unless a function asks for more, that is `batch`."""
+        if not self._numbered:
+            return batch
+        key = _key(np.uint32(self._seed), np.uint32(step)) if "key" in self._loss.takes else None
+        return _Numbered(batch, np.int32(step), key)
+
+    def _opened(self, fed: Any) -> dict[str, Any]:
+        return fed._asdict() if self._numbered else {"batch": fed}
+
+    def read_by_loss(self, nodes: Sequence[Any]) -> list[Any]:
+        """Those of `nodes`, which are the state or a copy of it, that `loss` takes last."""
+        by_name = dict(zip(self.state, nodes, strict=True))
+        return [by_name[name] for name in self._read]
+
+    def loss(self, model: Any, fed: Any, *nodes: Any) -> Any:
+        """The user's loss, given what `feed` and `read_by_loss` gave."""
+        values = self._opened(fed) | dict(zip(self._read, nodes, strict=True))
+        return self._loss((model, values["batch"]), values)
+
+    def weight(self, microbatch_weight: Callable | None) -> Callable | None:
+        """`microbatch_weight` as a function of what `feed` gave."""
+        if microbatch_weight is None:
+            return None
+        return lambda fed: microbatch_weight(self._opened(fed)["batch"])
+
+    def after_step(self, model: Any, nodes: Sequence[Any], fed: Any) -> None:
+        if self._after is None:
+            return
+        values = self._opened(fed) | dict(zip(self.state, nodes, strict=True))
+        if self._after((model,), values) is not None:
+            raise UserError(
+                "after_step returned a value, which would be lost. It must change its arguments "
+                "in place, as nnx.update does, and return nothing."
+            )
+
+    def evaluate(self, evaluate: Callable, model: nnx.Module, step: int) -> Any:
+        """Calls `evaluate` on copies in `eval()` mode, so that it cannot change the run."""
+        function = _Function("evaluate", evaluate, 1, ["step", *self.state])
+        copies = {
+            name: evaluating(node) if isinstance(node, nnx.Module) else nnx.clone(node, graph=True)
+            for name, node in self.state.items()
+            if name in function.takes
+        }
+        return function((evaluating(model),), {"step": step, **copies})
+
+    @contextlib.contextmanager
+    def out_of_reach(self) -> Iterator[None]:
+        """Makes it an error to read the state through a closure. Trace the step under this.
+
+        The step would hold those values as constants, and never see them change.
+        """
+        held = [
+            (name, variable, variable.get_raw_value())
+            for name, node in self.state.items()
+            for _, variable in nnx.iter_graph(node, graph=True)
+            if isinstance(variable, nnx.Variable)
+        ]
+        for name, variable, _ in held:
+            variable.set_raw_value(_Unreadable(name))
+        try:
+            yield
+        finally:
+            for _, variable, value in held:
+                variable.set_raw_value(value)
+
+
+@dataclasses.dataclass
+class _Unreadable:
+    name: str
+
+
+def _refuse(value: _Unreadable) -> NoReturn:
+    raise UserError(
+        f"A step reads the state {value.name!r} from outside, and would never see it change. Make "
+        f"`{value.name}` an argument of the loss or of after_step, with no default."
+    )
+
+
+# A Variable flattens its value whenever it is read.
+jax.tree_util.register_pytree_node(_Unreadable, _refuse, lambda *_: _Unreadable(""))
+
+
+@jax.jit
+def _key(seed: jax.Array, step: jax.Array) -> jax.Array:
+    stream = jax.random.fold_in(jax.random.key(seed), np.uint32(_OWN_STREAM))
+    return jax.random.fold_in(stream, step)
