@@ -31,7 +31,7 @@ class Denoiser(nnx.Module):
 
     def __init__(self, rngs: nnx.Rngs):
         self.embed = nnx.Linear(3, WIDTH, rngs=rngs)
-        self.blocks = nnx.List([nnx.Linear(WIDTH, WIDTH, rngs=rngs) for _ in range(3)])
+        self.blocks = nnx.List([nnx.Linear(WIDTH, WIDTH, rngs=rngs) for _ in range(2)])
         self.head = nnx.Linear(WIDTH, 2, rngs=rngs)
 
     def __call__(self, points: jax.Array, times: jax.Array) -> jax.Array:

@@ -11,8 +11,8 @@ import tyro
 from nnx_fp8.diagnostics.logs import metrics_in, read_metrics, require_metrics, series
 from nnx_fp8.diagnostics.tables import as_text
 from nnx_fp8.errors import UserError, one_line, show
-from nnx_fp8.scripts import arguments, config_file
-from nnx_fp8.scripts.flags import recipe_defaults
+from nnx_fp8.scripts.common import arguments, config_file
+from nnx_fp8.scripts.common.flags import recipe_defaults
 
 Logs = Mapping[str, list[dict[str, Any]]]
 
@@ -117,10 +117,7 @@ def _draw(runs: Sequence[str], metrics: Sequence[str], path: Path) -> None:
     show(f"\nWrote {one_line(str(path))}.")
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    with arguments.exit_on_signal():
-        arguments.run(compare, argv)
-
+main = arguments.command(compare)
 
 if __name__ == "__main__":
     main()

@@ -58,7 +58,8 @@ def make_step(
     it changes nothing either. So it can be queued before anyone knows whether that step missed.
     """
     extras = extras or Extras(loss_fn)
-    graphdef, state = nnx.split((model, optimizer, *extras.nodes), graph=True)
+    given: Any = model, optimizer, *extras.nodes
+    graphdef, state = nnx.split(given, graph=True)
     treedef = jax.tree.structure(state)
     # After an overflow the scales must adapt, and the next step needs new dropout masks. An attempt
     # that will be redone leaves no trace.

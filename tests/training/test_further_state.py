@@ -8,7 +8,6 @@ import pytest
 from flax import nnx
 from toy_training import (
     Line,
-    Net,
     arrays_of,
     assert_same_bits,
     batch_at,
@@ -83,7 +82,8 @@ def test_a_loss_reads_the_state_as_it_is_at_that_step(monkeypatch):
     monkeypatch.setattr(spikes.SpikeDetector, "limits", lambda _: np.float32([50, np.inf]))
     state = {"counter": nnx.Dict(n=nnx.Variable(jnp.float32(0)))}
     options = {"steps": 3, "skip_spikes": True, "saturation_every": 3}
-    history = fit(Net(), loss=loss, state=state, after_step=count, **options).history
+    layer = fp8.Fp8Linear(4, 4, recipe="current", rngs=nnx.Rngs(0))
+    history = fit(layer, loss=loss, state=state, after_step=count, **options).history
     assert [line["seen"] for line in history] == [0, 1, 2] and state["counter"].n[...] == 2
     assert history[2]["spike"]["loss_without_fp8"] == pytest.approx(history[2]["loss"], rel=1e-6)
 
