@@ -95,7 +95,8 @@ def _settings(run: Path) -> dict[str, str]:
     values: dict[str, list[str]] = {}
     for launch in launches.read(run):
         machine = {key: launch[key] for key in ("devices", "processes", "mesh") if key in launch}
-        for name, value in (launch["settings"] | machine | launch.get("versions", {})).items():
+        recorded = launch.get("settings", {}) | machine | launch.get("versions", {})
+        for name, value in recorded.items():
             if values.setdefault(name, [])[-1:] != [str(value)]:
                 values[name].append(str(value))
     # A script's flags add what a resume does not check, such as --attention.

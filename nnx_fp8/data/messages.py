@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from nnx_fp8.errors import UserError
+from nnx_fp8.errors import UserError, one_line
 
 if TYPE_CHECKING:
     from rich.progress import Progress, TaskID
@@ -14,16 +14,11 @@ if TYPE_CHECKING:
 _QUICK = 32 << 20  # Bytes that are read too quickly to be worth a message.
 
 
-def printable(text: str) -> str:
-    """`text` with escapes such as \\x1b in place of whatever a terminal would act on."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-
-
 class DataError(UserError):
     """A `UserError` that is safe to print, whatever the names and values in it."""
 
     def __init__(self, message: str) -> None:
-        super().__init__(printable(message))
+        super().__init__(one_line(message))
 
 
 @contextlib.contextmanager
@@ -36,7 +31,7 @@ def about(name: object) -> Iterator[None]:
 
 
 def notify(message: str) -> None:
-    print(printable(message), file=sys.stderr, flush=True)
+    print(one_line(message), file=sys.stderr, flush=True)
 
 
 class LeftOut(NamedTuple):

@@ -62,10 +62,11 @@ def read_lines(path: Path) -> list[dict[str, Any]]:
             if line.isspace() or not line.endswith("\n"):  # A run may be in mid-write.
                 continue
             record = None
-        if not (isinstance(record, dict) and isinstance(record.get("step"), int)):
+        step = record.get("step") if isinstance(record, dict) else None
+        if not (isinstance(step, int | float) and step % 1 == 0):
             raise UserError(
                 f'Line {number} of {path} is not a JSON object with a whole number as its "step". '
                 "Mend that line, or delete it."
             )
-        records.append(record)
+        records.append(record | {"step": int(step)})
     return records

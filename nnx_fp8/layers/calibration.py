@@ -109,7 +109,7 @@ class _Observer(nnx.Module):
     def __call__(self, matmul: Matmul) -> Matmul:
         fields = {field.name: getattr(matmul, field.name) for field in dataclasses.fields(Matmul)}
         slots = {role: meta.amax_history[..., 0] for role, meta in self.slots.items()}
-        return _Reporting(**fields, slots=slots, note=self.note)
+        return _Reporting(**fields, slots=jax.lax.stop_gradient(slots), note=self.note)
 
 
 @jax.tree_util.register_dataclass
@@ -121,7 +121,7 @@ class _Reporting(Matmul):
     note: Callable = dataclasses.field(metadata={"static": True})
 
     def __call__(self, x: Any, w: Any, request: Request) -> jax.Array:
-        for role, slots in jax.lax.stop_gradient(self.slots).items():
+        for role, slots in self.slots.items():
             values = jax.lax.stop_gradient(x if role == "input" else w).astype(jnp.float32)
             # A CPU's maximum may skip a NaN.
             sizes = jnp.where(jnp.isnan(values), jnp.inf, jnp.abs(values))

@@ -57,11 +57,18 @@ def append(run: Path, launch: Mapping[str, Any]) -> None:
 
 
 def read(run: Path) -> list[dict[str, Any]]:
-    """A run's launches, oldest first. A run without the file has the settings of its checkpoint."""
+    """The launches whose steps still count, oldest first.
+
+    A run without the file has the settings of its checkpoint.
+    """
     if (run / FILE).exists():
-        launches = read_lines(run / FILE)
-        if any(launch.get("version") != VERSION for launch in launches):
-            raise UserError(f"{run / FILE} is not in format version {VERSION}. Upgrade nnx-fp8.")
+        launches: list[dict[str, Any]] = []
+        for launch in read_lines(run / FILE):
+            if launch.get("version") != VERSION:
+                raise UserError(f"{run / FILE} is not in version {VERSION}. Upgrade nnx-fp8.")
+            while launches and launches[-1]["step"] >= launch["step"]:
+                launches.pop()  # It ended before its first checkpoint.
+            launches.append(launch)
         return launches
     stored = storage.saved_steps(run) and storage.read_metadata(run).get("training")
     return [{"settings": {"steps": stored["steps"], **stored["settings"]}}] if stored else []

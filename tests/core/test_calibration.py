@@ -65,6 +65,12 @@ def test_each_layer_of_a_stack_and_each_expert_has_its_own_record():
         fp8.freeze(model)
 
 
+def test_the_function_may_take_a_gradient_as_a_guided_sampler_does():
+    layer = linear(W)
+    fp8.calibrate(layer, nnx.jit(fp8.grad(lambda layer: layer(X).sum())))
+    assert record(layer.input_meta) == np.abs(X).max()
+
+
 def test_all_shards_of_a_batch_count():
     mesh = jax.sharding.Mesh(jax.devices()[:2], "data")
     layer, x = linear(W), np.concatenate([X, 4 * X])

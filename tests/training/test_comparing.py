@@ -50,6 +50,8 @@ def test_a_run_records_each_launch_and_the_time_of_all(capsys):
         (2, jax.__version__),
     ]
 
+    fit(Line(), "b", steps=2, settings={"rate": 0.3})
+    shutil.rmtree("b/checkpoints/step-00000002")  # So that launch no longer counts.
     fit(Line(), "b", steps=2, settings={"rate": 0.2})
     *_, settings = tables(capsys, "a", "b")
     assert settings.pop("elapsed")[0].startswith("2:0")
@@ -129,7 +131,7 @@ def test_mistakes_are_named(arguments, named, capsys):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("end", ["", "\r\n", '\n{"step": 3, "lo'])
 def test_a_log_is_read_as_an_editor_or_a_running_job_leaves_it(encoding, end):
-    text = '{"step": 1, "loss": null}\r\n\r\n{"step": 2, "loss": 0.5}' + end
+    text = '{"step": 1, "loss": null}\r\n\r\n{"step": 2.0, "loss": 0.5}' + end
     Path("metrics.jsonl").write_bytes(text.encode(encoding))
     first, second = read_metrics(".")
     assert math.isnan(first["loss"]) and second == {"step": 2, "loss": 0.5}

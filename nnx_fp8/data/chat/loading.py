@@ -19,6 +19,7 @@ from nnx_fp8.data.text.corpus import Corpus, Source
 from nnx_fp8.data.text.layout import Layout
 from nnx_fp8.data.text.tokenizer import Tokenizer
 from nnx_fp8.data.text.tokenizer_specs import load_tokenizer
+from nnx_fp8.errors import one_line
 
 # A cache entry has these three files for each split.
 _DTYPES = {"ids": "<i4", "trained": "?", "lengths": "<i8"}
@@ -49,7 +50,7 @@ class Chats:
         if train.rows:
             lines.append("  An example, with the trained tokens in [[double brackets]]:")
             lines += [f"    {line}" for line in self._marked().split("\n")]
-        return [messages.printable(line) for line in lines]
+        return [one_line(line) for line in lines]
 
     def held_out_prompt(self) -> list[int]:
         """A held-out example up to its first trained token."""

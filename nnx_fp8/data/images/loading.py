@@ -15,6 +15,7 @@ from nnx_fp8.data.images import augmentation, labelled, pixels
 from nnx_fp8.data.images.split import Found, Labelled
 from nnx_fp8.data.messages import DataError
 from nnx_fp8.data.options import Augment
+from nnx_fp8.errors import one_line
 
 _LARGEST_DEFAULT_SIZE = 224
 _RESIZE_AHEAD = 256 << 20  # Arrays that stay under this many bytes are resized once, not per batch.
@@ -59,7 +60,7 @@ class ImageData:
             *(f"  {line}" for line in self._details),
             f"  Classes, with their training images: {messages.some(classes, _MOST_CLASSES_NAMED)}",
         ]
-        return [messages.printable(line) for line in lines]
+        return [one_line(line) for line in lines]
 
 
 def load_images(

@@ -24,6 +24,7 @@ from nnx_fp8.data.text.tokenizer import (
     Tokenizer,
 )
 from nnx_fp8.data.text.tokenizer_specs import load_tokenizer
+from nnx_fp8.errors import one_line
 
 TINY_SHAKESPEARE = (
     "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt",
@@ -52,7 +53,7 @@ class TextData:
             f"{len(self.train):,} tokens to train on and {len(self.val):,} held out, "
             f"from a vocabulary of {self.tokenizer.vocab_size:,}."
         )
-        return [total, *(f"  {messages.printable(line)}" for line in self._details)]
+        return [total, *(f"  {one_line(line)}" for line in self._details)]
 
 
 def load_text(

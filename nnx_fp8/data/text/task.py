@@ -15,6 +15,7 @@ from nnx_fp8.data.task import Task
 from nnx_fp8.data.text.loading import TextData, apart_from, load_text
 from nnx_fp8.data.text.tokenizer import CharTokenizer, Tokenizer
 from nnx_fp8.data.text.windows import Windows, text_batches, text_eval_batches
+from nnx_fp8.errors import one_line
 
 # The corpora take turns in a pattern that repeats after this many rows.
 PERIOD = 10_000
@@ -78,7 +79,7 @@ class TextTask(LanguageTask):
         for name, text, count in zip(self._names, texts, self._counts, strict=True):
             total, *details = text.summary()
             title = f"{name} gives {count / PERIOD:.2%} of the rows: " if texts[1:] else ""
-            self.summary += [messages.printable(title) + total, *details]
+            self.summary += [one_line(title) + total, *details]
         digests = [text.fingerprint for text in texts]
         digest = cache.digest(digests, self._counts.tolist()) if digests[1:] else digests[0]
         train, val = sum(len(t.train) for t in texts), sum(len(t.val) for t in texts)
