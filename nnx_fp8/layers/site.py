@@ -68,7 +68,7 @@ class Site(nnx.Module):
     """What `add_lora` put beside the kernel."""
     kernel_grad: Literal["full", "narrow"] = "full"
     """As in `Request`. The zoo's layers ask for a narrow one."""
-    # Diagnostics and `calibrate` set these two on a copy of a model.
+    # Diagnostics set these two on a copy of a model.
     observer: Callable[[Matmul], Matmul] | None = None
     """Is handed each call's matmul, and returns the one to run."""
     scope = ""
