@@ -97,7 +97,7 @@ class Fp8NormMLP(nnx.Module):
             return self.down(activate(self.up(normed), self.activation, self.gated))
         x, _ = self.up.promote_dtype((normed, self.up.kernel[...]), dtype=self.up.dtype)
         x, *up = self.up.prepare(x, self.up.kernel[...], KernelAxes(), x.dtype)
-        x, *down = self.down.prepare(x, self.down.kernel[...], KernelAxes(), x.dtype)
+        x, *down = self.down.prepare(x, self.down.kernel[...], KernelAxes(), x.dtype, reads_x=False)
         kernels, matmuls, requests = zip(up, down, strict=True)
         scopes = self.up.scope_name(), self.down.scope_name()
         return dots.gated_mlp(x, kernels, matmuls, requests, scopes, Gated(str(self.activation)))

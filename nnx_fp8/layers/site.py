@@ -213,8 +213,12 @@ class Site(nnx.Module):
         axes: KernelAxes,
         compute_dtype: DTypeLike,
         dtype: DTypeLike | None = None,
+        reads_x: bool = True,
     ) -> tuple[jax.Array, Any, Matmul, Request]:
-        """A call's operands, its matmul for this mode and the device of `x`, and its request."""
+        """A call's operands, its matmul for this mode and the device of `x`, and its request.
+
+        Without `reads_x`, the matmul's input will be made from `x`, and shares no record with it.
+        """
         assert self.recipe is not None
         require_real(x, w)
         dtype = jnp.dtype(compute_dtype if dtype is None else dtype)
@@ -225,7 +229,7 @@ class Site(nnx.Module):
             warn_once(device.describe(self.recipe))
         table, straight = self.table(device), self.observer is None and beyond_one_gradient()
         records, (x_warning, w_warning) = self._records(straight)
-        if records.input is not None:
+        if records.input is not None and reads_x:
             records = records._replace(input=shared(x, records.input, table.forward.lhs))
         seed = None if self.rounding_seed is None else self.rounding_seed[...]
         matmul = (StraightThrough if straight else Matmul)(

@@ -8,6 +8,7 @@ from jax.sharding import AxisType
 from oracle import assert_same, normal
 
 import nnx_fp8 as fp8
+from nnx_fp8.autodiff.gradients import value_and_grad_by_rule
 
 X, DY = normal(0, 4, 24, 32), normal(1, 4, 24, 32)
 GPT2 = {"norm": "layernorm", "activation": "gelu_tanh", "gated": False, "use_bias": True}
@@ -96,3 +97,17 @@ def test_a_fused_gate_equals_the_layers_called_one_by_one(recipe, activation, ta
         return tuple(jax.tree.leaves((results, nnx.state(mlp, fp8.Fp8Meta))))
 
     assert_same(run(fp8.Fp8NormMLP.__call__), run(one_by_one), db=100)
+
+
+def test_the_fused_activation_is_scaled_by_its_own_record():
+    """It is far larger than the input here, so the input's record would make a one-pass miss."""
+    mlp = make("delayed", {"activation": "silu", "gated": True, "use_bias": False})
+    mlp.up.kernel[...] *= 10
+
+    def loss(mlp):
+        return (mlp(X) ** 2).mean()
+
+    first, _ = nnx.jit(fp8.value_and_grad(loss))(mlp)
+    assert mlp.down.input_meta[0] > 4 * mlp.up.input_meta[0]
+    again, _ = nnx.jit(value_and_grad_by_rule(loss, rule="checked"))(mlp)
+    assert float(again) == pytest.approx(float(first), rel=1e-3)
