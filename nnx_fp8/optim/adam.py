@@ -17,7 +17,7 @@ from jax import lax
 
 from nnx_fp8.errors import UserError
 from nnx_fp8.optim import codes
-from nnx_fp8.optim.arrays import dither, map_to_trees, nothing_like
+from nnx_fp8.optim.arrays import dither, map_to_trees
 from nnx_fp8.optim.codes import Codes
 from nnx_fp8.optim.remainder import keep_remainders
 from nnx_fp8.scaling.transforms import sharded_like
@@ -59,7 +59,10 @@ def adamw(
 
 
 class CompactAdamState(NamedTuple):
-    """A tree for each field of `Codes`. A small parameter has float32 moments in `mu` and `nu`."""
+    """A tree for each field of `Codes`.
+
+    A small parameter has float32 moments in `mu` and `nu`, and None in the other fields.
+    """
 
     count: jax.Array  # type: ignore[assignment]
     mu: Any
@@ -87,12 +90,12 @@ def scale_by_adam(b1: float, b2: float, eps: float) -> optax.GradientTransformat
     return optax.GradientTransformation(init, update)
 
 
-def _zeros(param: jax.Array) -> tuple[jax.Array, ...]:
+def _zeros(param: jax.Array) -> tuple[jax.Array | None, ...]:
     if jnp.iscomplexobj(param):
         raise UserError("This optimizer takes no complex parameters. Use optax.adamw for them.")
     if param.size < SMALLEST:
         mu, nu = (jnp.zeros_like(param, jnp.float32) for _ in range(2))
-        return mu, nothing_like(param), nu, nothing_like(param), nothing_like(param)
+        return mu, None, nu, None, None
     axis, shape = codes.axis_of(param), list(param.shape)
     shape[axis] = -(-shape[axis] // codes.GROUP)
     mu, nu = (jnp.zeros_like(param, dtype) for dtype in (jnp.int8, jnp.uint8))

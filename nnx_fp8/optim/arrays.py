@@ -21,11 +21,6 @@ def dither(count: jax.Array) -> jax.Array:
     return ((count.astype(jnp.uint32) * jnp.uint32(_GOLDEN)) >> 20).astype(jnp.float32) / 2**12
 
 
-def nothing_like(param: jax.Array) -> jax.Array:
-    """The state of a parameter that needs none. It has the rank that sharding metadata expects."""
-    return jnp.zeros((0,) * max(jnp.ndim(param), 1), jnp.float32)
-
-
 def widened(tree: Any) -> Any:
     """In float32. Complex arrays stay as they are, or they would lose their imaginary parts."""
     return jax.tree.map(lambda x: x if jnp.iscomplexobj(x) else jnp.asarray(x, jnp.float32), tree)

@@ -11,7 +11,7 @@ from jax import lax
 
 from nnx_fp8.errors import UserError
 from nnx_fp8.numerics.formats import from_bits, to_bits
-from nnx_fp8.optim.arrays import dither, map_to_trees, nothing_like
+from nnx_fp8.optim.arrays import dither, map_to_trees
 
 # The code of half a unit in a bfloat16's last place, which is the most that rounding takes off.
 _HALF_UNIT = 127
@@ -20,17 +20,17 @@ _HALF_UNIT = 127
 class RemainderState(NamedTuple):
     count: jax.Array  # type: ignore[assignment]
     remainder: Any
-    """int8 for each bfloat16 parameter. Checkpoints name their arrays after this field."""
+    """int8 for each bfloat16 parameter, or None. Checkpoints name their arrays after this field."""
 
 
 def keep_remainders() -> optax.GradientTransformation:
     """The last step of a chain. It turns updates into steps from one bfloat16 value to another."""
 
-    def init_one(param: jax.Array) -> jax.Array:
+    def init_one(param: jax.Array) -> jax.Array | None:
         if param.dtype == jnp.float16:
             raise UserError("float16 parameters would lose small updates. Use float32 or bfloat16.")
         narrow = param.dtype == jnp.bfloat16
-        return jnp.zeros_like(param, jnp.int8) if narrow else nothing_like(param)
+        return jnp.zeros_like(param, jnp.int8) if narrow else None
 
     def init(params: Any) -> RemainderState:
         return RemainderState(jnp.zeros((), jnp.int32), jax.tree.map(init_one, params))
@@ -97,5 +97,5 @@ def _code_size(rounded: jax.Array) -> jax.Array:
 def remainders_in(optimizer: nnx.Optimizer) -> Iterator[tuple[tuple, nnx.Variable]]:
     """The Variables that hold remainders, each with the path of its parameter in the model."""
     for path, variable in nnx.to_flat_state(nnx.state(optimizer, graph=True)):
-        if "remainder" in path and variable.dtype == jnp.int8:
+        if "remainder" in path and getattr(variable.get_value(), "dtype", None) == jnp.int8:
             yield path[path.index("remainder") + 1 :], variable
