@@ -17,7 +17,6 @@ from nnx_fp8.models.layers import cast_params, normal
 from nnx_fp8.models.transformer import Caches, Output, Transformer
 from nnx_fp8.ops.attention import Mask, Window
 from nnx_fp8.recipes import RecipeLike, resolve
-from nnx_fp8.scaling.records import allow_one_pass
 from nnx_fp8.sharding import annotate, constrain, splits
 
 
@@ -51,7 +50,6 @@ class GPT(ZooModel):
         """Float32 logits, `[batch, tokens, vocab_size]`, for ids of `[batch, tokens]`."""
         return self._logits(self._transform(ids, positions).features)
 
-    @allow_one_pass
     def loss(self, batch: losses.Batch) -> jax.Array:
         """What training minimizes: the mean cross-entropy, and the experts' balancing loss."""
         return self.loss_and_metrics(batch)[0]

@@ -13,7 +13,6 @@ from nnx_fp8.models.layers import Projection, cast_params, normal
 from nnx_fp8.models.transformer import Output, Transformer
 from nnx_fp8.ops.attention import Mask
 from nnx_fp8.recipes import RecipeLike, resolve
-from nnx_fp8.scaling.records import allow_one_pass
 from nnx_fp8.sharding import annotate, constrain
 
 
@@ -47,7 +46,6 @@ class ViT(ZooModel):
         """Float32 logits, `[batch, classes]`, for normalized NHWC images."""
         return self._classify(images)[0]
 
-    @allow_one_pass
     def loss(self, batch: losses.Batch) -> jax.Array:
         """What training minimizes: the mean cross-entropy, and the experts' balancing loss."""
         return self.loss_and_metrics(batch)[0]

@@ -24,6 +24,7 @@ from .numerics.quantization import quantize as quantize
 from .ops.dots import fast_dot_general as fast_dot_general
 from .ops.matmul import SAVE_FP8 as SAVE_FP8
 from .recipes import BlockScaling as BlockScaling
+from .recipes import Cast as Cast
 from .recipes import CurrentScaling as CurrentScaling
 from .recipes import DelayedScaling as DelayedScaling
 from .recipes import MXFP8Scaling as MXFP8Scaling

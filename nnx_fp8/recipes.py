@@ -17,27 +17,37 @@ ScaleFormat = Literal["float32", "e8m0", "e4m3"]
 
 ROLES: tuple[Role, ...] = get_args(Role)
 WHOLE_AXIS = -1
+_NVFP4 = "e2m1", "exact", 0  # the format, rounding and margin that go with E4M3 scales
 
 
 class Cast(NamedTuple):
-    """How one operand of one product is brought to FP8."""
+    """How one operand of one product is brought to FP8. A recipe's `cast` method returns one.
+
+    Every device follows every field, or else the recipe is refused when a layer is given it.
+
+    >>> Cast("e4m3", block=(1, 64), stochastic=True).blocked
+    True
+    """
 
     format: FormatName
+    """Of the values. The four-bit "e2m1" needs blocks."""
     block: tuple[int, int] = (WHOLE_AXIS, WHOLE_AXIS)
-    """The values that share a scale: how many across the contracted axis, and how many along it."""
+    """The values that share a scale: how many across the contracted axis, and how many along it.
+    (-1, -1) is the tensor, and (1, -1) each vector that the product sums over."""
     scale_format: ScaleFormat = "float32"
     """E4M3 has little range, so such scales lie under a float32 one for the tensor."""
     rounding: Rounding = "exact"
     """Whether a scale is amax / format max exactly, or a power of two near that."""
     history_len: int = 0
-    """For how many steps the amax is remembered. With 0, it always comes from the tensor."""
+    """For how many steps a tensor's amax is remembered. With 0, it always comes from the tensor."""
     margin: int = 0
+    """The scale leaves room for values 2^margin times the amax."""
     stochastic: bool = False
-    """Whether values round up or down at random, so that they are right on average."""
+    """Whether values round up or down at random in training, so that they are right on average."""
     hadamard: bool = False
-    """Whether each block is rotated first. Both operands must be, or the product would change."""
+    """Whether each run of 16 along the contracted axis is rotated first. Both operands must be."""
     outer_by_row: bool = False
-    """Whether each row has its own float32 scale above its E4M3 ones, and not the whole tensor."""
+    """Set in evaluation: each row, and not the tensor, has a float32 scale above its E4M3 ones."""
 
     @property
     def per_tensor(self) -> bool:
@@ -47,6 +57,41 @@ class Cast(NamedTuple):
     def blocked(self) -> bool:
         """Whether scales change along the contraction, so that they cannot be applied after it."""
         return self.block[1] != WHOLE_AXIS
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the values are only scaled, and rounded to the nearest."""
+        return not (self.stochastic or self.hadamard)
+
+    def fault(self) -> str | None:
+        """Why the library cannot do what this cast says, if it cannot."""
+        for field, kind in (
+            ("format", FormatName),
+            ("scale_format", ScaleFormat),
+            ("rounding", Rounding),
+        ):
+            if getattr(self, field) not in get_args(kind):
+                return f"{field} must be one of {', '.join(get_args(kind))}"
+        match self.block:
+            case tuple((-1 | 1, -1)):
+                pass
+            case tuple((int(across), int(along))) if across > 0 and along > 1:
+                pass
+            case _:
+                return "block must be (-1, -1), (1, -1), or a tuple of sizes from (1, 2) up"
+        if not isinstance(self.history_len, int) or self.history_len < 0:
+            return "history_len must be an integer from 0 up"
+        if not (isinstance(self.margin, int | float) and 0 <= self.margin <= 16):
+            return "margin must be from 0 to 16"
+        if self.history_len and (self.hadamard or not self.per_tensor):
+            return "a history needs one scale for the tensor, and no hadamard"
+        if not self.blocked and (self.format == "e2m1" or self.scale_format != "float32"):
+            return "e2m1 values, and scales other than float32, need blocks such as (1, 32)"
+        if self.scale_format == "e8m0" and self.rounding == "exact":
+            return "an e8m0 scale is a power of two, so it needs rounding='up' or 'floor'"
+        if self.scale_format == "e4m3" and (self.format, self.rounding, self.margin) != _NVFP4:
+            return "e4m3 scales are NVFP4's, for e2m1 values with no rounding= and no margin="
+        return "outer_by_row is set by eval(), and not by a recipe" if self.outer_by_row else None
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "Cast":
@@ -95,7 +140,14 @@ class Table(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """What all recipes share. Choose one of the subclasses."""
+    """What all recipes share. Choose one of the subclasses, or write one that overrides `cast`.
+
+    >>> class Block64(Recipe):
+    ...     def cast(self, role):
+    ...         return Cast("e4m3", block=(1, 64), stochastic=role == "grad")
+    >>> Block64().table().input_grad.lhs.stochastic
+    True
+    """
 
     forward_format: FormatName = "e4m3"
     """FP8 format of inputs and kernels. A device that has only the FNUZ variant uses that."""
@@ -134,10 +186,18 @@ class Recipe:
                 )
 
     def cast(self, role: Role) -> Cast:
-        """How this operand is cast. Each recipe adds its way of scaling to the format."""
+        """How the "input", the "kernel" or the output's "grad" is cast.
+
+        Each recipe adds its way of scaling to the format.
+        """
         return Cast(self.grad_format if role == "grad" else self.forward_format)
 
+    @property
+    def has_four_bits(self) -> bool:
+        return any(self.cast(role).format == "e2m1" for role in ROLES)
+
     def table(self) -> Table:
+        """The casts of the three products. Override it to cast one operand in two ways."""
         x, w, dy = map(self.cast, ROLES)
         return Table(
             Product(x, w, self.fast_forward) if self.quantize_forward else Product(),
@@ -264,9 +324,11 @@ RecipeLike = Recipe | str | None
 
 def resolve(recipe: RecipeLike) -> Recipe | None:
     """The recipe that a name stands for. None and "none" mean no FP8."""
-    if recipe is None or isinstance(recipe, Recipe):
+    if isinstance(recipe, Recipe):
+        if fault := _fault(recipe):
+            raise UserError(f"The recipe {recipe.name} cannot be used: {fault}.")
         return recipe
-    if recipe == "none":
+    if recipe is None or recipe == "none":
         return None
     if isinstance(recipe, str) and recipe in RECIPES:
         return RECIPES[recipe]()
@@ -274,6 +336,38 @@ def resolve(recipe: RecipeLike) -> Recipe | None:
         f"Unknown recipe {recipe!r}. Choose one of {', '.join(RECIPES)} or none, "
         "or pass a recipe object such as DelayedScaling()."
     )
+
+
+def _fault(recipe: Recipe) -> str | None:
+    """Why the library cannot do what a recipe says, or could not store it."""
+    fields = {field.name: getattr(recipe, field.name) for field in dataclasses.fields(recipe)}
+    for name, value in vars(recipe).items():
+        if name not in fields or not _is_plain_data(value):
+            return (
+                f"{name} must be a field of a frozen dataclass, and hold a number, a string, None "
+                "or a tuple of those"
+            )
+    own = {role: recipe.cast(role) for role in ROLES}
+    if not all(isinstance(cast, Cast) for cast in own.values()):
+        return "cast() must return an fp8.Cast. To leave a product out, set its quantize_ field"
+    table = recipe.table()
+    for role, first in own.items():
+        for cast in filter(None, (first, *table.casts(role))):
+            if fault := cast.fault():
+                return f"in the {role}'s {cast}, {fault}"
+            recorded = cast.per_tensor and (first.history_len or table.history_len(role))
+            if recorded and (cast.history_len, cast.margin) != (first.history_len, first.margin):
+                return f"the {role} has one history, so its history_len and margin must be cast()'s"
+    for name, (lhs, rhs, _) in table._asdict().items():
+        if (lhs and lhs.hadamard) != (rhs and rhs.hadamard):
+            return f"the {name} product must cast both operands or neither, and rotate them alike"
+    return None
+
+
+def _is_plain_data(value: object) -> bool:
+    if type(value) is tuple:
+        return all(map(_is_plain_data, value))
+    return value is None or isinstance(value, int | float | str)
 
 
 class UnknownRecipe(UserError):

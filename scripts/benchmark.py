@@ -16,6 +16,7 @@ from nnx_fp8.scripts.common import arguments
 
 Suite = Literal[
     "step",
+    "converted",
     "linear",
     "mlp",
     "gpt",
@@ -53,6 +54,7 @@ def benchmark(
     Args:
         suites: step times the trainer's step on a Llama, beside the baseline, Flax and Qwix. So do
             gpt and vit for those models, and linear and mlp for one layer and one block.
+            converted times two Llama blocks of stock layers, converted, in a loop of one's own.
             long times a few layers of two 8B jobs on long rows, and attention each attention.
             jobs dry-runs those jobs and others whole, and needs --target.
             kernels times each Hopper kernel alone, and needs --kernels.

@@ -24,7 +24,6 @@ def make_job(flags: Flags) -> "Job":
 
     from nnx_fp8.data.chat.task import ChatTask
     from nnx_fp8.models import GPT
-    from nnx_fp8.scaling.records import allow_one_pass
     from nnx_fp8.scripts.common import launch
     from nnx_fp8.scripts.common.job import Job, create
     from nnx_fp8.training.optimizer import make_chain
@@ -45,7 +44,6 @@ def make_job(flags: Flags) -> "Job":
     chain = make_chain(flags.build(OptimizerConfig), flags.build(TrainConfig).steps)
     optimizer = create(flags, lambda m: nnx.Optimizer(m, chain, wrt=nnx.Param), model, mesh=mesh)
 
-    @allow_one_pass
     def loss(model: GPT, batch: Any) -> Any:
         """The next token's cross-entropy."""
         return model.loss_and_metrics(batch)

@@ -23,7 +23,6 @@ def make_job(flags: Flags) -> "Job":
     from flax import nnx
 
     from nnx_fp8.models import ViT
-    from nnx_fp8.scaling.records import allow_one_pass
     from nnx_fp8.scripts.common import launch
     from nnx_fp8.scripts.common.job import Job, create
     from nnx_fp8.scripts.common.synthetic import SyntheticImages
@@ -47,7 +46,6 @@ def make_job(flags: Flags) -> "Job":
     chain = make_chain(flags.build(OptimizerConfig), flags.build(TrainConfig).steps)
     optimizer = create(flags, lambda m: nnx.Optimizer(m, chain, wrt=nnx.Param), model, mesh=mesh)
 
-    @allow_one_pass
     def loss(model: ViT, batch: Any) -> Any:
         """The label's cross-entropy."""
         return model.loss_and_metrics(batch)

@@ -30,7 +30,7 @@ from nnx_fp8.models.hf.preprocessing import ImageInfo
 from nnx_fp8.models.hf.quantized import Fp8Format
 from nnx_fp8.models.hf.tensors import TensorTable
 from nnx_fp8.models.weights import BLOCKS, Model, Weights
-from nnx_fp8.recipes import Cast, Recipe, RecipeLike, RowwiseScaling
+from nnx_fp8.recipes import Cast, Recipe, RecipeLike, RowwiseScaling, UnknownRecipe
 from nnx_fp8.training.checkpoint import arrays, storage
 from nnx_fp8.training.checkpoint.entries import entries_of
 from nnx_fp8.training.checkpoint.storage import Step
@@ -192,8 +192,12 @@ class RunSource(Source):
                 f"{name} is not a run of the zoo's GPT or ViT. Build its model yourself, and fill "
                 "it with nnx_fp8.training.restore."
             )
+        self._unknown_recipe: UnknownRecipe | None = None
         try:
             card = Card.from_dict(model)
+        except UnknownRecipe as error:  # The weights still open, in any recipe but the saved one.
+            card = Card.from_dict(model | {"recipe": None, "other_recipes": {}})
+            self._unknown_recipe = error
         except (TypeError, KeyError) as error:
             raise UserError(
                 f"{name} has a setting that is unknown here ({error}). Upgrade nnx-fp8."
@@ -244,6 +248,11 @@ class RunSource(Source):
         """The run's own adapters and FP8 kernels stay as they are, if its arrays still fit."""
         if recipe != "saved":
             card = weights.plain_card(config, recipe)
+        elif self._unknown_recipe:
+            raise UserError(
+                f"Cannot load {self.name} as it was saved. {self._unknown_recipe} Or open its "
+                "weights without FP8, by load_run(..., recipe=None) or --recipe none."
+            )
         elif config.scan_layers == self.config.scan_layers:
             card = Card(config, self.recipe, self.other_recipes)
         elif self.other_recipes == weights.plain_card(self.config, self.recipe).other_recipes:
@@ -285,7 +294,8 @@ class RunSource(Source):
     def _fill(self, model: Model) -> None:
         """Brings the recorded scales along too, where the model is the run's own."""
         own = dataclasses.replace(self.card, config=model.config)
-        if self._has_layout_of(model.config) and Card.of(model) == own:
+        is_own = Card.of(model) == own and not self._unknown_recipe
+        if is_own and self._has_layout_of(model.config):
             training.restore(self.name, model, step=self.step)
         else:
             self.load_into(model)
@@ -350,7 +360,7 @@ def storage_casts(card: Card, source: Source | None) -> dict[str, Cast]:
         own = {stored.get(name) for name in _unrolled(card.config, path)}
         if not stored:
             recipe = site.recipe
-            if recipe is None or recipe.forward_format == "e2m1":
+            if recipe is None or recipe.has_four_bits:
                 recipe = RowwiseScaling()
             casts[path] = compression.storage_cast(recipe)
         elif len(own) == 1 and (cast := own.pop()):
@@ -384,7 +394,8 @@ def load_run(
 
     Args:
         step: "latest" (the default), "best" or a number. `FOLDER@best` says the same.
-        recipe: One recipe for all layers, or None for no FP8. By default each has the run's.
+        recipe: One recipe for all layers, or None for no FP8. By default each has the run's,
+            and the class of a recipe of your own must have been imported.
         dtype: Another dtype for the activations.
     """
     source = RunSource(os.fspath(path), step)

@@ -1,1 +1,1 @@
-"""Gradients of a whole model: `grad`, microbatches, and casting each kernel once."""
+"""Gradients of a whole model: `grad`, microbatches, casting each kernel once, and one pass."""

@@ -10,10 +10,12 @@ import jax
 from flax import nnx
 
 from nnx_fp8.autodiff.microbatching import Result, accumulate
+from nnx_fp8.autodiff.one_pass import in_one_pass
 from nnx_fp8.errors import UserError
 from nnx_fp8.scaling import seeds, shared_inputs
 from nnx_fp8.scaling.max_dtype import MaxDtype, Rule
 from nnx_fp8.scaling.meta import Fp8Meta, metas_in, push, tracked
+from nnx_fp8.scaling.transforms import refuse_new_transforms
 
 Argnums = int | nnx.DiffState | Sequence[int | nnx.DiffState]
 
@@ -25,6 +27,7 @@ def value_and_grad(
     has_aux: bool = False,
     microbatches: int = 1,
     microbatch_weight: Callable[..., Any] | None = None,
+    one_pass: bool = False,
     assume_warm: bool = False,
 ) -> Callable[..., Any]:
     """As `nnx.value_and_grad`, and records the amaxes that each FP8 layer saw.
@@ -41,37 +44,54 @@ def value_and_grad(
             one row per example are joined, other floats averaged and integers added.
         microbatch_weight: Takes a microbatch's data arguments and returns its weight, such as
             its number of unmasked tokens, so that a masked mean equals the whole batch's.
+        one_pass: Lets delayed scaling cast each tensor without waiting for its amax. If one does
+            not fit its record, the gradient is taken again in the default way, from the same
+            state. `f` is traced, so it cannot branch on an array's values.
         assume_warm: Uses the classic rule of Flax and Transformer Engine: every tensor is scaled
             by its record, so no cast waits for an amax, and one that outgrows its record is
             clipped. An empty history then gives NaN. By default a record is used only if it fits.
     """
-    differentiate = functools.partial(
-        value_and_grad_by_rule,
-        rule="classic" if assume_warm else "safe",
-        argnums=argnums,
-        has_aux=has_aux,
-        microbatches=microbatches,
-        microbatch_weight=microbatch_weight,
-    )
-    return differentiate if f is None else differentiate(f)
+    if one_pass and assume_warm:
+        raise UserError("one_pass redoes what assume_warm would clip. Pass only one of them.")
+
+    def decorate(f: Callable[..., Any]) -> Callable[..., Any]:
+        differentiate = gradient_by_rule(
+            f,
+            rule="checked" if one_pass else "classic" if assume_warm else "safe",
+            redo=True,
+            argnums=argnums,
+            has_aux=has_aux,
+            microbatches=microbatches,
+            microbatch_weight=microbatch_weight,
+        )
+
+        @functools.wraps(f)
+        def wrapped(*args: Any, **kwargs: Any) -> Any:
+            loss, aux, grads, _ = differentiate(*args, **kwargs)
+            return (loss, aux) if has_aux else loss, grads
+
+        return wrapped
+
+    return decorate if f is None else decorate(f)
 
 
-def value_and_grad_by_rule(
+def gradient_by_rule(
     f: Callable[..., Any],
     *,
     rule: Rule,
+    redo: bool = False,
     argnums: Argnums = 0,
     has_aux: bool = False,
     microbatches: int = 1,
     microbatch_weight: Callable[..., Any] | None = None,
-) -> Callable[..., Any]:
-    """`value_and_grad`, with any of the rules in `scaling/records.py`."""
+) -> Callable[..., Result]:
+    """`value_and_grad`, with a rule of `scaling/records.py`. `redo` is as for `in_one_pass`."""
     if not isinstance(microbatches, int) or microbatches < 1:
         raise UserError(f"microbatches must be an integer from 1 up, not {microbatches!r}.")
     single = isinstance(argnums, int | nnx.DiffState)
     wanted = [_diff_state(a) for a in (argnums if isinstance(argnums, Sequence) else [argnums])]
 
-    def step(share: jax.Array | None, args: tuple, kwargs: dict) -> Result:
+    def step(rule: Rule, share: jax.Array | None, args: tuple, kwargs: dict) -> Result:
         def observing(histories: list[jax.Array], kwargs: dict, *args: Any) -> Any:
             with _holding(metas_in((args, kwargs)), _track(histories, rule)):
                 out = f(*args, **kwargs)
@@ -95,28 +115,33 @@ def value_and_grad_by_rule(
         (loss, aux), (observed, *grads) = differentiate(histories, kwargs, *args)
         return Result(loss, aux, grads[0] if single else tuple(grads), observed)
 
-    @functools.wraps(f)
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
+    def gradient(rule: Rule, args: tuple, kwargs: dict) -> Result:
+        if microbatches == 1:
+            return step(rule, None, args, kwargs)
+        return accumulate(
+            functools.partial(step, rule),
+            args,
+            kwargs,
+            count=microbatches,
+            differentiated={d.argnum % len(args) for d in wanted},
+            weight=microbatch_weight,
+        )
+
+    def recording(*args: Any, **kwargs: Any) -> Result:
+        refuse_new_transforms()
         args, kwargs = _positional(f, args, kwargs, wanted)
         with _explaining_sums():
-            if microbatches == 1:
-                result = step(None, args, kwargs)
+            if rule == "checked" and metas_in((args, kwargs)):
+                result = in_one_pass(gradient, args, kwargs, redo=redo)
             else:
-                result = accumulate(
-                    step,
-                    args,
-                    kwargs,
-                    count=microbatches,
-                    differentiated={d.argnum % len(args) for d in wanted},
-                    weight=microbatch_weight,
-                )
+                result = gradient(rule, args, kwargs)
         metas = metas_in((args, kwargs))
         histories = _push([meta.amax_history for meta in metas], result.observed)
         for meta, history in zip(metas, histories, strict=True):
             meta.set_value(history)
-        return (result.loss, result.aux) if has_aux else result.loss, result.grads
+        return result
 
-    return wrapped
+    return recording
 
 
 def grad(

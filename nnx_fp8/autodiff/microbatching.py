@@ -44,9 +44,12 @@ def accumulate(
         nodes = nnx.merge(graphdef, state, copy=True)
         result = step(share, *arguments.rebuild(nodes, slices))
         if weight is not None:  # the mean over a fully masked microbatch is 0 / 0
-            unweighted = result._replace(aux=None)
-            unweighted = jax.tree.map(lambda x: jnp.where(share == 0, 0, x), unweighted)
-            result = unweighted._replace(aux=result.aux)
+            loss, grads = jax.tree.map(
+                lambda x: jnp.where(share == 0, 0, x), (result.loss, result.grads)
+            )
+            # An infinity reports a missed record, which has still spoiled the aux and the state.
+            observed = [jnp.where((share == 0) & ~jnp.isinf(x), 0, x) for x in result.observed]
+            result = Result(loss, result.aux, grads, observed)
         after, before = nnx.state(nodes, graph=True), dict(nnx.to_flat_state(state))
         untouched.update(path for path, x in nnx.to_flat_state(after) if x is before.get(path))
         return after, result

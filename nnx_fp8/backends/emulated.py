@@ -53,17 +53,16 @@ class Emulated:
         def quantize(cast: Cast, axis: int) -> Quantized:
             if cast.blocked:
                 return self.quantize_blocks(x, cast, axis, find_amax, seed)
-            if not cast.per_tensor:
-                return quantize_by(x, cast, find_amax(x, [axis]), self.as_float32)
+            if cast.hadamard or not cast.per_tensor:
+                return quantize_along(x, cast, axis, self.as_float32, find_amax, seed)
             assert amax is not None
-            if record is None:
-                return quantize_by(x, cast, amax, self.as_float32)
-            q = quantize_by(x, cast, record.amax_to_scale_by(amax, cast.margin), self.as_float32)
-            return Quantized(q.data, record.checked(q.scale, amax, cast.margin))
+            scaled_by = amax if record is None else record.amax_to_scale_by(amax, cast.margin)
+            q = quantize_by(x, cast, scaled_by, self.as_float32, seed, axis)
+            return q if record is None else Quantized(q.data, record.checked(q.scale, amax))
 
         rows, columns = casts
         # One scale for the tensor, or square blocks, look the same from both sides.
-        if rows and rows == columns and rows.block[0] == rows.block[1]:
+        if rows and rows == columns and rows.block[0] == rows.block[1] and not rows.hadamard:
             both = self.materialize({-1: quantize(rows, -1)})[-1]
             return Operand(both, both, amax)
         wanted = {-1: rows, -2: columns}

@@ -23,7 +23,6 @@ from nnx_fp8.numerics.quantization import (
     Matrix,
     Operand,
     Quantized,
-    amax_of,
     pad_to_multiple,
     quantize_by,
 )
@@ -37,6 +36,8 @@ class Xla(Emulated):
     """For a GPU or a TPU with FP8 instructions."""
 
     device: Hardware
+    sums_grad: bool = True
+    """Whether the layer may have a bias, whose gradient sums the columns of the output's."""
 
     def cast(
         self,
@@ -48,7 +49,7 @@ class Xla(Emulated):
         seed: jax.Array | None = None,
     ) -> Operand:
         cast, one_pass = casts[0], record is not None and record.one_pass
-        single_scale = cast is not None and cast.per_tensor and cast == casts[1]
+        single_scale = cast and cast.per_tensor and cast.is_plain and cast == casts[1]
         if not (single_scale and (one_pass or isinstance(x, Computed))):
             return super().cast(x, role, casts, record, find_amax, seed)
         assert cast is not None
@@ -66,22 +67,34 @@ class Xla(Emulated):
         if not one_pass:  # It is cheaper to compute the runs twice than to store them.
             x, amax = lax.optimization_barrier((x, amax))
         scaled_by = amax if record is None else record.amax_to_scale_by(amax, cast.margin)
-        parts = runs(x)
+        # Without the layout, XLA casts in the shape of what made `x`, and finds the amax apart.
+        parts = x.runs() if isinstance(x, Computed) else (row_major(x),)
         quantized = [quantize_by(part, cast, scaled_by) for part in parts]
-        peaks = [amax_of(part, [-2 if role == "grad" else -1]) for part in parts if one_pass]
+        # Only reductions along the same axis share a pass. Those of rows fuse the best.
+        axis = -2 if role == "grad" and self.sums_grad else -1
+        peaks = [jnp.abs(part).max(axis, keepdims=True, initial=0) for part in parts if one_pass]
         # XLA makes the values and their partial amaxes in one pass only if one barrier holds both,
         # and if the transposed copy that cuBLAS needs is made afterwards.
         data, peaks = lax.optimization_barrier(([row_major(q.data) for q in quantized], peaks))
         amax, scale = largest(peaks) if one_pass else amax, quantized[0].scale
-        scale = scale if record is None else record.checked(scale, amax, cast.margin)
+        scale = scale if record is None else record.checked(scale, amax)
         both = Quantized(row_major(jnp.concatenate(data, axis=-1)), scale)
         return Operand(both, both, amax)
+
+    def materialize(self, by_axis: dict[int, Quantized]) -> dict[int, Quantized]:
+        """Pins values with one scale to row-major order, or XLA may transpose them in float32."""
+
+        def pinned(q: Quantized) -> Quantized:
+            return q if q.scale.ndim else dataclasses.replace(q, data=row_major(q.data))
+
+        held = super().materialize({axis: pinned(q) for axis, q in by_axis.items()})
+        return {axis: pinned(q) for axis, q in held.items()}
 
     def quantize_blocks(
         self, x: jax.Array, cast: Cast, axis: int, find_amax: FindAmax, seed: jax.Array | None
     ) -> Quantized:
         rotates_columns = cast.hadamard and axis == -2 and cast.block == (1, 16)
-        if rotates_columns and self.device.multiplies(cast, cast):
+        if rotates_columns and not cast.outer_by_row and self.device.multiplies(cast, cast):
             return quantize_rotated(x, cast.stochastic, find_amax, seed)
         return super().quantize_blocks(x, cast, axis, find_amax, seed)
 
@@ -119,6 +132,7 @@ def _cast_of(q: Quantized, axis: int) -> Cast:
     if q.block is None:
         return Cast(name)
     scale_format: ScaleFormat = "e8m0" if q.scale.dtype == jnp.float8_e8m0fnu else "float32"
+    scale_format = scale_format if q.tensor_scale is None else "e4m3"
     return Cast(name, (math.prod(q.block) // q.block[axis], q.block[axis]), scale_format)
 
 

@@ -53,7 +53,13 @@ def compress(
 
 
 def storage_cast(recipe: Recipe) -> Cast:
-    return hardware.current().adapt(recipe.cast("kernel"))._replace(history_len=0, margin=0)
+    cast = hardware.current().adapt(recipe.cast("kernel"))
+    if not cast.is_plain:
+        raise UserError(
+            f"The recipe {recipe.name} rotates its kernels or rounds them at random, so they "
+            "cannot be stored in FP8. Compress with another recipe, such as 'rowwise'."
+        )
+    return cast._replace(history_len=0, margin=0)
 
 
 def store(layer: LayerKind, cast: Cast) -> None:

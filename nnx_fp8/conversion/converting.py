@@ -15,6 +15,8 @@ from nnx_fp8.layers.site import QWIX_MARK, QWIX_REFUSAL, sites_in
 from nnx_fp8.layers.weights import WEIGHTS
 from nnx_fp8.recipes import Recipe, RecipeLike, resolve
 
+_STAYS = ", and stays in FP8 ({}). convert(model, None, include=...) takes it out"
+
 
 def convert(
     model: nnx.Module,
@@ -73,7 +75,7 @@ def convert(
     converted, skipped, unchecked, bypassed = {}, {}, [], set()
     for path, layer in candidates.items():
         if reason := left_out.get(path) or layer.obstacle(min_size):
-            skipped[path] = reason
+            skipped[path] = reason + (_STAYS.format(layer.recipe.name) if layer.recipe else "")
         elif (reaches := (found and path in found.flops) or reaches_its_site(layer)) is False:
             name = type(layer.module).__name__
             skipped[path] = f"{name}.__call__ does its own matmul: pass trace="

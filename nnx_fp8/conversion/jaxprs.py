@@ -8,7 +8,7 @@ from typing import Any
 from jax.extend import core, source_info_util
 
 # The result of one of these is no longer the weights that went in, whatever its size.
-_CONSUMING = ("gather", "scatter", "reduce_", "arg", "conv_general", "pallas_call")
+_CONSUMING = ("gather", "scatter", "reduce_", "arg", "pallas_call")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,10 +19,11 @@ class Dot:
     source: str  # the user's file, line and function
     operands: tuple[frozenset[int], frozenset[int]]
     """For each side, the numbers of the function's inputs that it is a cast or changed copy of."""
+    is_convolution: bool
 
 
 def dots_in(jaxpr: Any) -> list[Dot]:
-    """A `while` loop counts once, and so does each branch of a `cond`."""
+    """Convolutions too. A `while` loop counts once, and so does each branch of a `cond`."""
     dots: list[Dot] = []
     inputs = [frozenset([i]) for i in range(len(jaxpr.invars))]
     _walk(jaxpr, inputs, dots, runs=1, scope="", source="")
@@ -44,16 +45,16 @@ def _walk(
         name, operands = equation.primitive.name, list(map(origin, equation.invars))
         bodies = [] if name == "pallas_call" else list(core.jaxprs_in_params(equation.params))
         results = [frozenset[int]()] * len(equation.outvars)
-        is_dot = name in ("dot_general", "ragged_dot_general")
+        is_convolution = name == "conv_general_dilated"
+        is_dot = is_convolution or name in ("dot_general", "ragged_dot_general")
         if is_dot or bodies:
             where = f"{scope}/{equation.source_info.name_stack}"
             line = source_info_util.summarize(equation.source_info) or source
         if is_dot:
             sizes = (",".join(map(str, v.aval.shape)) for v in equation.invars[:2])
             shapes = " x ".join(f"[{size}]" for size in sizes)
-            dots.append(
-                Dot(shapes, runs * _flops(equation), where, line, (operands[0], operands[1]))
-            )
+            flops = runs * (_convolution_flops if is_convolution else _flops)(equation)
+            dots.append(Dot(shapes, flops, where, line, (operands[0], operands[1]), is_convolution))
         elif bodies:
             for body in bodies:
                 found = _walk(body, operands, dots, runs * _turns(equation), where, line)
@@ -79,6 +80,13 @@ def _flops(equation: Any) -> int:
     (_, summed), (_, batch) = numbers
     shared = {*summed, *batch, *(ragged.rhs_group_dimensions if ragged else ())}
     return 2 * math.prod(lhs) * math.prod(n for axis, n in enumerate(rhs) if axis not in shared)
+
+
+def _convolution_flops(equation: Any) -> int:
+    """The zeros that a transposed convolution puts between its inputs do not count."""
+    kernel, result, params = equation.invars[1].aval, equation.outvars[0].aval, equation.params
+    features = kernel.shape[params["dimension_numbers"].rhs_spec[0]]
+    return 2 * result.size * kernel.size // max(features * math.prod(params["lhs_dilation"]), 1)
 
 
 def _turns(equation: Any) -> int:

@@ -8,7 +8,7 @@ from nnx_fp8.conversion import filters
 from nnx_fp8.conversion.filters import Filter
 from nnx_fp8.conversion.survey import reaches_its_site
 from nnx_fp8.errors import UserError, warn_once
-from nnx_fp8.layers.kinds import LayerKind, NoFp8Form, matmul_layers
+from nnx_fp8.layers.kinds import Conv, LayerKind, NoFp8Form, matmul_layers
 from nnx_fp8.layers.weights import WEIGHTS
 
 
@@ -17,7 +17,7 @@ def chosen_kernels(model: nnx.Module, include: Filter, exclude: Filter) -> dict[
     found, holders, normalized = matmul_layers(model), _holders(model), normalized_params(model)
     kernels, left, left_out = {}, [], filters.left_out(model, found, include, exclude)
     for path, layer in found.items():
-        if path in left_out or isinstance(layer, NoFp8Form):
+        if path in left_out or isinstance(layer, NoFp8Form | Conv):
             continue
         if not isinstance(layer.kernel, WEIGHTS) or layer.axes is None:
             left.append(f"{path} (its kernel is not used as one plain matrix product)")

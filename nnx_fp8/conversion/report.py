@@ -16,7 +16,7 @@ class ConversionReport:
     """For a map, the recipe of each converted layer."""
     converted: list[str]
     skipped: dict[str, str]
-    """Layers, and every other Param of rank 2 or more that is not in FP8."""
+    """The layers that this call left as they were, and other weights that are not in FP8."""
     unchecked: list[str] = dataclasses.field(default_factory=list)
     """Converted subclasses whose own `__call__` could not be tried, and may bypass FP8."""
     doubtful: dict[str, str] = dataclasses.field(default_factory=dict)
@@ -24,7 +24,7 @@ class ConversionReport:
     weight_share: float = 0.0
     """Of the values in Params of rank 2 or more, the share that is now multiplied in FP8."""
     flop_share: float | None = None
-    """Of the traced call's matmul FLOPs, attention's too, the share that is now in FP8."""
+    """Of the traced call's matmul FLOPs, with attention's and convolutions', the share in FP8."""
 
     def __repr__(self) -> str:
         given = self.recipe

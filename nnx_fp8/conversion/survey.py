@@ -21,6 +21,7 @@ from nnx_fp8.layers.site import Site, path_name
 from nnx_fp8.layers.weights import WEIGHTS
 from nnx_fp8.numerics import hardware
 from nnx_fp8.numerics.stored import GROUPED_AXES, KernelAxes
+from nnx_fp8.scaling.transforms import refuse_new_transforms
 
 _LABEL = re.compile(r"surveyed(\d+)_matmul")
 
@@ -47,6 +48,7 @@ class Survey:
 
 def survey(model: nnx.Module, call: Callable[[Any], object]) -> Survey:
     """Traces `call` on a copy of the model, which has shapes in place of values."""
+    refuse_new_transforms()
     graphdef, params, *rest = nnx.split(model, WEIGHTS, ..., graph=True)
     paths = list(matmul_layers(model))
     uses: dict[str, _Use] = {}
@@ -87,13 +89,17 @@ def survey(model: nnx.Module, call: Callable[[Any], object]) -> Survey:
         axes = readings[name].pop() if read_one_way else None
         result.new_layers[name] = _new_layer(modules[use.path], name, use, axes)
     owners = [id(p) for _, p in nnx.to_flat_state(params) for _ in jax.tree.leaves(p)]
+    reached = False
     for dot in dots:
         labels = _LABEL.findall(dot.scope)
         path = paths[int(labels[-1])] if labels else None
         result.flops[path] += dot.flops
         inputs = dot.operands[1] if labels else dot.operands[0] | dot.operands[1]
-        result.kernels[path] |= {owners[i] for i in inputs if i < len(owners)}
-    if not (any(result.kernels.values()) or any(path is not None for path in result.flops)):
+        read = {owners[i] for i in inputs if i < len(owners)}
+        reached = reached or bool(read or labels)
+        if not dot.is_convolution:  # The report names those by their layers.
+            result.kernels[path] |= read
+    if not reached:
         raise UserError(
             "trace= reached no matmul of the model that it was given. It must call its argument, "
             "as in trace=lambda model: model(x)."

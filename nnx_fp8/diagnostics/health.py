@@ -18,7 +18,7 @@ from nnx_fp8.errors import UserError
 from nnx_fp8.layers.kinds import matmul_layers
 from nnx_fp8.layers.site import sites_in
 from nnx_fp8.numerics import hardware
-from nnx_fp8.recipes import ROLES, Recipe, RecipeLike, resolve
+from nnx_fp8.recipes import RECIPES, ROLES, Recipe, RecipeLike, resolve
 
 _SHOWN = 8
 
@@ -205,4 +205,6 @@ def _spelled(recipe: Recipe | None) -> str:
         return "no FP8"
     fields = (f for f in dataclasses.fields(recipe) if getattr(recipe, f.name) != f.default)
     options = ", ".join(f"{f.name}={getattr(recipe, f.name)!r}" for f in fields)
+    if type(recipe) not in RECIPES.values():
+        return f"{type(recipe).__name__}({options})"
     return f"fp8.{type(recipe).__name__}({options})" if options else repr(recipe.name)

@@ -34,7 +34,7 @@ def is_damaged(layer: Measurement) -> bool:
 
 
 def _limit(recipe: Recipe) -> float:
-    return _DAMAGED_FP4 if recipe.forward_format == "e2m1" else _DAMAGED
+    return _DAMAGED_FP4 if recipe.has_four_bits else _DAMAGED
 
 
 def far_apart(loss: float, fp8_loss: float) -> bool:

@@ -17,6 +17,9 @@ class Fp8Einsum(nnx.Einsum):
     (3, 5, 2, 4)
     """
 
+    kernel_grad = "full"
+    """As in `Fp8Linear`. A stock layer's hook asks for a narrow one."""
+
     def __init__(self, *args: Any, recipe: RecipeLike = "delayed", **kwargs: Any):
         super().__init__(*args, einsum_op=jnp.einsum, **kwargs)
         self.recipe = recipe

@@ -1,16 +1,20 @@
-"""Hooks: the sites that turn a stock NNX layer to FP8, through its `dot_general` or `einsum_op`."""
+"""Hooks: the sites that turn a stock NNX layer to FP8, in place of the function that it calls."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 from opt_einsum.parser import parse_einsum_input
 
+from nnx_fp8.errors import UserError
 from nnx_fp8.layers.site import Site
 from nnx_fp8.layers.weights import source_of
 from nnx_fp8.numerics.stored import KernelAxes
+from nnx_fp8.scaling.shared_inputs import note_copy
 
 
 class DotHook(Site):
@@ -54,7 +58,7 @@ class EinsumHook(Site):
 
         # Shared axes first. This also takes diagonals, and sums axes that only one side has.
         x_order, w_order = batch + contracted + x_free, batch + contracted + w_free
-        x = jnp.einsum(f"{x_names}->{x_order}", x)
+        given, x = x, jnp.einsum(f"{x_names}->{x_order}", x)
         if as_it_is:
             w_order = w_names
         else:
@@ -68,8 +72,75 @@ class EinsumHook(Site):
         ]
         names, dtype = batch + x_free + w_free, options.get("preferred_element_type")
         sharding = _reorder(options.get("out_sharding"), out, names)
+        note_copy(x, given)
         y = self._dot(x, w, axes, x.dtype, dtype, sharding, options.get("precision"))
         return y.transpose([names.index(n) for n in out])
+
+
+class ConvHook(Site):
+    """The `conv_general_dilated` of an `nnx.Conv` whose windows do not overlap.
+
+    Such a convolution cuts its input into patches, and multiplies each by the kernel.
+    """
+
+    def __call__(
+        self,
+        lhs: jax.Array,
+        rhs: jax.Array,
+        window_strides: Sequence[int],
+        padding: Any,
+        lhs_dilation: Sequence[int] | None = None,
+        rhs_dilation: Sequence[int] | None = None,
+        dimension_numbers: Any = None,
+        feature_group_count: int = 1,
+        *,
+        precision: lax.PrecisionLike = None,
+        preferred_element_type: Any = None,
+        out_sharding: Any = None,
+    ) -> jax.Array:
+        window, last = rhs.shape[:-2], lhs.ndim - 1
+        layout = (0, last, *range(1, last))  # batch, features, and then the spatial axes
+        channels_last = layout, (last, last - 1, *range(last - 1)), layout
+        if lax.conv_dimension_numbers(lhs.shape, rhs.shape, dimension_numbers) != channels_last or (
+            not is_matmul(window, window_strides, lhs_dilation, rhs_dilation, feature_group_count)
+        ):
+            raise UserError(
+                "This call of a converted nnx.Conv is no matmul of patches with their channels "
+                "last. Take the layer out of FP8, with fp8.convert(model, None, include=...)."
+            )
+        x = _patches(lhs, window, window_strides, padding)
+        note_copy(x, lhs)
+        dimensions = ((*range(2, x.ndim - 1, 2), x.ndim - 1), range(rhs.ndim - 1)), ((), ())
+        dtypes = lhs.dtype, preferred_element_type
+        return self._dot(x, rhs, dimensions, *dtypes, out_sharding, precision)
+
+
+def is_matmul(
+    window: Sequence[int], strides: Any, input_dilation: Any, kernel_dilation: Any, groups: int
+) -> bool:
+    """Whether a convolution is 1 x 1 or a patch embedding. The arguments are `nnx.Conv`'s."""
+    strides, input_dilation, kernel_dilation = (
+        np.broadcast_to(1 if sizes is None else sizes, len(window))
+        for sizes in (strides, input_dilation, kernel_dilation)
+    )
+    apart = np.equal(window, 1) | (np.equal(window, strides) & (kernel_dilation == 1))
+    return groups == 1 and bool(np.all(apart & (input_dilation == 1)))
+
+
+def _patches(
+    x: jax.Array, window: Sequence[int], strides: Sequence[int], padding: Any
+) -> jax.Array:
+    """From `[batch, *sizes, features]` to `[batch, patches, in a patch, ..., features]`."""
+    if isinstance(padding, str):
+        padding = lax.padtype_to_pads(x.shape[1:-1], window, strides, padding)
+    if np.any(padding):
+        x = lax.pad(x, jnp.zeros((), x.dtype), [(*p, 0) for p in ((0, 0), *padding, (0, 0))])
+    shape = [len(x)]
+    for axis, (size, stride) in enumerate(zip(window, strides, strict=True), 1):
+        # A window of 1 steps over values. Any other leaves out only what fills no whole patch.
+        x = lax.slice_in_dim(x, 0, x.shape[axis] // size * size, stride // size, axis)
+        shape += [x.shape[axis] // size, size]
+    return x.reshape(*shape, x.shape[-1])
 
 
 def einsum_axes(x: str, w: str, out: str) -> KernelAxes | None:

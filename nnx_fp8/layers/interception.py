@@ -17,6 +17,7 @@ from jax._src import core
 from jax.extend import source_info_util
 
 from nnx_fp8.layers.weights import READ, note_source, source_of
+from nnx_fp8.scaling.transforms import refuse_new_transforms
 
 source_info_util.register_exclusion(__file__)  # Operations keep the user's line as their source.
 
@@ -58,6 +59,7 @@ Followed = Iterable[tuple[Any, Sequence[Multiplier]]]
 @contextlib.contextmanager
 def following(values: Followed) -> Iterator[None]:
     """In this context, each value's matmuls go to the first of its multipliers that takes them."""
+    refuse_new_transforms()
     with core.take_current_trace() as current:
         trace = current if isinstance(current, _Intercept) else _Intercept(current)
     multipliers: dict[int, list[Multiplier]] = {}

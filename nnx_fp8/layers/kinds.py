@@ -16,11 +16,12 @@ from jax import lax
 
 from nnx_fp8.layers import own_params
 from nnx_fp8.layers.grouped import Fp8GroupedLinear
-from nnx_fp8.layers.hooks import DotHook, EinsumHook, einsum_axes
+from nnx_fp8.layers.hooks import ConvHook, DotHook, EinsumHook, einsum_axes, is_matmul
 from nnx_fp8.layers.site import OWN_SITES, Site, path_name
 from nnx_fp8.layers.weights import Compressed
 from nnx_fp8.numerics.stored import GROUPED_AXES, KernelAxes
 from nnx_fp8.recipes import Recipe, RecipeLike
+from nnx_fp8.scaling.shared_inputs import note_copy
 
 
 class LayerKind:
@@ -141,6 +142,8 @@ class Stock(LayerKind):
         layer, site = self.module, self.site
         if site is None:
             site = self.hook_class(None)
+            site.kernel_grad = getattr(layer, "kernel_grad", "narrow")
+            site.has_bias = getattr(layer, "bias", None) is not None
             setattr(layer, self.attribute, nnx.data(site))
             layer.promote_dtype = _SparingTheKernel(layer.promote_dtype)
         if site is not layer and isinstance(self.kernel, Compressed) and self.has_own_call:
@@ -157,7 +160,11 @@ class Stock(LayerKind):
 
     def why_no_site(self) -> str | None:
         if self.site is None:
-            if getattr(self.module, self.attribute) not in (None, lax.dot_general, jnp.einsum):
+            if getattr(self.module, self.attribute) not in (
+                None,
+                lax.dot_general,
+                type(self).plain,
+            ):
                 return f"has a {self.attribute} of its own"
             if getattr(self.module, "dot_general_cls", None) is not None:
                 return "has a dot_general_cls of its own"
@@ -201,13 +208,31 @@ class Einsum(Stock):
         self.sides = tuple(math.prod(sizes[n] for n in sizes if n not in s) for s in (out, x))
 
 
-_STOCK = {nnx.Linear: Linear, nnx.LinearGeneral: LinearGeneral, nnx.Einsum: Einsum}
+class Conv(Stock):
+    """Converted where it is a matmul. It takes no adapter, and its kernel is not compressed."""
+
+    attribute, plain, hook_class = "conv_general_dilated", lax.conv_general_dilated, ConvHook
+
+    def __init__(self, module: nnx.Conv):
+        shape = tuple(module.kernel_shape)
+        super().__init__(module, shape, KernelAxes.of(len(shape), range(len(shape) - 1), ()))
+        self.input_shape = 1, *shape[:-1]
+
+    def why_no_site(self) -> str | None:
+        x = self.module
+        dilations = x.input_dilation, x.kernel_dilation
+        if is_matmul(x.kernel_size, x.strides, *dilations, x.feature_group_count):
+            return super().why_no_site()
+        return "Conv has no FP8 form, unless it is 1 x 1 or a patch embedding, and has no groups"
+
+
+_STOCK = {nnx.Linear: Linear, nnx.LinearGeneral: LinearGeneral, nnx.Einsum: Einsum, nnx.Conv: Conv}
 # A module is of the first kind whose class it is an instance of.
 _KINDS: dict[Any, type[LayerKind]] = {
     **_STOCK,
     Fp8GroupedLinear: Grouped,
     Site: LayerKind,
-    (nnx.Conv, nnx.ConvTranspose, nnx.Embed, nnx.LoRA): NoFp8Form,
+    (nnx.ConvTranspose, nnx.Embed, nnx.LoRA): NoFp8Form,
 }
 
 
@@ -230,13 +255,14 @@ def matmul_layers(model: Any) -> dict[str, LayerKind]:
 class _SparingTheKernel:
     """A layer's `promote_dtype` that leaves the kernel as it is stored.
 
-    As in `Fp8Linear`, the kernel is then rounded only once, and its gradient keeps its precision.
+    As in `Fp8Linear`, the kernel is then rounded only once.
     """
 
     promote: Callable[..., Any]
 
     def __call__(self, arrays: tuple, /, **options: Any) -> tuple:
         promoted = tuple(self.promote(arrays, **options))
+        note_copy(promoted[0], arrays[0])
         # A subclass may promote other things than a stock layer's inputs, kernel and bias.
         return (promoted[0], arrays[1], promoted[2]) if len(arrays) == 3 else promoted
 

@@ -10,6 +10,7 @@ from jax import lax
 from nnx_fp8.errors import UserError
 from nnx_fp8.layers.site import Site
 from nnx_fp8.recipes import RecipeLike
+from nnx_fp8.scaling.shared_inputs import note_copy
 
 
 class Fp8Linear(Site, nnx.Linear):
@@ -48,9 +49,9 @@ class Fp8Linear(Site, nnx.Linear):
         kernel = self.kernel[...]
         bias = None if self.bias is None else self.bias[...]
         # The kernel goes to FP8 unpromoted, and its gradient comes back in its own precision.
-        inputs, _, bias = self.promote_dtype((inputs, kernel, bias), dtype=self.dtype)
-        dtype = self.preferred_element_type
-        y = self._dot(inputs, kernel, dimensions, inputs.dtype, dtype, out_sharding)
+        x, _, bias = self.promote_dtype((inputs, kernel, bias), dtype=self.dtype)
+        note_copy(x, inputs)
+        y = self._dot(x, kernel, dimensions, x.dtype, self.preferred_element_type, out_sharding)
         return y if bias is None else y + jnp.expand_dims(bias, range(y.ndim - 1))
 
 

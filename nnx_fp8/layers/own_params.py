@@ -15,6 +15,7 @@ from flax import nnx
 
 from nnx_fp8.layers import interception
 from nnx_fp8.layers.site import OWN_SITES, Site, common_dtype
+from nnx_fp8.layers.summaries import untabulated
 from nnx_fp8.layers.weights import Compressed, note_source
 from nnx_fp8.numerics.stored import KernelAxes
 from nnx_fp8.recipes import Role
@@ -47,12 +48,15 @@ class ParamSite(Site):
     def _scale_shape(self, role: Role) -> tuple[int, ...]:
         return (self.groups,) if self.groups and role == "kernel" else ()
 
+    @untabulated
     def value_in(self, module: nnx.Module) -> jax.Array:
         return value_to_follow(param_at(module, self.keys))
 
+    @untabulated
     def takes(self, groups: int | None) -> bool:
         return (self.recipe is not None or self.adapter is not None) and groups == self.groups
 
+    @untabulated
     def note_other_use(self) -> None:
         """Only the probes of `convert` need to know."""
 
@@ -85,7 +89,9 @@ def value_to_follow(param: nnx.Variable) -> jax.Array:
 
 
 def sites_of(module: Any) -> dict[str, ParamSite]:
-    return dict(vars(module).get(OWN_SITES, {}))
+    # Not by the Dict's own methods, which `nnx.tabulate` would jit.
+    held = vars(vars(module)[OWN_SITES]) if OWN_SITES in vars(module) else {}
+    return {name: site for name, site in held.items() if isinstance(site, ParamSite)}
 
 
 def install(module: Any, name: str, site: ParamSite) -> None:

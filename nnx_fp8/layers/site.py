@@ -14,6 +14,7 @@ from nnx_fp8 import backends
 from nnx_fp8.backends.layouts import row_major
 from nnx_fp8.errors import UserError, warn_once
 from nnx_fp8.layers.adapter import Adapter
+from nnx_fp8.layers.summaries import untabulated
 from nnx_fp8.layers.weights import source_of
 from nnx_fp8.numerics import hardware
 from nnx_fp8.numerics.quantization import require_real
@@ -27,7 +28,7 @@ from nnx_fp8.scaling.meta import Fp8Meta
 from nnx_fp8.scaling.records import Record
 from nnx_fp8.scaling.seeds import RoundingSeed
 from nnx_fp8.scaling.shared_inputs import shared
-from nnx_fp8.scaling.transforms import watched
+from nnx_fp8.scaling.transforms import refuse_new_transforms, watched
 
 _NOT_RECORDED = (
     "This gradient is accurate, but delayed scaling recorded no history, so it scaled each tensor "
@@ -67,7 +68,9 @@ class Site(nnx.Module):
     adapter: Adapter | None = None
     """What `add_lora` put beside the kernel."""
     kernel_grad: Literal["full", "narrow"] = "full"
-    """As in `Request`. The zoo's layers ask for a narrow one."""
+    """As in `Request`. Converted layers and the zoo's ask for a narrow one."""
+    has_bias = True
+    """False only tells a back end that the output's gradient is not summed for a bias."""
     # Diagnostics set these two on a copy of a model.
     observer: Callable[[Matmul], Matmul] | None = None
     """Is handed each call's matmul, and returns the one to run."""
@@ -127,6 +130,7 @@ class Site(nnx.Module):
     def _kernel_axes(self) -> tuple[str | None, ...]:
         return ()
 
+    @untabulated
     def metas(self) -> dict[Role, Fp8Meta]:
         return {
             role: getattr(self, f"{role}_meta") for role in ROLES if f"{role}_meta" in vars(self)
@@ -190,15 +194,18 @@ class Site(nnx.Module):
         # Or XLA would transpose a whole stack of kernels for cuBLAS, before the loop over them.
         return dataclasses.replace(source, data=row_major(source.data)) if device.fp8 else source
 
+    @untabulated
     def scope_name(self) -> str:
         return self.scope + ("fp8_matmul" if self.recipe else "matmul")
 
+    @untabulated
     def table(self, device: hardware.Hardware) -> Table:
         """The casts of this mode. In evaluation, no row of an input bears on another's output."""
         table = device.table(self.recipe) if self.recipe else Table()
         if not self.deterministic or table.forward.lhs is None:
             return table
-        return table._replace(forward=self._evaluated(table.forward))
+        lhs, rhs = (cast and cast._replace(stochastic=False) for cast in table.forward[:2])
+        return table._replace(forward=self._evaluated(table.forward._replace(lhs=lhs, rhs=rhs)))
 
     def _evaluated(self, forward: Product) -> Product:
         """The forward product in evaluation. A fixed scale depends on no row, and stays."""
@@ -206,6 +213,7 @@ class Site(nnx.Module):
         fixed = self.fixed_scales and forward.lhs.history_len
         return forward if fixed else forward._replace(lhs=forward.lhs.by_row())
 
+    @untabulated
     def prepare(
         self,
         x: jax.Array,
@@ -220,6 +228,7 @@ class Site(nnx.Module):
         Without `reads_x`, the matmul's input will be made from `x`, and shares no record with it.
         """
         assert self.recipe is not None
+        refuse_new_transforms()
         require_real(x, w)
         dtype = jnp.dtype(compute_dtype if dtype is None else dtype)
         if not jnp.issubdtype(dtype, jnp.floating):
@@ -233,7 +242,7 @@ class Site(nnx.Module):
             records = records._replace(input=shared(x, records.input, table.forward.lhs))
         seed = None if self.rounding_seed is None else self.rounding_seed[...]
         matmul = (StraightThrough if straight else Matmul)(
-            table, backends.choose(device), jnp.dtype(compute_dtype), records, seed
+            table, backends.choose(device, self.has_bias), jnp.dtype(compute_dtype), records, seed
         )
         request = Request(dtype, "none" if self.adapter else self.kernel_grad, self._kernel_axes())
         if self.observer is not None:  # It measures a compressed kernel's real values.
@@ -255,6 +264,7 @@ class Site(nnx.Module):
         warning = _NOT_RECORDED if histories and not (self.deterministic or straight) else None
         return Records(), (warning, warning)
 
+    @untabulated
     def fixed_records(self) -> Records:
         """The kernel does not depend on the batch, so there is no reason ever to clip it."""
         histories = {role: meta.get_value() for role, meta in self.metas().items()}
@@ -283,6 +293,6 @@ def sites_in(node: Any) -> Iterator[tuple[str, Site]]:
 
 def path_name(path: tuple) -> str:
     """A path as users write it: "blocks.0.mlp.up". A site goes by its layer's or its Param's."""
-    if path and path[-1] in ("dot_general", "einsum_op"):
+    if path and path[-1] in ("dot_general", "einsum_op", "conv_general_dilated"):
         path = path[:-1]
     return ".".join(str(key) for key in path if key != OWN_SITES)

@@ -60,7 +60,7 @@ class Hardware:
         if any(cast.format.endswith("fnuz") != self.fnuz for cast in (lhs, rhs)):
             return False
         if "e2m1" in (lhs.format, rhs.format):
-            nvfp4 = (c.format == "e2m1" and c.block[1] == 16 for c in (lhs, rhs))
+            nvfp4 = (c.scale_format == "e4m3" and c.block[1] == 16 for c in (lhs, rhs))
             return self.fp4 and all(nvfp4) and not self._obstacle(lhs)
         if lhs.blocked or rhs.blocked:
             microscaled = (c.scale_format == "e8m0" and c.block == (1, 32) for c in (lhs, rhs))
@@ -93,7 +93,7 @@ class Hardware:
         return self.kernels and all(served) and all(c.scale_format == "float32" for c in casts)
 
     def describe(self, recipe: Recipe) -> str:
-        bits = "FP4" if recipe.forward_format == "e2m1" else "FP8"
+        bits = "FP4" if recipe.has_four_bits else "FP8"
         if not any(product.lhs for product in recipe.table()):
             return f"No FP8: this {recipe.name} recipe quantizes none of its three products."
         if self.runs_natively(recipe):

@@ -1,4 +1,7 @@
-"""The arithmetic of NVFP4 (arXiv 2509.25149): two levels of scales, random bits and a rotation."""
+"""The arithmetic of NVFP4 (arXiv 2509.25149): two levels of scales, random bits and a rotation.
+
+Any `Cast` can ask for the last two.
+"""
 
 from typing import NamedTuple
 
@@ -67,7 +70,7 @@ def offsets(indices: jax.Array, seed: jax.Array | None, amax: jax.Array, axis: i
     The tensor's amax is mixed into the seed, so the bits also change where nothing advances that:
     between two uses of one layer, or under a plain `jax.grad`.
     """
-    key = scramble(lax.bitcast_convert_type(amax.max(), jnp.uint32) + jnp.uint32(axis))
+    key = scramble(lax.bitcast_convert_type(amax.max(initial=0), jnp.uint32) + jnp.uint32(axis))
     key = key if seed is None else scramble(key ^ seed)
     for name in sorted(jax.typeof(amax).mat.varying):  # In a shard_map, indices start again.
         key = scramble(key + lax.axis_index(name).astype(jnp.uint32))

@@ -111,7 +111,7 @@ def quantize(
     if operand not in ROLES:
         raise UserError(f"operand must be 'input', 'kernel' or 'grad', not {operand!r}.")
     cast = hardware.current(x).adapt(resolved.cast(operand))
-    if not cast.per_tensor and not -x.ndim <= axis < x.ndim:
+    if (cast.hadamard or not cast.per_tensor) and not -x.ndim <= axis < x.ndim:
         raise UserError(f"axis {axis} is out of range for an array of shape {x.shape}.")
     require_real(x)
     return quantize_along(x, cast, axis)
@@ -137,15 +137,23 @@ def scale_for(
         top = fmt.max / 2**margin
         reciprocal = jnp.clip(top / jnp.where(amax == 0, top, amax), 1 / limit, limit)
         return 1 / reciprocal, reciprocal
-    exponent = fmt.scale_exponent(amax, round_up=rounding == "up")
+    exponent = fmt.scale_exponent(amax * 2**margin if margin else amax, round_up=rounding == "up")
     exponent = jnp.clip(exponent, -_MAX_EXPONENT, _MAX_EXPONENT)
     return power_of_two(exponent), power_of_two(-exponent)
 
 
-def quantize_by(x: jax.Array, cast: Cast, amax: jax.Array, as_float32: bool = False) -> Quantized:
+def quantize_by(
+    x: jax.Array,
+    cast: Cast,
+    amax: jax.Array,
+    as_float32: bool = False,
+    seed: jax.Array | None = None,
+    axis: int = -1,
+) -> Quantized:
     """Quantizes with one scale for each element of `amax`, which broadcasts against `x`.
 
     With `as_float32`, the FP8 values are held in float32, which is what a CPU multiplies.
+    The `seed` and the contracted `axis` choose the random bits of stochastic rounding.
     """
     fmt = FORMATS[cast.format]
     scale, reciprocal = scale_for(amax, fmt, cast.rounding, cast.margin)
@@ -154,6 +162,9 @@ def quantize_by(x: jax.Array, cast: Cast, amax: jax.Array, as_float32: bool = Fa
     if cast.scale_format == "e8m0":
         scale = _to_e8m0(jnp.where(amax == 0, 0, scale))
     scaled = x.astype(jnp.float32) * reciprocal
+    if cast.stochastic:
+        offsets = nvfp4.offsets(flat_indices(x.shape), seed, amax, axis % max(x.ndim, 1))
+        scaled = fmt.round_outwards(scaled, offsets)
     return Quantized(fmt.round(scaled) if as_float32 else fmt.cast(scaled), scale)
 
 
@@ -167,16 +178,17 @@ def quantize_along(
 ) -> Quantized:
     """Quantizes `x` from its own values, for a product that contracts `axis`.
 
-    The last two arguments are for NVFP4: how to find a tensor's amax, and a seed for rounding.
+    `find_amax` is for scales that reach beyond a block, and `seed` for stochastic rounding.
     """
     across, along = cast.block
+    x = rotated_for(x, cast, axis)
     if along == WHOLE_AXIS:
-        return quantize_by(x, cast, amax_of(x, None if cast.per_tensor else [axis]), as_float32)
+        amax = find_amax(x, None if cast.per_tensor else [axis])
+        return quantize_by(x, cast, amax, as_float32, seed, axis)
     axis %= x.ndim
     other_axis = x.ndim - 2 if axis == x.ndim - 1 else x.ndim - 1
     block = tuple({axis: along, other_axis: across}.get(i, 1) for i in range(x.ndim))
     if cast.scale_format == "e4m3":
-        x = nvfp4.rotated(pad_to_multiple(x, block), axis) if cast.hadamard else x
         blocks, inner = _split(x, block), _inner_axes(block)
         amaxes = nvfp4.magnitudes(blocks).max(inner, keepdims=True, initial=0)
         amax = find_amax(amaxes.squeeze(inner), [axis - x.ndim] if cast.outer_by_row else None)
@@ -190,8 +202,19 @@ def quantize_along(
             data, scales.blocks.squeeze(inner), block, scales.tensor.reshape(amax.shape)
         )
     blocks = _split(x, block)
-    q = quantize_by(blocks, cast, amax_of(blocks, _inner_axes(block)), as_float32)
+    amaxes = amax_of(
+        nvfp4.magnitudes(blocks) if cast.format == "e2m1" else blocks, _inner_axes(block)
+    )
+    q = quantize_by(blocks, cast, amaxes, as_float32, seed, axis)
     return Quantized(_join(q.data, x.shape, block), q.scale.squeeze(_inner_axes(block)), block)
+
+
+def rotated_for(x: jax.Array, cast: Cast, axis: int) -> jax.Array:
+    """`x` after the cast's Hadamard transform along `axis`, if it has one. That pads the axis."""
+    if not cast.hadamard:
+        return x
+    axis %= x.ndim
+    return nvfp4.rotated(pad_to_multiple(x, [16 if i == axis else 1 for i in range(x.ndim)]), axis)
 
 
 def pad_to_multiple(x: jax.Array, multiples: Sequence[int]) -> jax.Array:

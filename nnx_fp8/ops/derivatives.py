@@ -11,9 +11,9 @@ import jax
 from jax._src.interpreters import ad, partial_eval
 from jax.extend.core import take_current_trace
 
-from nnx_fp8.numerics.quantization import Matrix
+from nnx_fp8.numerics.quantization import Matrix, Operand, rotated_for
 from nnx_fp8.ops.matmul import Matmul, Request, plain
-from nnx_fp8.recipes import Table
+from nnx_fp8.recipes import Cast, Table
 
 
 def beyond_one_gradient() -> bool:
@@ -34,6 +34,11 @@ def beyond_one_gradient() -> bool:
     return forward > 0 or reverse > 1
 
 
+def _rotated(x: Operand, cast: Cast, axis: int) -> Operand:
+    handle = None if x.handle is None else rotated_for(x.handle, cast, axis)
+    return dataclasses.replace(x, handle=handle)
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class StraightThrough(Matmul):
@@ -41,6 +46,9 @@ class StraightThrough(Matmul):
 
     def __call__(self, x: Any, w: Any, request: Request) -> jax.Array:
         x, w = dataclasses.replace(self, table=Table(self.table.forward))._operands(x, w, request)
+
+        if cast := self.table.forward.lhs:  # The derivatives are rotated as the values are.
+            x, w = _rotated(x, cast, -1), _rotated(w, cast, -2)
 
         def rounded(matrix: Matrix, source: jax.Array | None) -> jax.Array:
             values = plain(matrix, self.compute_dtype)

@@ -51,6 +51,11 @@ SAVE_PRODUCTS = jax.checkpoint_policies.save_from_both_policies(
 CAST_KERNEL = "fp8_kernel"
 """The `checkpoint_name` of a kernel that has been cast."""
 
+CAST_UNCHECKED = transforms.identity_primitive("fp8_cast_unchecked")
+"""Marks the forward pass of a matmul that may have missed its records."""
+MISSES_REPORTED = transforms.identity_primitive("fp8_misses_reported")
+"""Marks the backward pass of such a matmul, which alone can say whether it did."""
+
 _CONTRACTIONS = {"forward": (-1, -2), "input_grad": (-1, -1), "kernel_grad": KERNEL_GRAD}
 _STATIC = {"static": True}
 
@@ -90,6 +95,10 @@ class Matmul:
     records: Records = dataclasses.field(default_factory=Records)
     seed: jax.Array | None = None
     """For stochastic rounding."""
+
+    @property
+    def can_miss(self) -> bool:
+        return any(record and record.rule == "checked" for record in self.records)
 
     def __call__(self, x: Matrix | Operand, w: Matrix | Operand, request: Request) -> jax.Array:
         """(..., rows, in) x (..., in, out) gives (..., rows, out)."""
@@ -139,9 +148,11 @@ class Matmul:
         values = jax.lax.stop_gradient(x)  # The custom gradient carries the derivative instead.
         record, casts = getattr(self.records, role), self.table.casts(role)
         values = jax.tree.map(record.marked, values) if record else values
-        operand = self.backend.cast(
-            values, role, casts, record and record.detached(), seed=self.seed
-        )
+        record = record and record.detached()
+        operand = self.backend.cast(values, role, casts, record, seed=self.seed)
+        if record and operand.amax is not None:
+            margin = next(cast.margin for cast in casts if cast and cast.per_tensor)
+            operand = dataclasses.replace(operand, amax=record.reported(operand.amax, margin))
         if role == "input":  # The backward pass needs only one of its layouts.
             operand = _named(operand, _SAVED, rows=False)
         elif role == "kernel":
@@ -159,9 +170,10 @@ class Matmul:
         if q.scale.ndim:
             q = dataclasses.replace(q, scale=jax.lax.broadcast_to_rank(q.scale, q.data.ndim))
         rows, columns = self.table.casts(role)
-        rows_fit, columns_fit = rows and q.can_contract(-1), columns and q.can_contract(-2)
+        rows_fit = rows and not rows.hadamard and q.can_contract(-1)
+        columns_fit = columns and not columns.hadamard and q.can_contract(-2)
         missing = (None if rows_fit else rows, None if columns_fit else columns)
-        again = self.backend.cast(q.dequantize(), role, missing, None)
+        again = self.backend.cast(q.dequantize(), role, missing, None, seed=self.seed)
         record, amax = getattr(self.records, role), None
         if record is not None:  # The history stays warm, with the largest value that q could hold.
             tops = q.real_scale().reshape(*record.history.shape[:-1], -1)
@@ -215,7 +227,8 @@ def _forward(
     matmul, x, w = constants
 
     y = matmul.product("forward", x.along_rows, w.along_columns, request.dtype)
-    y = checkpoint_name(transforms.first_order_only(y, handles), _PRODUCT)
+    y = transforms.first_order_only(y, handles)
+    y = checkpoint_name(CAST_UNCHECKED.bind(y) if matmul.can_miss else y, _PRODUCT)
 
     saved = matmul, x.along_columns, w.along_rows, x.amax, w.amax, histories
     if gate is None:
@@ -237,9 +250,12 @@ def _backward(static: _Static, saved: tuple, cotangents: tuple[jax.Array, ...]) 
         dtype = matmul.compute_dtype if narrow else w_dtype
         dw = matmul.product("kernel_grad", x, dy.along_columns, dtype).astype(w_dtype)
 
+    amaxes, structure = jax.tree.flatten((x_amax, w_amax, dy.amax))
+    if matmul.can_miss and amaxes:
+        amaxes[-1] = MISSES_REPORTED.bind(amaxes[-1])
     observed = [
         None if amax is None or history is None else transforms.observation(amax, history)
-        for amax, history in zip((x_amax, w_amax, dy.amax), histories, strict=True)
+        for amax, history in zip(jax.tree.unflatten(structure, amaxes), histories, strict=True)
     ]
     return (dx, dw), observed, None
 

@@ -43,7 +43,9 @@ class Fp8Meta(nnx.Variable[jax.Array]):
         It is 1 without a history.
         """
         cast = hardware.current().adapt(self.recipe.cast(self.operand))
-        return scale_for(self.amax_history.max(-1), FORMATS[cast.format], margin=cast.margin)[0]
+        record = self.amax_history.max(-1)
+        scale, _ = scale_for(record, FORMATS[cast.format], cast.rounding, cast.margin)
+        return jnp.where(record > 0, scale, 1)
 
 
 def metas_in(node: Any) -> list[Fp8Meta]:

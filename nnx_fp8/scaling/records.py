@@ -1,8 +1,7 @@
 """When a tensor is scaled by its record, the largest amax in its history, and when not."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -18,18 +17,18 @@ MAX_SHRINKAGE = 16
 # How far a tensor may outgrow its record before a one-pass step has to be taken again.
 HEADROOM = 2
 
-Loss = TypeVar("Loss", bound=Callable)
-
-
-def allow_one_pass(loss_fn: Loss) -> Loss:
-    """Marks a loss that a NaN from any FP8 layer would reach, so that no miss can go unseen."""
-    loss_fn.allows_one_pass = True  # type: ignore[attr-defined]
-    return loss_fn
-
 
 def fits(amax: jax.Array, record: jax.Array, margin: int, headroom: int = 1) -> jax.Array:
     """Whether scaling by `record` neither clips the tensor nor wastes much of the format."""
     return (amax <= record * headroom * 2**margin) & (amax * MAX_SHRINKAGE >= record)
+
+
+def missed(observed: Sequence[jax.Array]) -> jax.Array:
+    """Whether any cast of a one-pass gradient missed its record, from the amaxes that it observed.
+
+    Such a cast reports an infinity, which survives every merge by max. See `Record.reported`.
+    """
+    return ~jnp.isfinite(jnp.concatenate([amaxes[..., 0].ravel() for amaxes in observed])).all()
 
 
 @jax.tree_util.register_dataclass
@@ -40,8 +39,8 @@ class Record:
     - "safe": where the record fits the tensor. Elsewhere the tensor's own amax takes its place.
     - "classic": always, so the cast need not wait for the amax. Larger values are clipped.
     - "fixed": whenever there is a record, so that no row depends on the others. This clips too.
-    - "checked": always, with headroom. A tensor that does not fit gets a NaN scale, so that the
-      trainer sees the miss and takes the step again.
+    - "checked": always, with headroom. A tensor that does not fit is reported, so that the gradient
+      can be taken again by the safe rule.
     """
 
     history: jax.Array
@@ -74,18 +73,22 @@ class Record:
         usable = fits(amax, record, margin) if self.rule == "safe" else record > 0
         return jnp.where(usable, record, amax)
 
-    def checked(self, scale: jax.Array, amax: jax.Array, margin: int) -> jax.Array:
-        """The scale, or NaN where clipping would hide an infinity, a missing record or a miss."""
+    def checked(self, scale: jax.Array, amax: jax.Array) -> jax.Array:
+        """The scale, or NaN where clipping would hide an infinity or a missing record."""
         if self.rule in ("safe", "fixed"):
             return scale
         valid = jnp.isfinite(amax)
         if self.rule == "classic":
             valid &= (self._largest(amax) > 0) | (amax == 0)
-        if self.rule == "checked":
-            # The headroom extends the safe rule's range upwards, and takes nothing off its bottom.
-            record = self._largest(amax) / HEADROOM
-            valid &= fits(amax, record, margin, HEADROOM) | (amax == 0)
         return nan_unless(valid, scale)
+
+    def reported(self, amax: jax.Array, margin: int) -> jax.Array:
+        """What the history observes: the amax, or an infinity if a checked cast has missed."""
+        if self.rule != "checked":
+            return amax
+        # The headroom extends the safe rule's range upwards, and takes nothing off its bottom.
+        fitted = fits(amax, self._largest(amax) / HEADROOM, margin, HEADROOM) | (amax == 0)
+        return jnp.where(fitted | jnp.isnan(amax), amax, jnp.inf)
 
     def _largest(self, amax: jax.Array) -> jax.Array:
         entries = self.history

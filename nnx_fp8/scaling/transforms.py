@@ -57,6 +57,16 @@ def refuse_unchecked_shard_map(histories: Sequence[jax.Array | None]) -> None:
         )
 
 
+def refuse_new_transforms() -> None:
+    """We cannot look into JAX's next `checkpoint`, and its next `scan` gives zero gradients."""
+    for option in ("jax_remat3", "jax_scan3"):
+        if getattr(jax.config, option):
+            raise UserError(
+                f"nnx-fp8 does not work under JAX's experimental {option}. Unset "
+                f"{option.upper()}, or call jax.config.update({option!r}, False)."
+            )
+
+
 def vary_alike(arrays: Any, *others: Any) -> Any:
     """Makes `arrays` vary over every shard_map axis that they or `others` vary over.
 

@@ -42,7 +42,7 @@ class TrainConfig:
     """Also log to <out>/tensorboard. Needs the `tensorboard` extra."""
     one_pass: Literal["auto", "always", "never"] = "auto"
     """Let delayed scaling cast without waiting for the amax, and redo a step in which a tensor
-    missed its record. auto: on a device with FP8 matmuls, for the losses of the zoo's models."""
+    missed its record. auto: on a device with FP8 matmuls."""
     skip_spikes: bool = False
     """Skip a step whose loss or gradient norm is 6 sigma above the last 128 steps' mean. Its batch
     is run again without FP8, and the log says whether FP8 caused it, and in which layers."""

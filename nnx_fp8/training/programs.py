@@ -55,7 +55,7 @@ class Programs:
         layouts = [array.sharding for array in state_arrays(model, optimizer, *extras.nodes)]
         replicated = jax.NamedSharding(mesh, jax.P()) if mesh else layouts[0]
         with using(mesh):
-            one_pass = takes_one_pass(config, loss_fn) and bool(metas_in(model))
+            one_pass = takes_one_pass(config) and bool(metas_in(model))
             options = _compiler_options(mesh)
 
         def jitted(one_pass: bool) -> Any:
@@ -78,11 +78,9 @@ class Programs:
             return self.usual.lower(arrays, batch, limits, in_turn)
 
 
-def takes_one_pass(config: TrainConfig, loss_fn: LossFn) -> bool:
-    """A miss shows as a NaN, which an unknown loss might hide, as by an `argmax`."""
-    if config.one_pass == "auto":
-        return hardware.current().fp8 and getattr(loss_fn, "allows_one_pass", False)
-    return config.one_pass == "always"
+def takes_one_pass(config: TrainConfig) -> bool:
+    """By default, only where casts take a large share of a step."""
+    return hardware.current().fp8 if config.one_pass == "auto" else config.one_pass == "always"
 
 
 def _compiler_options(mesh: Mesh | None) -> dict[str, Any]:

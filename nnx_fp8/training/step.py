@@ -12,7 +12,7 @@ from flax import nnx
 from nnx_fp8.autodiff import gradients
 from nnx_fp8.backends.layouts import row_major
 from nnx_fp8.optim.arrays import widened
-from nnx_fp8.scaling import meta
+from nnx_fp8.scaling import meta, records
 from nnx_fp8.scaling.max_dtype import Rule
 from nnx_fp8.scaling.seeds import RoundingSeed
 from nnx_fp8.training.extras import Extras
@@ -47,9 +47,9 @@ def make_step(
     `extras` are those that were made for `loss_fn`. The arrays then end with those of their state,
     and a batch is what their `feed` gives.
 
-    With `one_pass`, delayed scaling casts each tensor without waiting for its amax. A tensor that
-    does not fit its record becomes NaN, so a NaN in any FP8 layer's output must reach the loss or
-    its gradient. Such a step changes nothing at all, and the caller redoes it without `one_pass`.
+    With `one_pass`, delayed scaling casts each tensor without waiting for its amax. If a tensor
+    does not fit its record, the step reports `finite=False` too. It then changes nothing at all,
+    and the caller redoes it without `one_pass`.
 
     A step may be given `limits` too: the largest loss and gradient norm to accept. One that exceeds
     either changes nothing at all, so that it can be replayed, and reports `spike=True`.
@@ -71,7 +71,7 @@ def make_step(
 
     wrt = nnx.DiffState(0, optimizer.wrt)
     rule: Rule = "checked" if one_pass else "safe"
-    differentiate = gradients.value_and_grad_by_rule(
+    differentiate = gradients.gradient_by_rule(
         loss_and_logs, rule=rule, argnums=wrt, has_aux=True, **grad_options
     )
 
@@ -82,11 +82,13 @@ def make_step(
         model.train()
         metas = meta.metas_in(model)
         histories = [x.amax_history for x in metas]
-        (loss, logs), grads = differentiate(model, batch, *extras.read_by_loss(further))
+        loss, logs, grads, observed = differentiate(model, batch, *extras.read_by_loss(further))
         # JAX's gradient of a complex weight is the conjugate of the direction that optax needs.
         grads = jax.tree.map(lambda g: _stored_as_its_weight(g.conj()), grads)
         grad_norm = optax.tree.norm(widened(grads))
         finite = jnp.isfinite(loss) & jnp.isfinite(grad_norm)
+        if one_pass and metas:
+            finite &= ~records.missed(observed)
         finite = finite if in_turn is None else finite & in_turn
 
         def loss_at(params: nnx.State) -> jax.Array:

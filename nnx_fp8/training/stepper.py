@@ -1,5 +1,6 @@
 """A step bound to a model, which reuses the memory of the model's arrays from call to call."""
 
+import collections
 from typing import Any
 
 import jax
@@ -7,10 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from nnx_fp8.errors import UserError
+from nnx_fp8.errors import UserError, warn_once
 from nnx_fp8.sharding import copy_to
 from nnx_fp8.training.programs import Programs
 from nnx_fp8.training.step import Metrics
+
+# How many attempts are remembered. A redone step may take two: its own, and the one queued behind.
+_RECENT = 100
+_OFTEN_REDONE = (
+    "Many steps miss their amax records and are taken twice, as when the uses of a shared layer "
+    "differ much in size. This run would be faster with one_pass='never', or --one-pass never."
+)
 
 
 class Stepper:
@@ -31,6 +39,7 @@ class Stepper:
         self._copy = {to: jax.jit(jnp.copy, out_shardings=to) for to in {*self._layouts}}
         self._released = True
         self._in_turn = self._no_miss()
+        self._missed: collections.deque[bool] = collections.deque(maxlen=_RECENT)
 
     @property
     def can_miss(self) -> bool:
@@ -46,6 +55,7 @@ class Stepper:
         self._arrays, metrics = self._programs.usual(self._arrays, batch, limits, self._in_turn)
         self._in_turn = metrics["finite"] if self.can_miss else None
         self._released = False
+        self._missed.append(False)
         return metrics
 
     def redo(self, batch: Any, limits: Any = None) -> Metrics:
@@ -53,6 +63,9 @@ class Stepper:
         assert self._programs.redo is not None
         self._arrays, metrics = self._programs.redo(self._arrays, batch, limits)
         self._in_turn, self._released = self._no_miss(), False
+        self._missed[-1] = True
+        if sum(self._missed) > _RECENT / 4:
+            warn_once(_OFTEN_REDONE)
         return metrics
 
     def _no_miss(self) -> jax.Array | None:

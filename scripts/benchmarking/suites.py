@@ -9,7 +9,7 @@ from nnx_fp8.scripts.benchmarking import jobs, measuring, peers, studies, worklo
 from nnx_fp8.scripts.benchmarking.measuring import Row
 from nnx_fp8.scripts.benchmarking.workloads import BASELINE, KERNELS, ONE_PASS, WARM
 
-COMPARISONS = ("step", "linear", "mlp", "gpt", "vit", "long")
+COMPARISONS = ("step", "converted", "linear", "mlp", "gpt", "vit", "long")
 
 
 def run(
@@ -45,7 +45,7 @@ def run(
     dtype = "float32" if small else "bfloat16"
     ours = list(recipes)
     if "delayed" in recipes and not small:  # On a CPU, one pass saves nothing.
-        # Only the trainer can redo a step. Elsewhere, one pass means Flax's rule.
+        # Single layers are compared with the peers by the rule that those have.
         ours.insert(ours.index("delayed") + 1, WARM if suite in ("linear", "mlp") else ONE_PASS)
     contenders = [BASELINE, *ours, *(name + KERNELS for name in ours if kernels)]
     if with_peers and (target or not device.fnuz):
@@ -103,6 +103,11 @@ def _whole(suite: str, small: bool, offline: bool) -> workloads.Workload:
         return (
             workloads.llama(**_NARROW, context=32, dtype="float32") if small else workloads.llama()
         )
+    if suite == "converted":
+        if small:
+            sizes = {name: size for name, size in _NARROW.items() if name != "vocab_size"}
+            return workloads.converted_llama(32, 32, "float32", **sizes)
+        return workloads.converted_llama(32, 256, "bfloat16")
     if suite == "vit":
         return workloads.vit("tiny", 128) if small else workloads.vit("b16", 128, scan_layers=True)
     if small:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from flax import nnx
 
 import nnx_fp8 as fp8
@@ -15,6 +16,7 @@ from nnx_fp8 import sharding
 from nnx_fp8.diagnostics.compiled import offline
 from nnx_fp8.scaling.meta import metas_in
 from nnx_fp8.scripts.benchmarking import peers
+from nnx_fp8.scripts.benchmarking.stock import Block
 from nnx_fp8.scripts.common.job import Job, job_of
 from nnx_fp8.training.step import state_arrays
 
@@ -49,13 +51,14 @@ class Workload(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class Layers:
-    """The loss and the gradients of a few layers, with no optimizer."""
+    """The loss and the gradients of a few layers, in a loop of the user's own."""
 
     name: str
     tokens: int
     make_model: Callable[[str], nnx.Module]
     make_batch: Callable[[], Any]
     argnums: tuple[int, ...] = ()  # of the batch too, for a layer's input gradient
+    chain: optax.GradientTransformation | None = None  # With one, the step applies the gradients.
 
     def model(self, contender: str) -> nnx.Module:
         model = self.make_model(contender)
@@ -63,19 +66,29 @@ class Layers:
             peers.install(model, contender)
         return model
 
+    def _nodes(self, contender: str) -> tuple[nnx.Module, nnx.Optimizer | None]:
+        model = self.model(contender)
+        return model, self.chain and nnx.Optimizer(model, self.chain, wrt=nnx.Param)
+
     def lower(self, contender: str, target: str | None = None) -> jax.stages.Lowered:
-        graphdef, shapes = jax.eval_shape(lambda: nnx.split(self.model(contender)))
+        graphdef, shapes = jax.eval_shape(lambda: nnx.split(self._nodes(contender)))
         leaves, treedef = jax.tree.flatten(shapes)
         wrt = nnx.DiffState(0, (nnx.Param, peers.Overwritten))
 
         def step(state: list[jax.Array], batch: Any) -> tuple[list[jax.Array], Any]:
-            model = nnx.merge(graphdef, jax.tree.unflatten(treedef, state))
+            model, optimizer = nnx.merge(graphdef, jax.tree.unflatten(treedef, state))
             value, (grads, *others) = fp8.value_and_grad(
-                _weighted_sum, argnums=(wrt, *self.argnums), assume_warm=contender.startswith(WARM)
+                _weighted_sum,
+                argnums=(wrt, *self.argnums),
+                assume_warm=contender.startswith(WARM),
+                one_pass=contender.startswith(ONE_PASS),
             )(model, *batch)
             grads, overwritten = nnx.split_state(grads, nnx.Param, ...)
             nnx.update(model, overwritten)
-            return jax.tree.leaves(nnx.state(model)), (value, grads, others)
+            if optimizer:
+                optimizer.update(model, grads)
+            results = value, None if optimizer else grads, others
+            return jax.tree.leaves(nnx.state((model, optimizer))), results
 
         batch = jax.eval_shape(self.make_batch)
         if target:
@@ -84,10 +97,11 @@ class Layers:
 
     def start(self, contender: str) -> Start:
         def build() -> list[jax.Array]:
-            model = self.model(contender)
-            for meta in metas_in(model):
+            nodes = self._nodes(contender)
+            # A one-pass step would miss a made-up record. Its first call makes a true one.
+            for meta in () if contender.startswith(ONE_PASS) else metas_in(nodes):
                 meta[...] = meta[...].at[..., -1].set(1)
-            return jax.tree.leaves(nnx.state(model))
+            return jax.tree.leaves(nnx.state(nodes))
 
         return Start(jax.jit(build)(), (self.make_batch(),))
 
@@ -196,6 +210,26 @@ def mlp(rows: int, width: int, dtype: str, *, stock: bool = False) -> Layers:
     shape = (rows, width)
     name = f"{'stock ' * stock}mlp {rows}x{width}x{4 * width}"
     return Layers(name, rows, make, lambda: _normal(dtype, shape, shape))
+
+
+def converted_llama(batch_size: int, context: int, dtype: str, **sizes: int) -> Layers:
+    """Two of Llama-3-8B's blocks, written with `nnx.Linear` and then converted, under AdamW."""
+    sizes = {"width": 4096, "heads": 32, "kv_heads": 8, "hidden": 14336} | sizes
+
+    def make(contender: str) -> nnx.Module:
+        rngs = nnx.Rngs(0)
+        model = nnx.Sequential(*(Block(**sizes, dtype=dtype, rngs=rngs) for _ in range(2)))
+        fp8.convert(model, _recipe(contender))
+        return model
+
+    shape = (batch_size, context, sizes["width"])
+    return Layers(
+        f"converted llama, width {sizes['width']}",
+        batch_size * context,
+        make,
+        lambda: _normal(dtype, shape, shape),
+        chain=optax.adamw(1e-9),  # The one batch is never learned, so no tensor comes to miss.
+    )
 
 
 def gpt(preset: str, batch_size: int, **changes: Any) -> Training:

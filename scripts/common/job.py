@@ -1,7 +1,6 @@
 """A training job: what a script makes of its flags, to be trained, dry-run or timed."""
 
 import dataclasses
-import functools
 import importlib
 import math
 from collections.abc import Callable, Collection, Mapping
@@ -123,7 +122,6 @@ class Job:
     def _training_loss(self) -> LossFn:
         """`loss` for the task's training batches, whose last preparation is part of the step."""
 
-        @functools.wraps(self.loss)  # This keeps the mark of `allow_one_pass`.
         def loss(model: Model, batch: Any) -> Any:
             return self.loss(model, self.task.on_device(batch))
 

@@ -134,3 +134,26 @@ def test_the_casts_for_a_gpu_gather_nothing_on_a_mesh():
     with fp8.hardware.target("h100"):
         program = step.lower(mlp, x).compile().as_text()
     assert "all-reduce" in program and "all-gather" not in program
+
+
+@pytest.mark.parametrize("kind", ["linear", "einsum", "conv"])
+def test_converted_layers_share_an_input_that_each_promotes_with_another_layer_between(kind):
+    options = {"dtype": jnp.bfloat16, "rngs": nnx.Rngs(0)}
+    layer = {
+        "linear": lambda: nnx.Linear(16, 16, **options),
+        "einsum": lambda: nnx.Einsum("bti,io->bto", (16, 16), **options),
+        "conv": lambda: nnx.Conv(16, 16, 1, **options),
+    }[kind]()
+    layers = nnx.List([nnx.clone(layer) for _ in range(3)])
+    fp8.convert(layers, "delayed")
+    metas = [meta for path, meta in nnx.to_flat_state(nnx.state(layers)) if "input_meta" in path]
+    for meta, amax in zip(metas, [4.0, 4.0, 5.0], strict=True):
+        meta[...] = meta[...].at[0].set(amax)
+
+    def loss(layers, x):
+        y = layers[0](x)
+        z, again = layers[1](y), layers[2](x)
+        return (z + again).sum(), (y, again)
+
+    _, (y, again) = nnx.jit(fp8.grad(loss, has_aux=True))(layers, X[None])
+    np.testing.assert_array_equal(y, again)  # Its own record would round the input otherwise.

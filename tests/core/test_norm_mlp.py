@@ -8,7 +8,8 @@ from jax.sharding import AxisType
 from oracle import assert_same, normal
 
 import nnx_fp8 as fp8
-from nnx_fp8.autodiff.gradients import value_and_grad_by_rule
+from nnx_fp8.autodiff.gradients import gradient_by_rule
+from nnx_fp8.scaling.records import missed
 
 X, DY = normal(0, 4, 24, 32), normal(1, 4, 24, 32)
 GPT2 = {"norm": "layernorm", "activation": "gelu_tanh", "gated": False, "use_bias": True}
@@ -107,7 +108,6 @@ def test_the_fused_activation_is_scaled_by_its_own_record():
     def loss(mlp):
         return (mlp(X) ** 2).mean()
 
-    first, _ = nnx.jit(fp8.value_and_grad(loss))(mlp)
+    nnx.jit(fp8.grad(loss))(mlp)
     assert mlp.down.input_meta[0] > 4 * mlp.up.input_meta[0]
-    again, _ = nnx.jit(value_and_grad_by_rule(loss, rule="checked"))(mlp)
-    assert float(again) == pytest.approx(float(first), rel=1e-3)
+    assert not missed(nnx.jit(gradient_by_rule(loss, rule="checked"))(mlp).observed)

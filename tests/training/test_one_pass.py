@@ -1,7 +1,5 @@
 """The step that casts in one pass, and is taken again where a tensor missed its record."""
 
-import contextlib
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -127,18 +125,24 @@ def test_it_resumes_bit_for_bit(tmp_path):
     assert records(tmp_path / "parts") == records(tmp_path / "whole")
 
 
-@pytest.mark.parametrize(
-    ("target", "loss", "expected"),
-    [
-        ("h100", GPT.loss, True),
-        ("h100", loss_fn, False),
-        ("a100", GPT.loss, False),
-        (None, GPT.loss, False),
-    ],
-)
-def test_by_default_it_needs_an_fp8_gpu_and_a_loss_that_shows_a_miss(target, loss, expected):
-    with fp8.hardware.target(target) if target else contextlib.nullcontext():
-        assert programs.takes_one_pass(TrainConfig(steps=1), loss) == expected
+@pytest.mark.parametrize(("target", "expected"), [("h100", True), ("a100", False), ("cpu", False)])
+def test_by_default_it_needs_an_fp8_gpu(target, expected):
+    with fp8.hardware.target(target):
+        assert programs.takes_one_pass(TrainConfig(steps=1)) == expected
+
+
+def test_a_miss_that_the_loss_hides_is_redone_and_a_run_of_misses_is_pointed_out():
+    def hiding(model, batch):
+        return jnp.nan_to_num(model(batch["x"])).sum()
+
+    def after_an_outlier(index):
+        return {"x": np.float32(1000 if index == 0 else 1) * normal(0, 8, 8)}
+
+    model = linear(normal(0, 8, 8), fp8.DelayedScaling(history_len=32))
+    settings = {"data": dataset(after_an_outlier), "loss": hiding, "chain": optax.sgd(0.0)}
+    with pytest.warns(fp8.Fp8Warning, match="faster with one_pass='never'"):
+        history = fit(model, steps=30, one_pass="always", **settings).history
+    assert [line["redone_steps"] for line in history] == [1] * 30
 
 
 @pytest.mark.slow

@@ -33,7 +33,9 @@ def as_computed(x: jax.Array | Computed) -> Computed:
 
 def scaling_of(cast: Cast) -> Scaling | None:
     """The kernel's name for this way of scaling, if it has it."""
-    if cast.format.endswith("fnuz") or (cast.scale_format, cast.rounding) != ("float32", "exact"):
+    # Every field that the kernel does not read must have its default.
+    served = Cast(cast.format, cast.block, history_len=cast.history_len, margin=cast.margin)
+    if cast != served or cast.format not in ("e4m3", "e5m2"):
         return None
     by_block: dict[tuple[int, int], Scaling] = {(1, BLOCK): "vector", (BLOCK, BLOCK): "square"}
     return "tensor" if cast.per_tensor else None if cast.margin else by_block.get(cast.block)
@@ -57,7 +59,7 @@ def per_tensor(
     scale = nan_unless(jnp.isfinite(scaled_by), scale)
     if record is not None:
         amax = find_amax(out["peaks"], None) if record.one_pass else amax
-        scale = record.checked(scale, amax, cast.margin)
+        scale = record.checked(scale, amax)
     return _operand(
         Quantized(out["data"], scale) if layouts[0] else None,
         Quantized(out["data_t"].mT, scale) if layouts[1] else None,
