@@ -17,7 +17,7 @@ from nnx_fp8.scripts.cli import COMMANDS
 ROOT = Path(__file__).parents[1]
 PUBLIC = {
     "nnx_fp8": """
-        BlockScaling CurrentScaling DelayedScaling Fp8DotGeneral Fp8Einsum Fp8GroupedLinear
+        BlockScaling Cast CurrentScaling DelayedScaling Fp8DotGeneral Fp8Einsum Fp8GroupedLinear
         Fp8Linear Fp8Meta Fp8NormMLP Fp8Warning MXFP8Scaling NVFP4Scaling Quantized Recipe
         RowwiseScaling SAVE_FP8 UserError add_lora calibrate compress convert diagnose
         fast_dot_general freeze grad hardware is_warm merge_lora optim plots quantize

@@ -19,6 +19,8 @@ from jax.extend import core
 from jax.interpreters import partial_eval
 
 from nnx_fp8.autodiff.microbatching import Result, is_node
+from nnx_fp8.backends.layouts import row_major
+from nnx_fp8.numerics import hardware
 from nnx_fp8.ops.hints import expected_runs
 from nnx_fp8.ops.matmul import CAST_UNCHECKED, MISSES_REPORTED
 from nnx_fp8.scaling import records
@@ -56,7 +58,7 @@ def in_one_pass(gradient: Gradient, args: tuple, kwargs: dict, *, redo: bool) ->
         outputs = _replaced_if(
             records.missed(result.observed),
             outputs,
-            lambda: jax.tree.leaves(pure("safe", state)),
+            lambda: jax.tree.leaves(pure("safe", jax.tree.map(_pinned, state))),
             _narrow_dtypes(traced.jaxpr),
         )
         result, changed = jax.tree.unflatten(jax.tree.structure(shapes), outputs)
@@ -68,6 +70,13 @@ def _changed(before: nnx.State, after: nnx.State) -> nnx.State:
     """The part of `after` that is new. The weights need not enter the redo's loop."""
     old = {path: list(map(id, jax.tree.leaves(x))) for path, x in nnx.to_flat_state(before)}
     return nnx.filter_state(after, lambda p, x: list(map(id, jax.tree.leaves(x))) != old.get(p))
+
+
+def _pinned(x: Any) -> Any:
+    """Pins a matrix to row-major order. Without this, XLA transposes it for the redo every step."""
+    is_matrix = isinstance(x, jax.core.Tracer) and x.ndim > 1
+    wanted = is_matrix and jnp.issubdtype(x.dtype, jnp.floating) and hardware.current(x).fp8
+    return row_major(x) if wanted else x
 
 
 def _reports_every_miss(jaxpr: core.Jaxpr) -> bool:

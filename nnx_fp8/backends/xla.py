@@ -81,15 +81,6 @@ class Xla(Emulated):
         both = Quantized(row_major(jnp.concatenate(data, axis=-1)), scale)
         return Operand(both, both, amax)
 
-    def materialize(self, by_axis: dict[int, Quantized]) -> dict[int, Quantized]:
-        """Pins values with one scale to row-major order, or XLA may transpose them in float32."""
-
-        def pinned(q: Quantized) -> Quantized:
-            return q if q.scale.ndim else dataclasses.replace(q, data=row_major(q.data))
-
-        held = super().materialize({axis: pinned(q) for axis, q in by_axis.items()})
-        return {axis: pinned(q) for axis, q in held.items()}
-
     def quantize_blocks(
         self, x: jax.Array, cast: Cast, axis: int, find_amax: FindAmax, seed: jax.Array | None
     ) -> Quantized:

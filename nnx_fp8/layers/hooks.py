@@ -134,7 +134,7 @@ def _patches(
     if isinstance(padding, str):
         padding = lax.padtype_to_pads(x.shape[1:-1], window, strides, padding)
     if np.any(padding):
-        x = lax.pad(x, jnp.zeros((), x.dtype), [(*p, 0) for p in ((0, 0), *padding, (0, 0))])
+        x = lax.pad(x, jnp.zeros((), x.dtype), [(a, b, 0) for a, b in ((0, 0), *padding, (0, 0))])
     shape = [len(x)]
     for axis, (size, stride) in enumerate(zip(window, strides, strict=True), 1):
         # A window of 1 steps over values. Any other leaves out only what fills no whole patch.

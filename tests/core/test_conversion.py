@@ -166,6 +166,7 @@ def test_a_hook_of_ones_own_module_is_converted_too():
 def test_built_and_converted_layers_give_the_same_bits_in_bfloat16(recipe, target):
     options = {"dtype": jnp.bfloat16, "bias_init": nnx.initializers.normal(1)}
     built = fp8.Fp8Linear(16, 8, recipe=recipe, rngs=nnx.Rngs(0), **options)
+    built.kernel_grad = "narrow"  # as the stock layer's is
     converted = nnx.Linear(16, 8, rngs=nnx.Rngs(0), **options)
     fp8.convert(converted, recipe)
     step = nnx.jit(fp8.value_and_grad(lambda m, x: (m(x) ** 2).sum(), argnums=(0, 1)))

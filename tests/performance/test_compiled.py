@@ -102,6 +102,16 @@ def test_under_fsdp_the_compact_optimizer_stores_no_gradient_in_float32():
     assert "s8[2,14336,512]" in written and "f32[2,14336,512]" not in written
 
 
+@pytest.mark.release
+def test_a_converted_llama_beside_bf16s():
+    workload = workloads.converted_llama(32, 256, "bfloat16")
+    bf16, one_pass, two = (
+        measuring.compile_for("h100", workload, name, ["cublas"])["cublas"].other_mib
+        for name in (workloads.BASELINE, workloads.ONE_PASS, "delayed")
+    )
+    assert one_pass <= 1.12 * bf16 and two <= 1.32 * bf16
+
+
 def mlp_programs(*contenders, stock=False):
     workload = workloads.mlp(16384, 4096, "bfloat16", stock=stock)
     return [measuring.compile_for("h100", workload, name) for name in contenders]
