@@ -202,5 +202,6 @@ def test_a_run_opens_in_its_recipe_or_says_to_import_that(tmp_path):
     with pytest.raises(fp8.UserError, match=r"'os.Absent', but no class .* recipe=None"):
         load_run(tmp_path / "unknown")
     plain = load_run(tmp_path / "unknown", recipe=None)
-    weights = (jax.tree.leaves(nnx.state(model, nnx.Param)) for model in (plain, gpt))
-    assert plain.recipe is None and all(map(np.array_equal, *weights))
+    fp8.convert(gpt, None)
+    ids = np.arange(4)[None]
+    np.testing.assert_array_equal(*(nnx.jit(GPT.__call__)(model, ids) for model in (plain, gpt)))

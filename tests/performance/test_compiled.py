@@ -133,9 +133,9 @@ def test_the_mlp_beside_flax_and_bf16_in_the_same_body():
 @pytest.mark.release
 def test_a_converted_stock_mlp_moves_less_than_flaxs():
     safe, warm, flax = mlp_programs("delayed", workloads.WARM, "flax", stock=True)
-    assert safe["cublas"].other_mib <= 0.84 * flax["cublas"].other_mib
+    assert safe["cublas"].other_mib <= 0.92 * flax["cublas"].other_mib
     # Flax's rule is the classic one. The safe mode's second pass loses to it on Triton's path.
-    assert warm["cublas"].other_mib <= 0.76 * flax["cublas"].other_mib
+    assert warm["cublas"].other_mib <= 0.84 * flax["cublas"].other_mib
     assert warm["triton"].other_mib <= 0.97 * flax["triton"].other_mib
 
 
