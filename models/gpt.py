@@ -54,7 +54,6 @@ class GPT(ZooModel):
         """What training minimizes: the mean cross-entropy, and the experts' balancing loss."""
         return self.loss_and_metrics(batch)[0]
 
-    @allow_one_pass
     def loss_and_metrics(self, batch: losses.Batch) -> tuple[jax.Array, dict[str, jax.Array]]:
         """`loss`, and what a run logs beside it: the largest and the smallest expert's load."""
         output, sums = self._score(batch)

@@ -13,6 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 from nnx_fp8.backends import tiles
 from nnx_fp8.errors import UserError
 from nnx_fp8.layers.site import Site
+from nnx_fp8.layers.summaries import untabulated
 from nnx_fp8.numerics import hardware
 from nnx_fp8.numerics.formats import nan_unless
 from nnx_fp8.ops.ragged import has_kernels
@@ -87,6 +88,7 @@ class Fp8GroupedLinear(Site):
         # Traced sizes cannot raise, and bad ones must not pass as dropped rows.
         return nan_unless((sizes.sum() == len(x)) & (sizes >= 0).all(), y)
 
+    @untabulated
     def routed(self, x: jax.Array, routes: Routes) -> jax.Array:
         """The layer on a round's tiles, or on the tokens that go into them. It returns tiles."""
         kernel = self.kernel[...]
@@ -99,6 +101,7 @@ class Fp8GroupedLinear(Site):
         # An empty slot stays zero, or it would count in the next layer's amax.
         return y + jnp.where(routes.filled[..., None], bias[:, None], 0).astype(y.dtype)
 
+    @untabulated
     def tile_for(self, x: jax.Array, rows: int) -> int:
         """The tile that suits experts with this many rows each, on the device of `x`."""
         device = hardware.current(x)

@@ -90,13 +90,15 @@ def _to_tiles(x: jax.Array, routes: Routes, matmul: Matmul | None, request: Requ
     if matmul is None or type(matmul) is not Matmul or request.kernel_grad == "none":
         return whole
     rows, columns = matmul.table.casts("input")
-    if rows and rows == columns and rows.per_tensor:
+    if rows and rows == columns and rows.per_tensor and not rows.hadamard:
         cast = matmul.cast(x, "input")
         assert isinstance(cast.along_rows, Quantized)
         moved = Quantized(routes.to_tiles(cast.along_rows.data), cast.along_rows.scale)
         return Operand(moved, moved, cast.amax, whole)
     # Values that powers of two have scaled can be scaled again without a second rounding.
-    again_exactly = all(c and c.block[0] == 1 and c.rounding != "exact" for c in (rows, columns))
+    again_exactly = all(
+        c and c.block[0] == 1 and c.rounding != "exact" and c.is_plain for c in (rows, columns)
+    )
     if not (routes.shares.gathered and again_exactly and rows and rows.blocked):
         return whole
     q = quantize_along(lax.stop_gradient(x), rows, -1)

@@ -12,13 +12,14 @@ from zoo import MOE, random_batch, random_model, replace
 
 import nnx_fp8 as fp8
 from nnx_fp8 import sharding
-from nnx_fp8.autodiff.gradients import value_and_grad_by_rule
+from nnx_fp8.autodiff.gradients import gradient_by_rule
 from nnx_fp8.diagnostics.compiled import hlo
 from nnx_fp8.models import GPT, generate
 from nnx_fp8.models.experts import MixtureOfExperts
 from nnx_fp8.models.gpt import _bear_on_a_target
 from nnx_fp8.numerics.comparing import decibels
 from nnx_fp8.recipes import resolve
+from nnx_fp8.scaling.records import missed
 
 CONFIG = replace(MOE, width=32, hidden=16, experts=8, bias=True)
 TOKENS = 2048
@@ -194,8 +195,9 @@ def test_a_further_round_of_small_rows_is_no_miss_in_one_pass():
     dy[4:] *= 1e-4  # The last rounds take the last rows.
     with sharding.using(mesh):
         _, expected = nnx.jit(fp8.value_and_grad(weighted, has_aux=True))(layer, x, dy)
-        one_pass = value_and_grad_by_rule(weighted, rule="checked", has_aux=True)
-        _, grads = nnx.jit(one_pass)(layer, x, dy)
+        one_pass = gradient_by_rule(weighted, rule="checked", has_aux=True)
+        *_, grads, observed = nnx.jit(one_pass)(layer, x, dy)
+        assert not missed(observed)
     assert decibels(*(np.asarray(g["down"]["kernel"][...]) for g in (grads, expected))) > 15
 
 

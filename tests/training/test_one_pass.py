@@ -11,6 +11,7 @@ from oracle import normal
 from toy_training import Net, arrays_of, assert_same_bits, batch_at, dataset, fit, loss_fn, records
 
 import nnx_fp8 as fp8
+from nnx_fp8.autodiff.gradients import gradient_by_rule
 from nnx_fp8.models import GPT, GPTConfig
 from nnx_fp8.training import TrainConfig, programs
 from nnx_fp8.training.step import make_step, state_arrays
@@ -162,3 +163,13 @@ def test_a_miss_in_any_tensor_of_a_gpt_is_seen():
         for factor in (1 / 3, 20):
             stale = [factor * x if j == i else x for j, x in enumerate(warm)]
             assert not step(stale, batch)[1]["finite"], (i, factor)
+
+
+@pytest.mark.parametrize("options", [{"remat": "full", "experts": 2}, {"remat": "dots"}])
+def test_a_scanned_gpt_does_not_fall_back_to_two_passes(options):
+    shape = {"layers": 2, "width": 16, "heads": 2, "context": 8, "vocab_size": 16}
+    config = GPTConfig(**shape, **options, gated=True, scan_layers=True)
+    model, ids = nnx.eval_shape(lambda: GPT(config, rngs=nnx.Rngs(0))), np.zeros((4, 8), "i4")
+    step = gradient_by_rule(GPT.loss, rule="checked")
+    traced = jax.make_jaxpr(lambda model: step(nnx.clone(model), {"inputs": ids, "targets": ids}))
+    assert "fp8_misses_reported" in str(traced(model))
