@@ -14,7 +14,7 @@ import nnx_fp8 as fp8
 from nnx_fp8 import sharding
 from nnx_fp8.diagnostics.compiled import hlo, offline, ptx
 from nnx_fp8.errors import warn_once
-from nnx_fp8.models.layers import annotate_linear
+from nnx_fp8.models.layers import set_up_linear
 from nnx_fp8.numerics import hardware
 from nnx_fp8.recipes import RECIPES, resolve
 
@@ -29,8 +29,8 @@ def pair(recipe, dtype=None, width=WIDTH, hidden=HIDDEN):
     """Two layers that a mesh cuts as it does an MLP's: one by its outputs, one by its inputs."""
     options = {"recipe": recipe, "dtype": dtype, "use_bias": False, "rngs": nnx.Rngs(0)}
     up, down = fp8.Fp8Linear(width, hidden, **options), fp8.Fp8Linear(hidden, width, **options)
-    annotate_linear(up, "embed", "mlp")
-    annotate_linear(down, "mlp", "embed")
+    set_up_linear(up, "embed", "mlp")
+    set_up_linear(down, "mlp", "embed")
     return nnx.Sequential(up, down)
 
 
