@@ -28,7 +28,6 @@ def make_job(flags: Flags) -> "Job":
     from nnx_fp8.scripts.common.synthetic import SyntheticImages
     from nnx_fp8.training.optimizer import make_chain
 
-    flags = launch.fit_warmup(flags)
     options, mesh = flags.build(RunOptions), launch.find_mesh(flags)
     source = launch.open_init_from(flags, ViTConfig)
     architecture = launch.architecture(flags, ViTConfig, source)
@@ -37,6 +36,7 @@ def make_job(flags: Flags) -> "Job":
     else:
         task, architecture = open_images(flags, architecture, source)
     launch.check(flags, task, architecture, mesh, source)
+    flags = launch.fit_schedule(flags, task)
 
     def build() -> Any:
         model = ViT(architecture, flags.recipe(), rngs=nnx.Rngs(options.seed))

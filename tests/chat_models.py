@@ -32,6 +32,52 @@ TEMPLATES = {
         "<end>{% endfor %}"
     ),
 }
+_CALLS = (
+    "{% for c in m.tool_calls or [] %}<call>{{ c.function.name }} "
+    "{{ c.function.arguments | tojson }}</call>{% endfor %}"
+)
+_TOOLS = "{% for tool in tools or [] %}<tool>{{ tool | tojson }}{% endfor %}"
+# Templates with the habits of published ones, for reasoning, tools and roles.
+HABITS = {
+    # It shows reasoning only after the last question, and skips roles that it does not know.
+    "thinker": _TOOLS
+    + (
+        "{% set ns = namespace(asked=0) %}{% for m in messages %}{% if m.role == 'user' %}"
+        "{% set ns.asked = loop.index %}{% endif %}{% endfor %}"
+        "{% for m in messages %}{% if m.role in ['system', 'user', 'assistant', 'tool'] %}"
+        "<start>{{ m.role }}\n{% if m.role == 'assistant' and loop.index > ns.asked %}"
+        "<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content.split('</think>')[-1] }}"
+        + _CALLS
+        + "<end>{% endif %}{% endfor %}{% if add_generation_prompt %}<start>assistant\n"
+        "{% if enable_thinking is false %}<think></think>{% endif %}{% endif %}"
+    ),
+    # It opens a thought for the model and cuts all finished ones. It keeps one system message,
+    # and writes calls only in place of a null content, with arguments that are text already.
+    "distilled": (
+        "{{ (messages | selectattr('role', 'eq', 'system') | list or [{}])[-1].content }}"
+        "{% for m in messages %}{% if m.role in ['user', 'tool'] %}<start>Q{{ m.content }}"
+        "{% elif m.role == 'assistant' %}<start>A{% if m.content is none %}"
+        "{% for c in m.tool_calls %}{{ c.function.name + ':' + c.function.arguments }}{% endfor %}"
+        "{% else %}{{ m.content.split('</think>')[-1] }}{% endif %}<end>{% endif %}{% endfor %}"
+        "{% if add_generation_prompt %}<start>A<think>\n{% endif %}"
+    ),
+    # It knows nothing of reasoning, trims, and drops the words of a turn that calls.
+    "caller": _TOOLS
+    + (
+        "{% for m in messages %}<start>{{ m.role }}\n{% if 'tool_calls' in m %}"
+        + _CALLS
+        + "{% else %}{{ m.content | trim }}{% endif %}<end>{% endfor %}"
+        "{% if add_generation_prompt %}<start>assistant\n{% endif %}"
+    ),
+    # It has no header for answers, and writes the system message only into an open question.
+    "bracketed": _TOOLS
+    + (
+        "{% for m in messages %}{% if m.role == 'assistant' %}{{ m.content }}"
+        + _CALLS
+        + "</s>{% elif m.role != 'system' %}[Q]{% if loop.last and messages[0].role == 'system' %}"
+        "{{ messages[0].content }}{% endif %}{{ m.content }}[/Q]{% endif %}{% endfor %}"
+    ),
+}
 CHAT = [
     {"role": "user", "content": "Say Aye"},
     {"role": "assistant", "content": "Aye "},
@@ -73,7 +119,7 @@ def write_tokenizer(folder, template="llama3"):
     (folder / "generation_config.json").write_text(
         '{"bos_token_id": 256, "eos_token_id": [257, 259]}'
     )
-    (folder / "chat_template.jinja").write_text(TEMPLATES.get(template, template))
+    (folder / "chat_template.jinja").write_text((TEMPLATES | HABITS).get(template, template))
     return folder
 
 

@@ -1,3 +1,7 @@
+from .chat.loading import ChatData as ChatData
+from .chat.loading import load_chats as load_chats
+from .chat.packing import chat_batches as chat_batches
+from .chat.packing import chat_eval_batches as chat_eval_batches
 from .images.loading import ImageData as ImageData
 from .images.loading import ImageSource as ImageSource
 from .images.loading import image_batches as image_batches

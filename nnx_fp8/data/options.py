@@ -39,8 +39,8 @@ class TextOptions(DataOptions):
 
     data: str | None = None
     """A text, JSON Lines, Parquet or CSV file, compressed or not; a folder or a quoted glob of
-    them; a .bin of token ids; or `tinyshakespeare`. Rows of JSON Lines or Parquet may be chats:
-    `messages`, or `prompt` and `completion`. None: Python's language reference."""
+    them; a .bin of token ids; or `tinyshakespeare`. Rows of JSON or Parquet may be chats:
+    `messages`, `prompt` and `completion`, ShareGPT or Alpaca. None: Python's language reference."""
     val_data: str | None = None
     """Held-out text. None: the validation or test split in the folder --data, or else a part of
     each file."""
@@ -57,7 +57,8 @@ class TextOptions(DataOptions):
     sample_tokens: int = 300
     """Length of the sample that ends the run. 0: none."""
     mix: tuple[str, ...] = ()
-    """In place of --data, several corpora, each as PATH=WEIGHT: --mix web/=0.8 code/=0.2"""
+    """In place of --data, several corpora or chat sets, each as PATH=WEIGHT:
+    --mix web/=0.8 code/=0.2"""
     mask_documents: bool = False
     """Let no token see an earlier document, and start positions again with each."""
 

@@ -28,6 +28,8 @@ class Task(abc.ABC):
     unit: ClassVar[str]
     """What the progress display counts."""
     units_per_example: int = 1
+    epoch_size: int | None = None
+    """The rows of batches in one pass over the training data. Synthetic data has no end."""
     microbatch_weight: Callable[[Any], Any] | None = None
     """As for `train`. Data whose training batches have a mask needs one."""
     class_names: Sequence[str] | None = None

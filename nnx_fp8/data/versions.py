@@ -16,7 +16,7 @@ from nnx_fp8.data.splits import Role
 
 T = TypeVar("T")
 
-CURRENT = 3
+CURRENT = 4
 
 # The version that brought each rule. A reader asks, for one, whether `version >= KEEPS_APART`.
 KNOWS_FORMATS = 2
@@ -29,6 +29,8 @@ KEEPS_APART = 3
 """No copy of held-out data is trained on, and each file gives a share of what is held out."""
 MISSES_NOTHING = 3
 """Rows, pictures and chats are recognized whole, or else refused. None is passed over or cut."""
+HEEDS_ROWS = 4
+"""Every part of a chat row has its effect, or is refused. Before, chat/earlier.py read the rows."""
 
 TRAIN = ("train", "training")
 VALIDATION = ("val", "valid", "validation")

@@ -104,6 +104,8 @@ def _override(
             }
     # These two name the data in different ways, so one on the command line replaces the other.
     replaced = ["mix"] if line.get("data") else ["data", "val_data"] if line.get("mix") else []
+    # So do these two for the length of the run.
+    replaced += ["steps"] if line.get("epochs") else ["epochs"] if "steps" in line else []
     return {k: v for k, v in file.items() if k not in replaced} | line
 
 

@@ -40,6 +40,8 @@ class RunOptions:
     transformer.blocks.0. `nnx-fp8 diagnose` says which."""
     batch_size: int = 12
     """Examples in one step, over all devices and microbatches."""
+    epochs: float | None = None
+    """In place of --steps, how many passes to make over the training data, such as 3 or 0.5."""
     seed: int = 0
     """Decides the initial weights, the order of the data and dropout."""
     init_from: str | None = None
@@ -69,6 +71,8 @@ class RunOptions:
     def __post_init__(self) -> None:
         if self.batch_size < 1:
             raise UserError(f"--batch-size must be at least 1, not {self.batch_size}.")
+        if self.epochs is not None and not 0 < self.epochs < 1e9:
+            raise UserError(f"--epochs must be a positive number, not {self.epochs}.")
         if not 0 <= self.seed < 2**32:
             raise UserError(f"--seed must be from 0 to 2^32 - 1, not {self.seed}.")
         if self.init_optimizer and self.init_from is None:
@@ -163,6 +167,8 @@ class Flags:
         for group in (RunOptions, OptimizerConfig, Cluster):
             self.build(group)
         self.recipe()
+        if self.given.get("epochs") and "steps" in self.given:
+            raise UserError("--epochs sets the number of steps. Give it or --steps, not both.")
         optimizer = self.build(OptimizerConfig)
         if optimizer.optimizer == "muon" and self.build(RunOptions).lora_rank:
             raise UserError("Muon acts on the kernels, which LoRA freezes. Use --optimizer adamw.")
@@ -174,6 +180,7 @@ class Flags:
     def to_yaml(self, data: DataOptions, architecture: Any, derived: Collection[str]) -> str:
         """The text that --config reads back. The flags `derived` from the data are left out."""
         left_out = {*_NOT_WRITTEN, *(name for name in derived if name not in self.given)}
+        left_out.add("steps" if self.given.get("epochs") else "epochs")
         groups: list[Any] = [self.build(RunOptions), data.with_absolute_paths()]
         groups += [
             self.build(TrainConfig),

@@ -64,6 +64,18 @@ def find_mesh(flags: Flags) -> Mesh | None:
     return mesh
 
 
+def fit_schedule(flags: Flags, task: Task) -> Flags:
+    """Gives the run the steps that --epochs asks for, and a warm-up that fits them."""
+    options = flags.build(RunOptions)
+    if options.epochs and task.epoch_size:
+        steps = math.ceil(round(options.epochs * task.epoch_size / options.batch_size, 9)) or 1
+        say(
+            f"--epochs {options.epochs:g} is {steps:,} steps, at {task.epoch_size:,} rows an epoch."
+        )
+        flags = Flags(flags.given, flags.defaults | {"steps": steps})
+    return fit_warmup(flags)
+
+
 def fit_warmup(flags: Flags) -> Flags:
     """Gives the run a warm-up that ends before it does, or else the one that it began with.
 

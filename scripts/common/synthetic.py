@@ -67,16 +67,20 @@ def holds_chats(options: TextOptions) -> bool:
     from nnx_fp8.data.text import loading as text
     from nnx_fp8.data.text.layout import Layout
 
-    if options.data in (None, "tinyshakespeare"):
-        return False
     field = options.text_field or "text"
-    try:
-        corpora = Layout(options.encoding, field, ()).corpora(text.locate(options.data, None, 1), 1)
-        fields = corpus.first_fields(corpora[0].sources[0])
-    except (UserError, IndexError):
-        return False
-    is_text = field in fields and not corpus.is_chat([field])
-    return corpus.is_chat(fields) and not is_text
+
+    def is_chat(data: str | None) -> bool:
+        if data in (None, "tinyshakespeare"):
+            return False
+        try:
+            corpora = Layout(options.encoding, field, ()).corpora(text.locate(data, None, 1), 1)
+            fields = corpus.first_fields(corpora[0].sources[0])
+        except (UserError, IndexError):
+            return False
+        is_text = field in fields and not corpus.is_chat([field])
+        return corpus.is_chat(fields) and not is_text
+
+    return any(is_chat(data) for data, _ in options.corpora())
 
 
 class SyntheticImages(Synthetic):

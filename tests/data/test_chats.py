@@ -13,7 +13,7 @@ from chat_models import CHAT, TEMPLATES, write_rows, write_tokenizer
 
 from nnx_fp8 import UserError
 from nnx_fp8.data import load_text, load_tokenizer
-from nnx_fp8.data.chat import rows as chat_rows
+from nnx_fp8.data.chat import masks
 from nnx_fp8.data.chat.rows import RowEncoder
 from nnx_fp8.data.chat.task import ChatTask, open_language_task
 from nnx_fp8.data.options import TextOptions
@@ -22,7 +22,7 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def trained_texts(tokenizer, row):
-    ids, trained = RowEncoder(tokenizer)(row)
+    [(ids, trained)] = RowEncoder(tokenizer)(row).examples
     runs = itertools.groupby(zip(ids, trained, strict=True), key=lambda pair: pair[1])
     return [tokenizer.decode([i for i, _ in run]) for is_trained, run in runs if is_trained]
 
@@ -51,9 +51,7 @@ def test_a_long_chat_is_masked_as_by_whole_prefixes_in_time_that_grows_with_its_
 
     text = "".join(draw.choices("ab ", k=60_000))
     places = sorted(draw.sample(range(len(text)), 100))
-    ids, trained = chat_rows._masked(
-        encode, text, list(zip(places[::2], places[1::2], strict=True))
-    )
+    ids, trained = masks.masked(encode, text, list(zip(places[::2], places[1::2], strict=True)))
     assert sum(read) < 10 * len(text)
     expected = np.zeros(len(ids), bool)
     for number, place in enumerate(places):
@@ -67,7 +65,7 @@ def test_a_tool_call_and_a_string_completion_are_trained_on(tmp_path):
     call = {"role": "assistant", "content": None, "tool_calls": [{"name": "<é>"}]}
     rows = [CHAT[0], call, {"role": "tool", "content": "7"}]
     assert trained_texts(tokenizer, {"messages": rows}) == ['{"name": "<é>"}<end>']
-    ids, trained = RowEncoder(tokenizer)({"prompt": "<s>a", "completion": "b"})
+    [(ids, trained)] = RowEncoder(tokenizer)({"prompt": "<s>a", "completion": "b"}).examples
     assert (ids.tolist(), trained.tolist()) == ([256, 97, 98, 257], [False, False, True, True])
 
 
@@ -80,7 +78,7 @@ def test_ids_are_those_of_transformers(tmp_path, template):
     ours, theirs = load_tokenizer(name), transformers.AutoTokenizer.from_pretrained(name)
     tags = template == "tagged"
     expected = theirs.apply_chat_template(CHAT, return_dict=True, return_assistant_tokens_mask=tags)
-    ids, trained = RowEncoder(ours)({"messages": CHAT})
+    [(ids, trained)] = RowEncoder(ours)({"messages": CHAT}).examples
     assert ids.tolist() == expected["input_ids"]
     if tags:
         assert trained.tolist() == expected["assistant_masks"]
@@ -99,10 +97,10 @@ def open_chats(path, template="gemma", context=24, **options):
     ("row", "message"),
     [
         ({"messages": "Hi"}, "'messages' is no list of messages"),
-        ({"messages": [{"from": "human", "value": "Hi"}]}, "message 1 .* role None"),
+        ({"messages": [{"from": "Ann", "value": "Hi"}]}, "message 1 .* role 'Ann'"),
         ({"messages": [CHAT[0], {"role": "assistant"}]}, "message 2 .* no text"),
         ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "more than text"),
-        ({"messages": [CHAT[0], CHAT[1] | {"tool_calls": [{}]}]}, "does not write 'tool_calls'"),
+        ({"messages": [CHAT[0], CHAT[1] | {"tool_calls": [{}]}]}, "names no function"),
         ({"messages": CHAT[1:]}, "Roles must alternate"),
         ({"prompt": "a", "completion": CHAT}, "both strings or both such lists"),
         ({"messages": [{"role": "user", "content": "\ud83e"}]}, "surrogate"),
@@ -194,10 +192,10 @@ def test_a_content_may_come_in_parts(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.jsonl", '{"instruction": "a", "output": "b"}', "A chat row is"),
+        ("a.jsonl", '{"question": "a", "answer": "b"}', "A chat row is"),
         ("a.csv", "prompt,completion\na,b", "Convert it to JSON Lines"),
-        ("a.json", '[\n {"prompt": "a", "completion": "b"}\n]', "convert a JSON array"),
-        ("a.json", '[{"prompt": "a", "completion": "b"}]', "convert a JSON array"),
+        ("a.json", '[\n {"prompt": "a", "completion": "b"}\n', "line 3: found the end of the file"),
+        ("a.json", '[{"prompt": "a", "completion": "b"}]\n[]', "line 2: more follows the array"),
         ("a.jsonl", '{"prompt": "a", "completion": "b"}', "leaves no held-out examples"),
     ],
 )

@@ -127,7 +127,7 @@ def test_copies_of_a_picture_or_a_chat_stay_on_one_side(tmp_path, repeated):
     task = open_language_task(TextOptions(data=tmp_path / "a.jsonl", tokenizer="byte"), context=8)
     chats = [
         [split.example(i)[0].tobytes() for i in range(len(split))]
-        for split in (task._chats.train, task._chats.val)
+        for split in (task._sets[0].train, task._sets[0].val)
     ]
     for train, val in (pictures, chats):
         assert not {*train} & {*val} and len({*train, *val}) == 40

@@ -3,37 +3,44 @@
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import Any, BinaryIO
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from nnx_fp8.data import cache, files, holding_out, messages, versions
 from nnx_fp8.data.chat.packing import Examples
-from nnx_fp8.data.chat.rows import RowEncoder
+from nnx_fp8.data.chat.prepared import Split, prepare
 from nnx_fp8.data.files import PathLike
 from nnx_fp8.data.messages import DataError
 from nnx_fp8.data.text import loading as text
-from nnx_fp8.data.text.corpus import Corpus, Source
 from nnx_fp8.data.text.layout import Layout
 from nnx_fp8.data.text.tokenizer import Tokenizer
 from nnx_fp8.data.text.tokenizer_specs import load_tokenizer
 from nnx_fp8.errors import one_line
 
-# A cache entry has these three files for each split.
-_DTYPES = {"ids": "<i4", "trained": "?", "lengths": "<i8"}
+LONGEST_FITTED = 8192
+"""The most tokens to which a context that nobody chose grows, to hold long chats."""
+
 _LONGEST_SHOWN = 1200
 _CONTEXT_STEP = 128  # A context that is fitted to the data is a multiple of this.
 
 
 @dataclasses.dataclass(frozen=True)
-class Chats:
+class ChatData:
     train: Examples
     val: Examples
     tokenizer: Tokenizer
     fingerprint: str
-    details: Sequence[str]
+    """A digest of what the chats teach, and of the split. Where the files lie plays no part."""
+    _details: Sequence[str]
+    _splits: Sequence[Split]
+    """The training chats, and then each held-out split."""
+
+    @property
+    def context(self) -> int:
+        """The length of a packed row."""
+        return self.train.context
 
     def summary(self) -> list[str]:
         """Lines for the user: the counts, what was cut or left out, and one example as trained."""
@@ -45,7 +52,7 @@ class Chats:
             f"  {train.targets.sum():,} trained tokens, in {len(train.rows):,} packed rows.",
             f"  Cut to fit the context of {train.context:,}: {cut:,}.",
             f"  Left out, with nothing to learn: {idle:,}.",
-            *(f"  {line}" for line in self.details),
+            *(f"  {line}" for line in self._details),
         ]
         if train.rows:
             lines.append("  An example, with the trained tokens in [[double brackets]]:")
@@ -71,8 +78,8 @@ class Chats:
 def load_chats(
     data: PathLike | None,
     *,
-    tokenizer: Any,
-    context: int,
+    tokenizer: PathLike | Mapping[str, Any] | Tokenizer,
+    context: int | None = None,
     longest: int | None = None,
     val_data: PathLike | None = None,
     val_fraction: float = 0.1,
@@ -80,12 +87,24 @@ def load_chats(
     text_field: str | None = None,
     ignore: Sequence[PathLike] = (),
     version: int = versions.CURRENT,
-) -> Chats:
-    """As `load_text`, for JSON Lines or Parquet whose rows are chats. It holds out whole rows.
+) -> ChatData:
+    """Tokenizes chats under the tokenizer's template, and holds out some of them whole.
 
-    Examples are cut to `context`. With `longest`, the context instead grows to hold them, and
-    those that need more than `longest` are refused.
+    Args:
+        data: JSON Lines, a JSON array or Parquet whose rows are chats, or a folder or a glob.
+        tokenizer: Anything that `load_tokenizer` takes. Messages need one with a chat template.
+        context: The length of a row. Longer examples are cut. By default, what the longest needs.
+        longest: Lets the context grow up to this, and refuses the examples that need more.
+            Without a `context`, it is 8,192.
+
+    The other keywords are those of `load_text`. `chat_batches` makes batches of the result's
+    `train`, and `chat_eval_batches` of its `val`.
     """
+    if context is None:
+        longest = longest or LONGEST_FITTED
+        context = min(_CONTEXT_STEP, longest)
+    if context < 1:
+        raise DataError(f"`context` must be at least 1, not {context}.")
     if tokenizer == "char":
         raise DataError(
             "Chat rows need a model's tokenizer: give `init_from` or `tokenizer`. For a prompt and "
@@ -96,8 +115,8 @@ def load_chats(
         encoding, text_field or "text", files.resolved([*ignore, cache.cache_dir()]), version
     )
     corpora = layout.corpora(text.locate(data, val_data, val_fraction), val_fraction)
-    splits, digests, file_of = _prepare(corpora, tokenizer, layout, context)
-    whole, details = splits[0], messages.left_out_lines(layout.left_out)
+    splits, digests, file_of, notes = prepare(corpora, tokenizer, layout, context, longest)
+    whole, details = splits[0], [*notes, *messages.left_out_lines(layout.left_out)]
 
     # The fingerprint names the examples only where they are not simply the first so many.
     count = len(whole) - (0 if splits[1:] else _last(np.zeros(len(whole)), val_fraction).sum())
@@ -106,21 +125,49 @@ def load_chats(
         if splits[1:]:
             for paths in layout.unused:
                 with contextlib.suppress(DataError):  # A test split need not have the same form.
-                    splits += _prepare([layout.unused_corpus(paths)], tokenizer, layout, context)[0]
-            kept = holding_out.not_among(whole.keys(), [split.keys() for split in splits[1:]])
+                    unused = [layout.unused_corpus(paths)]
+                    splits += prepare(unused, tokenizer, layout, context, longest).splits
+            kept = holding_out.not_among(whole.keys, [split.keys for split in splits[1:]])
         else:
-            kept, held = holding_out.split_examples(whole.keys(), file_of, val_fraction, _last)
+            kept, held = holding_out.split_examples(whole.keys, file_of, val_fraction, _last)
     is_plain = np.array_equal(kept, np.arange(count))
     digest = cache.digest(digests, int(count) if is_plain else [kept.tolist(), held.tolist()])
     if copies := len(whole) - len(kept) - len(held):
         details.append(f"Left out, as copies of held-out examples: {copies:,}.")
 
     train, val = whole[kept], splits[1] if splits[1:] else whole[held]
+    unit = "chats" if version >= versions.HEEDS_ROWS else "examples"
+    fingerprint = f"{len(train)} + {len(val)} {unit}, {digest[:16]}"
+    splits = [train, val, *splits[2:]]
+    chats = ChatData(train.examples, val.examples, tokenizer, fingerprint, details, splits)
     if longest is not None and version >= versions.MISSES_NOTHING:
-        context = _fitted_context([train, val], longest)
-        train, val = (dataclasses.replace(split, context=context) for split in (train, val))
-    fingerprint = f"{len(train)} + {len(val)} examples, {digest[:16]}"
-    return Chats(train, val, tokenizer, fingerprint, details)
+        return with_context(chats, _fitted_context([chats.train, chats.val], longest))
+    return chats
+
+
+def with_context(chats: ChatData, context: int) -> ChatData:
+    """The same chats in longer rows. They must have been loaded with `longest`."""
+    train, val = (dataclasses.replace(s, context=context) for s in (chats.train, chats.val))
+    return dataclasses.replace(chats, train=train, val=val)
+
+
+def apart_from(chats: ChatData, others: Sequence[ChatData]) -> ChatData:
+    """`chats`, with nothing left to train on that one of the `others` holds out."""
+    whole, *held_out = chats._splits
+    kept = holding_out.not_among(
+        whole.keys, [s.keys for other in others for s in other._splits[1:]]
+    )
+    if len(kept) == len(whole):
+        return chats
+    train = whole[kept]
+    note = f"Left out, since another set holds them out: {len(whole) - len(train):,}."
+    return dataclasses.replace(
+        chats,
+        train=dataclasses.replace(train.examples, context=chats.context),
+        fingerprint=cache.digest(chats.fingerprint, kept.tolist()),
+        _details=[*chats._details, note],
+        _splits=[train, *held_out],
+    )
 
 
 def _last(file_of: np.ndarray, fraction: float) -> np.ndarray:
@@ -142,67 +189,3 @@ def _fitted_context(splits: Sequence[Examples], longest: int) -> int:
             "to choose the length. Longer chats are then cut, and lose the ends of their answers."
         )
     return context if most <= context else min(most + -most % _CONTEXT_STEP, longest)
-
-
-def _prepare(
-    corpora: list[Corpus], tokenizer: Tokenizer, layout: Layout, context: int
-) -> tuple[list[Examples], cache.Info, np.ndarray]:
-    """The examples of each corpus, their digests, and each training example's file."""
-
-    def build(folder: Path) -> cache.Info:
-        encoder = RowEncoder(tokenizer, layout.text_field)
-        counts = [_write(split, encoder, folder / str(i)) for i, split in enumerate(corpora)]
-        digests = {path.name: cache.checksum(path) for path in folder.iterdir()}
-        return digests | {"counts": counts[0]}
-
-    def checksums(info: cache.Info) -> cache.Info:
-        return {name: digest for name, digest in info.items() if name != "counts"}
-
-    roots = [split.root.resolve() for split in corpora]
-    key = [roots, layout.encoding, layout.text_field, tokenizer.fingerprint]
-    signatures = [files.signature(split.watched) for split in corpora]
-    state = cache.digest(signatures, getattr(tokenizer, "config", None))
-    folder, info = cache.cached("chat", key, state, build, checksums)
-    # The oldest entries have no counts. An entry under the second key has them.
-    if "counts" not in info and corpora[0].sources[1:] and layout.version >= versions.KEEPS_APART:
-        folder, info = cache.cached("chat", [*key, "counts"], state, build, checksums)
-    splits = [_read(folder / str(i), context) for i in range(len(corpora))]
-    counts = info.get("counts", [len(splits[0])])
-    return splits, checksums(info), np.repeat(np.arange(len(counts)), counts)
-
-
-def _write(split: Corpus, encoder: RowEncoder, stem: Path) -> list[int]:
-    """Returns the number of examples in each file."""
-
-    def encode(source: Source, binary: BinaryIO) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        if source.records is None:
-            raise DataError(f"{source.path} lies among chats, but is no JSON Lines or Parquet.")
-        for place, row in source.records(source, binary):
-            with messages.about(f"{source.path}, {place}"):
-                yield encoder(row)
-
-    counts = [0] * len(split.sources)
-    with (
-        stem.with_suffix(".ids").open("wb") as id_file,
-        stem.with_suffix(".trained").open("wb") as flag_file,
-        stem.with_suffix(".lengths").open("wb") as length_file,
-        split.open("Tokenizing", encode) as examples,
-    ):
-        for index, (ids, trained) in examples:
-            id_file.write(ids.astype(_DTYPES["ids"]).tobytes())
-            flag_file.write(trained.tobytes())
-            length_file.write(len(ids).to_bytes(8, "little"))
-            counts[index] += 1
-            if not counts[index] % 1000:
-                cache.require_room(stem.parent)
-        if not id_file.tell():
-            raise DataError(f"{split.root} is empty: its rows give no tokens.")
-    return counts
-
-
-def _read(stem: Path, context: int) -> Examples:
-    ids, trained, lengths = (
-        np.asarray(np.memmap(stem.with_suffix(f".{name}"), dtype, mode="r"))
-        for name, dtype in _DTYPES.items()
-    )
-    return Examples(ids, trained, np.cumsum(lengths) - lengths, lengths, context)

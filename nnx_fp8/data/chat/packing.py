@@ -3,7 +3,6 @@
 import bisect
 import dataclasses
 import functools
-import hashlib
 
 import grain
 import numpy as np
@@ -34,12 +33,6 @@ class Examples:
         start = self.starts[index]
         span = slice(start, start + min(self.lengths[index], self.context + 1))
         return self.ids[span], self.trained[span]
-
-    def keys(self) -> np.ndarray:
-        """For each example, a 64-bit hash of all its ids."""
-        spans = zip(self.starts.tolist(), (self.starts + self.lengths).tolist(), strict=True)
-        digests = (hashlib.sha256(self.ids[a:b].data).digest()[:8] for a, b in spans)
-        return np.frombuffer(b"".join(digests), np.uint64)
 
     def contexts_needed(self) -> np.ndarray:
         """For each example, a context that reaches its last trained token."""
@@ -74,21 +67,12 @@ class Examples:
                 bisect.insort(free, (room - size, row))
         return rows
 
-    def batches(self, batch_size: int, seed: int, shard: order.Shard) -> grain.MapDataset:
-        """Endless shuffled passes over the rows."""
-        self._require_rows("training")
-        own = order.shard_rows(batch_size, shard)
-        return order.dataset(
-            lambda k: self._batch(order.shuffled(k * batch_size + own, len(self.rows), seed)[1])
-        )
+    def shuffled(self, numbers: np.ndarray, seed: int) -> order.Batch:
+        """The rows with these running numbers, in endless shuffled passes."""
+        return self.batch(order.shuffled(numbers, len(self.rows), seed)[1])
 
-    def eval_batches(self, batch_size: int, shard: order.Shard) -> grain.MapDataset:
-        """Every row once. The last batch is filled up with rows that are masked."""
-        self._require_rows("held-out")
-        own, count = order.shard_rows(batch_size, shard), -(-len(self.rows) // batch_size)
-        return order.dataset(lambda k: self._batch(k * batch_size + own), count)
-
-    def _batch(self, rows: np.ndarray) -> order.Batch:
+    def batch(self, rows: np.ndarray) -> order.Batch:
+        """A number past the last row gives a row that is masked."""
         shape = len(rows), self.context
         batch = {name: np.zeros(shape, np.int32) for name in ("inputs", "targets", "positions")}
         batch["mask"] = np.zeros(shape, np.float32)
@@ -103,7 +87,7 @@ class Examples:
             batch["inputs"][i, start:] = batch["inputs"][i, 0] if start else self.ids[0]
         return batch
 
-    def _require_rows(self, kind: str) -> None:
+    def require_rows(self, kind: str) -> None:
         if not len(self):
             raise DataError(
                 f"The split leaves no {kind} examples. Give more rows that differ from each other, "
@@ -115,3 +99,34 @@ class Examples:
                 f"completion in its first {self.context + 1:,} tokens. Give more data, or raise "
                 "`context`."
             )
+
+
+def chat_batches(
+    examples: Examples, *, batch_size: int, seed: int, shard: order.Shard = (0, 1)
+) -> grain.MapDataset:
+    """Endless training batches of packed rows, from `load_chats(...).train`.
+
+    A batch has int32 `"inputs"`, `"targets"` and `"positions"`, and a float32 `"mask"` that is 1
+    on the targets to learn, all `[rows, context]`. Positions begin again with each example. An
+    epoch takes each row once. Element k holds this process's rows of global batch k.
+    """
+    examples.require_rows("training")
+    own = order.shard_rows(batch_size, shard)
+    return order.dataset(lambda k: examples.shuffled(k * batch_size + own, seed))
+
+
+def chat_eval_batches(
+    examples: Examples,
+    *,
+    batch_size: int,
+    max_batches: int | None = None,
+    shard: order.Shard = (0, 1),
+) -> grain.MapDataset:
+    """Every packed row once, as in `chat_batches`. Masked rows fill up the last batch.
+
+    `max_batches` keeps only the first so many.
+    """
+    examples.require_rows("held-out")
+    own, count = order.shard_rows(batch_size, shard), -(-len(examples.rows) // batch_size)
+    batches = order.dataset(lambda k: examples.batch(k * batch_size + own), count)
+    return order.first(batches, max_batches)

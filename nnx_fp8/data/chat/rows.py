@@ -1,145 +1,90 @@
-"""One row of chat data as token ids, and which of them are trained on."""
+"""One row of chat data as the examples to train on."""
 
-import functools
-from typing import Any
+import collections
+import hashlib
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from nnx_fp8.data.chat.template import ChatTemplate, Message, Span, common_length
-from nnx_fp8.data.messages import DataError
-from nnx_fp8.data.text import corpus
-from nnx_fp8.data.text.corpus import CHAT_FORMS
+from nnx_fp8.data import messages
+from nnx_fp8.data.chat import forms, masks
+from nnx_fp8.data.chat.lessons import Lesson, Teacher
+from nnx_fp8.data.chat.masks import Example
+from nnx_fp8.data.chat.template import ChatTemplate
+from nnx_fp8.data.text.tables import TableRow
 from nnx_fp8.data.text.tokenizer import Tokenizer
 
-_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
-MAX_CHARACTERS, MAX_MESSAGES = 1 << 22, 1000
-_MARGIN = 1024  # Characters before a place that could bear on the tokens after it.
-_READ = ("messages", "prompt", "completion", "tools")
+_UNWANTED = "Left out, with the label false or the weight 0"
+_APART = "Answers with an example of their own, since the template cuts them from earlier turns"
+_BEYOND = "Such answers left out, since they begin past the context"
+_NULLS = "Rows with tools whose nulls were dropped, as Parquet's own filling"
+
+
+class Encoded(NamedTuple):
+    examples: list[Example]
+    key: bytes
+    """Eight bytes that copies of a row share."""
+    content: bytes
+    """Changes with all that the row teaches. Like `key`, it does not depend on the context."""
 
 
 class RowEncoder:
-    def __init__(self, tokenizer: Tokenizer, text_field: str = "text"):
-        self._tokenizer, self._text_field = tokenizer, text_field
+    """It stops tokenizing at `context`. With `whole`, it only stops adding examples there."""
 
-    @functools.cached_property
-    def _template(self) -> ChatTemplate:
-        return ChatTemplate(self._tokenizer)
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        text_field: str = "text",
+        context: int | None = None,
+        whole: bool = False,
+    ):
+        self._tokenizer, self._text_field, self._context = tokenizer, text_field, context
+        self._most = None if whole or context is None else context + 1
+        self._teachers: dict[bool, Teacher] = {}
+        self._unused: set[str] = set()
+        self._counts: collections.Counter[str] = collections.Counter()
 
-    def __call__(self, row: dict[str, Any]) -> tuple[np.ndarray, np.ndarray]:
-        """The ids, and for each whether it is a target."""
-        row = _without_nulls(row)
-        if _characters([row.get(name) for name in {*_READ, self._text_field}]) > MAX_CHARACTERS:
-            raise DataError(
-                f"the row is over the limit of {MAX_CHARACTERS:,} characters. Split it."
-            )
-        prompt, completion = row.get("prompt"), row.get("completion")
-        if "messages" in row:
-            return self._conversation(row, [], _checked(row, "messages"))
-        if isinstance(prompt, list) and isinstance(completion, list):
-            return self._conversation(row, _checked(row, "prompt"), _checked(row, "completion"))
-        if isinstance(prompt, str) and isinstance(completion, str):
-            return self._continuation(prompt, completion)
-        if self._text_field in row:  # Plain text among chats is all trained on.
-            return self._continuation("", corpus.text_of(row, self._text_field))
-        raise DataError(f"this row has the fields {list(row)[:20]}. {CHAT_FORMS}")
+    def __call__(self, row: dict[str, Any]) -> Encoded | None:
+        """None for a row that says it is not to be learned."""
+        written = row.as_written() if isinstance(row, TableRow) else row
+        found, unread = forms.read(written, self._text_field)
+        self._unused.update(f"'{field}'" for field in unread)
+        if found is None:
+            self._counts[_UNWANTED] += 1
+            return None
+        if isinstance(found, forms.Continuation):
+            example = masks.continued(self._tokenizer, found.prompt, found.completion, self._most)
+            return _encoded([example], found.prompt + found.completion, len(found.prompt))
+        if isinstance(row, TableRow):
+            self._counts[_NULLS] += row.dropped_nulls_in("tools", "arguments")
 
-    def _conversation(
-        self, row: dict[str, Any], given: list[Message], learned: list[Message]
-    ) -> tuple[np.ndarray, np.ndarray]:
-        turns = [i for i, m in enumerate(learned, len(given)) if m["role"] == "assistant"]
-        variables = {"tools": row.get("tools")}
-        text, spans = self._template.with_spans(given + learned, turns, **variables)
+        with_tools = "tools" in found.variables
+        if with_tools not in self._teachers:
+            self._teachers[with_tools] = Teacher(ChatTemplate(self._tokenizer, with_tools))
+        teacher = self._teachers[with_tools]
+        whole, apart = teacher.lessons(found)
+        examples = []
+        for done, turn in enumerate(apart, 1):
+            examples.append(example := self._example(teacher.lesson_for(found, turn)))
+            self._counts[_APART] += 1
+            if self._context is not None and not example.trained[: self._context + 1].any():
+                self._counts[_BEYOND] += len(apart) - done
+                break
+        if whole.spans or not examples:
+            examples.append(self._example(whole))
+        answers = [(m["content"], m.get("reasoning_content")) for m in found.messages if apart]
+        return _encoded(examples, whole.text, (whole.spans, apart, answers))
+
+    def notes(self) -> list[str]:
+        """Lines for the summary, on all the rows so far."""
+        lines = [f"{what}: {count:,}." for what, count in self._counts.items() if count]
+        if unused := self._unused.union(*(t.unused for t in self._teachers.values())):
+            lines.append(f"Not used: {messages.some(sorted(unused), 20)}.")
+        return lines
+
+    def _example(self, lesson: Lesson) -> Example:
         # The template writes the start token itself, if the model has one.
-        return _masked(self._tokenizer.bare_ids, text, spans)  # type: ignore[attr-defined]
-
-    def _continuation(self, prompt: str, completion: str) -> tuple[np.ndarray, np.ndarray]:
-        def encode(text: str) -> list[int]:
-            return self._tokenizer.encode(text).tolist()
-
-        text, eos_id = prompt + completion, self._tokenizer.eos_id
-        ids, trained = _masked(encode, text, [(len(prompt), len(text))])
-        if eos_id is None or ids[-1:].tolist() == [eos_id]:
-            return ids, trained
-        return np.append(ids, np.int32(eos_id)), np.append(trained, bool(completion))
+        return masks.masked(self._tokenizer.bare_ids, *lesson, self._most)  # type: ignore[attr-defined]
 
 
-def _masked(encode: Any, text: str, spans: list[Span]) -> tuple[np.ndarray, np.ndarray]:
-    """The text is tokenized whole. A token that lies across the start of a span is trained on."""
-    corpus.check_characters(text, "the row")
-    ids = encode(text)
-    before = _tokens_before(encode, text, ids, sorted({place for span in spans for place in span}))
-    trained = np.zeros(len(ids), bool)
-    for start, end in spans:
-        trained[before[start] : before[end]] = True
-    trained[:1] = False  # Nothing predicts the first token.
-    return np.array(ids, np.int32), trained
-
-
-def _tokens_before(encode: Any, text: str, ids: list[int], places: list[int]) -> dict[int, int]:
-    """For each place in the text, how many of `ids` the text up to there gives by itself.
-
-    Tokenizing all of that for each turn would take time by the square of the chat's length. So it
-    starts a little before the last place that lay between two tokens.
-    """
-    counts, edge, at_edge = {len(text): len(ids)}, 0, 0
-    for place in (place for place in places if place < len(text)):
-        start = max(edge - _MARGIN, 0)
-        own, known, skipped = encode(text[start:place]), 0, 0
-        if start:
-            lead = encode(text[start:edge])
-            if own[: len(lead)] == lead:
-                known, skipped = at_edge, len(lead)
-            else:
-                own = encode(text[:place])
-        own = own[skipped:]
-        counts[place] = known + common_length(ids[known : known + len(own)], own)
-        if counts[place] == known + len(own):
-            edge, at_edge = place, counts[place]
-    return counts
-
-
-def _checked(row: dict[str, Any], field: str) -> list[Message]:
-    messages = row[field]
-    if not (isinstance(messages, list) and messages and all(isinstance(m, dict) for m in messages)):
-        raise DataError(f"'{field}' is no list of messages. {CHAT_FORMS}")
-    if len(messages) > MAX_MESSAGES:
-        raise DataError(f"'{field}' is over the limit of {MAX_MESSAGES:,} messages. Split the row.")
-    messages = list(map(_without_nulls, messages))
-    for number, message in enumerate(messages, 1):
-        if message.get("role") not in _ROLES:
-            raise DataError(
-                f"message {number} of '{field}' has the role {message.get('role')!r}, not one of "
-                f"{', '.join(_ROLES)}. {CHAT_FORMS}"
-            )
-        if message.get("tool_calls"):
-            message.setdefault("content", "")
-        if _is_text_in_parts(message.get("content")):
-            message["content"] = "".join(part["text"] for part in message["content"])
-        if not isinstance(message.get("content"), str):
-            raise DataError(
-                f"message {number} of '{field}' has no text, or more than text, as its content. "
-                + CHAT_FORMS
-            )
-    return messages
-
-
-def _characters(values: list[Any]) -> int:
-    """The length of all the strings in nested lists and objects. Any other value counts as one."""
-    total = 0
-    for value in values:  # The list grows on the way.
-        total += len(value) if isinstance(value, str) else 1
-        if isinstance(value, dict | list) and total <= MAX_CHARACTERS:
-            values += [*value, *value.values()] if isinstance(value, dict) else value
-    return total
-
-
-def _is_text_in_parts(content: Any) -> bool:
-    """Some APIs write a content as `[{"type": "text", "text": "..."}]`."""
-    if not (isinstance(content, list) and content):
-        return False
-    return all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content)
-
-
-def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
-    """A table gives every row the fields of all the others."""
-    return {name: value for name, value in fields.items() if value is not None}
+def _encoded(examples: list[Example], text: str, taught: Any) -> Encoded:
+    key = hashlib.sha256(text.encode(errors="surrogatepass")).digest()[:8]
+    return Encoded(examples, key, key + ascii(taught).encode())

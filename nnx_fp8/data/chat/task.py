@@ -1,18 +1,19 @@
 """The Task of chat data, and the choice between it and plain text."""
 
+import functools
 from typing import Any
 
 import grain
 
-from nnx_fp8.data import versions
-from nnx_fp8.data.chat.loading import load_chats
+from nnx_fp8.data import cache, messages, versions
+from nnx_fp8.data.chat.loading import LONGEST_FITTED as LONGEST_FITTED
+from nnx_fp8.data.chat.loading import apart_from, load_chats, with_context
+from nnx_fp8.data.chat.packing import chat_batches, chat_eval_batches
+from nnx_fp8.data.mixing import Mix, seed_of
 from nnx_fp8.data.options import TextOptions
-from nnx_fp8.data.order import Shard, first
+from nnx_fp8.data.order import Shard
 from nnx_fp8.data.text.corpus import ChatRowError
 from nnx_fp8.data.text.task import LanguageTask, TextTask
-
-LONGEST_FITTED = 8192
-"""The most tokens to which a context that nobody chose grows, to hold long chats."""
 
 
 def open_language_task(
@@ -22,8 +23,7 @@ def open_language_task(
     try:
         return TextTask(options, **keywords)
     except ChatRowError:
-        if options.mix:
-            raise
+        pass
     return ChatTask(options, longest=longest, **keywords)
 
 
@@ -36,19 +36,40 @@ class ChatTask(LanguageTask):
     masks_attention = True
 
     def __init__(self, options: TextOptions, version: int = versions.CURRENT, **more: Any) -> None:
-        self._chats = load_chats(options.data, version=version, **options.for_reading(**more))
-        self.options, self.tokenizer = options, self._chats.tokenizer
-        self.summary = self._chats.summary()
-        self._describe(self._chats.fingerprint, self._chats.train.context, version)
+        self._mix = mix = Mix(options.corpora())
+        keywords = options.for_reading(**more)
+        sets = [load_chats(name, version=version, **keywords) for name in mix.names]
+        context, fingerprint = max(chats.context for chats in sets), sets[0].fingerprint
+        if sets[1:]:
+            for index, name in enumerate(mix.names):
+                with messages.about(name):
+                    apart = apart_from(sets[index], sets[:index] + sets[index + 1 :])
+                sets[index] = with_context(apart, context)
+            digest = cache.digest([chats.fingerprint for chats in sets], mix.counts.tolist())
+            fingerprint = f"{len(sets)} sets of chats, {digest[:16]}"
+        self._sets, self.options, self.tokenizer = sets, options, sets[0].tokenizer
+        self.summary = mix.summary([chats.summary() for chats in sets])
+        self.epoch_size = sum(len(chats.train.rows) for chats in sets)
+        self._describe(fingerprint, context, version)
 
     def batches(self, batch_size: int, *, seed: int, shard: Shard = (0, 1)) -> grain.MapDataset:
-        return self._chats.train.batches(batch_size, seed, shard)
+        if len(self._sets) == 1:
+            return chat_batches(self._sets[0].train, batch_size=batch_size, seed=seed, shard=shard)
+        parts = []
+        for index, (name, chats) in enumerate(zip(self._mix.names, self._sets, strict=True)):
+            with messages.about(name):
+                chats.train.require_rows("training")
+            parts.append(functools.partial(chats.train.shuffled, seed=seed_of(index, seed)))
+        return self._mix.batches(parts, batch_size, shard)
 
     def held_out(self, batch_size: int, *, shard: Shard = (0, 1)) -> grain.MapDataset:
-        return first(self._chats.val.eval_batches(batch_size, shard), self.options.eval_batches)
+        def batches_of(index: int) -> grain.MapDataset:
+            return chat_eval_batches(self._sets[index].val, batch_size=batch_size, shard=shard)
+
+        return self._mix.held_out(batches_of, self.options.eval_batches)
 
     def largest_id(self) -> int:
-        return max(int(split.ids.max(initial=0)) for split in (self._chats.train, self._chats.val))
+        return max(int(s.ids.max(initial=0)) for c in self._sets for s in (c.train, c.val))
 
     def sample_prompt(self) -> list[int]:
-        return self._chats.held_out_prompt()
+        return self._sets[0].held_out_prompt()

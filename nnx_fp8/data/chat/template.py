@@ -6,7 +6,7 @@ import functools
 import itertools
 import json
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from nnx_fp8.data.messages import DataError
@@ -18,24 +18,27 @@ Span = tuple[int, int]
 
 # Noncharacters, which no text should hold. They mark places in what a template writes.
 _CONTENT, _BEGIN, _END = "\ufdd0", "\ufdd1", "\ufdd2"
+UNSEEN = "\ufdd3"
+"""Hides a tag in a message from the template. It is taken out of the text afterwards."""
 _GENERATION_TAG = re.compile(r"(\{%-?\s*)(end)?generation(\s*-?%\})")
 
 
 class ChatTemplate:
     """A template is a program from the model's folder, so it runs in a sandbox."""
 
-    def __init__(self, tokenizer: Tokenizer):
+    def __init__(self, tokenizer: Tokenizer, with_tools: bool = False):
         source = getattr(tokenizer, "config", {}).get("chat_template")
         if isinstance(source, list):  # Several, by name.
-            source = {entry["name"]: entry["template"] for entry in source}.get("default")
+            source = {entry["name"]: entry["template"] for entry in source}
+        if isinstance(source, dict):
+            source = source.get("tool_use" if with_tools and "tool_use" in source else "default")
         if not source:
             raise DataError(
                 "The tokenizer has no chat template, so it cannot write out a conversation. Use a "
                 "model that was tuned for chat, or put a chat_template.jinja in its folder."
             )
         self._variables = getattr(tokenizer, "special_tokens", {})
-        self._has_tags = bool(_GENERATION_TAG.search(source))
-        self._writes_calls = "tool_calls" in source
+        self.has_tags = bool(_GENERATION_TAG.search(source))
         # A tag of transformers' own becomes a filter block, which treats white space alike.
         source = _GENERATION_TAG.sub(
             lambda tag: tag[1] + ("endfilter" if tag[2] else "filter generation") + tag[3], source
@@ -52,35 +55,26 @@ class ChatTemplate:
             self._render = functools.partial(sandbox.render, environment.metered(source))
         except (jinja.TemplateError, RecursionError, SyntaxError) as error:
             raise DataError(f"The tokenizer's chat template is not valid Jinja: {error}") from None
+        names = {node.name for node in environment.parse(source).find_all(jinja.nodes.Name)}
+        self.variables = names - {"messages", "add_generation_prompt"}
+        """The names that it reads, and that a row may set."""
 
-    def render(self, messages: Sequence[Message], prompt: bool = False, **variables: Any) -> str:
+    def render(self, messages: Sequence[Message], prompt: bool = False, /, **variables: Any) -> str:
         """With `prompt`, the text ends where the assistant's next turn begins."""
         return self._marked(messages, prompt, variables).replace(_BEGIN, "").replace(_END, "")
 
-    def with_spans(
-        self, messages: Sequence[Message], turns: Collection[int], **variables: Any
-    ) -> tuple[str, list[Span]]:
-        """The text, and where in it the assistant writes the messages with the numbers `turns`."""
-        if not self._writes_calls and any(messages[turn].get("tool_calls") for turn in turns):
-            raise DataError(
-                "the chat template does not write 'tool_calls', so the model would learn this "
-                "answer without them. Write the calls into the content, or remove such rows."
-            )
-        text = self.render(messages, **variables)
-        spans = [self._span(messages, turn, text, variables) for turn in turns]
-        if not (self._has_tags and spans):
-            return text, spans
+    def tagged_spans(self, messages: Sequence[Message], variables: Any) -> list[Span]:
+        """Where in the text its `{% generation %}` blocks lie."""
         parts = re.split(f"[{_BEGIN}{_END}]", self._marked(messages, False, variables))
         edges = list(itertools.accumulate(map(len, parts)))
-        tagged = zip(edges[::2], edges[1::2], strict=False)
-        return text, [(start, end) for start, end in tagged if end > spans[0][0]]
+        return list(zip(edges[::2], edges[1::2], strict=False))
 
     def end_of_turn(self) -> str:
         """What the template writes after an assistant's last words."""
         messages = [{"role": "user", "content": "a"}, {"role": "assistant", "content": _CONTENT}]
         return self.render(messages).partition(_CONTENT)[2].strip()
 
-    def _span(self, messages: Sequence[Message], turn: int, text: str, variables: Any) -> Span:
+    def span(self, messages: Sequence[Message], turn: int, text: str, variables: Any) -> Span:
         """From the end of the turn's header through its closing token.
 
         The text around a turn is found by rendering it with a mark for its content. A template may
@@ -110,12 +104,13 @@ class ChatTemplate:
     def _marked(self, messages: Sequence[Message], prompt: bool, variables: Any) -> str:
         given = {"tools": None, "documents": None} | self._variables | variables
         try:
-            return self._render(given | {"messages": messages, "add_generation_prompt": prompt})
+            text = self._render(given | {"messages": messages, "add_generation_prompt": prompt})
         except (OverflowError, MemoryError) as error:
             cause = str(error) or "it runs out of memory"
             raise DataError(f"the chat template was stopped: {cause}. Mend the template.") from None
         except Exception as error:  # A template may fail in any way that Python can.
             raise DataError(f"the chat template refuses this conversation: {error}") from None
+        return text.replace(UNSEEN, "")
 
 
 def common_length(a: Sequence, b: Sequence) -> int:

@@ -37,6 +37,7 @@ class ImageTask(Task):
         self._mean, self._std = normalization or (images.mean, images.std)
         self.options, self.class_names, self.channels = options, images.class_names, images.channels
         self.summary = [*images.summary(), *versions.notes(version)]
+        self.epoch_size = len(images.train)
         counts = f"{len(images.train):,} images to train on and {len(images.val):,} held out"
         self.fingerprint = f"{counts}, {images.fingerprint[:16]}"
         self.settings = {"augment": options.augment}

@@ -14,6 +14,8 @@ from typing import Any, BinaryIO, TextIO
 
 from nnx_fp8.data import files, messages
 from nnx_fp8.data.messages import DataError
+from nnx_fp8.data.text import json_arrays
+from nnx_fp8.data.text.tables import TableRow
 from nnx_fp8.errors import require
 
 Document = Iterable[str]
@@ -43,11 +45,12 @@ _DECODER = json.JSONDecoder(strict=False)
 
 CHAT_FORMS = (
     'A chat row is {"messages": [{"role": "user", "content": "..."}, ...]}, or has a "prompt" and '
-    'a "completion" that are both strings or both such lists.'
+    'a "completion" that are both strings or both such lists. ShareGPT and Alpaca rows are '
+    "read too."
 )
 _CHAT = (
     "holds conversations. train-gpt reads those from `data`, with a model's own chat template. "
-    "They cannot be mixed, or opened as plain text."
+    "In Python, use `load_chats`."
 )
 _TOO_LONG = "longer than the limit of {:,} characters. Split the document."
 _NAME_THE_ENCODING = "Name its encoding with `encoding`, such as cp1252, latin-1 or utf-16-le."
@@ -106,7 +109,14 @@ def read_text(source: Source, binary: BinaryIO) -> Iterator[Document]:
 
 
 def read_json_lines(source: Source, binary: BinaryIO) -> Iterator[Document]:
-    """Each line is an object, with a document in its text field."""
+    """Each line, or each item of an array, is an object with a document in its text field."""
+    if _is_array(source, binary):
+        for place, record in json_records(source, binary):
+            with messages.about(f"{source.path}, {place}"):
+                text = text_of(record, source.text_field)
+            if text:
+                yield Rows([text])
+        return
     for first, lines in _line_runs(source, binary):
         texts = _usual_texts(lines, source.text_field)
         if texts is None:
@@ -119,8 +129,17 @@ def read_json_lines(source: Source, binary: BinaryIO) -> Iterator[Document]:
 
 
 def json_records(source: Source, binary: BinaryIO) -> Records:
+    if _is_array(source, binary):
+        chunks = (chunk for _, chunk in _decoded(source, binary, lambda f: f.read(_ROWS_CHUNK)))
+        yield from json_arrays.objects(chunks, source.path, MAX_LINE)
+        return
     for first, lines in _line_runs(source, binary):
         yield from _parsed(source, first, lines)
+
+
+def _is_array(source: Source, binary: Any) -> bool:
+    start = binary.peek(1024)[:1024].decode(source.encoding, errors="ignore")
+    return start.lstrip("\ufeff \t\r\n").startswith("[")
 
 
 def read_parquet(source: Source, binary: BinaryIO) -> Iterator[Document]:
@@ -138,7 +157,9 @@ def read_parquet(source: Source, binary: BinaryIO) -> Iterator[Document]:
 
 def parquet_records(source: Source, binary: BinaryIO) -> Records:
     for first, batch in _parquet_batches(source, binary, None):
-        yield from ((f"row {n}", row) for n, row in enumerate(batch.to_pylist(), first))
+        fields = list(batch.schema)
+        for number, row in enumerate(batch.to_pylist(), first):
+            yield f"row {number}", TableRow(row, fields)
 
 
 def _parquet_batches(
@@ -298,17 +319,16 @@ def _parsed(source: Source, first: int, lines: list[str]) -> Records:
         # Files that were joined keep their byte order marks.
         if not (line := line.lstrip("\ufeff").strip()):
             continue
-        hint = " To convert a JSON array, use jq -c '.[]'." if line.startswith("[") else ""
         with messages.about(f"{source.path}, line {number}"):
             try:
                 record = _DECODER.decode(line)
             except (ValueError, RecursionError) as error:
                 cause = getattr(error, "msg", error)
-                message = f"not JSON ({cause}). JSON Lines has one whole object a line.{hint}"
+                message = f"not JSON ({cause}). JSON Lines has one whole object a line."
                 raise DataError(message) from None
             if not isinstance(record, dict):
                 example = f'{{"{source.text_field}": "..."}}'
-                raise DataError(f"expected one object a line, like {example}: {line[:40]}{hint}")
+                raise DataError(f"expected one object a line, like {example}: {line[:40]}")
         yield f"line {number}", record
 
 
@@ -336,10 +356,11 @@ def check_characters(text: str, name: str) -> None:
         raise DataError(f"{name} holds half of a surrogate pair, which is no character.")
 
 
-def is_chat(fields: Collection[str]) -> bool:
+def is_chat(fields: Collection[str], alpaca: bool = True) -> bool:
     """Whether a row is a conversation or a prompt with its completion, however it is spelled."""
     named = {"messages", "conversations", "conversation"} & set(fields)
-    return bool(named) or {"prompt", "completion"} <= set(fields)
+    is_alpaca = alpaca and {"instruction", "output"} <= set(fields)
+    return bool(named) or is_alpaca or {"prompt", "completion"} <= set(fields)
 
 
 def first_fields(source: Source) -> list[str]:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO, Literal
 
-from nnx_fp8.data import files
+from nnx_fp8.data import files, versions
 from nnx_fp8.data.text import corpus
 
 
@@ -115,10 +115,13 @@ def identify(path: Path, head: bytes, encoding: str, *, in_folder: bool) -> Form
     return named or TEXT
 
 
-def of_text(start: str, text_field: str) -> Format:
+def of_text(start: str, text_field: str, version: int) -> Format:
     """Text that opens with a row of data is JSON Lines, whatever the file is called."""
     field = f"{re.escape(text_field)}|messages|prompt"
-    return _UNNAMED_JSON_LINES if re.match(rf'\{{(".*)?"({field})" ?:', start) else TEXT
+    row = rf'\{{(".*)?"({field})" ?:'
+    if version >= versions.HEEDS_ROWS:
+        row = rf'(\[\s*\{{\s*|\{{)(".*)?"({field}|conversations|instruction)" ?:'
+    return _UNNAMED_JSON_LINES if re.match(row, start) else TEXT
 
 
 def is_plainly_binary(path: Path, head: bytes, encoding: str) -> bool:

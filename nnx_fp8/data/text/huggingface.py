@@ -25,6 +25,7 @@ _BATCH = 1 << 22  # Characters that are encoded together, on all cores.
 _FILES = [
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("chat_template.jinja", "config.json", "generation_config.json"),
+    "additional_chat_templates/*.jinja",
 ]
 
 
@@ -79,7 +80,7 @@ class HuggingFaceTokenizer(RowTokenizer):
         config = _settings(folder / "special_tokens_map.json") | _settings(
             folder / "tokenizer_config.json"
         )
-        if template := _text(folder / "chat_template.jinja"):
+        if template := _chat_templates(folder):
             config["chat_template"] = template
         tokenizer = cls(tokenizer_json, tokenizer_config=config)
         if missing := tokenizer._missing_tokens(_settings(folder / "added_tokens.json")):
@@ -232,6 +233,14 @@ class HuggingFaceTokenizer(RowTokenizer):
             if self.bare_ids(text[cut - _MARGIN : cut + _MARGIN])[: len(left)] == left:
                 return cut
         return None
+
+
+def _chat_templates(folder: Path) -> str | list[dict[str, str]] | None:
+    """The templates in a folder's own files, as tokenizer_config.json holds one or several."""
+    default = _text(folder / "chat_template.jinja")
+    others = sorted(folder.glob("additional_chat_templates/*.jinja"))
+    named = {"default": default} | {path.stem: _text(path) for path in others}
+    return [{"name": k, "template": v} for k, v in named.items() if v] if others else default
 
 
 def _with_tokens(tokenizer_json: str, tokens: list[dict[str, Any]]) -> str:

@@ -151,7 +151,8 @@ class Layout:
         encoding = formats.marked_encoding(head) or self.encoding or "utf-8"
         format = formats.identify(path, head, encoding, in_folder=in_folder)
         if format is formats.TEXT and self.version >= versions.MISSES_NOTHING:
-            format = formats.of_text(head.decode(encoding, errors="ignore"), self.text_field)
+            start = head.decode(encoding, errors="ignore")
+            format = formats.of_text(start, self.text_field, self.version)
         plainly_binary = formats.is_plainly_binary(path, head, encoding)
         return _File(path, format, encoding, packing, plainly_binary)
 

@@ -94,7 +94,7 @@ def load_text(
     else:
         corpora = layout.corpora(paths, val_fraction)
         if version >= versions.MISSES_NOTHING and text_field is None:
-            _refuse_text_beside_chats(corpora[0])
+            _refuse_text_beside_chats(corpora[0], version)
         splits, used = _tokenize(corpora, given, layout, find_documents)
     if data is None:
         splits[0] = dataclasses.replace(splits[0], names=["Python's language reference"])
@@ -148,9 +148,10 @@ def apart_from(text: TextData, others: Sequence[TextData]) -> TextData:
     )
 
 
-def _refuse_text_beside_chats(corpus: Corpus) -> None:
+def _refuse_text_beside_chats(corpus: Corpus, version: int) -> None:
     for source in corpus.sources[:1]:
-        if is_chat(fields := first_fields(source)) and "text" in fields:
+        fields = first_fields(source)
+        if is_chat(fields, alpaca=version >= versions.HEEDS_ROWS) and "text" in fields:
             raise DataError(
                 f"The rows of {source.path} hold both a 'text' and a chat. Say which to train on: "
                 "set `text_field` to text, or to messages for the chats."

@@ -5,20 +5,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import grain
-import numpy as np
 
-from nnx_fp8.data import cache, messages, order, versions
+from nnx_fp8.data import cache, messages, versions
 from nnx_fp8.data.messages import DataError
+from nnx_fp8.data.mixing import Mix, seed_of
 from nnx_fp8.data.options import TextOptions
 from nnx_fp8.data.order import Shard
 from nnx_fp8.data.task import Task
 from nnx_fp8.data.text.loading import TextData, apart_from, load_text
 from nnx_fp8.data.text.tokenizer import CharTokenizer, Tokenizer
-from nnx_fp8.data.text.windows import Windows, text_batches, text_eval_batches
-from nnx_fp8.errors import one_line
-
-# The corpora take turns in a pattern that repeats after this many rows.
-PERIOD = 10_000
+from nnx_fp8.data.text.windows import Windows, text_batches, text_eval_batches, windows_in
 
 
 class LanguageTask(Task):
@@ -65,65 +61,42 @@ class TextTask(LanguageTask):
     def __init__(
         self, options: TextOptions, *, context: int, version: int = versions.CURRENT, **more: Any
     ) -> None:
-        self._names, weights = zip(*options.corpora(), strict=True)
-        shares = np.cumsum([0, *weights]) / sum(weights)
-        self._counts = np.diff(np.rint(shares * PERIOD)).astype(np.int64)  # Rows in a period.
-        if not self._counts.all():
-            raise DataError(f"Each weight in `mix` must be at least 1/{PERIOD:,} of their sum.")
+        self._mix = Mix(options.corpora())
         keywords = options.for_reading(**more) | {"find_documents": options.mask_documents}
-        self._texts = texts = _load(self._names, version, keywords)
+        self._texts = texts = _load(self._mix.names, version, keywords)
         self.options, self.tokenizer = options, texts[0].tokenizer
         self.masks_attention = options.mask_documents
 
-        self.summary = []
-        for name, text, count in zip(self._names, texts, self._counts, strict=True):
-            total, *details = text.summary()
-            title = f"{name} gives {count / PERIOD:.2%} of the rows: " if texts[1:] else ""
-            self.summary += [one_line(title) + total, *details]
+        self.summary = self._mix.summary([text.summary() for text in texts])
+        self.epoch_size = sum(windows_in(text.train, context) for text in texts)
         digests = [text.fingerprint for text in texts]
-        digest = cache.digest(digests, self._counts.tolist()) if digests[1:] else digests[0]
+        digest = cache.digest(digests, self._mix.counts.tolist()) if digests[1:] else digests[0]
         train, val = sum(len(t.train) for t in texts), sum(len(t.val) for t in texts)
         self._describe(f"{train} + {val} tokens, {digest[:16]}", context, version)
 
     def batches(self, batch_size: int, *, seed: int, shard: Shard = (0, 1)) -> grain.MapDataset:
         """For a mix as for one text, batch k depends on the seed and k alone."""
-        context, counts = self.context, self._counts
+        context = self.context
         if len(self._texts) == 1:
             ids, starts = self._texts[0].train, self._texts[0].train_starts
             return text_batches(
                 ids, context=context, batch_size=batch_size, seed=seed, shard=shard, starts=starts
             )
-        windows = []
-        for index, (name, text) in enumerate(zip(self._names, self._texts, strict=True)):
-            own_seed = seed + (index << 32)
+        parts = []
+        for index, (name, text) in enumerate(zip(self._mix.names, self._texts, strict=True)):
             with messages.about(name):
-                windows.append(Windows(text.train, context, own_seed, text.train_starts))
-        rows, (corpora, turns) = order.shard_rows(batch_size, shard), _pattern(counts)
-
-        def batch(k: int) -> order.Batch:
-            periods, places = np.divmod(k * batch_size + rows, PERIOD)
-            chosen = corpora[places]
-            numbers = periods * counts[chosen] + turns[places]
-            parts = [w.batch(w.firsts(numbers[chosen == i])) for i, w in enumerate(windows)]
-            back = np.argsort(np.argsort(chosen, kind="stable"))
-            return {key: np.concatenate([part[key] for part in parts])[back] for key in parts[0]}
-
-        return order.dataset(batch)
+                windows = Windows(text.train, context, seed_of(index, seed), text.train_starts)
+            parts.append(windows.shuffled)
+        return self._mix.batches(parts, batch_size, shard)
 
     def held_out(self, batch_size: int, *, shard: Shard = (0, 1)) -> grain.MapDataset:
-        """Batches of each corpus in turn. Each gets its share of `eval_batches`, or one."""
-        parts = []
-        sizes: dict[str, Any] = {"context": self.context, "batch_size": batch_size, "shard": shard}
-        for name, text, count in zip(self._names, self._texts, self._counts, strict=True):
-            most = self.options.eval_batches
-            if most is not None and most > 0:
-                most = max(round(most * count / PERIOD), 1)
-            with messages.about(name if self._texts[1:] else None):
-                parts.append(
-                    text_eval_batches(text.val, **sizes, max_batches=most, starts=text.val_starts)
-                )
-        corpora, turns = _pattern(np.array([len(part) for part in parts]))
-        return order.dataset(lambda k: parts[corpora[k]][int(turns[k])], len(corpora))
+        def batches_of(index: int) -> grain.MapDataset:
+            ids, starts = self._texts[index].val, self._texts[index].val_starts
+            return text_eval_batches(
+                ids, context=self.context, batch_size=batch_size, shard=shard, starts=starts
+            )
+
+        return self._mix.held_out(batches_of, self.options.eval_batches)
 
     def largest_id(self) -> int:
         splits, size = [ids for t in self._texts for ids in (t.train, t.val)], 1 << 24
@@ -147,11 +120,3 @@ def _load(names: Sequence[str | None], version: int, keywords: dict[str, Any]) -
             with messages.about(name):
                 texts[index] = apart_from(texts[index], texts[:index] + texts[index + 1 :])
     return texts
-
-
-def _pattern(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Spreads each corpus's turns evenly. Gives each place's corpus, and that turn's number."""
-    corpora = np.repeat(np.arange(len(counts)), counts)
-    turns = np.concatenate([np.arange(count) for count in counts])
-    in_order = np.argsort((turns + 0.5) / counts[corpora], kind="stable")
-    return corpora[in_order], turns[in_order]

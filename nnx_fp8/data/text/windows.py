@@ -13,6 +13,12 @@ _GOLDEN = (5**0.5 - 1) / 2
 _BATCHES_PER_SHUFFLE = 64
 
 
+def windows_in(tokens: np.ndarray, context: int) -> int:
+    """How many an epoch has. One is given up, to leave room for the offset."""
+    _check_context(context)
+    return max(len(tokens) // context - 1, 1)
+
+
 class Windows:
     """The windows of one text, in endless shuffled epochs."""
 
@@ -26,8 +32,7 @@ class Windows:
             )
         self._tokens, self._context, self._seed = indexable(tokens), context, seed
         self._starts = starts
-        # One is given up, to leave room for the offset.
-        self._count = max(len(tokens) // context - 1, 1)
+        self._count = windows_in(tokens, context)
         self._phase = order.uniform(seed, "offset", np.zeros(1))
 
     def firsts(self, numbers: np.ndarray) -> np.ndarray:
@@ -36,6 +41,10 @@ class Windows:
         room = len(self._tokens) - self._count * self._context
         offsets = (self._phase + epochs * _GOLDEN) % 1 * room
         return chosen * self._context + offsets.astype(np.int64)
+
+    def shuffled(self, numbers: np.ndarray) -> order.Batch:
+        """The windows with these running numbers."""
+        return self.batch(self.firsts(numbers))
 
     def batch(self, firsts: np.ndarray) -> order.Batch:
         return _cut(self._tokens, firsts[:, None] + np.arange(self._context + 1), self._starts)

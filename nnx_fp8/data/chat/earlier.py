@@ -1,0 +1,68 @@
+"""How rows were read before `versions.HEEDS_ROWS`. Only the runs that began then use this."""
+
+import functools
+from typing import Any
+
+from nnx_fp8.data.chat import masks
+from nnx_fp8.data.chat.forms import MAX_MESSAGES, ROLES, check_size, without_nulls
+from nnx_fp8.data.chat.template import ChatTemplate, Message
+from nnx_fp8.data.messages import DataError
+from nnx_fp8.data.text import corpus
+from nnx_fp8.data.text.corpus import CHAT_FORMS
+from nnx_fp8.data.text.tokenizer import Tokenizer
+
+_MARGIN = 1024
+
+
+class EarlierEncoder:
+    """Gives one example for each row, from its messages and tools as they stand."""
+
+    def __init__(self, tokenizer: Tokenizer, text_field: str):
+        self._tokenizer, self._text_field = tokenizer, text_field
+
+    @functools.cached_property
+    def _template(self) -> ChatTemplate:
+        return ChatTemplate(self._tokenizer)
+
+    def __call__(self, row: dict[str, Any]) -> masks.Example:
+        row = without_nulls(row)
+        read = {"messages", "prompt", "completion", "tools", self._text_field}
+        check_size([row.get(name) for name in read])
+        prompt, completion = row.get("prompt"), row.get("completion")
+        if "messages" in row:
+            return self._conversation(row, [], _checked(row, "messages"))
+        if isinstance(prompt, list) and isinstance(completion, list):
+            return self._conversation(row, _checked(row, "prompt"), _checked(row, "completion"))
+        if not (isinstance(prompt, str) and isinstance(completion, str)):
+            if self._text_field not in row:
+                raise DataError(f"this row has the fields {list(row)[:20]}. {CHAT_FORMS}")
+            prompt, completion = "", corpus.text_of(row, self._text_field)
+        return masks.continued(self._tokenizer, prompt, completion, margin=_MARGIN)
+
+    def _conversation(
+        self, row: dict[str, Any], given: list[Message], learned: list[Message]
+    ) -> masks.Example:
+        template, messages, variables = self._template, given + learned, {"tools": row.get("tools")}
+        turns = [i for i, m in enumerate(learned, len(given)) if m["role"] == "assistant"]
+        text = template.render(messages, **variables)
+        spans = [template.span(messages, turn, text, variables) for turn in turns]
+        if template.has_tags and spans:
+            tagged = template.tagged_spans(messages, variables)
+            spans = [(start, end) for start, end in tagged if end > spans[0][0]]
+        return masks.masked(self._tokenizer.bare_ids, text, spans, margin=_MARGIN)  # type: ignore[attr-defined]
+
+
+def _checked(row: dict[str, Any], field: str) -> list[Message]:
+    """The run began on this data, so a row that fails here has been changed since."""
+    try:
+        messages = list(map(without_nulls, row[field]))
+        for message in messages:
+            if message.get("tool_calls"):
+                message.setdefault("content", "")
+            if isinstance(message["content"], list):
+                message["content"] = "".join(part["text"] for part in message["content"])
+        if 0 < len(messages) <= MAX_MESSAGES and all(m["role"] in ROLES for m in messages):
+            return messages
+    except (AttributeError, KeyError, TypeError):
+        pass
+    raise DataError(f"'{field}' is no list of messages. {CHAT_FORMS}")

@@ -1,0 +1,194 @@
+"""A conversation as the texts to train on, in which every part has its effect or is refused."""
+
+import bisect
+import contextlib
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from nnx_fp8.data.chat.forms import Conversation, with_function
+from nnx_fp8.data.chat.habits import QUESTION, Habits
+from nnx_fp8.data.chat.template import ChatTemplate, Message, Span, common_length
+from nnx_fp8.data.chat.tracing import Part, Trace
+from nnx_fp8.data.messages import DataError
+
+_TRACED = {"role", "content", "reasoning_content", "tool_calls"}
+_OTHER_TEMPLATE = "or use a chat template that writes it"
+_REMEDIES = {
+    "content": "Move the text into a message that it does write, remove it",
+    "reasoning": "Remove the reasoning",
+    "tool_calls": "Write the calls into the content, remove such rows",
+}
+
+
+class Lesson(NamedTuple):
+    text: str
+    spans: list[Span]
+    """The stretches of the text that are trained on."""
+
+
+class _Frame(NamedTuple):
+    """What a template writes around an answer."""
+
+    header: str
+    """What the prompt for an answer ends with."""
+    opening: str
+    """What the model writes before the answer's first part."""
+    closing: str
+
+
+class Teacher:
+    """Turns conversations into lessons, under one template."""
+
+    def __init__(self, template: ChatTemplate):
+        self._template, self._habits = template, Habits(template)
+        self._read: set[str] = set()
+        self.unused: set[str] = set()
+        """What it has met that changes no token, and that no row is to teach."""
+        self._last_variables: dict[str, Any] | None = None
+
+    def lessons(self, chat: Conversation) -> tuple[Lesson, list[int]]:
+        """The whole conversation, and the answers of which it does not show everything.
+
+        Templates cut the reasoning of earlier turns, as is right for the answers after them. Each
+        such answer needs a lesson of its own, from `lesson_for`.
+        """
+        lesson, dropped = self._lesson(chat, len(chat.messages), chat.taught)
+        self._check_the_rest(chat, lesson.text)
+        return lesson, sorted({part.turn for part in dropped})
+
+    def lesson_for(self, chat: Conversation, turn: int) -> Lesson:
+        """The conversation up to one answer, which alone is trained on."""
+        lesson, dropped = self._lesson(chat, turn + 1, [turn])
+        if dropped:
+            raise _refusal(chat, dropped[0])
+        return lesson
+
+    def _lesson(self, chat: Conversation, end: int, turns: list[int]) -> tuple[Lesson, list[Part]]:
+        """It teaches those of the `turns` that it shows whole, and names what the others lack."""
+        messages, variables = self._spelled(chat.messages[:end]), chat.variables
+        text = self._template.render(messages, **variables)
+        trace, taught = Trace(self._template, messages, variables), set(chat.taught)
+        for part in trace.dropped:
+            if part.turn not in taught:
+                if part.kind != "reasoning":
+                    raise _refusal(chat, part)
+                self.unused.add("the reasoning of answers that are only context")
+        incomplete = {part.turn for part in trace.dropped} & set(turns)
+        shown = [turn for turn in turns if turn not in incomplete]
+        spans = self._spans(messages, shown, text, trace, variables)
+        if self._template.has_tags and spans:
+            spans = _overlapping(self._template.tagged_spans(messages, variables), spans)
+            for turn in shown if trace.text == text else ():
+                if not all(_is_within(place, spans) for place in trace.places[turn]):
+                    raise DataError(
+                        "the {% generation %} tags of the chat template leave out some of message "
+                        f"{turn + 1}, so that would not be learned. Put them around all of it."
+                    )
+        return Lesson(text, spans), [part for part in trace.dropped if part.turn in incomplete]
+
+    def _spelled(self, messages: Sequence[Message]) -> list[Message]:
+        return [self._habits.spelled(m, i == len(messages)) for i, m in enumerate(messages, 1)]
+
+    def _spans(
+        self, messages: list[Message], turns: list[int], text: str, trace: Trace, variables: Any
+    ) -> list[Span]:
+        """For each turn, from the end of its header through its closing token."""
+        if trace.text == text:
+            with contextlib.suppress(DataError):
+                return list(self._traced_spans(messages, turns, trace, variables))
+        # The template acts on what a message says, or takes no answer by itself. This is slower.
+        return [self._template.span(messages, turn, text, variables) for turn in turns]
+
+    def _traced_spans(
+        self, messages: list[Message], turns: list[int], trace: Trace, variables: Any
+    ) -> Iterator[Span]:
+        text, edges = trace.text, sorted([0, *itertools.chain(*trace.places.values())])
+        for turn in turns:
+            header, opening, closing = self._frame(messages[turn], variables)
+            first, last = min(trace.places[turn]), max(trace.places[turn])
+            previous = edges[max(bisect.bisect_left(edges, first) - 1, 0)]
+            if header and (at := text.rfind(header, previous, first)) >= 0:
+                first = at + len(header)
+            elif text.endswith(opening, previous, first):
+                first -= len(opening)
+            # A conversation's last turn may be closed with more than the others are.
+            closed = common_length(closing, text[last : last + len(closing)])
+            yield first, last + len(closing[:closed].rstrip())
+
+    def _frame(self, answer: Message, variables: dict[str, Any]) -> _Frame:
+        """Bare answers share a frame. Any other is rendered by itself to find its own."""
+        if variables != self._last_variables:
+            self._prompt = self._template.render([QUESTION], True, **variables)
+            unprompted = self._template.render([QUESTION], **variables)
+            self._header = self._prompt[common_length(self._prompt, unprompted) :]
+            self._bare = self._own_frame({"role": "assistant", "content": "b"}, variables)
+            self._last_variables = variables
+        content = answer["content"]
+        is_bare = len(answer) == 2 and content == content.strip() and "think>" not in content
+        return self._bare if is_bare else self._own_frame(answer, variables)
+
+    def _own_frame(self, answer: Message, variables: dict[str, Any]) -> _Frame:
+        trace = Trace(self._template, [QUESTION, answer], variables)
+        if not (places := trace.places[1]):
+            raise DataError("the chat template does not write this answer by itself.")
+        opening = trace.text[common_length(self._prompt, trace.text) : min(places)]
+        return _Frame(self._header, opening, trace.text[max(places) :])
+
+    def _check_the_rest(self, chat: Conversation, text: str) -> None:
+        """Looks at the parts that take no marks, by rendering the conversation without each."""
+
+        def is_same(messages: list[Message], variables: dict[str, Any]) -> bool:
+            with contextlib.suppress(DataError):
+                return self._template.render(self._spelled(messages), **variables) == text
+            return False
+
+        for name in chat.variables:
+            # A setting that has its default value changes nothing either, and is no mistake.
+            is_setting = name not in ("tools", "documents")
+            if name not in self._template.variables or (
+                not is_setting and is_same(chat.messages, chat.variables | {name: None})
+            ):
+                raise DataError(
+                    f"the chat template does not use '{name}', so the model would learn the "
+                    f"answers without it. Remove it from the row, {_OTHER_TEMPLATE}."
+                )
+        has_calls = any("tool_calls" in message for message in chat.messages)
+        if has_calls and is_same(list(map(_with_other_arguments, chat.messages)), chat.variables):
+            raise DataError(
+                "the chat template does not write the 'arguments' of calls. "
+                f"{_REMEDIES['tool_calls']}, {_OTHER_TEMPLATE}."
+            )
+        for field in {field for m in chat.messages for field in m} - _TRACED - self._read:
+            if (name := f"'{field}' of messages") not in self.unused:
+                rest = [{k: v for k, v in m.items() if k != field} for m in chat.messages]
+                if is_same(rest, chat.variables):
+                    self.unused.add(name)
+                else:
+                    self._read.add(field)
+
+
+def _with_other_arguments(message: Message) -> Message:
+    calls = [with_function(c, arguments={"\0": ""}) for c in message.get("tool_calls", ())]
+    return message | {"tool_calls": calls} if calls else message
+
+
+def _refusal(chat: Conversation, part: Part) -> DataError:
+    what = "'tool_calls'" if part.kind == "tool_calls" else f"the {part.kind}"
+    return DataError(
+        f"the chat template does not write {what} of message {part.turn + 1} "
+        f"({chat.messages[part.turn]['role']}), so the model would never see it. "
+        f"{_REMEDIES[part.kind]}, {_OTHER_TEMPLATE}."
+    )
+
+
+def _overlapping(spans: list[Span], others: list[Span]) -> list[Span]:
+    """The `spans` that meet one of the `others`. Both lists are in order."""
+    ends = [end for _, end in others]
+    nexts = (bisect.bisect(ends, start) for start, _ in spans)
+    return [s for s, i in zip(spans, nexts, strict=True) if i < len(ends) and others[i][0] < s[1]]
+
+
+def _is_within(place: int, spans: list[Span]) -> bool:
+    index = bisect.bisect(spans, place, key=lambda span: span[0])
+    return index > 0 and place <= spans[index - 1][1]
