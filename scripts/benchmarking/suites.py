@@ -129,6 +129,10 @@ def _study(suite: str, recipes: Sequence[str], target: str | None, seconds: floa
         return studies.eager(recipes, seconds)
     if suite == "attention":
         return studies.attention(seconds)
+    if suite == "chats":
+        from nnx_fp8.scripts.benchmarking.chats import preparing  # It loads Grain.
+
+        return preparing()
     if suite == "accuracy":
         return studies.accuracy(recipes)
     return studies.loop() if suite == "loop" else studies.depth()
