@@ -78,6 +78,14 @@ def notes(version: int) -> list[str]:
     return [note] if version < KEEPS_APART else []
 
 
+def chat_notes(version: int) -> list[str]:
+    note = (
+        f"The run reads its rows as it began to (version {version}), which may pass over "
+        "reasoning, weights and labels, and garble tools. A new run would not."
+    )
+    return [note] if version < HEEDS_ROWS else []
+
+
 def text_roles(version: int, routes: list[tuple[str, ...]]) -> Iterator[Role]:
     """The role of each file. In version 1 there were no splits, and in 2 most needed a twin."""
     folders = {route[:depth] for route in routes for depth in range(1, len(route))}

@@ -69,9 +69,7 @@ def fit_schedule(flags: Flags, task: Task) -> Flags:
     options = flags.build(RunOptions)
     if options.epochs and task.epoch_size:
         steps = math.ceil(round(options.epochs * task.epoch_size / options.batch_size, 9)) or 1
-        say(
-            f"--epochs {options.epochs:g} is {steps:,} steps, at {task.epoch_size:,} rows an epoch."
-        )
+        say(f"An epoch has {task.epoch_size:,} rows, so --epochs gives {steps:,} steps.")
         flags = Flags(flags.given, flags.defaults | {"steps": steps})
     return fit_warmup(flags)
 

@@ -44,10 +44,10 @@ def read(
     found = _take_form(row, text_field)
     if found is None:
         raise DataError(f"this row has the fields {list(row)[:20]}. {CHAT_FORMS}")
-    if (other := _take_form(dict(row), None)) and _last_answer(other) != _last_answer(found):
+    if _other_answer(row) not in (None, _last_answer(found)):
         raise DataError(
-            f"the row holds a second chat with another answer, among {list(row)[:20]}. Only one "
-            "can be trained on: remove the other's fields."
+            f"the row holds a second answer, among {list(row)[:20]}. Only one can be trained on: "
+            "make it the chat's last turn, or remove its fields."
         )
     variables = _take_variables(row)
     if isinstance(found, Conversation):
@@ -65,7 +65,8 @@ def read(
 def _take_form(row: dict[str, Any], text_field: str | None) -> Conversation | Continuation | None:
     """Reads the first form that the row has, and removes its fields from the row."""
     for field in ("messages", "conversations", "conversation"):
-        if field in row:
+        # Under the other two names, a string may be a chat's id.
+        if field in row and (field == "messages" or _is_list(row[field])):
             return _conversation([], _messages(row.pop(field), field))
     prompt, completion = row.get("prompt"), row.get("completion")
     if isinstance(prompt, list) and isinstance(completion, list):
@@ -120,6 +121,15 @@ def _last_answer(found: Conversation | Continuation) -> str:
     return found.messages[-1]["content"].strip()
 
 
+def _other_answer(rest: dict[str, Any]) -> str | None:
+    """The answer of a second form, or of half of one, in the fields that the first form left."""
+    if other := _take_form(dict(rest), None):
+        return _last_answer(other)
+    if isinstance(answer := rest.get("completion", rest.get("output")), list) and answer:
+        return _messages(answer, "completion")[-1]["content"].strip()
+    return answer.strip() if isinstance(answer, str) else None
+
+
 def _is_wanted(row: dict[str, Any]) -> bool:
     """Preference data gives a bad answer the `label` false. A row's `weight` is like a turn's."""
     label, weight = row.get("label"), row.pop("weight", 1)
@@ -142,9 +152,17 @@ def _take_variables(row: dict[str, Any]) -> dict[str, Any]:
     variables = {name: value for name, value in settings.items() if value not in (None, "", [])}
     for field in ("tools", "documents"):
         items = _objects(row.pop(field, []), f"'{field}'")
+        items = list(map(_tool, items)) if field == "tools" else items
         if items and variables.setdefault(field, items) != items:
             raise DataError(f"'chat_template_kwargs' has other '{field}' than the row has.")
     return variables
+
+
+def _tool(tool: dict[str, Any]) -> dict[str, Any]:
+    function = function_of(tool)
+    if isinstance(function, dict) and isinstance(function.get("parameters"), str):
+        return with_function(tool, parameters=_parsed(function["parameters"], "'parameters'") or {})
+    return tool
 
 
 def _take_text(row: dict[str, Any], field: str) -> str:
@@ -186,7 +204,7 @@ def _message(fields: dict[str, Any], name: str) -> Message:
             raise DataError(f"{name} has different reasoning in two fields. Keep one.")
         message["reasoning_content"] = thoughts.pop()
 
-    content = message.get("content", "" if calls or "reasoning_content" in message else None)
+    content: Any = message.get("content", "" if calls or "reasoning_content" in message else None)
     if _is_text_in_parts(content):
         content = "".join(part["text"] for part in content)
     if not isinstance(content, str):
@@ -209,7 +227,7 @@ def _call(call: dict[str, Any], name: str) -> dict[str, Any]:
 
 
 def function_of(call: dict[str, Any]) -> Any:
-    """The call's name and arguments. They are under "function", or in the call itself."""
+    """The fields of a call or a tool. They are under "function", or in the object itself."""
     return call.get("function", call)
 
 
@@ -233,6 +251,10 @@ def _parsed(value: Any, name: str) -> Any:
         return value.strip() and json.loads(value, strict=False)
     except (ValueError, RecursionError) as error:
         raise DataError(f"{name} is a string, but no JSON ({error}): {value!r:.60}") from None
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, list) or (isinstance(value, str) and value.lstrip().startswith("["))
 
 
 def _is_text_in_parts(content: Any) -> bool:

@@ -54,7 +54,7 @@ class Teacher:
         such answer needs a lesson of its own, from `lesson_for`.
         """
         lesson, dropped = self._lesson(chat, len(chat.messages), chat.taught)
-        self._check_the_rest(chat, lesson.text)
+        self._check_the_rest(chat, lesson.text, {part.kind for part in dropped})
         return lesson, sorted({part.turn for part in dropped})
 
     def lesson_for(self, chat: Conversation, turn: int) -> Lesson:
@@ -135,7 +135,7 @@ class Teacher:
         opening = trace.text[common_length(self._prompt, trace.text) : min(places)]
         return _Frame(self._header, opening, trace.text[max(places) :])
 
-    def _check_the_rest(self, chat: Conversation, text: str) -> None:
+    def _check_the_rest(self, chat: Conversation, text: str, dropped: set[str]) -> None:
         """Looks at the parts that take no marks, by rendering the conversation without each."""
 
         def is_same(messages: list[Message], variables: dict[str, Any]) -> bool:
@@ -153,7 +153,8 @@ class Teacher:
                     f"the chat template does not use '{name}', so the model would learn the "
                     f"answers without it. Remove it from the row, {_OTHER_TEMPLATE}."
                 )
-        has_calls = any("tool_calls" in message for message in chat.messages)
+        # Calls that are dropped whole get a better message from `lesson_for`.
+        has_calls = "tool_calls" not in dropped and any("tool_calls" in m for m in chat.messages)
         if has_calls and is_same(list(map(_with_other_arguments, chat.messages)), chat.variables):
             raise DataError(
                 "the chat template does not write the 'arguments' of calls. "

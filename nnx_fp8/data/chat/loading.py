@@ -117,6 +117,7 @@ def load_chats(
     corpora = layout.corpora(text.locate(data, val_data, val_fraction), val_fraction)
     splits, digests, file_of, notes = prepare(corpora, tokenizer, layout, context, longest)
     whole, details = splits[0], [*notes, *messages.left_out_lines(layout.left_out)]
+    details += versions.chat_notes(version)
 
     # The fingerprint names the examples only where they are not simply the first so many.
     count = len(whole) - (0 if splits[1:] else _last(np.zeros(len(whole)), val_fraction).sum())

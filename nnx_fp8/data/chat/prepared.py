@@ -82,7 +82,8 @@ def prepare(
         folder, info = cache.cached("chat", [*key, "counts"], state, build, checksums)
     splits = [_read(folder / str(i), context, names) for i in range(len(corpora))]
     counts = info.get("counts", [len(splits[0])])
-    digests = checksums(info) if is_earlier else [info["contents"], tokenizer.fingerprint]
+    template = getattr(tokenizer, "config", {}).get("chat_template")
+    digests = checksums(info) if is_earlier else [info["contents"], tokenizer.fingerprint, template]
     file_of = np.repeat(np.arange(len(counts)), counts)
     return Prepared(splits, digests, file_of, info.get("notes", ()))
 

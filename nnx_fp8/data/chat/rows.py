@@ -16,6 +16,7 @@ _UNWANTED = "Left out, with the label false or the weight 0"
 _APART = "Answers with an example of their own, since the template cuts them from earlier turns"
 _BEYOND = "Such answers left out, since they begin past the context"
 _NULLS = "Rows with tools whose nulls were dropped, as Parquet's own filling"
+_KEPT_NULLS = "Rows with a null among a call's arguments, which is trained on as written"
 
 
 class Encoded(NamedTuple):
@@ -52,9 +53,10 @@ class RowEncoder:
             return None
         if isinstance(found, forms.Continuation):
             example = masks.continued(self._tokenizer, found.prompt, found.completion, self._most)
-            return _encoded([example], found.prompt + found.completion, len(found.prompt))
+            return _encoded([example], found.prompt + found.completion, vars(found))
         if isinstance(row, TableRow):
             self._counts[_NULLS] += row.dropped_nulls_in("tools", "arguments")
+        self._counts[_KEPT_NULLS] += _has_null_argument(found)
 
         with_tools = "tools" in found.variables
         if with_tools not in self._teachers:
@@ -70,8 +72,9 @@ class RowEncoder:
                 break
         if whole.spans or not examples:
             examples.append(self._example(whole))
-        answers = [(m["content"], m.get("reasoning_content")) for m in found.messages if apart]
-        return _encoded(examples, whole.text, (whole.spans, apart, answers))
+        # Not the text, since a template may write today's date into it.
+        said = [sorted(message.items()) for message in found.messages]
+        return _encoded(examples, whole.text, (said, found.taught, found.variables))
 
     def notes(self) -> list[str]:
         """Lines for the summary, on all the rows so far."""
@@ -85,6 +88,13 @@ class RowEncoder:
         return masks.masked(self._tokenizer.bare_ids, *lesson, self._most)  # type: ignore[attr-defined]
 
 
+def _has_null_argument(chat: forms.Conversation) -> bool:
+    """JSON that was saved from a table has its filling too, and only the user can tell."""
+    calls = (call for message in chat.messages for call in message.get("tool_calls", ()))
+    arguments = (forms.function_of(call).get("arguments") for call in calls)
+    return any(isinstance(given, dict) and None in given.values() for given in arguments)
+
+
 def _encoded(examples: list[Example], text: str, taught: Any) -> Encoded:
     key = hashlib.sha256(text.encode(errors="surrogatepass")).digest()[:8]
-    return Encoded(examples, key, key + ascii(taught).encode())
+    return Encoded(examples, key, ascii(taught).encode())
