@@ -185,6 +185,18 @@ def test_sharegpt_and_alpaca_rows_are_the_same_conversation(encoder):
     assert not encode.notes()
 
 
+def test_calls_in_sharegpts_form_and_in_openais_older_one_are_the_same(encoder):
+    encode, function = encoder("caller"), {"name": "f", "arguments": '{"a": 1}'}
+    said = {"Human": "q", "function_call": json.dumps(function), "observation": "7"}
+    usual = [Q, answer(None, tool_calls=CALLS), {"role": "tool", "content": "7"}]
+    older = [Q, answer(None, function_call=function), {"role": "function", "content": "7"}]
+    for row in [
+        {"conversations": [{"from": k, "value": v} for k, v in said.items()], "tools": [TOOL]},
+        {"messages": older, "functions": [TOOL["function"]]},
+    ]:
+        assert shown(encode, row) == shown(encode, {"messages": usual, "tools": [TOOL]})
+
+
 def test_a_template_that_acts_on_what_a_message_says_is_followed(encoder):
     template = "{% if messages[0].content == 'q' %}!{% endif %}" + HABITS["caller"]
     assert shown(encoder(template), [Q, answer(" a"), Q, answer("")]) == [

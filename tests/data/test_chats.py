@@ -97,7 +97,7 @@ def open_chats(path, template="gemma", context=24, **options):
     ("row", "message"),
     [
         ({"messages": "Hi"}, "'messages' is no list of messages"),
-        ({"messages": [{"from": "Ann", "value": "Hi"}]}, "message 1 .* role 'Ann'"),
+        ({"messages": [{"from": "Ann", "value": "Hi"}]}, "message 1 .* role 'ann'"),
         ({"messages": [CHAT[0], {"role": "assistant"}]}, "message 2 .* no text"),
         ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "more than text"),
         ({"messages": [CHAT[0], CHAT[1] | {"tool_calls": [{}]}]}, "names no function"),

@@ -13,7 +13,9 @@ ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 REASONING = ("reasoning_content", "reasoning", "thinking")
 MAX_CHARACTERS, MAX_MESSAGES = 1 << 22, 1000
 
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
+# ShareGPT's names for the roles, and OpenAI's older one for a tool.
+_OTHER_NAMES = {"human": "user", "gpt": "assistant", "function_call": "assistant"}
+_OTHER_NAMES |= {"observation": "tool", "function": "tool"}
 _TEXT_PARTS = (None, "text", "input_text", "output_text")
 
 
@@ -150,6 +152,9 @@ def _take_variables(row: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(settings, dict):
         raise DataError('\'chat_template_kwargs\' is no object, such as {"name": "value"}.')
     variables = {name: value for name, value in settings.items() if value not in (None, "", [])}
+    if "functions" in row and "tools" not in row:  # OpenAI's older form.
+        functions = _objects(row.pop("functions"), "'functions'")
+        row["tools"] = [{"type": "function", "function": function} for function in functions]
     for field in ("tools", "documents"):
         items = _objects(row.pop(field, []), f"'{field}'")
         items = list(map(_tool, items)) if field == "tools" else items
@@ -185,10 +190,12 @@ def _messages(value: Any, field: str) -> list[Message]:
 
 def _message(fields: dict[str, Any], name: str) -> Message:
     message = without_nulls(fields)
-    if "role" not in message and isinstance(speaker := message.pop("from", None), str):  # ShareGPT
-        field = "tool_calls" if speaker == "function_call" else "content"
-        role = "assistant" if speaker == "function_call" else _SHAREGPT_ROLES.get(speaker, speaker)
-        message = {"role": role, field: message.pop("value", None)} | message
+    if "role" not in message and "from" in message:  # ShareGPT
+        speaker = message.pop("from")
+        field = "function_call" if speaker == "function_call" else "content"
+        message = {"role": speaker, field: message.pop("value", None)} | message
+    if isinstance(role := message.get("role"), str):
+        message["role"] = _OTHER_NAMES.get(role := role.strip().lower(), role)
     if message.get("role") not in ROLES:
         raise DataError(
             f"{name} has the role {message.get('role')!r}, not one of {', '.join(ROLES)}. "
