@@ -33,8 +33,8 @@ def make_job(flags: Flags) -> "Job":
     architecture = launch.architecture(flags, GPTConfig, source)
     find_text = imagine_text if options.dry_run else open_text
     task, architecture = find_text(flags, architecture, source)
-    launch.check(flags, task, architecture, mesh, source)
     flags = launch.fit_schedule(flags, task)
+    launch.check(flags, task, architecture, mesh, source)
 
     def build() -> Any:
         model = GPT(architecture, flags.recipe(), rngs=nnx.Rngs(options.seed))

@@ -35,8 +35,8 @@ def make_job(flags: Flags) -> "Job":
         task: Task = SyntheticImages(flags.build(ImageOptions), architecture)
     else:
         task, architecture = open_images(flags, architecture, source)
-    launch.check(flags, task, architecture, mesh, source)
     flags = launch.fit_schedule(flags, task)
+    launch.check(flags, task, architecture, mesh, source)
 
     def build() -> Any:
         model = ViT(architecture, flags.recipe(), rngs=nnx.Rngs(options.seed))

@@ -23,6 +23,7 @@ PUBLIC = {
         fast_dot_general freeze grad hardware is_warm merge_lora optim plots quantize
         record reset track value_and_grad verify""",
     "nnx_fp8.data": """
+        ChatData chat_batches chat_eval_batches load_chats
         ImageData ImageSource TextData Tokenizer image_batches image_eval_batches load_images
         load_text load_tokenizer prepare_image text_batches text_eval_batches""",
     "nnx_fp8.models": """

@@ -137,6 +137,8 @@ CALLS_UNTAGGED = TEMPLATES["tagged"].replace("<end>", "{{ m.tool_calls }}<end>")
         ("thinker", [Q, {"role": "ipython", "content": "7"}, answer("a")], r"2 \(ipython\)"),
         ("thinker", [Q, answer("first <think>x</think>a")], "reasoning of message 2"),
         ("distilled", {"tools": [TOOL]}, "does not use 'tools'"),
+        ("{% set t = tools %}" + HABITS["distilled"], {"tools": [TOOL]}, "does not use 'tools'"),
+        ("caller", {"chat_template_kwargs": {"messages": "m"}}, "does not use 'messages'"),
         ("caller", {"documents": [{"text": "d"}]}, "does not use 'documents'"),
         ("caller", {"chat_template_kwargs": {"enable_thinking": False}}, "'enable_thinking'"),
         ("caller", {"tools": "get_weather"}, "'tools' is a string, but no JSON"),

@@ -53,6 +53,8 @@ class Teacher:
         Templates cut the reasoning of earlier turns, as is right for the answers after them. Each
         such answer needs a lesson of its own, from `lesson_for`.
         """
+        if unread := chat.variables.keys() - self._template.variables:
+            raise _unused_variable(min(unread))
         lesson, dropped = self._lesson(chat, len(chat.messages), chat.taught)
         self._check_the_rest(chat, lesson.text, {part.kind for part in dropped})
         return lesson, sorted({part.turn for part in dropped})
@@ -143,16 +145,10 @@ class Teacher:
                 return self._template.render(self._spelled(messages), **variables) == text
             return False
 
-        for name in chat.variables:
-            # A setting that has its default value changes nothing either, and is no mistake.
-            is_setting = name not in ("tools", "documents")
-            if name not in self._template.variables or (
-                not is_setting and is_same(chat.messages, chat.variables | {name: None})
-            ):
-                raise DataError(
-                    f"the chat template does not use '{name}', so the model would learn the "
-                    f"answers without it. Remove it from the row, {_OTHER_TEMPLATE}."
-                )
+        # Not the settings: one that has its default value changes nothing, and is no mistake.
+        for name in ("tools", "documents"):
+            if name in chat.variables and is_same(chat.messages, chat.variables | {name: None}):
+                raise _unused_variable(name)
         # Calls that are dropped whole get a better message from `lesson_for`.
         has_calls = "tool_calls" not in dropped and any("tool_calls" in m for m in chat.messages)
         if has_calls and is_same(list(map(_with_other_arguments, chat.messages)), chat.variables):
@@ -172,6 +168,13 @@ class Teacher:
 def _with_other_arguments(message: Message) -> Message:
     calls = [with_function(c, arguments={"\0": ""}) for c in message.get("tool_calls", ())]
     return message | {"tool_calls": calls} if calls else message
+
+
+def _unused_variable(name: str) -> DataError:
+    return DataError(
+        f"the chat template does not use '{name}', so the model would learn the answers without "
+        f"it. Remove it from the row, {_OTHER_TEMPLATE}."
+    )
 
 
 def _refusal(chat: Conversation, part: Part) -> DataError:

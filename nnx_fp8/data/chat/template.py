@@ -56,10 +56,10 @@ class ChatTemplate:
         except (jinja.TemplateError, RecursionError, SyntaxError) as error:
             raise DataError(f"The tokenizer's chat template is not valid Jinja: {error}") from None
         names = {node.name for node in environment.parse(source).find_all(jinja.nodes.Name)}
-        self.variables = names - {"messages", "add_generation_prompt"}
+        self.variables = names - {"messages", "add_generation_prompt", "prompt", "self"}
         """The names that it reads, and that a row may set."""
 
-    def render(self, messages: Sequence[Message], prompt: bool = False, /, **variables: Any) -> str:
+    def render(self, messages: Sequence[Message], prompt: bool = False, **variables: Any) -> str:
         """With `prompt`, the text ends where the assistant's next turn begins."""
         return self._marked(messages, prompt, variables).replace(_BEGIN, "").replace(_END, "")
 
