@@ -28,12 +28,13 @@ def make_job(flags: Flags) -> "Job":
     from nnx_fp8.scripts.common.job import Job, create
     from nnx_fp8.training.optimizer import make_chain
 
+    flags = launch.fit_warmup(flags)
     options, mesh = flags.build(RunOptions), launch.find_mesh(flags)
     source = launch.open_init_from(flags, GPTConfig)
     architecture = launch.architecture(flags, GPTConfig, source)
     find_text = imagine_text if options.dry_run else open_text
     task, architecture = find_text(flags, architecture, source)
-    flags = launch.fit_schedule(flags, task)
+    flags = launch.fit_epochs(flags, task)
     launch.check(flags, task, architecture, mesh, source)
 
     def build() -> Any:

@@ -28,6 +28,7 @@ def make_job(flags: Flags) -> "Job":
     from nnx_fp8.scripts.common.synthetic import SyntheticImages
     from nnx_fp8.training.optimizer import make_chain
 
+    flags = launch.fit_warmup(flags)
     options, mesh = flags.build(RunOptions), launch.find_mesh(flags)
     source = launch.open_init_from(flags, ViTConfig)
     architecture = launch.architecture(flags, ViTConfig, source)
@@ -35,7 +36,7 @@ def make_job(flags: Flags) -> "Job":
         task: Task = SyntheticImages(flags.build(ImageOptions), architecture)
     else:
         task, architecture = open_images(flags, architecture, source)
-    flags = launch.fit_schedule(flags, task)
+    flags = launch.fit_epochs(flags, task)
     launch.check(flags, task, architecture, mesh, source)
 
     def build() -> Any:

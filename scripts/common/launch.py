@@ -64,14 +64,15 @@ def find_mesh(flags: Flags) -> Mesh | None:
     return mesh
 
 
-def fit_schedule(flags: Flags, task: Task) -> Flags:
+def fit_epochs(flags: Flags, task: Task) -> Flags:
     """Gives the run the steps that --epochs asks for, and a warm-up that fits them."""
-    options = flags.build(RunOptions)
-    if options.epochs and task.epoch_size:
+    options, steps = flags.build(RunOptions), flags.build(TrainConfig).steps
+    if not options.epochs:
+        return flags
+    if task.epoch_size is not None:
         steps = math.ceil(round(options.epochs * task.epoch_size / options.batch_size, 9)) or 1
         say(f"An epoch has {task.epoch_size:,} rows, so --epochs gives {steps:,} steps.")
-        flags = Flags(flags.given, flags.defaults | {"steps": steps})
-    return fit_warmup(flags)
+    return fit_warmup(Flags(flags.given | {"steps": steps}, flags.defaults))
 
 
 def fit_warmup(flags: Flags) -> Flags:
@@ -79,6 +80,8 @@ def fit_warmup(flags: Flags) -> Flags:
 
     A preset's that is too long becomes a tenth of the steps. One that was asked for is refused.
     """
+    if flags.given.get("epochs") and "steps" not in flags.given:
+        return flags  # `fit_epochs` comes back here once the data has given the steps.
     steps, stored = flags.build(TrainConfig).steps, _stored_run(flags)
     if stored and "warmup_steps" in (settings := stored.state["settings"]):
         flags = Flags(flags.given, flags.defaults | {"warmup_steps": settings["warmup_steps"]})

@@ -177,7 +177,8 @@ def test_epochs_set_the_steps_for_chats_text_and_images(tmp_path):
     ]
     for task in [*tasks, ImageTask(ImageOptions(tmp_path / "a.npz", None, 0), image_size=4)]:
         for epochs, steps in [(3, 15), (0.5, 3)]:
-            flags = launch.fit_schedule(Flags({"epochs": epochs, "batch_size": 4}, {}), task)
+            flags = launch.fit_warmup(Flags({"epochs": epochs, "batch_size": 4}, {}))
+            flags = launch.fit_epochs(flags, task)
             assert flags.build(TrainConfig).steps == steps
             assert flags.build(OptimizerConfig).warmup_steps == 1
     seen = [row.tobytes() for k in range(15) for row in tasks[0].batches(4, seed=0)[k]["targets"]]
