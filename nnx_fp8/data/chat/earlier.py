@@ -44,7 +44,7 @@ class EarlierEncoder:
     ) -> masks.Example:
         template, messages, variables = self._template, given + learned, {"tools": row.get("tools")}
         turns = [i for i, m in enumerate(learned, len(given)) if m["role"] == "assistant"]
-        text = template.render(messages, **variables)
+        text = template.render(messages, False, **variables)
         spans = [template.span(messages, turn, text, variables) for turn in turns]
         if template.has_tags and spans:
             tagged = template.tagged_spans(messages, variables)
