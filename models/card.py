@@ -40,6 +40,8 @@ class Card:
     origin: str = ""
     widened: Sequence[str] = ()
     """The layers whose kernels are float32 among narrower weights, as `merge_lora` leaves them."""
+    adapted_parts: Mapping[str, tuple[int, ...]] = dataclasses.field(default_factory=dict)
+    """For an adapter that changes only some of a fused kernel's matrices, their places."""
 
     @classmethod
     def of(cls, model: Any) -> "Card":
@@ -61,8 +63,17 @@ class Card:
             if kernel is not None and path not in compressed and kernel.dtype == "float32"
             if model.config.param_dtype != "float32"
         )
+        parts = {path: a.parts for path, a in lora.adapters_in(model).items() if a.parts}
         return cls(
-            model.config, first, others, compressed, adapters, trainable, model.origin, widened
+            model.config,
+            first,
+            others,
+            compressed,
+            adapters,
+            trainable,
+            model.origin,
+            widened,
+            parts,
         )
 
     @classmethod
@@ -78,6 +89,7 @@ class Card:
             tuple(stored.get("trainable", ())),
             json.dumps(stored["origin"]) if stored.get("origin") else "",
             tuple(stored.get("widened", ())),
+            {path: tuple(parts) for path, parts in stored.get("adapted_parts", {}).items()},
         )
 
     def to_dict(self) -> dict[str, Any]:
@@ -91,6 +103,7 @@ class Card:
             "trainable": self.trainable,
             "origin": json.loads(self.origin or "{}"),
             "widened": self.widened,
+            "adapted_parts": dict(self.adapted_parts),
         }
 
     def apply(self, model: Any, rngs: nnx.Rngs) -> None:
@@ -107,6 +120,8 @@ class Card:
             paths = [path for path, own in self.adapters.items() if own == (rank, alpha)]
             spared = [glob.escape(path) for path in self.trainable]
             lora.add_lora(model, rank, alpha=alpha, include=paths, trainable=spared, rngs=rngs)
+        for path, adapter in lora.adapters_in(model).items() if self.adapted_parts else ():
+            adapter.parts = self.adapted_parts.get(path, ())
         model.origin = self.origin
 
 
@@ -128,7 +143,7 @@ class ZooModel(nnx.Module):
         param_dtype: DTypeLike | None = None,
         compressed: bool = False,
     ) -> Self:
-        """Loads a model from a Hugging Face name or folder, one array at a time.
+        """Loads a model from a Hugging Face name or folder, or PEFT's, one array at a time.
 
         With `compressed`, the blocks' kernels are stored in FP8, as by `fp8.compress`. Those of an
         FP8 checkpoint then keep their own values and scales.

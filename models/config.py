@@ -15,7 +15,7 @@ _TRAINING_FIELDS = {
     *("dropout", "attention_dropout", "init_std", "balance_weight"),
 }
 
-ExportFormat = Literal["float32", "bfloat16", "fp8"]
+ExportFormat = Literal["float32", "bfloat16", "fp8", "peft"]
 
 
 def dtype_name(dtype: object) -> str:

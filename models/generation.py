@@ -12,6 +12,7 @@ from nnx_fp8.autodiff.hoisting import with_weights_cast
 from nnx_fp8.data.chat.template import ChatTemplate
 from nnx_fp8.errors import UserError
 from nnx_fp8.models.gpt import GPT
+from nnx_fp8.models.hf.tokenizing import closing_id
 from nnx_fp8.models.transformer import Caches
 
 if TYPE_CHECKING:
@@ -35,6 +36,7 @@ def generate(
     seed: int = 0,
     vocab_size: int | None = None,
     stop_id: int | Collection[int] | None = None,
+    start_id: int | None = None,
 ) -> Any:
     """Continues a prompt, and returns the new ids alone. In any mode, it computes as in `eval()`.
 
@@ -50,12 +52,14 @@ def generate(
         vocab_size: Sample only ids below this, for a model with more ids than its tokenizer.
         stop_id: End when this id is drawn, or one of several, such as `tokenizer.stop_ids`. It is
             not returned.
+        start_id: A prompt that begins with this id, such as `tokenizer.bos_id`, keeps it when the
+            context fills up. Models that were trained with one go astray without it.
     """
     is_batch = len(np.shape(prompt_ids[0])) > 0 if _has_items(prompt_ids) else False
     prompts: Any = list(prompt_ids) if is_batch else [prompt_ids]
     sampling = _Sampling(temperature, top_k, top_p, vocab_size)
     rows: list[list[int]] = [[] for _ in prompts]
-    for row, token in _stream(model, prompts, max_new_tokens, sampling, seed, stop_id):
+    for row, token in _stream(model, prompts, max_new_tokens, sampling, seed, stop_id, start_id):
         rows[row].append(token)
     results = [np.array(row, np.int32) for row in rows]
     return results if is_batch else results[0]
@@ -85,9 +89,9 @@ def stream_text(
 def chat_prompt(tokenizer: Any, messages: Sequence[Any]) -> tuple[list[int], list[int]]:
     """The ids that ask for the assistant's next turn, and the ids that end it."""
     template = ChatTemplate(tokenizer)
-    closing = tokenizer.bare_ids(template.end_of_turn())
+    closing = closing_id(tokenizer)
     # A base model with a chat template does not list the token that ends a turn among its stops.
-    stop_ids = [*tokenizer.stop_ids, *(closing if len(closing) == 1 else ())]
+    stop_ids = [*tokenizer.stop_ids, *(() if closing is None else [closing])]
     return tokenizer.bare_ids(template.render(messages, prompt=True)), stop_ids
 
 
@@ -98,7 +102,9 @@ def stream_from_ids(
     ids = ids or _opening(tokenizer)
     sampling = {"vocab_size": tokenizer.vocab_size, "stop_id": tokenizer.stop_ids, **sampling}
     seed, stop_id = sampling.pop("seed", 0), sampling.pop("stop_id")
-    drawn = _stream(model, [ids], max_new_tokens, _Sampling(**sampling), seed, stop_id)
+    drawn = _stream(
+        model, [ids], max_new_tokens, _Sampling(**sampling), seed, stop_id, tokenizer.bos_id
+    )
     return _pieces(tokenizer, ids, (token for _, token in drawn))
 
 
@@ -118,7 +124,13 @@ class _Sampling(NamedTuple):
 
 
 def _stream(
-    model: GPT, prompts: Sequence[Ids], count: int, sampling: _Sampling, seed: int, stop_id: Any
+    model: GPT,
+    prompts: Sequence[Ids],
+    count: int,
+    sampling: _Sampling,
+    seed: int,
+    stop_id: Any,
+    start_id: int | None,
 ) -> Iterator[tuple[int, int]]:
     """Yields each id as it is drawn, after the number of its row. Arguments are checked at once."""
     rows = [_checked_prompt(prompt, model.config.vocab_size) for prompt in prompts]
@@ -128,18 +140,22 @@ def _stream(
     stops = set(np.ravel(list(stop_id) if isinstance(stop_id, Set) else stop_id).tolist())
     capacity = _padded(max(map(len, rows)) + count, _SMALLEST_CACHE, model.config.longest)
 
+    def newest(ids: list[int], count: int) -> list[int]:
+        keeps_start = ids[0] == start_id and 1 < count < len(ids)
+        return [ids[0], *ids[1 - count :]] if keeps_start else ids[-count:]
+
     def draws() -> Iterator[tuple[int, int]]:
         caches = model.transformer.empty_caches(len(rows), capacity)
         arrays, structure = jax.tree.flatten(model)  # Once: it can take longer than a token.
         key = jax.random.key(seed)
         keys = jnp.stack([key, *(jax.random.fold_in(key, i + 1) for i in range(1, len(rows)))])
-        seen, running = [row[-capacity:] for row in rows], set(range(len(rows)))
+        seen, running = [newest(row, capacity) for row in rows], set(range(len(rows)))
         decode_token = None
         for step in range(count):
             reads_prompt = step == 0 or max(map(len, seen)) > capacity
             if reads_prompt:
                 # Sliding by one would cost a whole pass per token, since every position shifts.
-                seen = [s if len(s) <= capacity else s[-max(capacity // 2, 1) :] for s in seen]
+                seen = [s if len(s) <= capacity else newest(s, max(capacity // 2, 1)) for s in seen]
                 width = _padded(max(map(len, seen)), _SHORTEST_PROMPT, capacity)
                 # No token sees the padding after it, and later ones overwrite it in the cache.
                 ids = [np.pad(s, (0, width - len(s)), "edge") for s in seen]

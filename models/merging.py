@@ -15,6 +15,8 @@ class Merged(np.ndarray):
     """A float32 kernel that remembers the adapter's part in it."""
 
     change: np.ndarray
+    factors: tuple[np.ndarray, np.ndarray, float] | None = None
+    """A, B and the scale of their product, where the change is one adapter of ours."""
 
     @classmethod
     def of(cls, kernel: Any, change: np.ndarray) -> "Merged":

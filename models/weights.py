@@ -87,6 +87,25 @@ def by_kind(names: Iterable[str]) -> list[str]:
     return sorted(names, key=without_numbers)
 
 
+def unrolled(config: TransformerConfig, path: str) -> list[str]:
+    """The paths of the layers that lie at `path`: one, or one for each block of a stack."""
+    blocks = range(config.layers) if config.scan_layers else ()
+    return [path.replace(BLOCKS, f"{BLOCKS}{i}.") for i in blocks] or [path]
+
+
+def with_new_tokens(read: Weights, vocab_size: int) -> Weights:
+    """Pads short tables with the mean of their rows, so that new tokens hardly disturb the old."""
+
+    def grown(name: str) -> Any:
+        weight = read(name)
+        if name not in _VOCAB_TABLES or len(weight) >= vocab_size:
+            return weight
+        mean = np.mean(weight, axis=0, dtype=np.float64).astype(np.float32)
+        return np.vstack([weight, np.tile(mean, (vocab_size - len(weight), 1))])
+
+    return grown
+
+
 def get_weights(model: Model, optimizer: nnx.Optimizer | None = None) -> Weights:
     """The weights as they are now. Replacing them later does not change what is read."""
     nodes = {"model": model, "optimizer": optimizer}
@@ -137,7 +156,9 @@ def weights_from(model: Model, stored: Any, fetch: Callable[[str, str], Any]) ->
         adapter = adapters.get(layer_path.replace("/", ".")) if leaf == "kernel" else None
         if adapter is not None:
             a, b = (array(f"{layer_path}/adapter/lora_{factor}") for factor in "ab")
-            weight = Merged.of(weight, a @ b * np.float32(adapter.alpha / adapter.rank))
+            scale = adapter.alpha / adapter.rank
+            weight = Merged.of(weight, a @ b * np.float32(scale))
+            weight.factors = a, b, scale
         return weight[: _rows(config, name)] if _rows(config, name) else weight
 
     return read

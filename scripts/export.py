@@ -14,31 +14,36 @@ def export_model(
     format: ExportFormat = "float32",
     data: str | None = None,
     batches: int = 8,
+    base: str | None = None,
 ) -> None:
-    """Writes a model as a folder that transformers loads. Adapters are merged.
+    """Writes a model as a folder that transformers loads, or its adapters for PEFT.
 
     Args:
         model: A run (FOLDER, FOLDER@best or FOLDER@1200), or a Hugging Face name or folder.
         out: The folder to write. It must not exist yet, or be empty.
-        format: The weights' dtype. fp8 is for language models.
+        format: The weights' dtype. fp8 is for language models. All merge adapters but peft,
+            which writes the adapters alone.
         data: For fp8, the text on which to report the change in loss. By default, the run's own
             held-out split.
         batches: For fp8, how many batches of 4 windows to measure that change on.
+        base: For peft, the Hugging Face model to load the adapters onto. By default, the one that
+            the run started from.
     """
     from nnx_fp8.models import open_source, weights
+    from nnx_fp8.models.card import Card
     from nnx_fp8.models.io import evaluation, exporting
-    from nnx_fp8.models.io.loading import NO_TOKENIZER
+    from nnx_fp8.models.io.loading import NO_TOKENIZER, RunSource
 
     source = open_source(model)
-    exporting.check_export(source.config, out.expanduser(), format)
+    exporting.check_export(source.config, out.expanduser(), format, base)
     is_gpt = isinstance(source.config, GPTConfig)
     tokenizer = source.tokenizer if is_gpt and source.has_tokenizer else None
     text = None
     if format == "fp8" and (tokenizer or data):
         text = evaluation.held_out_batches(source, data, batch_size=4, max_batches=batches)
-    exported = exporting.write(
-        source.config, source.weights(), source.origin, out, format, tokenizer, source.images
-    )
+    card = Card(source.config, None, {}, origin=source.origin)
+    card = source.card if isinstance(source, RunSource) else card
+    exported = exporting.write(card, source.weights(), out, format, tokenizer, source.images, base)
     show(str(exported))
     if is_gpt and tokenizer is None:
         show(f"The folder has no tokenizer, as {model} has none. {NO_TOKENIZER}")

@@ -2,20 +2,24 @@
 
 import contextlib
 import itertools
+import json
 import sys
 from collections.abc import Iterable, Iterator
-from typing import Literal
+from typing import Any, Literal
 
 from nnx_fp8.errors import UserError, printable, show
 from nnx_fp8.models.config import GPTConfig
 from nnx_fp8.scripts.common import arguments
+
+# Settings of transformers that sampling here lacks, each with the value that switches it off.
+_NOT_APPLIED = {"repetition_penalty": 1, "no_repeat_ngram_size": 0, "num_beams": 1, "min_p": 0}
 
 
 def sample(
     model: arguments.ModelName,
     prompt: str = "",
     tokens: int = 200,
-    temperature: float = 0.8,
+    temperature: float | None = None,
     top_k: int | None = None,
     top_p: float | None = None,
     seed: int = 0,
@@ -30,7 +34,8 @@ def sample(
         model: A run (FOLDER, FOLDER@best or FOLDER@1200), or a Hugging Face name or folder.
         prompt: The text to continue. Of one longer than the context, the model sees the end.
         tokens: The most tokens to generate. Any of the model's stop tokens ends it sooner.
-        temperature: Divides the logits. 0 always takes the likeliest token.
+        temperature: Divides the logits. 0 always takes the likeliest token. By default this and
+            the next two are those of the model's generation_config.json, or else 0.8 and no limit.
         top_k: Sample among this many likeliest tokens only.
         top_p: Sample among the fewest likeliest tokens whose probabilities reach this.
         seed: The same seed gives the same text.
@@ -64,7 +69,8 @@ def sample(
             file=sys.stderr,
         )
     gpt = source.load("saved" if recipe is None else recipe, dtype=dtype)
-    sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
+    given = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
+    sampling = _advised(source.origin) | {k: v for k, v in given.items() if v is not None}
     if not chat:
         _show(itertools.chain([prompt], stream_text(gpt, tokenizer, prompt, tokens, **sampling)))
         return
@@ -74,6 +80,22 @@ def sample(
         sampling["seed"] = seed + turn
         answer = _show(stream_text(gpt, tokenizer, messages, tokens, **sampling))
         messages.append({"role": "assistant", "content": answer})
+
+
+def _advised(origin: str) -> dict[str, Any]:
+    """How the model's generation_config.json says to sample."""
+    said = json.loads(origin or "{}").get("generation_config.json", {})
+    advice = {k: said[k] for k in ("temperature", "top_k", "top_p") if said.get(k) is not None}
+    if wrong := [name for name, value in advice.items() if not isinstance(value, int | float)]:
+        raise UserError(f"The {wrong[0]} in the model's generation_config.json is not a number.")
+    if lacking := [name for name, off in _NOT_APPLIED.items() if said.get(name) not in (None, off)]:
+        show(f"Not applied, of its generation_config.json: {', '.join(lacking)}.", sys.stderr)
+    advice["top_k"] = int(advice.get("top_k", 0)) if advice.get("top_k", 0) > 0 else None
+    return (
+        {"temperature": 0.8}
+        | advice
+        | ({"temperature": 0} if said.get("do_sample") is False else {})
+    )
 
 
 def _typed_lines() -> Iterator[str]:

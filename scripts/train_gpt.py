@@ -32,13 +32,15 @@ def make_job(flags: Flags) -> "Job":
     options, mesh = flags.build(RunOptions), launch.find_mesh(flags)
     source = launch.open_init_from(flags, GPTConfig)
     architecture = launch.architecture(flags, GPTConfig, source)
+    architecture = with_added_tokens(flags, architecture, source)
     find_text = imagine_text if options.dry_run else open_text
     task, architecture = find_text(flags, architecture, source)
     launch.check(flags, task, architecture, mesh, source)
+    whole = tables_to_train(flags, task, source)
 
     def build() -> Any:
         model = GPT(architecture, flags.recipe(), rngs=nnx.Rngs(options.seed))
-        return launch.adapt(model, flags, source)  # --exclude and LoRA
+        return launch.adapt(model, flags, source, whole=whole)  # --exclude and LoRA
 
     model = create(flags, build, mesh=mesh)
     chain = make_chain(flags.build(OptimizerConfig), flags.build(TrainConfig).steps)
@@ -51,6 +53,34 @@ def make_job(flags: Flags) -> "Job":
     derived = ["vocab_size", "tokenizer", "max_context"] if source else ["vocab_size"]
     derived += ["context"] * isinstance(task, ChatTask)  # Read back, it would cut longer chats.
     return Job(flags, task, model, optimizer, loss, mesh, source, derived)
+
+
+def with_added_tokens(flags: Flags, architecture: GPTConfig, source: "Source | None") -> GPTConfig:
+    """The architecture of --init-from, with a row for each of --add-tokens."""
+    from nnx_fp8.scripts.common import tuning
+
+    options = flags.build(TextOptions)
+    if not (source and options.add_tokens):
+        return architecture
+    ids = tuning.extended(source.tokenizer, options).vocab_size
+    source.may_grow = True
+    return dataclasses.replace(architecture, vocab_size=max(ids, architecture.vocab_size))
+
+
+def tables_to_train(flags: Flags, task: "Task", source: "Source | None") -> list[str]:
+    """What a new LoRA run must train whole, because its source never learned some token."""
+    from nnx_fp8.data.chat.task import ChatTask
+    from nnx_fp8.scripts.common import launch, tuning
+    from nnx_fp8.scripts.common.synthetic import holds_chats
+
+    run, options = flags.build(RunOptions), flags.build(TextOptions)
+    is_chat = holds_chats(options) if run.dry_run else isinstance(task, ChatTask)
+    if not (source and run.lora_rank and (is_chat or options.add_tokens)) or launch.is_resumed(
+        flags
+    ):
+        return []
+    tokenizer = tuning.extended(source.tokenizer, options)
+    return tuning.tables_to_train(source, tokenizer, task if is_chat else None)
 
 
 def train_and_sample(job: "Job") -> None:
@@ -76,17 +106,20 @@ def open_text(
 ) -> tuple["Task", GPTConfig]:
     """The text, and the architecture with a vocabulary and a context that fit it."""
     from nnx_fp8.data.chat.task import LONGEST_FITTED, open_language_task
-    from nnx_fp8.scripts.common import launch
+    from nnx_fp8.scripts.common import launch, tuning
 
+    options = flags.build(TextOptions)
+    learned = tuning.extended(source.tokenizer, options) if source else None
+    is_named = not source or "tokenizer" in flags.given
     # A trained model has its longest context. A new one can be built with any.
     longest = architecture.longest if source or architecture.max_context else LONGEST_FITTED
     task = launch.open_data(
         flags,
         open_language_task,
-        flags.build(TextOptions),
+        options,
         context=architecture.context,
         longest=None if "context" in flags.given else min(longest, LONGEST_FITTED),
-        tokenizer=source.tokenizer if source and "tokenizer" not in flags.given else None,
+        tokenizer=tuning.extended(options.tokenizer, options) if is_named else learned,
     )
     if task.context != architecture.context:
         max_context = longest if source and longest > task.context else None
@@ -94,7 +127,7 @@ def open_text(
         architecture = dataclasses.replace(
             architecture, context=task.context, max_context=max_context
         )
-    if source and task.tokenizer.fingerprint != source.tokenizer.fingerprint:
+    if learned and task.tokenizer.fingerprint != learned.fingerprint:
         raise UserError("--tokenizer is not the one that --init-from learned. Drop --tokenizer.")
     ids = task.tokenizer.vocab_size
     if not source and "vocab_size" not in flags.given:
@@ -116,6 +149,7 @@ def imagine_text(
 ) -> tuple["Task", GPTConfig]:
     """As `open_text`, for a dry run. Of the data, it reads only whether the first row is a chat."""
     from nnx_fp8.data import load_tokenizer
+    from nnx_fp8.scripts.common import tuning
     from nnx_fp8.scripts.common.synthetic import SyntheticText, holds_chats
 
     options, summary = flags.build(TextOptions), []
@@ -124,7 +158,7 @@ def imagine_text(
             ids = architecture.vocab_size
             summary = [f"The vocabulary of {ids:,} is the preset's. A run takes --tokenizer's."]
         else:
-            ids = load_tokenizer(options.tokenizer).vocab_size
+            ids = load_tokenizer(tuning.extended(options.tokenizer, options)).vocab_size
         architecture = dataclasses.replace(architecture, vocab_size=ids)
     is_chat = holds_chats(options)
     if is_chat and "context" not in flags.given:

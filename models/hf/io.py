@@ -65,10 +65,10 @@ def open_tensors(folder: Path) -> dict[str, np.ndarray]:
             f"{folder} has no {WEIGHTS}. PyTorch's .bin files are pickles, and are never read: "
             "load the model in transformers, and write it again with save_pretrained."
         )
-    return {name: tensor for path in paths for name, tensor in _mapped(path).items()}
+    return {name: tensor for path in paths for name, tensor in open_file(path).items()}
 
 
-def _mapped(path: Path) -> dict[str, np.ndarray]:
+def open_file(path: Path) -> dict[str, np.ndarray]:
     """safetensors checks the file. It cannot give FP8 tensors to NumPy, so they are mapped here."""
     safetensors = require("safetensors", "hf")
     try:
@@ -88,8 +88,14 @@ def _mapped(path: Path) -> dict[str, np.ndarray]:
     return tensors
 
 
-def write_folder(folder: Path, tensors: dict[str, np.ndarray], files: Mapping[str, Any]) -> None:
-    """Writes it whole or not at all. Each of `files` is a text, or a value to write as JSON.
+def write_folder(
+    folder: Path,
+    tensors: dict[str, np.ndarray],
+    files: Mapping[str, Any],
+    weights: str = WEIGHTS,
+    config: str = "config.json",
+) -> None:
+    """Writes it whole or not at all. Each of `files` is bytes, a text, or a value for JSON.
 
     An empty folder that exists is filled and not replaced. So it keeps its owner and its mode, and
     may be a mount point or the working directory.
@@ -102,19 +108,21 @@ def write_folder(folder: Path, tensors: dict[str, np.ndarray], files: Mapping[st
         with tempfile.TemporaryDirectory(prefix=".export-", dir=home) as scratch:
             (partial := Path(scratch, "model")).mkdir()
             for name, content in files.items():
-                if not isinstance(content, str):
+                if not isinstance(content, str | bytes):
                     content = (
                         json.dumps(content, indent=2, ensure_ascii=False, sort_keys=True) + "\n"
                     )
-                (partial / name).write_bytes(content.encode())
-            writer.save_file(tensors, partial / WEIGHTS, metadata={"format": "pt"})
+                (partial / name).write_bytes(
+                    content.encode() if isinstance(content, str) else content
+                )
+            writer.save_file(tensors, partial / weights, metadata={"format": "pt"})
             # safetensors makes its file private, which a server under another user cannot read.
-            (partial / WEIGHTS).chmod((partial / "config.json").stat().st_mode)
+            (partial / weights).chmod((partial / config).stat().st_mode)
             if home != folder:
                 partial.rename(folder)
                 return
-            # No reader takes the folder for a model until config.json arrives.
-            for path in sorted(partial.iterdir(), key=lambda path: path.name == "config.json"):
+            # No reader takes the folder for a model until its config arrives.
+            for path in sorted(partial.iterdir(), key=lambda path: path.name == config):
                 path.rename(folder / path.name)
     except (OSError, safetensors.SafetensorError) as error:
         raise UserError(f"Cannot write {folder}: {error}") from error

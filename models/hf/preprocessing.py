@@ -32,8 +32,7 @@ def tokenizer_files(tokenizer: "Tokenizer | None") -> Files:
         settings[OWN_TOKENIZER] = stored
     if tokenizer is None or stored["kind"] == "ids":
         return settings, {}
-    # Without a class, transformers would pick the architecture's own, whatever the file says.
-    config = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
+    config: dict[str, Any] = {"clean_up_tokenization_spaces": False}
     if tokenizer.eos_id is not None:
         config["eos_token"] = tokenizer.decode([tokenizer.eos_id])
     if stored["kind"] == "huggingface":

@@ -1,4 +1,4 @@
-"""Writes a model as a Hugging Face folder: in float32, in bfloat16, or in FP8."""
+"""Writes a model as a Hugging Face folder: in float32, in bfloat16, in FP8, or as adapters."""
 
 import dataclasses
 import functools
@@ -13,12 +13,14 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from nnx_fp8.errors import UserError
+from nnx_fp8.models.card import Card
 from nnx_fp8.models.config import ExportFormat, TransformerConfig, ViTConfig, dtype_name
 from nnx_fp8.models.fp8_weights import Fp8Weight
-from nnx_fp8.models.hf import configs, io, preprocessing, quantized
+from nnx_fp8.models.hf import configs, io, preprocessing, quantized, tokenizing
 from nnx_fp8.models.hf.checkpoint import Checkpoint
 from nnx_fp8.models.hf.quantized import Fp8Format
 from nnx_fp8.models.hf.tensors import TensorTable
+from nnx_fp8.models.io.adapters import write_adapters
 from nnx_fp8.models.merging import AdapterLoss, squared
 from nnx_fp8.models.weights import Model, Weights, get_weights, refuse_unknown_weights
 
@@ -57,6 +59,7 @@ def export(
     tokenizer: "Tokenizer | None" = None,
     images: Any = None,
     optimizer: nnx.Optimizer | None = None,
+    base: str | os.PathLike | None = None,
 ) -> Exported:
     """Writes a folder that transformers loads. It appears whole or not at all.
 
@@ -68,29 +71,32 @@ def export(
         model: A GPT or ViT with the architecture of one of their families, in any recipe.
         folder: It must not exist yet, or be empty.
         format: "fp8" is for language models: E4M3 kernels, and bfloat16 for the rest. The scales
-            are for 128x128 blocks, or for channels if 128 does not divide every side.
+            are for 128x128 blocks, or for channels if 128 does not divide every side. "peft"
+            writes only the adapters, and the layers that trained whole, for PEFT to load.
         tokenizer: A GPT's tokenizer, to write that and its chat template too.
         images: A ViT's `class_names`, `mean` and `std`, as its source or data has them.
         optimizer: The one that trained bfloat16 parameters, which holds their further bits.
+        base: For "peft", the Hugging Face model to load them onto. By default, the model's source.
     """
     refuse_unknown_weights(model)
     weights = get_weights(model, optimizer)
-    return write(model.config, weights, model.origin, folder, format, tokenizer, images)
+    return write(Card.of(model), weights, folder, format, tokenizer, images, base)
 
 
 def write(
-    config: TransformerConfig,
+    card: Card,
     weights: Weights,
-    origin: str,
     folder: str | os.PathLike,
     format: ExportFormat | DTypeLike,
     tokenizer: "Tokenizer | None",
     images: Any,
+    base: str | os.PathLike | None = None,
 ) -> Exported:
     """`export` for weights that are in no model."""
     folder, format = Path(folder).expanduser(), dtype_name(format)
-    check_export(config, folder, format)
-    files = json.loads(origin or "{}")
+    config = card.config
+    check_export(config, folder, format, base)
+    files = json.loads(card.origin or "{}")
     said = files.get("config.json", {})
     theirs = configs.to_hf(config, said)
     if not isinstance(config, ViTConfig):
@@ -98,11 +104,23 @@ def write(
         if tokenizer:
             theirs.pop(preprocessing.OWN_TOKENIZER, None)
         theirs = settings | theirs  # The token ids are the source's, where it gave any.
+        if own_files:
+            own_files = tokenizing.as_trained(own_files, tokenizer, theirs["model_type"])
+            theirs = tokenizing.with_token_ids(theirs, tokenizer)
+            # PEFT's folder has no config.json to list the stop tokens.
+            if tokenizing.GENERATION in files or format == "peft":
+                ids = {name: theirs[name] for name in ("bos_token_id", "eos_token_id")}
+                own = ids | files.get(tokenizing.GENERATION, {})
+                own_files[tokenizing.GENERATION] = tokenizing.with_token_ids(own, tokenizer)
     elif images:
         settings, own_files = preprocessing.image_files(images, config)
         theirs |= settings
     else:
         theirs, own_files = theirs | {k: said[k] for k in ("id2label",) if k in said}, {}
+
+    if format == "peft":
+        size = write_adapters(card, weights, folder, own_files, os.fspath(base) if base else None)
+        return Exported(folder, size, [], weights, None)
 
     table = TensorTable(configs.all_families()[theirs["model_type"]], config)
     fp8 = _fp8_format(table, weights) if format == "fp8" else None
@@ -118,10 +136,12 @@ def write(
     return Exported(folder, size, fp8_layers, lambda n: np.asarray(written(n)), fp8)
 
 
-def check_export(config: TransformerConfig, folder: Path, format: str) -> None:
+def check_export(config: TransformerConfig, folder: Path, format: str, base: object = None) -> None:
     """Refuses what `export` would refuse, without the wait for a model's weights."""
     if format not in (formats := get_args(ExportFormat)):
         raise UserError(f"The format must be one of {', '.join(formats)}, not {format!r}.")
+    if base and format != "peft":
+        raise UserError("--base names the model beneath an adapter: add --format peft.")
     configs.to_hf(config)
     if format == "fp8" and isinstance(config, ViTConfig):
         raise UserError("Only language models have an FP8 form. Use bfloat16.")

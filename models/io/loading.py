@@ -23,13 +23,13 @@ from nnx_fp8.layers.weights import WEIGHTS
 from nnx_fp8.models import weights
 from nnx_fp8.models.card import CONFIGS, Card
 from nnx_fp8.models.config import ViTConfig
-from nnx_fp8.models.hf import configs, io, preprocessing
+from nnx_fp8.models.hf import configs, io, peft, preprocessing
 from nnx_fp8.models.hf.checkpoint import Checkpoint, check_count
 from nnx_fp8.models.hf.families.vit import class_names as hf_class_names
 from nnx_fp8.models.hf.preprocessing import ImageInfo
 from nnx_fp8.models.hf.quantized import Fp8Format
 from nnx_fp8.models.hf.tensors import TensorTable
-from nnx_fp8.models.weights import BLOCKS, Model, Weights
+from nnx_fp8.models.weights import Model, Weights, unrolled
 from nnx_fp8.recipes import Cast, Recipe, RecipeLike, RowwiseScaling, UnknownRecipe
 from nnx_fp8.training.checkpoint import arrays, storage
 from nnx_fp8.training.checkpoint.entries import entries_of
@@ -39,6 +39,8 @@ NO_TOKENIZER = (
     'It was stored without a tokenizer: pass metadata={"tokenizer": tokenizer.to_dict()} to '
     "train() or save()."
 )
+NAME = "_name_or_path"
+"""The field of an origin's config.json that names the model, as the base of its adapters."""
 _CLASSIFIER = ("head.kernel", "head.bias")
 # The small files of a Hugging Face model that its exports repeat.
 _REPEATED = (
@@ -73,6 +75,8 @@ class Source(abc.ABC):
     """A run's folder."""
     origin = ""
     """As a model's."""
+    may_grow = False
+    """Whether `load_into` takes a model with a larger vocabulary, as after --add-tokens."""
 
     @property
     @abc.abstractmethod
@@ -127,7 +131,10 @@ class Source(abc.ABC):
         parameters gets the bits that they cannot hold. Returns notes for the user.
         """
         new = self.new_weights(model.config, class_names)
-        weights.set_weights(model, self.weights(new), new, optimizer)
+        read = self.weights(new)
+        if self.may_grow:
+            read = weights.with_new_tokens(read, getattr(model.config, "vocab_size", 0))
+        weights.set_weights(model, read, new, optimizer)
         model.origin = self.origin_under(new)
         return [f"The classes are not those of {self.name}, so the head is new."] if new else []
 
@@ -167,6 +174,8 @@ class Source(abc.ABC):
 
     def new_weights(self, config: Any, class_names: Sequence[str] | None) -> Sequence[str]:
         """The parameters that a model with `config` cannot take from here."""
+        if self.may_grow:
+            config = dataclasses.replace(config, vocab_size=self.config.vocab_size)
         if differences := _differences(self.config, config):
             raise UserError(
                 f"The weights of {self.name} do not fit this model: {'; '.join(differences)}. "
@@ -242,7 +251,7 @@ class RunSource(Source):
 
     def stored_casts(self) -> Mapping[str, Cast]:
         casts = {} if self.card.adapters else self.card.compressed  # Merged, they are FP8 no more.
-        return {name: cast for path, cast in casts.items() for name in _unrolled(self.config, path)}
+        return {name: cast for path, cast in casts.items() for name in unrolled(self.config, path)}
 
     def _card(self, config: Any, recipe: RecipeLike) -> Card:
         """The run's own adapters and FP8 kernels stay as they are, if its arrays still fit."""
@@ -276,7 +285,8 @@ class RunSource(Source):
     ) -> list[str]:
         """As for any source. A model with the run's own kind of adapters takes them unmerged."""
         own, stored = Card.of(model), self.card
-        alike = (own.adapters, own.compressed) == (stored.adapters, stored.compressed)
+        fields = "adapters", "adapted_parts", "compressed"
+        alike = all(getattr(own, field) == getattr(stored, field) for field in fields)
         new = self.new_weights(model.config, class_names)
         if stored.adapters and alike and self._has_layout_of(model.config) and not new:
             training.restore(self.name, model, step=self.step)
@@ -316,9 +326,9 @@ class HuggingFaceSource(Source):
             self._fp8 = Fp8Format.of(settings) if settings else None
         except UserError as error:
             raise UserError(f"Cannot load {name}: {error}") from None
-        self._family = configs.all_families()[theirs["model_type"]]
+        self.family = configs.all_families()[theirs["model_type"]]
         self._own_tokenizer = theirs.get(preprocessing.OWN_TOKENIZER)
-        self.origin = json.dumps(files)
+        self.origin = json.dumps(files | {"config.json": theirs | {NAME: lasting_name(name)}})
         if isinstance(self.config, ViTConfig):
             processor, names = files.get(preprocessing.PROCESSOR, {}), hf_class_names(theirs)
             self.images = preprocessing.read_images(processor, names, self.config.channels)
@@ -329,8 +339,8 @@ class HuggingFaceSource(Source):
 
     def weights(self, skip: Sequence[str] = ()) -> Checkpoint:
         folder, config = self._weights_folder, self.config
-        check_count(folder, self._family, config)
-        return Checkpoint(folder, TensorTable(self._family, config), self._fp8, skip)
+        check_count(folder, self.family, config)
+        return Checkpoint(folder, TensorTable(self.family, config), self._fp8, skip)
 
     def check_weights(self, skip: Sequence[str] = ()) -> None:
         self.weights(skip)
@@ -357,7 +367,7 @@ def storage_casts(card: Card, source: Source | None) -> dict[str, Cast]:
     stored = source.stored_casts() if source else {}
     casts = {}
     for path, site in sites.items():
-        own = {stored.get(name) for name in _unrolled(card.config, path)}
+        own = {stored.get(name) for name in unrolled(card.config, path)}
         if not stored:
             recipe = site.recipe
             if recipe is None or recipe.has_four_bits:
@@ -368,16 +378,23 @@ def storage_casts(card: Card, source: Source | None) -> dict[str, Cast]:
     return casts
 
 
-def _unrolled(config: Any, path: str) -> list[str]:
-    """The paths of the layers that lie at `path`: one, or one for each block of a stack."""
-    blocks = range(config.layers) if config.scan_layers else ()
-    return [path.replace(BLOCKS, f"{BLOCKS}{i}.") for i in blocks] or [path]
+def lasting_name(name: str) -> str:
+    """A model's name that holds in any working directory."""
+    folder = Path(name).expanduser()
+    return str(folder.resolve()) if folder.is_dir() else name
 
 
 def open_source(name: str | os.PathLike) -> Source:
-    """Opens a run (`FOLDER`, `FOLDER@best`, `FOLDER@1200`), or a Hugging Face name or folder."""
+    """Opens a run (`FOLDER`, `FOLDER@best`, `FOLDER@1200`), or a Hugging Face name or folder.
+
+    A folder of PEFT's opens as its base, with the adapters merged.
+    """
     name = os.fspath(name)
     folder = Path(name).expanduser()
+    if (folder / peft.CONFIG).is_file():
+        from nnx_fp8.models.io.adapters import PeftSource  # It builds on this module.
+
+        return PeftSource(name)
     if (folder / "config.json").is_file() or not (folder.exists() or "@" in name):
         return HuggingFaceSource(name)
     return RunSource(name)

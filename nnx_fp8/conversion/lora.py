@@ -9,7 +9,8 @@ from jax.typing import DTypeLike
 
 from nnx_fp8.conversion.filters import Filter
 from nnx_fp8.conversion.kernels import chosen_kernels, normalized_params
-from nnx_fp8.errors import UserError
+from nnx_fp8.conversion.readers import other_readers
+from nnx_fp8.errors import UserError, warn_once
 from nnx_fp8.layers.adapter import Adapter
 from nnx_fp8.layers.kinds import matmul_layers
 from nnx_fp8.layers.site import path_name
@@ -78,12 +79,22 @@ def merge_lora(model: nnx.Module, dtype: DTypeLike = jnp.float32) -> None:
 
     The merged kernels have `dtype`, compressed ones too. The default keeps an adapter whole, where
     bfloat16 would lose a sixth of one that is 1% of its kernel, and FP8 most of it.
+
+    An adapter stays, with a warning, if another module reads its kernel too, as a tied embedding
+    does. That module has never seen the adapter, so a merge would change the model's outputs.
     """
     adapters = adapters_in(model)
     if not adapters:
         raise UserError("This model has no adapter from add_lora to merge.")
     layers = matmul_layers(model)
+    shared = {path: reader for path, reader in other_readers(model).items() if path in adapters}
+    if shared:
+        named = "; ".join(f"{path} ({reader} reads its kernel)" for path, reader in shared.items())
+        warn_once(f"These keep their adapters, since a merge would change the outputs: {named}.")
+    stay_frozen = {id(layers[path].kernel) for path in shared}
     for path, adapter in adapters.items():
+        if path in shared:
+            continue
         kernel = layers[path].kernel
         merged = kernel[...].astype(jnp.float32) + adapter.change(kernel.shape)
         kernel.set_raw_value(merged.astype(dtype))
@@ -91,7 +102,8 @@ def merge_lora(model: nnx.Module, dtype: DTypeLike = jnp.float32) -> None:
         del layers[path].hook().adapter
         layers[path].unhook_if_idle()
     for _, variable in nnx.iter_graph(model, graph=True):
-        if isinstance(variable, Frozen) and not isinstance(variable, Compressed):
+        is_plain = isinstance(variable, Frozen) and not isinstance(variable, Compressed)
+        if is_plain and id(variable) not in stay_frozen:
             retype(variable, variable.get_metadata("param_type", nnx.Param))
             if variable.has_metadata("param_type"):
                 variable.del_metadata("param_type")

@@ -48,6 +48,10 @@ class TextOptions(DataOptions):
     """How much of --data to hold out where there is no other held-out text."""
     tokenizer: str = "char"
     """`char`, `byte`, or a Hugging Face name or folder. --init-from brings its own."""
+    chat_template: str | None = None
+    """A Jinja file, in place of the tokenizer's chat template. The run and its export keep it."""
+    add_tokens: tuple[str, ...] = ()
+    """Special tokens to add to the tokenizer and the model: --add-tokens '<|user|>' '<|end|>'"""
     encoding: str | None = None
     """The encoding of text files that have no byte order mark. None: UTF-8."""
     text_field: str | None = None
@@ -93,7 +97,8 @@ class TextOptions(DataOptions):
     def with_absolute_paths(self) -> Self:
         parts = (entry.rpartition("=") for entry in self.mix)
         mix = tuple(f"{_absolute(path)}={weight}" for path, _, weight in parts)
-        return dataclasses.replace(super().with_absolute_paths(), mix=mix)
+        template = self.chat_template and _absolute(self.chat_template)
+        return dataclasses.replace(super().with_absolute_paths(), mix=mix, chat_template=template)
 
 
 @dataclasses.dataclass(frozen=True)

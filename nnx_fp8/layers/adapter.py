@@ -4,6 +4,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from nnx_fp8.errors import UserError
@@ -15,7 +16,10 @@ from nnx_fp8.sharding import annotate
 
 
 class Adapter(nnx.Module):
-    """(alpha / rank) A B, beside a kernel. A is He-uniform and B is zero, both in float32."""
+    """(alpha / rank) A B, beside a kernel. A is He-uniform and B is zero, both in float32.
+
+    With `parts`, it changes only those of the matrices that a fused kernel holds side by side.
+    """
 
     def __init__(
         self, kernel: nnx.Variable, axes: KernelAxes, rank: int, alpha: float, rngs: nnx.Rngs
@@ -26,6 +30,8 @@ class Adapter(nnx.Module):
         self.lora_a = nnx.LoRAParam(a)
         self.lora_b = nnx.LoRAParam(jnp.zeros((*leading, rank, outputs), jnp.float32))
         self.axes, self.rank, self.alpha = axes, rank, alpha
+        self.widths = kernel.get_metadata("fused_widths", (outputs,))
+        self.parts: tuple[int, ...] = ()
         names = kernel.get_metadata("logical_axes", ())
         if names and axes[1:] == KernelAxes()[1:]:
             annotate(self.lora_a, *names[:-1], None)
@@ -52,7 +58,11 @@ class Adapter(nnx.Module):
         return self.axes.to_kernel(jnp.matmul(*self._factors(), precision="highest"), shape)
 
     def _factors(self) -> tuple[jax.Array, jax.Array]:
-        return self.lora_a[...], self.lora_b[...] * (self.alpha / self.rank)
+        b = self.lora_b[...] * (self.alpha / self.rank)
+        if self.parts:  # The other columns get no gradient, so they stay zero.
+            chosen = np.isin(np.arange(len(self.widths)), self.parts).repeat(self.widths)
+            b = jnp.where(np.broadcast_to(np.resize(chosen, b.shape[-1]), b.shape), b, 0)
+        return self.lora_a[...], b
 
 
 @functools.partial(jax.jit, static_argnames="dimensions")

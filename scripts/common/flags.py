@@ -55,6 +55,11 @@ class RunOptions:
     lora_alpha: float | None = None
     """The adapters' output is multiplied by alpha / rank. None: the rank, or the alpha of the
     adapters that --init-from has."""
+    lora_targets: tuple[str, ...] = ()
+    """Only these take adapters: PEFT's names, such as q_proj v_proj, or parts of our paths, such as
+    attention or mlp.down. By default all the blocks' kernels, or those that --init-from adapts."""
+    trainable: tuple[str, ...] = ()
+    """With --lora-rank, train these whole: head, tokens, norm, or other parts of paths."""
     compress_base: bool = False
     """With --lora-rank, store the frozen kernels in FP8."""
     dry_run: bool = False
@@ -75,9 +80,11 @@ class RunOptions:
             raise UserError("--init-optimizer needs a run to take it from: add --init-from.")
         if self.lora_rank < 0 or (self.lora_alpha is not None and not self.lora_alpha > 0):
             raise UserError("--lora-rank must be 0 or more, and --lora-alpha positive.")
-        if not self.lora_rank and (self.compress_base or self.lora_alpha):
-            given = "--compress-base" if self.compress_base else "--lora-alpha"
-            raise UserError(f"{given} is for training adapters: add --lora-rank, such as 16.")
+        for name in ("compress_base", "lora_alpha", "lora_targets", "trainable"):
+            if getattr(self, name) and not self.lora_rank:
+                raise UserError(
+                    f"{flag(name)} is for training adapters: add --lora-rank, such as 16."
+                )
         if self.target and not self.dry_run:
             raise UserError("--target names a GPU to compile for, not to train on: add --dry-run.")
         if self.json and not self.dry_run:

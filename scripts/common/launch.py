@@ -19,8 +19,8 @@ from nnx_fp8.data.task import Task
 from nnx_fp8.diagnostics.compiled import offline
 from nnx_fp8.diagnostics.compiled.gpus import GPUS_IN_A_MACHINE
 from nnx_fp8.errors import UserError
-from nnx_fp8.layers.kinds import matmul_layers
 from nnx_fp8.layers.weights import Compressed, Frozen
+from nnx_fp8.models import targets
 from nnx_fp8.models.card import Card
 from nnx_fp8.models.config import TransformerConfig
 from nnx_fp8.models.io.loading import RunSource, Source, open_source, storage_casts
@@ -43,7 +43,7 @@ AnyTask = TypeVar("AnyTask", bound=Task)
 # These decide the result, so a resumed run must have them as they were.
 _FIXED = (
     *("seed", "batch_size", "recipe", "exclude", "init_from", "init_optimizer", "microbatches"),
-    *("lora_rank", "lora_alpha", "compress_base"),
+    *("lora_rank", "lora_alpha", "compress_base", "lora_targets", "trainable"),
 )
 
 
@@ -167,9 +167,16 @@ def settings(flags: Flags, task: Task, architecture: TransformerConfig) -> Setti
 
 
 def adapt(
-    model: Model, flags: Flags, source: Source | None, class_names: Sequence[str] | None = None
+    model: Model,
+    flags: Flags,
+    source: Source | None,
+    class_names: Sequence[str] | None = None,
+    whole: Sequence[str] = (),
 ) -> Model:
-    """Applies --exclude, --compress-base and --lora-rank to a new model. Call it under jit."""
+    """Applies --exclude, --compress-base and --lora-rank to a new model. Call it under jit.
+
+    `whole` names what must train beside the adapters, as --trainable does.
+    """
     options, stored = flags.build(RunOptions), _stored_run(flags)
     if options.exclude:
         try:
@@ -180,20 +187,42 @@ def adapt(
     if stored and isinstance(source, RunSource):
         card = source.card
     elif options.lora_rank:
-        rank = options.lora_rank
-        # The source's alpha for each rank, so that adapters of this rank can be trained further.
-        alphas = dict(source.card.adapters.values()) if isinstance(source, RunSource) else {}
-        adapter = rank, options.lora_alpha or alphas.get(rank, rank)
-        card = dataclasses.replace(
-            card,
-            compressed=storage_casts(card, source) if options.compress_base else {},
-            adapters={path: adapter for path in matmul_layers(model) if path.startswith(BLOCKS)},
-            trainable=source.new_weights(model.config, class_names) if source else (),
-        )
+        new = source.new_weights(model.config, class_names) if source else ()
+        card = _with_adapters(model, options, source, [*new, *whole])
     card.apply(model, nnx.Rngs(jax.random.fold_in(jax.random.key(options.seed), 1)))
     if source:  # These are about to be replaced. Drawing them would take float32's memory.
         clear_weights(model, lambda name: name not in source.new_weights(model.config, class_names))
     return model
+
+
+def _with_adapters(
+    model: Model, options: RunOptions, source: Source | None, whole: Sequence[str]
+) -> Card:
+    card, rank = Card.of(model), options.lora_rank
+    parts, alpha = targets.adapted_parts(model, options.lora_targets), options.lora_alpha
+    # The source's alpha and targets, so that its adapters of this rank can be trained further.
+    if isinstance(source, RunSource) and rank in (alphas := dict(source.card.adapters.values())):
+        alpha, earlier = alpha or alphas[rank], source.card
+        if not options.lora_targets and earlier.adapters.keys() <= parts.keys():
+            parts = {path: earlier.adapted_parts.get(path, ()) for path in earlier.adapters}
+    trainable = targets.whole_params(model, [*options.trainable, *whole])
+    parts = {path: own for path, own in parts.items() if f"{path}.kernel" not in trainable}
+    if not parts:
+        raise UserError("--trainable leaves no layer to adapt. Name less, or drop --lora-rank.")
+    casts = storage_casts(card, source) if options.compress_base else {}
+    return dataclasses.replace(
+        card,
+        compressed={
+            path: cast for path, cast in casts.items() if f"{path}.kernel" not in trainable
+        },
+        adapters=dict.fromkeys(parts, (rank, alpha or rank)),
+        adapted_parts={path: own for path, own in parts.items() if own},
+        trainable=trainable,
+    )
+
+
+def is_resumed(flags: Flags) -> bool:
+    return _stored_run(flags) is not None
 
 
 def describe(model: Model) -> str:

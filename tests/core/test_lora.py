@@ -11,7 +11,7 @@ from fp8_helpers import eager_and_jitted, linear
 from oracle import assert_same, normal
 
 import nnx_fp8 as fp8
-from nnx_fp8.conversion import jaxprs
+from nnx_fp8.conversion import jaxprs, lora
 from nnx_fp8.errors import warn_once
 from nnx_fp8.layers import weights
 
@@ -153,6 +153,26 @@ def test_a_modules_own_param_takes_an_adapter_where_it_is_read_as_it_is(compress
     fp8.merge_lora(model)
     assert type(model) is ByHand and oracle.decibels(adapted, before) < 20
     assert_same(call(model), adapted)
+
+
+class ReadsItsHead(nnx.Module):
+    def __init__(self):
+        self.body, self.head = (nnx.Linear(8, 8, rngs=nnx.Rngs(i)) for i in range(2))
+
+    def __call__(self, x):
+        assert self.body.kernel.shape == (8, 8)
+        return self.head(self.body(self.head.kernel[...].T[x.argmax(-1)]))
+
+
+def test_a_kernel_that_is_also_read_as_the_embedding_keeps_its_adapter():
+    model = ReadsItsHead()
+    fp8.add_lora(model, 2, rngs=nnx.Rngs(0))
+    nudge_adapters(model)
+    adapted = call(model)
+    with pytest.warns(fp8.Fp8Warning, match=r"outputs: head .ReadsItsHead reads its kernel.\.$"):
+        fp8.merge_lora(model)
+    assert_same(call(model), adapted, db=110)
+    assert list(lora.adapters_in(model)) == ["head"]
 
 
 def test_mistakes_are_refused_before_anything_changes():

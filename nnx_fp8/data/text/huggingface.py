@@ -1,10 +1,12 @@
 """Hugging Face tokenizers, and how to stream a text of any length through one."""
 
+import base64
 import functools
 import itertools
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -22,8 +24,11 @@ _MARGIN = 256  # Characters on each side of a cut that could bear on the tokens 
 _WORD_END = re.compile(r"(?<=\w)(?=\W)|(?<=\S)(?=\s)")
 _BATCH = 1 << 22  # Characters that are encoded together, on all cores.
 
+# Other programs, such as llama.cpp, read these. They are only carried along for an export.
+_OTHER_FILES = ("tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json")
 _FILES = [
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *_OTHER_FILES,
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
     *("chat_template.jinja", "config.json", "generation_config.json"),
 ]
 
@@ -51,9 +56,10 @@ class HuggingFaceTokenizer(RowTokenizer):
         tokenizer_config: dict[str, Any] | None = None,
         bos_id: int | None = None,
         stop_ids: Sequence[int] = (),
+        packed_files: Mapping[str, str] | None = None,
     ):
         self._json, self.config, self.eos_id = tokenizer_json, tokenizer_config or {}, eos_id
-        self._stop_ids = stop_ids
+        self._stop_ids, self._packed_files = stop_ids, dict(packed_files or {})
         tokenizers = require("tokenizers", "hf")
         try:
             # A file's own truncation would silently drop nearly all of a corpus.
@@ -66,6 +72,7 @@ class HuggingFaceTokenizer(RowTokenizer):
         marked, plain = self._backend.encode("a").ids, self.bare_ids("a")
         self.opening = marked[: marked.index(plain[0])] if plain else []
         self.bos_id = self.opening[0] if self.opening else bos_id
+        self.closes_texts = marked != [*self.opening, *plain]  # Which `encode` never does.
 
     @classmethod
     def from_pretrained(cls, name: files.PathLike) -> Self:
@@ -96,7 +103,52 @@ class HuggingFaceTokenizer(RowTokenizer):
         bos, eos = (tokenizer._ids_named(kind, model_files) for kind in ("bos", "eos"))
         tokenizer.eos_id, tokenizer._stop_ids = next(iter(eos), None), eos
         tokenizer.bos_id = next(iter([*tokenizer.opening, *bos]), None)
+        for other in filter(Path.is_file, map(folder.joinpath, _OTHER_FILES)):
+            with files.reading(other):
+                packed = base64.b64encode(zlib.compress(other.read_bytes(), 1))
+            tokenizer._packed_files[other.name] = packed.decode()
         return tokenizer
+
+    def with_tokens(self, texts: Sequence[str]) -> Self:
+        """A copy in which each of these texts is one special token. New ones get the next ids."""
+        if not all(text.strip() for text in texts):
+            raise DataError("`add_tokens` has an empty token. In a shell, put quotes around each.")
+        options = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+        next_ids, tokens = itertools.count(self.vocab_size), {}
+        for text in dict.fromkeys(text for text in texts if text not in self.added_tokens):
+            known = self._backend.token_to_id(text)
+            id = next(next_ids) if known is None else known
+            tokens[id] = {"content": text, "special": True, **options}
+        listed = self.config.get("added_tokens_decoder") or {}
+        listed = listed | {str(id): token for id, token in tokens.items()}
+        added = [{"id": id} | token for id, token in tokens.items()]
+        copy = self._replace(_with_tokens(self._json, added), added_tokens_decoder=listed)
+        if any(copy.bare_ids(token["content"]) != [id] for id, token in tokens.items()):
+            raise DataError("The tokenizer's ids have gaps, so it takes no `add_tokens`.")
+        return copy if tokens else self
+
+    def with_template(self, path: Path) -> Self:
+        """A copy whose only chat template is this file's."""
+        if not (template := _text(path)):
+            raise DataError(f"`chat_template`: {path} is no file, or is empty.")
+        return self._replace(self._json, chat_template=template)
+
+    def _replace(self, tokenizer_json: str, **settings: Any) -> Self:
+        ids = self.bos_id, self._stop_ids
+        config = self.config | settings
+        return type(self)(tokenizer_json, self.eos_id, config, *ids, self._packed_files)
+
+    @functools.cached_property
+    def added_tokens(self) -> dict[str, int]:
+        """The ids of the tokens that are never cut or merged, by their texts."""
+        tokens = json.loads(self._json).get("added_tokens") or ()
+        return {token["content"]: token["id"] for token in tokens}
+
+    @property
+    def other_files(self) -> dict[str, bytes]:
+        """The files that came with it, and that only other programs read."""
+        packed = {name: text for name, text in self._packed_files.items() if name in _OTHER_FILES}
+        return {name: zlib.decompress(base64.b64decode(text)) for name, text in packed.items()}
 
     @property
     def stop_ids(self) -> Sequence[int]:
@@ -125,12 +177,11 @@ class HuggingFaceTokenizer(RowTokenizer):
                 listed[text] = {"id": id, "special": True}
         for id, token in (self.config.get("added_tokens_decoder") or {}).items():
             listed[token["content"]] = token | {"id": int(id)}
-        present = {token["content"] for token in json.loads(self._json).get("added_tokens") or ()}
         options = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
         return [
             {"id": token["id"], "content": text} | {k: token.get(k, v) for k, v in options.items()}
             for text, token in listed.items()
-            if text not in present
+            if text not in self.added_tokens
         ]
 
     def encode(self, text: str) -> np.ndarray:
@@ -155,7 +206,7 @@ class HuggingFaceTokenizer(RowTokenizer):
             "tokenizer_config": self.config,
             "bos_id": self.bos_id,
             "stop_ids": list(self.stop_ids),
-        }
+        } | ({"packed_files": self._packed_files} if self._packed_files else {})
 
     @functools.cached_property
     def fingerprint(self) -> str:

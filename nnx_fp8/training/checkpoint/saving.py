@@ -92,12 +92,17 @@ def _save_base(checkpoint: Path, weights: dict[str, Any], whole: set[Path]) -> P
     base = checkpoint.with_name("base-" + hashlib.sha256(repr(sums).encode()).hexdigest()[:16])
 
     def is_missing() -> bool:
-        if base.exists() and storage.damage(base, storage.ARRAYS):
+        # Reading it all takes long, so later saves check only that its files are still there.
+        verify = storage.METADATA if base in whole else storage.ARRAYS
+        if base in whole and not base.exists():
+            processes.warn(f"{base} held the frozen weights, and is gone. It is written again.")
+        elif base.exists() and storage.base_damage(base, verify):
             processes.warn(f"The damaged base is kept as {storage.set_aside(base)}.")
         return not base.exists()
 
-    if base not in whole and processes.on_leader(is_missing):
-        processes.together(_start_writing(base, {"model": weights}, "{}", None))
+    if processes.on_leader(is_missing):
+        metadata = json.dumps({"name": base.name})
+        processes.together(_start_writing(base, {"model": weights}, metadata, None))
     whole.add(base)
     return base
 

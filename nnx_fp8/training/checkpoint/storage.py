@@ -42,7 +42,19 @@ def run_of(checkpoint: Path) -> Path:
 def base_of(checkpoint: Path) -> Path | None:
     """The folder that holds a checkpoint's frozen weights, unless it holds them itself."""
     name = json.loads((checkpoint / MANIFEST).read_bytes()).get("base")
-    return checkpoint.with_name(name) if name else None
+    if not name:
+        return None
+    # Reached as "." or by a link, a checkpoint has its base beside the folder that it really is.
+    places = [folder.with_name(name) for folder in (checkpoint.absolute(), checkpoint.resolve())]
+    return next(filter(Path.exists, places), places[-1])
+
+
+def base_damage(base: Path, verify: str) -> str | None:
+    """As `damage`. A base records its name, so another one cannot be put in its place."""
+    if problem := damage(base, verify):
+        return problem
+    name = json.loads((base / METADATA).read_bytes()).get("name", base.name)
+    return None if name == base.name else f"the weights are those of {name}"
 
 
 def unfinished(folder: Path) -> Path:
@@ -149,7 +161,7 @@ def damage(folder: Path, verify: str) -> str | None:
             if checksum != files[name]["crc32"]:
                 return f"{name} has changed"
         base = base_of(folder)
-        if base and (problem := damage(base, verify)):
+        if base and (problem := base_damage(base, verify)):
             return f"in {base}, which holds its frozen weights, {problem}"
     except FileNotFoundError as error:
         return f"{Path(error.filename).relative_to(folder)} is missing"

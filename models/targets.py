@@ -1,0 +1,74 @@
+"""Which layers of a zoo model take adapters, and which train whole: by our names or by PEFT's."""
+
+import fnmatch
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from flax import nnx
+
+from nnx_fp8.conversion.report import collapsed
+from nnx_fp8.errors import UserError
+from nnx_fp8.layers.kinds import matmul_layers
+from nnx_fp8.layers.linear import fused_widths
+from nnx_fp8.layers.site import path_name
+from nnx_fp8.models.weights import BLOCKS
+
+# Their layer: ours, and its place among the matrices that our kernel holds side by side.
+_LAYERS: dict[str, tuple[str, int | None]] = {
+    "q_proj": ("qkv", 0),
+    "k_proj": ("qkv", 1),
+    "v_proj": ("qkv", 2),
+    "o_proj": ("out", None),
+    "gate_proj": ("up", -2),
+    "up_proj": ("up", -1),
+    "down_proj": ("down", None),
+    "c_attn": ("qkv", None),
+    "c_fc": ("up", None),
+    "all-linear": ("*", None),
+}
+_TABLES = {"embed_tokens": "tokens", "wte": "tokens", "lm_head": "head", "classifier": "head"}
+
+
+def adapted_parts(model: Any, targets: Sequence[str]) -> dict[str, tuple[int, ...]]:
+    """The layers that `targets` name, each with the fused matrices that are meant. (): all."""
+    layers = {path: x for path, x in matmul_layers(model).items() if path.startswith(BLOCKS)}
+    counts = {path: len(fused_widths(layer.kernel)) for path, layer in layers.items()}
+    chosen: dict[str, set[int]] = {}
+    for target in _names(targets or ["all-linear"]):
+        name, part = _LAYERS.get(target, (target, None))
+        paths = [p for p in layers if _matches(p, name) and (part or 0) >= -counts[p]]
+        if not paths:
+            raise UserError(
+                f"--lora-targets {target} matches no layer. Choose among {', '.join(_LAYERS)}, or "
+                f"parts of {', '.join(collapsed(layers))}. For the head, use --trainable."
+            )
+        for path in paths:
+            parts = range(counts[path])
+            chosen.setdefault(path, set()).update(parts if part is None else [parts[part]])
+    return {p: () if len(own) == counts[p] else tuple(sorted(own)) for p, own in chosen.items()}
+
+
+def whole_params(model: Any, names: Sequence[str]) -> list[str]:
+    """The paths of the Params that `names` take in. A tied head is the embedding."""
+    params = [path_name(path) for path, _ in nnx.to_flat_state(nnx.state(model, nnx.Param))]
+    chosen = set()
+    for given in _names(names):
+        name = _TABLES.get(given, given)
+        name = "tokens" if name == "head" and model.head is None else name
+        if not (found := {path for path in params if _matches(path, name)}):
+            raise UserError(
+                f"--trainable {given} matches no parameter. Choose head, or parts of "
+                f"{', '.join(collapsed(params))}."
+            )
+        chosen |= found
+    return [path for path in params if path in chosen]
+
+
+def _names(given: Sequence[str]) -> Iterator[str]:
+    """Other tools take such lists with commas."""
+    return (name for entry in given for name in entry.replace(",", " ").split())
+
+
+def _matches(path: str, glob: str) -> bool:
+    """Whether the glob names a run of whole parts of the path."""
+    return fnmatch.fnmatchcase(f".{path}.", f"*.{glob}.*")

@@ -1,0 +1,53 @@
+"""Finding the layers whose kernels other modules read too, as a tied embedding does."""
+
+import dis
+import inspect
+import types
+from collections.abc import Iterator
+
+from flax import nnx
+
+from nnx_fp8.layers.kinds import matmul_layers
+
+_LIBRARIES = ("flax.", "nnx_fp8.", "builtins.", "typing.")
+_NOT_VALUES = ("shape", "dtype", "ndim", "size", "sharding")
+
+
+def other_readers(model: nnx.Module) -> dict[str, str]:
+    """By a layer's path, the class of a module whose code reads that layer's kernel.
+
+    It reads the methods' code, since no input is at hand to trace them with. `self.head.kernel`
+    counts for the layers named `head`, and `layer.kernel` or `self.layers[0].kernel` for all.
+    """
+    paths, found = {id(layer.module): path for path, layer in matmul_layers(model).items()}, {}
+    for _, module in nnx.iter_modules(model, graph=True):
+        for method in _methods(type(module)):
+            for holder in _holders(method):
+                inner = [each for _, each in nnx.iter_modules(module, graph=True)]
+                if holder.opname == "LOAD_ATTR":
+                    inner = [getattr(each, holder.argval, None) for each in inner]
+                elif holder.argval == "self":  # A layer's own call is what its adapter is part of.
+                    inner = [] if method.co_name == "__call__" else [module]
+                found |= {paths[id(x)]: type(module).__name__ for x in inner if id(x) in paths}
+    return found
+
+
+def _methods(cls: type) -> Iterator[types.CodeType]:
+    for base in cls.__mro__:
+        if not f"{base.__module__}.".startswith(_LIBRARIES):
+            for name, member in vars(base).items():
+                function = inspect.unwrap(getattr(member, "fget", member))
+                if name != "__init__" and isinstance(function, types.FunctionType):
+                    yield function.__code__
+
+
+def _holders(code: types.CodeType) -> Iterator[dis.Instruction]:
+    """The step before each `.kernel` whose values this code takes."""
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    for before, step, after in zip(steps, steps[1:], steps[2:], strict=False):
+        is_read = step.opname in ("LOAD_ATTR", "LOAD_METHOD") and step.argval == "kernel"
+        if is_read and after.argval not in _NOT_VALUES:
+            yield before
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _holders(constant)

@@ -1,0 +1,201 @@
+"""Adapters both ways against PEFT itself, and a base model that is taught to chat."""
+
+import json
+
+import numpy as np
+import pytest
+from chat_models import write_rows, write_tokenizer
+from flax import nnx
+from zoo import GPT2, LLAMA, logits_of, random_model, replace
+
+import nnx_fp8 as fp8
+from nnx_fp8 import UserError, models
+from nnx_fp8.conversion.lora import adapters_in
+from nnx_fp8.data import load_tokenizer
+from nnx_fp8.models import GPT, load_run, open_source, targets
+from nnx_fp8.models.weights import get_weights, set_weights
+from nnx_fp8.scripts import export, train_gpt
+from nnx_fp8.scripts.common import tuning
+
+with_peft = pytest.mark.transformers
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
+
+BASES = {"llama": LLAMA, "tied": replace(LLAMA, tie_head=True, bias=True), "gpt2": GPT2}
+IDS = np.arange(32).reshape(2, 16)
+
+
+def write_base(folder, config):
+    models.export(random_model(config), folder / "base")
+    return folder / "base"
+
+
+def their_model(base, adapter=None):
+    import peft
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(base)
+    return peft.PeftModel.from_pretrained(model, adapter) if adapter else model
+
+
+def assert_same_logits(ours, theirs):
+    import torch
+
+    with torch.no_grad():
+        expected = theirs.eval()(torch.tensor(IDS)).logits.numpy()
+    np.testing.assert_allclose(logits_of(ours, IDS), expected, atol=1e-4)
+    return expected
+
+
+def with_adapters(model, **options):
+    fp8.add_lora(model, 2, alpha=3, rngs=nnx.Rngs(0), **options)
+    for i, (_, param) in enumerate(nnx.to_flat_state(nnx.state(model, nnx.Param))):
+        param[...] += np.random.default_rng(i).normal(0, 0.05, param.shape).astype("f4")
+    return model
+
+
+@with_peft
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("llama", {"target_modules": ["q_proj", "v_proj", "up_proj"], "use_rslora": True}),
+        ("llama", {"rank_pattern": {"k_proj": 1}, "alpha_pattern": {"1.mlp.gate_proj": 9}}),
+        ("llama", {"modules_to_save": ["lm_head", "embed_tokens", "input_layernorm"]}),
+        ("tied", {"modules_to_save": ["lm_head"], "bias": "all"}),
+        ("tied", {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
+        ("gpt2", {"target_modules": ["c_attn", "c_proj", "lm_head"]}),
+    ],
+)
+def test_their_adapter_loads_here_and_goes_back_beneath_ours(tmp_path, name, settings):
+    import peft
+    import torch
+
+    base = write_base(tmp_path, BASES[name])
+    config = peft.LoraConfig(**{"r": 3, "lora_alpha": 5, "target_modules": "all-linear"} | settings)
+    torch.manual_seed(0)
+    theirs = peft.get_peft_model(their_model(base), config)
+    for p in theirs.parameters():
+        p.data += 0.05 * torch.randn_like(p) * p.requires_grad
+    theirs.save_pretrained(tmp_path / "theirs")
+    ours = GPT.from_pretrained(tmp_path / "theirs", recipe=None)
+    logits = assert_same_logits(ours, theirs)
+    assert abs(logits - logits_of(random_model(BASES[name]), IDS)).max() > 0.05
+
+    if name == "llama":
+        models.export(with_adapters(ours, include="*.qkv"), tmp_path / "ours", format="peft")
+        assert_same_logits(ours, their_model(base, tmp_path / "ours"))
+
+
+@with_peft
+@pytest.mark.parametrize("name", BASES)
+def test_our_adapter_loads_there_and_here(tmp_path, name):
+    base = write_base(tmp_path, BASES[name])
+    ours = open_source(base).load(None, scan_layers=name == "llama")
+    with_adapters(ours, trainable=["tokens", "transformer.norm"])
+    models.export(ours, tmp_path / "ours", format="peft")
+    theirs = their_model(base, tmp_path / "ours")
+    assert_same_logits(ours, theirs)
+    assert_same_logits(GPT.from_pretrained(tmp_path / "ours", recipe=None), theirs)
+
+
+def test_what_cannot_be_honoured_is_refused_by_name(tmp_path):
+    base, out = write_base(tmp_path, LLAMA), tmp_path / "out"
+    with pytest.raises(UserError, match="no adapters"):
+        models.export(random_model(LLAMA), out, format="peft")
+    other = with_adapters(random_model(LLAMA, seed=1))
+    with pytest.raises(UserError, match="with --base"):
+        models.export(other, out, format="peft")
+    with pytest.raises(UserError, match="Beneath its adapter"):
+        models.export(other, out, format="peft", base=base)
+
+    ours = with_adapters(GPT.from_pretrained(base, recipe="rowwise", compressed=True))
+    models.export(ours, out, format="peft")
+    settings = json.loads((file := out / "adapter_config.json").read_text())
+    assert settings["modules_to_save"] is None
+    narrow = write_base(tmp_path / "narrow", replace(LLAMA, hidden=40))
+    for change, message in [
+        ({"use_dora": True}, "use_dora"),
+        ({"peft_type": "IA3"}, "IA3"),
+        ({"init_lora_weights": "pissa"}, "pissa"),
+        ({"r": 4}, "the rank 4"),
+        ({"alpha_pattern": {"(": 1}}, "alpha_pattern"),
+        ({"base_model_name_or_path": str(narrow)}, "no place for: .*mlp"),
+    ]:
+        file.write_text(json.dumps(settings | change))
+        with pytest.raises(UserError, match=message):
+            open_source(out)
+
+
+def test_targets_and_whole_parts_go_by_our_names_and_theirs():
+    model, block = random_model(replace(LLAMA, layers=1, tie_head=True)), "transformer.blocks.0."
+    assert targets.adapted_parts(model, ["q_proj,v_proj", "up_proj", "mlp.down"]) == {
+        block + "attention.qkv": (0, 2),
+        block + "mlp.up": (1,),
+        block + "mlp.down": (),
+    }
+    assert targets.whole_params(model, ["lm_head"]) == ["tokens.embedding"]
+    for choose in (targets.adapted_parts, targets.whole_params):
+        with pytest.raises(UserError, match="query matches no"):
+            choose(model, ["query"])
+
+
+@pytest.mark.parametrize(
+    ("ends", "has_twin", "tables"),
+    [([259], False, []), ([259], True, ["head"]), ([], False, ["head"])],
+)
+def test_a_closing_token_that_the_base_never_learned_trains_the_head(
+    tmp_path, ends, has_twin, tables
+):
+    class Chats:
+        tokenizer = None
+
+        def batches(self, size, seed):
+            return [{"targets": np.array([1, 259]), "mask": np.ones(2)}]
+
+    read = get_weights(model := random_model(replace(LLAMA, vocab_size=260, layers=1)))
+    rows = [*range(259), 258 if has_twin else 259]
+    set_weights(model, lambda name: read(name)[rows] if "head" in name else read(name))
+    models.export(model, tmp_path)
+    (write_tokenizer(tmp_path) / "generation_config.json").write_text(f'{{"eos_token_id": {ends}}}')
+    source = open_source(tmp_path)
+    assert tuning.tables_to_train(source, source.tokenizer, Chats()) == tables
+
+
+@with_peft
+def test_a_base_model_learns_a_template_with_new_tokens_and_stops_in_transformers(tmp_path):
+    import transformers
+
+    base, run = tmp_path / "base", tmp_path / "run"
+    tokenizer = load_tokenizer(write_tokenizer(tmp_path / "tokenizer", template=""))
+    config = replace(LLAMA, vocab_size=260, layers=1, context=32)
+    models.export(random_model(config), base, tokenizer=tokenizer)
+    (tmp_path / "chat.jinja").write_text(
+        "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}<|end|>{% endfor %}"
+        "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+    )
+    asks = [[{"role": "user", "content": str(i)}] for i in range(40)]
+    answer = {"role": "assistant", "content": "Aye"}
+    data = write_rows(tmp_path / "chats.jsonl", [{"messages": [*ask, answer]} for ask in asks])
+    flags = ["--init-from", base, "--data", data, "--chat-template", tmp_path / "chat.jinja"]
+    flags += ["--add-tokens", "<|user|>", "<|assistant|>", "<|end|>", "--lora-rank=2"]
+    flags += ["--lora-targets", "q_proj", "v_proj", "up_proj", "--trainable", "transformer.norm"]
+    flags += ["--recipe=none", "--steps=40", "--batch-size=2", "--learning-rate=0.03"]
+    train_gpt.main(list(map(str, [*flags, "--sample-tokens=0", "--out", run, "--stop-at=20"])))
+    train_gpt.main(["--config", str(run / "config.yaml")])
+    for format in ("float32", "peft"):
+        export.main([str(run), "--out", str(tmp_path / format), "--format", format])
+
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path / "float32")
+    prompt = theirs.apply_chat_template(asks[7], add_generation_prompt=True, return_tensors="pt")
+    ids = their_model(tmp_path / "float32").generate(**prompt, max_new_tokens=12)[0]
+    assert ids.tolist() == [260, *b"7", 262, 261, *b"Aye", 262]
+
+    import peft
+
+    ours = load_run(run)
+    assert [adapter.parts for adapter in adapters_in(ours).values()] == [(0, 2), (1,)]
+    settings = json.loads((tmp_path / "peft" / "adapter_config.json").read_text())
+    names = [name.rpartition(".")[2] for name in settings["target_modules"]]
+    assert names == ["up_proj", "q_proj", "v_proj"]
+    adapted = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "peft")
+    assert_same_logits(ours, adapted)
+    assert_same_logits(GPT.from_pretrained(tmp_path / "peft", recipe=None), adapted)
