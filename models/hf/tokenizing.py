@@ -48,6 +48,9 @@ def as_trained(files: Mapping[str, Any], tokenizer: Any, model_type: str) -> dic
     content = files["tokenizer.json"] | {"truncation": None, "padding": None}
     config = {k: v for k, v in files["tokenizer_config.json"].items() if k not in _OVERRIDING}
     config["tokenizer_class"] = _PLAIN_CLASS
+    # Where this list exists, transformers may read it in place of tokenizer.json's.
+    if added := [dict(token) for token in content.get("added_tokens") or ()]:
+        config["added_tokens_decoder"] = {str(token.pop("id")): token for token in added}
     done = {"add_bos_token": bool(tokenizer.opening), "add_eos_token": False}
     config |= {name: value for name, value in done.items() if name in config}
     if getattr(tokenizer, "closes_texts", False):

@@ -19,7 +19,8 @@ def other_readers(model: nnx.Module) -> dict[str, str]:
     It reads the methods' code, since no input is at hand to trace them with. `self.head.kernel`
     counts for the layers named `head`, and `layer.kernel` or `self.layers[0].kernel` for all.
     """
-    paths, found = {id(layer.module): path for path, layer in matmul_layers(model).items()}, {}
+    paths = {id(layer.module): path for path, layer in matmul_layers(model).items()}
+    found: dict[str, str] = {}
     for _, module in nnx.iter_modules(model, graph=True):
         for method in _methods(type(module)):
             for holder in _holders(method):

@@ -160,7 +160,7 @@ class ReadsItsHead(nnx.Module):
         self.body, self.head = (nnx.Linear(8, 8, rngs=nnx.Rngs(i)) for i in range(2))
 
     def __call__(self, x):
-        assert self.body.kernel.shape == (8, 8)
+        x = x[:, : self.body.kernel.shape[0]]
         return self.head(self.body(self.head.kernel[...].T[x.argmax(-1)]))
 
 

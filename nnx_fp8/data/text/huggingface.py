@@ -114,7 +114,8 @@ class HuggingFaceTokenizer(RowTokenizer):
         if not all(text.strip() for text in texts):
             raise DataError("`add_tokens` has an empty token. In a shell, put quotes around each.")
         options = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-        next_ids, tokens = itertools.count(self.vocab_size), {}
+        next_ids = itertools.count(self.vocab_size)
+        tokens: dict[int, dict[str, Any]] = {}
         for text in dict.fromkeys(text for text in texts if text not in self.added_tokens):
             known = self._backend.token_to_id(text)
             id = next(next_ids) if known is None else known
