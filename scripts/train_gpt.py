@@ -79,7 +79,11 @@ def tables_to_train(flags: Flags, task: "Task", source: "Source | None") -> list
         flags
     ):
         return []
-    tokenizer = tuning.extended(source.tokenizer, options)
+    try:
+        tokenizer = source.tokenizer
+    except UserError:  # A dry run needs only the model's config.json.
+        return []
+    tokenizer = tuning.extended(tokenizer, options)
     return tuning.tables_to_train(source, tokenizer, task if is_chat else None)
 
 

@@ -26,7 +26,7 @@ def closing_id(tokenizer: Any) -> int | None:
         return None
     ids = tokenizer.bare_ids(closing)
     special = {*tokenizer.added_tokens.values(), *tokenizer.stop_ids}
-    return next((i for i in ids if i in special), None)
+    return next((i for i in ids if i in special or len(ids) == 1), None)
 
 
 def with_token_ids(said: Mapping[str, Any], tokenizer: Any) -> dict[str, Any]:
