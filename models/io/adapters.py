@@ -174,12 +174,10 @@ def write_adapters(
     }
     if clashes := sorted(changed & factors.keys()):
         raise UserError(f"{clashes[0]} has both new weights and an adapter. Export in float32.")
-    is_gpt = isinstance(card.config, GPTConfig)
     if getattr(card.config, "tie_head", False) and table.shapes(_TOKENS).keys() <= whole.keys():
         whole[_THEIR_HEAD] = np.asarray(read(_TOKENS))  # PEFT's copy of a table has no ties.
     adapters = peft.Adapters(lasting_name(base.name), factors, whole)
-    task = "CAUSAL_LM" if is_gpt else None
-    return peft.write(folder, adapters, files, task_type=task, fan_in_fan_out=is_conv)
+    return peft.write(folder, adapters, files, task_type="CAUSAL_LM", fan_in_fan_out=is_conv)
 
 
 def _open_base(card: Card, name: str | None) -> HuggingFaceSource | PeftSource:

@@ -145,6 +145,11 @@ def check_export(config: TransformerConfig, folder: Path, format: str, base: obj
     configs.to_hf(config)
     if format == "fp8" and isinstance(config, ViTConfig):
         raise UserError("Only language models have an FP8 form. Use bfloat16.")
+    if format == "peft" and isinstance(config, ViTConfig):
+        raise UserError(
+            "PEFT finds layers by name, and a ViT's differ between versions of transformers. "
+            "Export in float32, which merges the adapters."
+        )
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} exists and is not an empty folder. Choose another.")
 

@@ -15,7 +15,8 @@ from nnx_fp8.models.io.loading import Source
 from nnx_fp8.processes import say
 
 # Pre-training pushes the rows of all tokens that it never sees the same way, so they end up alike.
-_TWINS_COSINE = 0.98
+# SmolLM2-135M-Instruct's closing token, which it has learned, is still at 0.991 to another.
+_TWINS_COSINE = 0.999
 
 
 def extended(tokenizer: Any, options: TextOptions) -> Any:

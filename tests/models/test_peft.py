@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from chat_models import write_rows, write_tokenizer
 from flax import nnx
-from zoo import GPT2, LLAMA, logits_of, random_model, replace
+from zoo import GPT2, LLAMA, VIT, logits_of, random_model, replace
 
 import nnx_fp8 as fp8
 from nnx_fp8 import UserError, models
@@ -101,6 +101,8 @@ def test_what_cannot_be_honoured_is_refused_by_name(tmp_path):
     base, out = write_base(tmp_path, LLAMA), tmp_path / "out"
     with pytest.raises(UserError, match="no adapters"):
         models.export(random_model(LLAMA), out, format="peft")
+    with pytest.raises(UserError, match="a ViT's differ"):
+        models.export(random_model(VIT), out, format="peft")
     other = with_adapters(random_model(LLAMA, seed=1))
     with pytest.raises(UserError, match="with --base"):
         models.export(other, out, format="peft")
