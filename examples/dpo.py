@@ -40,7 +40,7 @@ def batch_of(pairs: list[tuple[str, str, str]], tokenizer) -> dpo_trainer.Traini
     template = ChatTemplate(tokenizer)
     rows = []
     for question, *answers in pairs:
-        prompt = template.render([{"role": "user", "content": question}], prompt=True)
+        prompt = template.render([{"role": "user", "content": question}], True)
         texts = [prompt, *(answer + template.end_of_turn() for answer in answers)]
         rows.append([tokenizer.bare_ids(text) for text in texts])
     length, fields = max(len(ids) for row in rows for ids in row), {}

@@ -92,7 +92,7 @@ def chat_prompt(tokenizer: Any, messages: Sequence[Any]) -> tuple[list[int], lis
     closing = closing_id(tokenizer)
     # A base model with a chat template does not list the token that ends a turn among its stops.
     stop_ids = [*tokenizer.stop_ids, *(() if closing is None else [closing])]
-    return tokenizer.bare_ids(template.render(messages, prompt=True)), stop_ids
+    return tokenizer.bare_ids(template.render(messages, True)), stop_ids
 
 
 def stream_from_ids(

@@ -14,7 +14,7 @@ from nnx_fp8.training.config import OptimizerConfig, TrainConfig
 
 if TYPE_CHECKING:
     from nnx_fp8.data.task import Task
-    from nnx_fp8.models.io.loading import Source
+    from nnx_fp8.models.io.sources import Source
     from nnx_fp8.scripts.common.job import Job
 
 

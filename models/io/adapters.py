@@ -18,7 +18,7 @@ from nnx_fp8.models.card import Card
 from nnx_fp8.models.config import GPTConfig
 from nnx_fp8.models.hf import io, peft, tokenizing
 from nnx_fp8.models.hf.tensors import TensorTable
-from nnx_fp8.models.io.loading import NAME, HuggingFaceSource, Source, lasting_name, open_source
+from nnx_fp8.models.io.sources import NAME, HuggingFaceSource, Source, lasting_name
 from nnx_fp8.models.merging import Merged, squared
 from nnx_fp8.models.weights import Weights, unrolled
 from nnx_fp8.numerics.stored import KernelAxes
@@ -184,12 +184,13 @@ def _open_base(card: Card, name: str | None) -> HuggingFaceSource | PeftSource:
     if not card.adapters:
         raise UserError("This model has no adapters. Train with --lora-rank, or export in float32.")
     name = name or json.loads(card.origin or "{}").get("config.json", {}).get(NAME)
-    base = open_source(name) if name else None
-    if not isinstance(base, HuggingFaceSource | PeftSource):
+    folder = Path(name or "").expanduser()
+    if not name or (folder / "checkpoints").is_dir():
         raise UserError(
             "PEFT loads adapters onto a Hugging Face model. Name the one that these were trained "
             "on with --base. If that was a run, export the run first."
         )
+    base = PeftSource(name) if (folder / peft.CONFIG).is_file() else HuggingFaceSource(name)
     old, new = base.config.computation(), card.config.computation()
     free = ("context", "vocab_size")
     if differences := [k for k in old if old[k] != new.get(k) and k not in free]:

@@ -12,7 +12,7 @@ from nnx_fp8.data.task import Task
 from nnx_fp8.errors import UserError
 from nnx_fp8.layers.serving import evaluating
 from nnx_fp8.models.config import GPTConfig
-from nnx_fp8.models.io.loading import Source
+from nnx_fp8.models.io.sources import Source
 from nnx_fp8.models.losses import Batch
 from nnx_fp8.models.weights import Model
 from nnx_fp8.training.evaluation import means, total_scores

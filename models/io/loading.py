@@ -1,36 +1,28 @@
-"""Models from where they are stored: our runs, and Hugging Face names and folders."""
+"""Models from where they are stored: our runs, Hugging Face names and folders, and PEFT's."""
 
-import abc
 import dataclasses
 import functools
-import json
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
-import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
-from nnx_fp8 import data, processes, training
-from nnx_fp8.conversion import compression
+from nnx_fp8 import processes, training
 from nnx_fp8.data import Tokenizer, load_tokenizer
 from nnx_fp8.errors import UserError
-from nnx_fp8.layers.kinds import matmul_layers
 from nnx_fp8.layers.serving import reset
 from nnx_fp8.layers.weights import WEIGHTS
 from nnx_fp8.models import weights
 from nnx_fp8.models.card import CONFIGS, Card
-from nnx_fp8.models.config import ViTConfig
-from nnx_fp8.models.hf import configs, io, peft, preprocessing
-from nnx_fp8.models.hf.checkpoint import Checkpoint, check_count
-from nnx_fp8.models.hf.families.vit import class_names as hf_class_names
+from nnx_fp8.models.hf import peft
 from nnx_fp8.models.hf.preprocessing import ImageInfo
-from nnx_fp8.models.hf.quantized import Fp8Format
-from nnx_fp8.models.hf.tensors import TensorTable
+from nnx_fp8.models.io.adapters import PeftSource
+from nnx_fp8.models.io.sources import HuggingFaceSource, Source
 from nnx_fp8.models.weights import Model, Weights, unrolled
-from nnx_fp8.recipes import Cast, Recipe, RecipeLike, RowwiseScaling, UnknownRecipe
+from nnx_fp8.recipes import Cast, RecipeLike, UnknownRecipe
 from nnx_fp8.training.checkpoint import arrays, storage
 from nnx_fp8.training.checkpoint.entries import entries_of
 from nnx_fp8.training.checkpoint.storage import Step
@@ -39,152 +31,8 @@ NO_TOKENIZER = (
     'It was stored without a tokenizer: pass metadata={"tokenizer": tokenizer.to_dict()} to '
     "train() or save()."
 )
-NAME = "_name_or_path"
-"""The field of an origin's config.json that names the model, as the base of its adapters."""
-_CLASSIFIER = ("head.kernel", "head.bias")
-# The small files of a Hugging Face model that its exports repeat.
-_REPEATED = (
-    *("config.json", "generation_config.json"),
-    *("special_tokens_map.json", preprocessing.PROCESSOR),
-)
 # The fields that decide the shapes and dtypes of a model's arrays, though not what it computes.
 _LAYOUT = ("scan_layers", "longest", "vocab_size", "param_dtype")
-
-
-class Source(abc.ABC):
-    """A stored model. Opening one reads its description, and no weights."""
-
-    name: str
-    config: Any
-    """A GPTConfig or a ViTConfig."""
-    recipe: Recipe | None = None
-    """The recipe that it was trained in."""
-    other_recipes: Mapping[str, Recipe | None] = {}
-    """The layers that were trained in another recipe or in none, by path."""
-    has_tokenizer = True
-    images: ImageInfo | None = None
-    data: Mapping[str, Any] | None = None
-    """The keywords with which `load_text` or `load_images` opened a run's data."""
-    data_fingerprint: str | None = None
-    """The fingerprint that the Task of that data had during the run."""
-    seed: int | None = None
-    """The seed that decided the order of that data."""
-    optimizer: str | None = None
-    """The --optimizer of that run."""
-    folder: Path | None = None
-    """A run's folder."""
-    origin = ""
-    """As a model's."""
-    may_grow = False
-    """Whether `load_into` takes a model with a larger vocabulary, as after --add-tokens."""
-
-    @property
-    @abc.abstractmethod
-    def tokenizer(self) -> Tokenizer:
-        """A GPT's tokenizer. It is an error to ask for one that was not stored."""
-
-    @property
-    def data_name(self) -> str:
-        """The data that it is scored on by default, in words."""
-        return "the run's held-out split" if self.data else "the built-in data's held-out split"
-
-    @property
-    def can_scan(self) -> bool:
-        """Whether it computes the same when loaded with `scan_layers`."""
-        return self.config.can_scan
-
-    def expecting(self, kind: type) -> Self:
-        """Itself, provided that its config is of this kind."""
-        if not isinstance(self.config, kind):
-            own = type(self.config).__name__.removesuffix("Config")
-            raise UserError(f"{self.name} is a {own}. Use {own}.from_pretrained.")
-        return self
-
-    def load(self, recipe: RecipeLike, *, compressed: bool = False, **changes: Any) -> Any:
-        """Builds the model in `recipe`, where "saved" gives each layer the one it was trained in.
-
-        With `compressed`, the blocks' kernels are stored in FP8. `changes` are to the config, such
-        as `dtype`. Those that are None are passed over.
-        """
-        changes = {field: value for field, value in changes.items() if value is not None}
-        config = dataclasses.replace(self.config, **changes)
-        if self.new_weights(config, None):
-            raise UserError("A new head needs initial values: build the model, and use load_into.")
-        self.check_weights()
-        card = self._card(config, recipe)
-        if compressed and not card.compressed:
-            card = dataclasses.replace(card, compressed=storage_casts(card, self))
-        model = weights.blank_model_of(card)
-        self._fill(model)
-        return model
-
-    def load_into(
-        self,
-        model: Model,
-        class_names: Sequence[str] | None = None,
-        optimizer: nnx.Optimizer | None = None,
-    ) -> list[str]:
-        """Gives the weights to a model in any recipe, sharded or not, scanned or not.
-
-        Its scales start afresh. It may have a shorter context, and a ViT keeps its own head if its
-        classes, or their `class_names`, are not the stored ones. The `optimizer` of bfloat16
-        parameters gets the bits that they cannot hold. Returns notes for the user.
-        """
-        new = self.new_weights(model.config, class_names)
-        read = self.weights(new)
-        if self.may_grow:
-            read = weights.with_new_tokens(read, getattr(model.config, "vocab_size", 0))
-        weights.set_weights(model, read, new, optimizer)
-        model.origin = self.origin_under(new)
-        return [f"The classes are not those of {self.name}, so the head is new."] if new else []
-
-    def prepare_image(self, image: Any) -> np.ndarray:
-        """A file or an array as this ViT takes it: normalized float32, `[size, size, channels]`."""
-        if self.images is None:
-            raise UserError(f"{self.name} does not say how images are prepared for it.")
-        size, channels = self.config.image_size, self.config.channels
-        how = {name: getattr(self.images, name) for name in ("mean", "std", "crop", "resample")}
-        return data.prepare_image(image, size=size, channels=channels, **how)
-
-    def origin_under(self, new_weights: Sequence[str]) -> str:
-        """The origin of a model that took all weights but those. A new head has other labels."""
-        if not (new_weights and self.origin):
-            return self.origin
-        files = json.loads(self.origin)
-        for field in ("id2label", "label2id"):
-            files["config.json"].pop(field, None)
-        return json.dumps(files)
-
-    @abc.abstractmethod
-    def weights(self, skip: Sequence[str] = ()) -> Weights:
-        """At their full precision, with adapters merged. Those in `skip` need not exist."""
-
-    def check_weights(self, skip: Sequence[str] = ()) -> None:  # noqa: B027 (a run has checksums)
-        """Refuses weights that contradict `config`, before a model of that size is built."""
-
-    def stored_casts(self) -> Mapping[str, Cast]:
-        """How the kernels that are stored in FP8 are scaled, by their layers' unrolled paths."""
-        return {}
-
-    def _card(self, config: Any, recipe: RecipeLike) -> Card:
-        return weights.plain_card(config, self.recipe if recipe == "saved" else recipe)
-
-    def _fill(self, model: Model) -> None:
-        self.load_into(model)
-
-    def new_weights(self, config: Any, class_names: Sequence[str] | None) -> Sequence[str]:
-        """The parameters that a model with `config` cannot take from here."""
-        if self.may_grow:
-            config = dataclasses.replace(config, vocab_size=self.config.vocab_size)
-        if differences := _differences(self.config, config):
-            raise UserError(
-                f"The weights of {self.name} do not fit this model: {'; '.join(differences)}. "
-                "Leave these settings as they were stored."
-            )
-        if not isinstance(config, ViTConfig):
-            return ()
-        renamed = class_names and self.images and list(class_names) != list(self.images.class_names)
-        return _CLASSIFIER if renamed or config.classes != self.config.classes else ()
 
 
 class RunSource(Source):
@@ -311,79 +159,6 @@ class RunSource(Source):
             self.load_into(model)
 
 
-class HuggingFaceSource(Source):
-    """A model of one of the families in `hf/families`, by its name on the hub or its folder."""
-
-    def __init__(self, name: str):
-        self.name = name
-        folder = io.fetch(name, *_REPEATED)
-        present = [file for file in _REPEATED if file == "config.json" or (folder / file).is_file()]
-        files = {file: io.read_json(folder / file) for file in present}
-        theirs = files["config.json"]
-        try:
-            self.config = configs.from_hf(theirs)
-            settings = theirs.get("quantization_config")
-            self._fp8 = Fp8Format.of(settings) if settings else None
-        except UserError as error:
-            raise UserError(f"Cannot load {name}: {error}") from None
-        self.family = configs.all_families()[theirs["model_type"]]
-        self._own_tokenizer = theirs.get(preprocessing.OWN_TOKENIZER)
-        self.origin = json.dumps(files | {"config.json": theirs | {NAME: lasting_name(name)}})
-        if isinstance(self.config, ViTConfig):
-            processor, names = files.get(preprocessing.PROCESSOR, {}), hf_class_names(theirs)
-            self.images = preprocessing.read_images(processor, names, self.config.channels)
-
-    @functools.cached_property
-    def tokenizer(self) -> Tokenizer:
-        return load_tokenizer(self._own_tokenizer or self.name)
-
-    def weights(self, skip: Sequence[str] = ()) -> Checkpoint:
-        folder, config = self._weights_folder, self.config
-        check_count(folder, self.family, config)
-        return Checkpoint(folder, TensorTable(self.family, config), self._fp8, skip)
-
-    def check_weights(self, skip: Sequence[str] = ()) -> None:
-        self.weights(skip)
-
-    def stored_casts(self) -> Mapping[str, Cast]:
-        if self._fp8 is None:
-            return {}
-        checkpoint = self.weights()
-        casts = {name: checkpoint.stored_cast(name) for name in weights.weight_shapes(self.config)}
-        return {name.removesuffix(".kernel"): cast for name, cast in casts.items() if cast}
-
-    @functools.cached_property
-    def _weights_folder(self) -> Path:
-        return io.fetch(self.name, *io.WEIGHT_FILES)
-
-
-def storage_casts(card: Card, source: Source | None) -> dict[str, Cast]:
-    """How to compress each layer of a card's model: as the source has it, or else for its recipe.
-
-    What an FP8 source has left out of FP8 is not compressed.
-    """
-    model = nnx.eval_shape(lambda: weights.build(card))
-    sites = {path: layer.site for path, layer in matmul_layers(model).items() if layer.site}
-    stored = source.stored_casts() if source else {}
-    casts = {}
-    for path, site in sites.items():
-        own = {stored.get(name) for name in unrolled(card.config, path)}
-        if not stored:
-            recipe = site.recipe
-            if recipe is None or recipe.has_four_bits:
-                recipe = RowwiseScaling()
-            casts[path] = compression.storage_cast(recipe)
-        elif len(own) == 1 and (cast := own.pop()):
-            casts[path] = cast
-    return casts
-
-
-def lasting_name(name: str) -> str:
-    """A model's name that holds in any working directory."""
-    folder = Path(name).expanduser()
-    return str(folder.resolve()) if folder.is_dir() else name
-
-
 def open_source(name: str | os.PathLike) -> Source:
     """Opens a run (`FOLDER`, `FOLDER@best`, `FOLDER@1200`), or a Hugging Face name or folder.
 
@@ -392,8 +167,6 @@ def open_source(name: str | os.PathLike) -> Source:
     name = os.fspath(name)
     folder = Path(name).expanduser()
     if (folder / peft.CONFIG).is_file():
-        from nnx_fp8.models.io.adapters import PeftSource  # It builds on this module.
-
         return PeftSource(name)
     if (folder / "config.json").is_file() or not (folder.exists() or "@" in name):
         return HuggingFaceSource(name)
@@ -419,19 +192,3 @@ def load_run(
     model = source.load(recipe, dtype=dtype)
     model.eval()
     return model
-
-
-def _differences(stored: Any, wanted: Any) -> list[str]:
-    """What makes a model of the `wanted` config compute something else from the same weights."""
-    if type(stored) is not type(wanted):
-        return [f"it has a {type(stored).__name__}, not a {type(wanted).__name__}"]
-    old, new = stored.computation(), wanted.computation()
-
-    def fits(field: str) -> bool:
-        if field == "context" and stored.positions == "rotary":
-            return True
-        if field in ("context", "vocab_size"):  # A table can be cut, but not extended.
-            return new[field] <= old[field]
-        return field == "classes" or "rope_" in field or new[field] == old[field]
-
-    return [f"{field} is {old[field]}, not {new[field]}" for field in old if not fits(field)]

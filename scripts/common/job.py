@@ -26,7 +26,7 @@ from nnx_fp8.training.programs import Programs
 from nnx_fp8.training.step import LossFn, state_arrays
 
 if TYPE_CHECKING:
-    from nnx_fp8.models.io.loading import Source
+    from nnx_fp8.models.io.sources import Source
     from nnx_fp8.training.loop import TrainResult
 
 T = TypeVar("T")

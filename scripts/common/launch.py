@@ -23,7 +23,8 @@ from nnx_fp8.layers.weights import Compressed, Frozen
 from nnx_fp8.models import targets
 from nnx_fp8.models.card import Card
 from nnx_fp8.models.config import TransformerConfig
-from nnx_fp8.models.io.loading import RunSource, Source, open_source, storage_casts
+from nnx_fp8.models.io.loading import RunSource, open_source
+from nnx_fp8.models.io.sources import Source, storage_casts
 from nnx_fp8.models.transformer import plain_blocks
 from nnx_fp8.models.weights import BLOCKS, Model, clear_weights
 from nnx_fp8.numerics import hardware

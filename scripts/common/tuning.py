@@ -11,7 +11,7 @@ from nnx_fp8.data.options import TextOptions
 from nnx_fp8.data.text.huggingface import HuggingFaceTokenizer
 from nnx_fp8.errors import UserError
 from nnx_fp8.models.hf.tokenizing import closing_id
-from nnx_fp8.models.io.loading import Source
+from nnx_fp8.models.io.sources import Source
 from nnx_fp8.processes import say
 
 # Pre-training pushes the rows of all tokens that it never sees the same way, so they end up alike.

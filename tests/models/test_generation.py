@@ -246,7 +246,7 @@ def test_each_prompt_of_a_batch_gets_the_tokens_that_it_gets_alone_from_few_comp
 def test_a_models_special_tokens_open_and_end_its_text(tmp_path, monkeypatch):
     tokenizer, calls = load_tokenizer(write_tokenizer(tmp_path)), []
 
-    def stream(model, prompts, count, sampling, seed, stop_id):
+    def stream(model, prompts, count, sampling, seed, stop_id, start_id):
         calls.append((prompts[0], set(stop_id)))
         return ((0, i) for i in "é!".encode())
 

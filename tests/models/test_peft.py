@@ -201,3 +201,10 @@ def test_a_base_model_learns_a_template_with_new_tokens_and_stops_in_transformer
     adapted = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "peft")
     assert_same_logits(ours, adapted)
     assert_same_logits(GPT.from_pretrained(tmp_path / "peft", recipe=None), adapted)
+
+    flags = ["--init-from", tmp_path / "peft", "--data", data, "--lora-rank=1", "--recipe=none"]
+    flags += ["--steps=2", "--batch-size=2", "--sample-tokens=0", "--out", tmp_path / "next"]
+    train_gpt.main(list(map(str, flags)))
+    export.main([str(tmp_path / "next"), "--out", str(tmp_path / "both"), "--format=peft"])
+    adapted = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "both")
+    assert_same_logits(load_run(tmp_path / "next"), adapted)
