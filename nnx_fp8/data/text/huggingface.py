@@ -302,13 +302,15 @@ def _with_tokens(tokenizer_json: str, tokens: list[dict[str, Any]]) -> str:
 
 
 def _locate(name: files.PathLike) -> Path:
-    """The tokenizer.json of a folder or a model on the hub. The other files lie beside it."""
+    """The tokenizer.json of a folder, or of the hub's `name[@revision]`. The rest lie beside it."""
     local = Path(name).expanduser()
     if local.exists():
         return local if local.is_file() else local / "tokenizer.json"
     hub = require("huggingface_hub", "hf")
+    repo, _, revision = str(name).partition("@")
     try:
-        return Path(hub.snapshot_download(str(name), allow_patterns=_FILES), "tokenizer.json")
+        folder = hub.snapshot_download(repo, revision=revision or None, allow_patterns=_FILES)
+        return Path(folder, "tokenizer.json")
     except Exception as error:  # The hub's errors change with its HTTP client.
         raise DataError(
             f"`tokenizer`: '{name}' is not char, byte or a folder, and fetching it from Hugging "
