@@ -142,13 +142,15 @@ class ZooModel(nnx.Module):
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike | None = None,
         compressed: bool = False,
+        revision: str | None = None,
     ) -> Self:
         """Loads a model from a Hugging Face name or folder, or PEFT's, one array at a time.
 
         With `compressed`, the blocks' kernels are stored in FP8, as by `fp8.compress`. Those of an
-        FP8 checkpoint then keep their own values and scales.
+        FP8 checkpoint then keep their own values and scales. `revision` is a branch, tag or commit
+        on the hub.
         """
-        source = models.open_source(name).expecting(cls.config_class)
+        source = models.open_source(name, revision=revision).expecting(cls.config_class)
         return source.load(recipe, compressed=compressed, dtype=dtype, param_dtype=param_dtype)
 
     @property

@@ -2,6 +2,7 @@
 
 import dataclasses
 from pathlib import Path
+from typing import Literal
 
 from nnx_fp8.errors import show
 from nnx_fp8.models.config import ExportFormat, GPTConfig
@@ -15,6 +16,7 @@ def export_model(
     data: str | None = None,
     batches: int = 8,
     base: str | None = None,
+    scales: Literal["auto", "block", "channel"] = "auto",
 ) -> None:
     """Writes a model as a folder that transformers loads, or its adapters for PEFT.
 
@@ -26,8 +28,10 @@ def export_model(
         data: For fp8, the text on which to report the change in loss. By default, the run's own
             held-out split.
         batches: For fp8, how many batches of 4 windows to measure that change on.
-        base: For peft, the Hugging Face model to load the adapters onto. By default, the one that
-            the run started from.
+        base: For peft, the Hugging Face model to load the adapters onto. For the other formats, the
+            one that has the vision tower. By default, the one that the run started from.
+        scales: For fp8, one for each 128x128 block or for each channel. Channels let a server use
+            more tensor-parallel sizes. auto takes blocks where 128 divides every side.
     """
     from nnx_fp8.models import open_source, weights
     from nnx_fp8.models.card import Card
@@ -35,15 +39,17 @@ def export_model(
     from nnx_fp8.models.io.loading import NO_TOKENIZER, RunSource
 
     source = open_source(model)
-    exporting.check_export(source.config, out.expanduser(), format, base)
+    card = Card(source.config, None, {}, origin=source.origin)
+    card = source.card if isinstance(source, RunSource) else card
+    exporting.check_export(source.config, out.expanduser(), format, base, scales, source.origin)
     is_gpt = isinstance(source.config, GPTConfig)
     tokenizer = source.tokenizer if is_gpt and source.has_tokenizer else None
     text = None
     if format == "fp8" and (tokenizer or data):
         text = evaluation.held_out_batches(source, data, batch_size=4, max_batches=batches)
-    card = Card(source.config, None, {}, origin=source.origin)
-    card = source.card if isinstance(source, RunSource) else card
-    exported = exporting.write(card, source.weights(), out, format, tokenizer, source.images, base)
+    exported = exporting.write(
+        card, source.weights(), out, format, tokenizer, source.images, base, scales
+    )
     show(str(exported))
     if is_gpt and tokenizer is None:
         show(f"The folder has no tokenizer, as {model} has none. {NO_TOKENIZER}")

@@ -13,16 +13,16 @@ from nnx_fp8.models.config import TransformerConfig
 from nnx_fp8.models.fp8_weights import Fp8Weight
 from nnx_fp8.models.hf import io
 from nnx_fp8.models.hf.family import Family
-from nnx_fp8.models.hf.quantized import E4M3, Fp8Format
+from nnx_fp8.models.hf.quantized import ACTIVATION_SCALE, E4M3, Fp8Format
 from nnx_fp8.models.hf.tensors import TensorTable
+from nnx_fp8.models.hf.wrappers import Wrapper, text_part
 from nnx_fp8.recipes import WHOLE_AXIS, Cast
 
 _HEAD = "lm_head.weight"
-# Causal masks and rotary frequencies follow from the config, and a classifier has no pooler. The
-# rest are a server's scales for activations, which our recipes find for themselves.
+# Causal masks and rotary frequencies follow from the config, and a classifier has no pooler.
 _UNUSED = re.compile(
-    r".*\.attn\.(masked_)?bias|.*\.rotary_emb\.inv_freq|(vit\.)?pooler\..*"
-    r"|.*\.(input_scale(_ub)?|activation_scale|k_scale|v_scale|kv_scale)"
+    r".*\.attn\.(masked_)?bias|.*\.rotary_emb\.inv_freq|(vit\.)?pooler\..*|"
+    + ACTIVATION_SCALE.pattern
 )
 
 
@@ -39,7 +39,10 @@ def check_count(folder: Path, family: Family, config: TransformerConfig) -> None
 
 
 class Checkpoint:
-    """Checks every tensor's name and shape at once. Our weights in `skip` may be absent."""
+    """Checks every tensor's name and shape at once. Our weights in `skip` may be absent.
+
+    The tower of a `wrapper` is passed over.
+    """
 
     def __init__(
         self,
@@ -47,9 +50,10 @@ class Checkpoint:
         table: TensorTable,
         fp8: Fp8Format | None = None,
         skip: Collection[str] = (),
+        wrapper: Wrapper | None = None,
     ):
         self._folder, self._table, self._fp8 = folder, table, fp8
-        found = table.family.respell(io.open_tensors(folder))
+        found = table.family.respell(text_part(io.open_tensors(folder), wrapper))
         shapes = {their: shape for ours in table for their, shape in table.shapes(ours).items()}
         optional = {their for ours in skip for their in table.shapes(ours)}
         # A model that was saved without its head lacks the first part of every name.
@@ -63,9 +67,9 @@ class Checkpoint:
 
         self._tensors = {their: found.pop(key) for their, key in keys.items() if key in found}
         self._scales = {
-            their: found.pop(fp8.scale_name(keys[their]))
+            their: found.pop(fp8.scale_name(keys[their], found))
             for their, tensor in self._tensors.items()
-            if fp8 and tensor.dtype == E4M3 and fp8.scale_name(keys[their]) in found
+            if fp8 and tensor.dtype == E4M3 and fp8.scale_name(keys[their], found) in found
         }
         problems = (self._problem(their, keys[their], shapes[their]) for their in self._tensors)
         self._refuse("has misshapen", sorted(filter(None, problems)))
@@ -118,7 +122,7 @@ class Checkpoint:
             lone = " with no scale" * (tensor.dtype == E4M3 and scale is None)
             return f"{key} ({tensor.dtype} {list(tensor.shape)}{lone}, not floats of {list(shape)})"
         if self._fp8 and scale is not None and not self._fp8.block_of(shape, scale):
-            return f"{self._fp8.scale_name(key)} ({list(scale.shape)}, for {list(shape)})"
+            return f"the scales of {key} ({scale.dtype} {list(scale.shape)}, for {list(shape)})"
         return None
 
     def _refuse(self, problem: str, tensors: Iterable[str]) -> None:

@@ -1,44 +1,23 @@
-"""A Hugging Face model's files: fetching, reading and writing them."""
+"""A Hugging Face model's files: reading and writing them."""
 
 import json
-import re
 import tempfile
 from collections.abc import Mapping
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
-from nnx_fp8.errors import UserError, hub_failure, require
+from nnx_fp8.errors import UserError, require
 
 WEIGHTS = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
-WEIGHT_FILES = (WEIGHTS, _INDEX, "model-*.safetensors")
+INDEX = "model.safetensors.index.json"
 _DTYPES: dict[str, Any] = {
     "F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16,
     "F8_E4M3": jnp.float8_e4m3fn, "F8_E5M2": jnp.float8_e5m2, "F8_E8M0": jnp.float8_e8m0fnu,
     "I64": np.int64, "I32": np.int32, "I16": np.int16, "I8": np.int8, "U8": np.uint8, "BOOL": bool,
 }  # fmt: skip
-
-
-def fetch(name: str, *patterns: str) -> Path:
-    """The folder `name`, or else a copy of those files from the hub's model of that name."""
-    if (folder := Path(name).expanduser()).is_dir():
-        return folder
-    if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):  # No model on the hub has such a name.
-        raise UserError(f"There is no folder '{name}'. Name a run's folder, or a model's.")
-    if len(folder.parts) > 1 and (runs := sorted(folder.parent.glob("*/checkpoints"))):
-        names = ", ".join(str(run.parent) for run in runs)
-        raise UserError(f"There is no folder '{name}'. The runs beside it are: {names}.")
-    hub = require("huggingface_hub", "hf")
-    try:
-        return Path(hub.snapshot_download(name, allow_patterns=list(patterns)))
-    except Exception as error:  # The hub's errors change with its HTTP client.
-        raise UserError(
-            f"There is no folder '{name}', and fetching a model of that name from Hugging Face "
-            f"failed: {hub_failure(error)}"
-        ) from error
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -51,21 +30,36 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def weight_files(folder: Path) -> list[str]:
+    """The one file of weights, or the shards that the index names. Empty if there is neither."""
+    if (folder / WEIGHTS).is_file():
+        return [WEIGHTS]
+    return sorted(set(read_index(folder).values())) if (folder / INDEX).is_file() else []
+
+
+def read_index(folder: Path) -> dict[str, str]:
+    """Each tensor's shard."""
+    shards = read_json(folder / INDEX).get("weight_map")
+    if not (isinstance(shards, dict) and {type(shard) for shard in shards.values()} == {str}):
+        raise UserError(f"{folder / INDEX} has no weight_map. Copy or download it again.")
+    for shard in set(shards.values()):
+        path = PureWindowsPath(shard)  # It knows both kinds of slash, and drives.
+        if path.anchor or ".." in path.parts:
+            raise UserError(
+                f"{folder / INDEX} names {shard!r}, which is outside its folder. Put the shards "
+                "beside it, and list them by their own names."
+            )
+    return shards
+
+
 def open_tensors(folder: Path) -> dict[str, np.ndarray]:
     """Every tensor by its name, mapped into memory and not yet read."""
-    if (folder / WEIGHTS).is_file():
-        paths = [folder / WEIGHTS]
-    elif (folder / _INDEX).is_file():
-        shards = read_json(folder / _INDEX).get("weight_map")
-        if not isinstance(shards, dict):
-            raise UserError(f"{folder / _INDEX} has no weight_map. Copy or download it again.")
-        paths = sorted({folder / Path(str(shard)).name for shard in shards.values()})
-    else:
+    if not (files := weight_files(folder)):
         raise UserError(
             f"{folder} has no {WEIGHTS}. PyTorch's .bin files are pickles, and are never read: "
             "load the model in transformers, and write it again with save_pretrained."
         )
-    return {name: tensor for path in paths for name, tensor in open_file(path).items()}
+    return {name: tensor for file in files for name, tensor in open_file(folder / file).items()}
 
 
 def open_file(path: Path) -> dict[str, np.ndarray]:

@@ -1,18 +1,24 @@
 """FP8 checkpoints: E4M3 weights, each with a tensor of scales that multiply it."""
 
 import dataclasses
-from collections.abc import Mapping
+import re
+from collections.abc import Container, Mapping
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
+from nnx_fp8.errors import UserError
 from nnx_fp8.models.hf.family import Fields, refusal
 from nnx_fp8.recipes import WHOLE_AXIS
 
 E4M3 = np.dtype(jnp.float8_e4m3fn)
 BLOCK = 128
 _E4M3_MAX = np.float32(448)
+ACTIVATION_SCALE = re.compile(
+    r".*\.(input_scale_ub|(input|act|activation|output|prob_output|q|k|v|kv|prob)_scale)"
+)
+"""The names of a server's scales for activations and its cache. Our recipes find their own."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,12 +47,17 @@ class Fp8Format:
         supported = "8-bit float weights, in the methods fp8, compressed-tensors and fbgemm_fp8"
         raise refusal("quantization_config", settings, supported)
 
-    def scale_name(self, weight: str) -> str:
+    def scale_name(self, weight: str, among: Container[str] = ()) -> str:
+        """The name of a weight's scales. `among` are the tensors of a file that is being read."""
+        if f"{weight}_scale" in among:  # As vLLM and AutoFP8 name one scale for a whole tensor.
+            return f"{weight}_scale"
         # In spite of its name, `weight_scale_inv` is the factor that values are multiplied by.
         return weight + ("_scale_inv" if self.method == "fp8" else "_scale")
 
     def block_of(self, shape: tuple[int, ...], scale: np.ndarray) -> tuple[int, int] | None:
-        """The values of a weight that share one of these scales. None if the shapes do not fit."""
+        """The values of a weight that share one of these scales. None if they do not fit it."""
+        if not jnp.issubdtype(scale.dtype, jnp.floating):  # Bytes might be exponents.
+            return None
         if self.block and scale.shape == _grid(shape, self.block):
             return self.block
         if scale.size == 1:
@@ -65,6 +76,16 @@ class Fp8Format:
         assert block is not None
         scales = self.row_scales(data.shape, scale).repeat(_sides(data.shape, block)[1], axis=1)
         return data.astype(np.float32) * scales[:, : data.shape[1]]
+
+    def without_fp8(self, tensors: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """The same tensors, with each FP8 weight and its scales made one bfloat16 weight."""
+        result = {k: t for k, t in tensors.items() if not ACTIVATION_SCALE.fullmatch(k)}
+        for name in [name for name, tensor in result.items() if tensor.dtype == E4M3]:
+            data, scale = result[name], result.pop(self.scale_name(name, result), None)
+            if scale is None or data.ndim != 2 or not self.block_of(data.shape, scale):
+                raise UserError(f"{name} is FP8, and has no scales that fit it.")
+            result[name] = self.dequantize(data, scale).astype(jnp.bfloat16)
+        return result
 
     def quantize(self, weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Doing this again to the dequantized result gives the same bytes."""

@@ -16,9 +16,17 @@ from nnx_fp8.data.messages import some
 from nnx_fp8.errors import UserError
 from nnx_fp8.models.card import Card
 from nnx_fp8.models.config import GPTConfig
-from nnx_fp8.models.hf import io, peft, tokenizing
+from nnx_fp8.models.hf import io, peft, tokenizing, wrappers
 from nnx_fp8.models.hf.tensors import TensorTable
-from nnx_fp8.models.io.sources import NAME, HuggingFaceSource, Source, lasting_name
+from nnx_fp8.models.io.sources import (
+    COMMIT,
+    NAME,
+    HuggingFaceSource,
+    Source,
+    lasting_name,
+    said_in,
+    with_ends,
+)
 from nnx_fp8.models.merging import Merged, squared
 from nnx_fp8.models.weights import Weights, unrolled
 from nnx_fp8.numerics.stored import KernelAxes
@@ -32,20 +40,26 @@ class PeftSource(Source):
 
     def __init__(self, name: str):
         self.name, self._folder = name, Path(name).expanduser()
-        self.adapters = adapters = peft.read(self._folder)
-        beside = self._folder / adapters.base
+        adapters = peft.read(self._folder)
+        beside, revision = self._folder / adapters.base, self._revision()
+        base = str(beside) if beside.is_dir() else adapters.base
+        if revision and not Path(base).expanduser().is_dir():
+            base += f"@{revision}"
         try:
-            self.base = HuggingFaceSource(str(beside) if beside.is_dir() else adapters.base)
+            self.base = HuggingFaceSource(base)
         except UserError as error:
             raise UserError(f"{name} adapts its base_model_name_or_path. {error}") from None
         self.family, self.images, self.config = self.base.family, self.base.images, self.base.config
+        self.wrapper, self.notes = self.base.wrapper, self.base.notes
+        self.of_tower, adapters = _parted(adapters, self.wrapper)
+        self.adapters = adapters
         self._whole = dict(adapters.whole)
         if isinstance(self.config, GPTConfig):
             self.config = self._with_own_tables(self.config)
         self._table = TensorTable(self.family, self.config)
         self._check_tensors()
         files = json.loads(self.base.origin)
-        files["config.json"][NAME] = lasting_name(name)
+        files["config.json"][NAME] = lasting_name(name)  # Its COMMIT stays the base's.
         if (path := self._folder / tokenizing.GENERATION).is_file():
             files[path.name] = io.read_json(path)
         self.origin = json.dumps(files)
@@ -54,11 +68,8 @@ class PeftSource(Source):
     def tokenizer(self) -> Tokenizer:
         if not (self._folder / "tokenizer.json").is_file():
             return self.base.tokenizer
-        own: Any = load_tokenizer(self._folder)
         # PEFT saves no generation_config.json, so the base's lists the further stop tokens.
-        ends = (file.get("eos_token_id") or [] for file in json.loads(self.origin).values())
-        stop_ids = [*own.stop_ids, *(i for ids in ends for i in np.ravel(ids).tolist())]
-        return load_tokenizer(own.to_dict() | {"stop_ids": stop_ids})
+        return with_ends(load_tokenizer(self._folder), json.loads(self.origin).values())
 
     def weights(self, skip: Sequence[str] = ()) -> Weights:
         table, of_base = self._table, self.base.weights(skip)
@@ -80,6 +91,24 @@ class PeftSource(Source):
 
     def check_weights(self, skip: Sequence[str] = ()) -> None:
         self.base.check_weights(skip)
+
+    def surroundings(self) -> wrappers.Surroundings:
+        """As the base's, with any adapters of the tower merged into it."""
+        around, own = self.base.surroundings(), self.of_tower
+        tower = dict(around.tower)
+        keys = {wrappers.tower_name(key): key for key in tower}
+        changes = {f"{layer}.weight": factors.change() for layer, factors in own.factors.items()}
+        for name, value in [*own.whole.items(), *changes.items()]:
+            if name not in keys or (old := tower[keys[name]]).shape != value.shape:
+                raise UserError(f"{self.name} has {name}, which {self.base.name} has no place for.")
+            if name not in changes:
+                tower[keys[name]] = value
+            elif value.any():  # An adapter that saw only text is still zero.
+                tower[keys[name]] = old.astype(np.float32) + value
+        return dataclasses.replace(around, tower=tower)
+
+    def _revision(self) -> str | None:
+        return io.read_json(self._folder / peft.CONFIG).get("revision")
 
     def _factors(self, tensor: str) -> peft.Factors | None:
         return self.adapters.factors.get(tensor.removesuffix(".weight"))
@@ -122,12 +151,32 @@ class PeftSource(Source):
             )
 
 
+def _parted(
+    adapters: peft.Adapters, wrapper: wrappers.Wrapper | None
+) -> tuple[peft.Adapters, peft.Adapters]:
+    """What a folder has for a wrapper's tower, and what it has for the text model."""
+
+    def of_tower(named: Mapping[str, Any]) -> dict[str, Any]:
+        names = filter(wrapper.in_tower, named) if wrapper else ()
+        return {wrappers.tower_name(name): named[name] for name in names}
+
+    def of_text(named: Mapping[str, Any]) -> dict[str, Any]:
+        return wrappers.text_part(named, wrapper)
+
+    tower, text = (
+        dataclasses.replace(adapters, factors=part(adapters.factors), whole=part(adapters.whole))
+        for part in (of_tower, of_text)
+    )
+    return tower, text
+
+
 def write_adapters(
     card: Card, read: Weights, folder: Path, files: Mapping[str, Any], base_name: str | None
-) -> int:
-    """Writes what a model adds to its base as PEFT's folder, and returns the tensors' bytes.
+) -> tuple[int, HuggingFaceSource]:
+    """Writes what a model adds to its base as PEFT's folder.
 
     Every weight is compared with the base's. A changed layer with no adapter is saved whole.
+    Returns the tensors' bytes, and the model that PEFT is to load them onto.
     """
     base = _open_base(card, base_name)
     table, of_base = TensorTable(base.family, card.config), base.weights()
@@ -159,6 +208,7 @@ def write_adapters(
         )
     # The parts of a fused layer that were not targets have stayed zero.
     factors = {layer: own for layer, own in factors.items() if own.b.any()} or factors
+    tower = base.of_tower if isinstance(base, PeftSource) else peft.Adapters("", {}, {})
     if isinstance(base, PeftSource):  # Its adapters were merged, and lie beneath ours.
         changed |= {their.rpartition(".")[0] for their in base.adapters.whole}
         for layer, earlier in base.adapters.factors.items():
@@ -176,21 +226,38 @@ def write_adapters(
         raise UserError(f"{clashes[0]} has both new weights and an adapter. Export in float32.")
     if getattr(card.config, "tie_head", False) and table.shapes(_TOKENS).keys() <= whole.keys():
         whole[_THEIR_HEAD] = np.asarray(read(_TOKENS))  # PEFT's copy of a table has no ties.
-    adapters = peft.Adapters(lasting_name(base.name), factors, whole)
-    return peft.write(folder, adapters, files, task_type="CAUSAL_LM", fan_in_fan_out=is_conv)
+    if base.wrapper:
+        factors = {wrappers.wrapped_name(k): v for k, v in factors.items()} | dict(tower.factors)
+        whole = {wrappers.wrapped_name(k): v for k, v in whole.items()} | dict(tower.whole)
+    repo, asked_for = base.snapshot.repo, base_name or said_in(card.origin).get(NAME, "")
+    settings = {"task_type": "CAUSAL_LM", "fan_in_fan_out": is_conv}
+    if repo and "@" in asked_for and not Path(asked_for).is_dir():
+        settings["revision"] = base.snapshot.commit
+    adapters = peft.Adapters(repo or lasting_name(base.name), factors, whole)
+    return peft.write(folder, adapters, files, **settings), base
+
+
+def reopen(card: Card, name: str | None) -> HuggingFaceSource | PeftSource | None:
+    """The model `name`, or else the card's source at its recorded commit. None for a run."""
+    commit = None if name else said_in(card.origin).get(COMMIT)
+    name = name or said_in(card.origin).get(NAME)
+    folder = Path(name or "").expanduser()
+    if not name or (folder / "checkpoints").is_dir():
+        return None
+    if (folder / peft.CONFIG).is_file():
+        return PeftSource(name)
+    is_on_hub = commit and not folder.is_absolute()
+    return HuggingFaceSource(f"{name.partition('@')[0]}@{commit}" if is_on_hub else name)
 
 
 def _open_base(card: Card, name: str | None) -> HuggingFaceSource | PeftSource:
     if not card.adapters:
         raise UserError("This model has no adapters. Train with --lora-rank, or export in float32.")
-    name = name or json.loads(card.origin or "{}").get("config.json", {}).get(NAME)
-    folder = Path(name or "").expanduser()
-    if not name or (folder / "checkpoints").is_dir():
+    if (base := reopen(card, name)) is None:
         raise UserError(
             "PEFT loads adapters onto a Hugging Face model. Name the one that these were trained "
             "on with --base. If that was a run, export the run first."
         )
-    base = PeftSource(name) if (folder / peft.CONFIG).is_file() else HuggingFaceSource(name)
     old, new = base.config.computation(), card.config.computation()
     free = ("context", "vocab_size")
     if differences := [k for k in old if old[k] != new.get(k) and k not in free]:

@@ -4,28 +4,33 @@ import dataclasses
 import functools
 import json
 import os
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, get_args
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
+from nnx_fp8 import processes
 from nnx_fp8.errors import UserError
 from nnx_fp8.models.card import Card
 from nnx_fp8.models.config import ExportFormat, TransformerConfig, ViTConfig, dtype_name
 from nnx_fp8.models.fp8_weights import Fp8Weight
-from nnx_fp8.models.hf import configs, io, preprocessing, quantized, tokenizing
+from nnx_fp8.models.hf import configs, io, preprocessing, quantized, servers, tokenizing, wrappers
 from nnx_fp8.models.hf.checkpoint import Checkpoint
 from nnx_fp8.models.hf.quantized import Fp8Format
 from nnx_fp8.models.hf.tensors import TensorTable
-from nnx_fp8.models.io.adapters import write_adapters
+from nnx_fp8.models.io.adapters import reopen, write_adapters
+from nnx_fp8.models.io.sources import COMMIT, WRAPPER, said_in
 from nnx_fp8.models.merging import AdapterLoss, squared
 from nnx_fp8.models.weights import Model, Weights, get_weights, refuse_unknown_weights
 
 if TYPE_CHECKING:
     from nnx_fp8.data import Tokenizer
+
+Scales = Literal["auto", "block", "channel"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +44,8 @@ class Exported:
     weights: Weights = dataclasses.field(repr=False)
     """Our weights as a reader of the folder will see them."""
     fp8_format: Fp8Format | None
+    notes: Sequence[str] = ()
+    """What else it holds, and where it will load."""
 
     def __str__(self) -> str:
         text = f"Wrote {self.folder} ({self.size / 2**20:,.1f} MiB of weights)."
@@ -48,7 +55,7 @@ class Exported:
                 f" {len(self.fp8_layers)} linear layers are FP8, with a scale for each {unit} "
                 f"(quant_method {self.fp8_format.method})."
             )
-        return text
+        return "\n".join([text, *self.notes])
 
 
 def export(
@@ -60,27 +67,30 @@ def export(
     images: Any = None,
     optimizer: nnx.Optimizer | None = None,
     base: str | os.PathLike | None = None,
+    scales: Scales = "auto",
 ) -> Exported:
     """Writes a folder that transformers loads. It appears whole or not at all.
 
     Adapters are merged, and a format that would round them away is refused. A model that came from
     Hugging Face gets back what its source said, such as its context, its stop ids and its
-    generation_config.json.
+    generation_config.json, and its vision tower. Print the result to see where it will load.
 
     Args:
         model: A GPT or ViT with the architecture of one of their families, in any recipe.
         folder: It must not exist yet, or be empty.
-        format: "fp8" is for language models: E4M3 kernels, and bfloat16 for the rest. The scales
-            are for 128x128 blocks, or for channels if 128 does not divide every side. "peft"
+        format: "fp8" is for language models: E4M3 kernels, and bfloat16 for the rest. "peft"
             writes only the adapters, and the layers that trained whole, for PEFT to load.
         tokenizer: A GPT's tokenizer, to write that and its chat template too.
         images: A ViT's `class_names`, `mean` and `std`, as its source or data has them.
         optimizer: The one that trained bfloat16 parameters, which holds their further bits.
-        base: For "peft", the Hugging Face model to load them onto. By default, the model's source.
+        base: For "peft", the Hugging Face model to load them onto. For the other formats, the one
+            that has the vision tower. By default, the model's source.
+        scales: For "fp8", one for each 128x128 "block" or for each "channel". "auto" takes blocks
+            if 128 divides every side, unless the weights have scales for channels already.
     """
     refuse_unknown_weights(model)
     weights = get_weights(model, optimizer)
-    return write(Card.of(model), weights, folder, format, tokenizer, images, base)
+    return write(Card.of(model), weights, folder, format, tokenizer, images, base, scales)
 
 
 def write(
@@ -91,13 +101,14 @@ def write(
     tokenizer: "Tokenizer | None",
     images: Any,
     base: str | os.PathLike | None = None,
+    scales: Scales = "auto",
 ) -> Exported:
     """`export` for weights that are in no model."""
     folder, format = Path(folder).expanduser(), dtype_name(format)
-    config = card.config
-    check_export(config, folder, format, base)
+    config, base = card.config, os.fspath(base) if base else None
+    check_export(config, folder, format, base, scales, card.origin)
     files = json.loads(card.origin or "{}")
-    said = files.get("config.json", {})
+    said = {field: v for field, v in said_in(card.origin).items() if field not in (COMMIT, WRAPPER)}
     theirs = configs.to_hf(config, said)
     if not isinstance(config, ViTConfig):
         settings, own_files = preprocessing.tokenizer_files(tokenizer)
@@ -119,30 +130,98 @@ def write(
         theirs, own_files = theirs | {k: said[k] for k in ("id2label",) if k in said}, {}
 
     if format == "peft":
-        size = write_adapters(card, weights, folder, own_files, os.fspath(base) if base else None)
-        return Exported(folder, size, [], weights, None)
-
+        size, onto = write_adapters(card, weights, folder, own_files, base)
+        notes = [f"Load it onto a {onto.wrapper.model_class}."] if onto.wrapper else []
+        return Exported(folder, size, [], weights, None, notes)
     table = TensorTable(configs.all_families()[theirs["model_type"]], config)
-    fp8 = _fp8_format(table, weights) if format == "fp8" else None
+    around = _surroundings(card, theirs, base)
+    return _write_model(folder, table, weights, theirs, files | own_files, format, scales, around)
+
+
+def _write_model(
+    folder: Path,
+    table: TensorTable,
+    weights: Weights,
+    theirs: dict[str, Any],
+    files: dict[str, Any],
+    format: str,
+    scales: Scales,
+    around: wrappers.Surroundings | None,
+) -> Exported:
+    """Writes the weights with `theirs` as their config.json, and with the other `files`."""
+    fp8 = _fp8_format(table, weights, scales) if format == "fp8" else None
     theirs["torch_dtype"] = dtype = "float32" if format == "float32" else "bfloat16"
-    tensors = _tensors(table, weights, dtype, fp8)
-    fp8_layers = _layers(table, table.linear_kernels() if fp8 else [])
+    tensors, linear = _tensors(table, weights, dtype, fp8), table.linear_kernels()
+    fp8_layers, notes = _layers(table, linear if fp8 else []), []
     if fp8:
-        plain = ["lm_head", *_layers(table, [name for name in table if ".router." in name])]
+        others = {name for name in table if name.endswith(".kernel")} - set(linear)
+        plain = ["lm_head", *_layers(table, [name for name in table if name in others])]
+        plain = around.plain_layers(plain, as_patterns=not fp8.block) if around else plain
         theirs["quantization_config"] = fp8.settings(table.family.linear_class, plain)
-    io.write_folder(folder, tensors, files | own_files | {"config.json": theirs})
+    if around:
+        tensors, theirs = around.tensors_around(tensors), around.config_around(theirs)
+        fp8_layers = [wrappers.wrapped_name(name, around.prefix) for name in fp8_layers]
+        files = {**around.files, **files}
+        if "chat_template.jinja" in files:  # A processor would prefer its own to training's.
+            files.pop(wrappers.TEMPLATE, None)
+        notes.append(f"It is a {theirs['model_type']} again, with its source's vision tower.")
+    io.write_folder(folder, tensors, files | {"config.json": theirs})
 
-    size, written = sum(t.nbytes for t in tensors.values()), Checkpoint(folder, table, fp8)
-    return Exported(folder, size, fp8_layers, lambda n: np.asarray(written(n)), fp8)
+    if not isinstance(table.config, ViTConfig):
+        notes.append(servers.describe(table, theirs, fp8))
+    written = Checkpoint(folder, table, fp8, wrapper=wrappers.wrapper_of(theirs))
+    size = sum(tensor.nbytes for tensor in tensors.values())
+    return Exported(folder, size, fp8_layers, lambda n: np.asarray(written(n)), fp8, notes)
 
 
-def check_export(config: TransformerConfig, folder: Path, format: str, base: object = None) -> None:
+def _surroundings(
+    card: Card, theirs: dict[str, Any], base: str | None
+) -> wrappers.Surroundings | None:
+    """The wrapper that the model was taken out of. If that is not at hand, it says so."""
+    if not (model_type := said_in(card.origin).get(WRAPPER)):
+        return None
+    try:
+        source = reopen(card, base)
+        if not (source and source.wrapper and source.wrapper == wrappers.WRAPPERS.get(model_type)):
+            raise UserError(f"{source.name if source else base} is no {model_type} checkpoint.")
+        old, new = source.config, card.config
+        same_size = (old.width, old.layers) == (new.width, new.layers)
+        if not same_size or source.family.model_type != theirs["model_type"]:
+            raise UserError(f"{source.name} holds another text model than this one.")
+        return source.surroundings()
+    except UserError as error:
+        if base:
+            raise UserError(f"Cannot take the vision tower from `base`. {error}") from None
+        processes.warn(
+            f"Only the text model is written, as a {theirs['model_type']}, since the vision tower "
+            f"is not at hand: {error} To put it back, name the original model with --base."
+        )
+        return None
+
+
+def check_export(
+    config: TransformerConfig,
+    folder: Path,
+    format: str,
+    base: object = None,
+    scales: str = "auto",
+    origin: str = "",
+) -> None:
     """Refuses what `export` would refuse, without the wait for a model's weights."""
     if format not in (formats := get_args(ExportFormat)):
         raise UserError(f"The format must be one of {', '.join(formats)}, not {format!r}.")
-    if base and format != "peft":
+    if scales not in (choices := get_args(Scales)):
+        raise UserError(f"`scales` must be one of {', '.join(choices)}, not {scales!r}.")
+    if scales != "auto" and format != "fp8":
+        raise UserError("Only FP8 weights have `scales`: set `format` to fp8.")
+    if base and format != "peft" and WRAPPER not in said_in(origin):
         raise UserError("--base names the model beneath an adapter: add --format peft.")
-    configs.to_hf(config)
+    family = configs.all_families()[configs.to_hf(config)["model_type"]]
+    if scales == "block" and not _takes_blocks(TensorTable(family, config)):
+        raise UserError(
+            f"Scales for blocks need kernels whose sides are multiples of {quantized.BLOCK}, and "
+            "GPT-2 has no such form. Set `scales` to channel."
+        )
     if format == "fp8" and isinstance(config, ViTConfig):
         raise UserError("Only language models have an FP8 form. Use bfloat16.")
     if format == "peft" and isinstance(config, ViTConfig):
@@ -158,13 +237,20 @@ def _layers(table: TensorTable, names: list[str]) -> list[str]:
     return [their.removesuffix(".weight") for name in names for their in table.shapes(name)]
 
 
-def _fp8_format(table: TensorTable, read: Weights) -> Fp8Format:
-    """Per block where transformers can read that, unless the weights have other scales already."""
-    names = table.linear_kernels()
-    sides = (side for name in names for shape in table.shapes(name).values() for side in shape)
-    # transformers infers the block size from the number of scales, and has no FP8 Conv1D.
-    if table.family.linear_class != "Linear" or any(side % quantized.BLOCK for side in sides):
+def _takes_blocks(table: TensorTable) -> bool:
+    """transformers infers the block size from the number of scales, and has no FP8 Conv1D."""
+    shapes = (shape for name in table.linear_kernels() for shape in table.shapes(name).values())
+    fits = not any(side % quantized.BLOCK for shape in shapes for side in shape)
+    return fits and table.family.linear_class == "Linear"
+
+
+def _fp8_format(table: TensorTable, read: Weights, scales: Scales) -> Fp8Format:
+    """For "auto", per block where that fits, unless the weights have other scales already."""
+    if scales == "channel" or not _takes_blocks(table):
         return quantized.PER_CHANNEL
+    if scales == "block":
+        return quantized.PER_BLOCK
+    names = table.linear_kernels()
     first = read(names[0])
     if isinstance(first, Fp8Weight) and not _as_stored(table, names[0], first, quantized.PER_BLOCK):
         return quantized.PER_CHANNEL if first.scale.shape[-2] == 1 else quantized.PER_BLOCK

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -159,16 +160,20 @@ class RunSource(Source):
             self.load_into(model)
 
 
-def open_source(name: str | os.PathLike) -> Source:
+def open_source(name: str | os.PathLike, *, revision: str | None = None) -> Source:
     """Opens a run (`FOLDER`, `FOLDER@best`, `FOLDER@1200`), or a Hugging Face name or folder.
 
-    A folder of PEFT's opens as its base, with the adapters merged.
+    A folder of PEFT's opens as its base, with the adapters merged. `revision` is a branch, tag or
+    commit on the hub. `org/name@revision` says the same, unless it looks like a run's step.
     """
     name = os.fspath(name)
-    folder = Path(name).expanduser()
+    if revision is not None:
+        return HuggingFaceSource(f"{name}@{revision}")
+    folder, (stem, _, step) = Path(name).expanduser(), name.rpartition("@")
     if (folder / peft.CONFIG).is_file():
         return PeftSource(name)
-    if (folder / "config.json").is_file() or not (folder.exists() or "@" in name):
+    is_step = re.fullmatch(r"latest|best|\d+", step) or Path(stem, "checkpoints").is_dir()
+    if (folder / "config.json").is_file() or not (folder.exists() or (stem and is_step)):
         return HuggingFaceSource(name)
     return RunSource(name)
 

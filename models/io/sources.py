@@ -4,14 +4,14 @@ import abc
 import dataclasses
 import functools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 from flax import nnx
 
-from nnx_fp8 import data
+from nnx_fp8 import data, processes
 from nnx_fp8.conversion import compression
 from nnx_fp8.data import Tokenizer, load_tokenizer
 from nnx_fp8.errors import UserError
@@ -19,9 +19,10 @@ from nnx_fp8.layers.kinds import matmul_layers
 from nnx_fp8.models import weights
 from nnx_fp8.models.card import Card
 from nnx_fp8.models.config import ViTConfig
-from nnx_fp8.models.hf import configs, io, preprocessing
+from nnx_fp8.models.hf import configs, io, preprocessing, wrappers
 from nnx_fp8.models.hf.checkpoint import Checkpoint, check_count
 from nnx_fp8.models.hf.families.vit import class_names as hf_class_names
+from nnx_fp8.models.hf.hub import Snapshot
 from nnx_fp8.models.hf.preprocessing import ImageInfo
 from nnx_fp8.models.hf.quantized import Fp8Format
 from nnx_fp8.models.hf.tensors import TensorTable
@@ -30,6 +31,10 @@ from nnx_fp8.recipes import Cast, Recipe, RecipeLike, RowwiseScaling
 
 NAME = "_name_or_path"
 """The field of an origin's config.json that names the model, as the base of its adapters."""
+COMMIT = "_commit_hash"
+"""The field beside it that records the hub's commit."""
+WRAPPER = "_wrapper"
+"""The field beside it that has the `model_type` of the wrapper that held the text model."""
 _CLASSIFIER = ("head.kernel", "head.bias")
 # The small files of a Hugging Face model that its exports repeat.
 _REPEATED = (
@@ -62,6 +67,8 @@ class Source(abc.ABC):
     """A run's folder."""
     origin = ""
     """As a model's."""
+    notes: Sequence[str] = ()
+    """What the user should know of the weights that it gives."""
     may_grow = False
     """Whether `load_into` takes a model with a larger vocabulary, as after --add-tokens."""
 
@@ -103,6 +110,8 @@ class Source(abc.ABC):
             card = dataclasses.replace(card, compressed=storage_casts(card, self))
         model = weights.blank_model_of(card)
         self._fill(model)
+        for note in self.notes:
+            processes.warn(note)
         return model
 
     def load_into(
@@ -123,7 +132,8 @@ class Source(abc.ABC):
             read = weights.with_new_tokens(read, getattr(model.config, "vocab_size", 0))
         weights.set_weights(model, read, new, optimizer)
         model.origin = self.origin_under(new)
-        return [f"The classes are not those of {self.name}, so the head is new."] if new else []
+        about_head = f"The classes are not those of {self.name}, so the head is new."
+        return [*self.notes, about_head] if new else [*self.notes]
 
     def prepare_image(self, image: Any) -> np.ndarray:
         """A file or an array as this ViT takes it: normalized float32, `[size, size, channels]`."""
@@ -175,15 +185,22 @@ class Source(abc.ABC):
 
 
 class HuggingFaceSource(Source):
-    """A model of one of the families in `hf/families`, by its name on the hub or its folder."""
+    """A model of one of the families in `hf/families`, by its name on the hub or its folder.
+
+    The hub's revision is resolved once, so the config, the tokenizer and the weights are of one
+    commit. Of a model in one of `hf/wrappers`, it is the text model.
+    """
 
     def __init__(self, name: str):
-        self.name = name
-        folder = io.fetch(name, *_REPEATED)
+        self.name, self.snapshot = name, Snapshot.of(name, *_REPEATED)
+        folder = self.snapshot.folder
         present = [file for file in _REPEATED if file == "config.json" or (folder / file).is_file()]
         files = {file: io.read_json(folder / file) for file in present}
-        theirs = files["config.json"]
+        self._outer = theirs = files["config.json"]
+        self.wrapper = wrappers.wrapper_of(theirs)
         try:
+            if self.wrapper:
+                theirs = wrappers.text_config(theirs, self._tensor_names)
             self.config = configs.from_hf(theirs)
             settings = theirs.get("quantization_config")
             self._fp8 = Fp8Format.of(settings) if settings else None
@@ -191,19 +208,48 @@ class HuggingFaceSource(Source):
             raise UserError(f"Cannot load {name}: {error}") from None
         self.family = configs.all_families()[theirs["model_type"]]
         self._own_tokenizer = theirs.get(preprocessing.OWN_TOKENIZER)
-        self.origin = json.dumps(files | {"config.json": theirs | {NAME: lasting_name(name)}})
+        said = {field: value for field, value in theirs.items() if field not in (COMMIT, WRAPPER)}
+        said[NAME] = lasting_name(name)
+        if self.snapshot.commit:
+            said[COMMIT] = self.snapshot.commit
+        if self.wrapper:
+            self.snapshot.fetch(*wrappers.PROCESSOR_FILES)  # Now, since an export may be offline.
+            said[WRAPPER] = self._outer["model_type"]
+            files.pop(preprocessing.PROCESSOR, None)  # It belongs to the tower.
+            self.notes = [f"Only the text model of {name} is loaded. Its vision tower is unused."]
+        self.origin = json.dumps(files | {"config.json": said})
         if isinstance(self.config, ViTConfig):
             processor, names = files.get(preprocessing.PROCESSOR, {}), hf_class_names(theirs)
             self.images = preprocessing.read_images(processor, names, self.config.channels)
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
-        return load_tokenizer(self._own_tokenizer or self.name)
+        own: Any = load_tokenizer(self._own_tokenizer or self.snapshot.name)
+        if self._own_tokenizer or not self.wrapper:
+            return own
+        # A wrapper may keep its chat template with its processor, and its ends in `text_config`.
+        path, settings = self.snapshot.folder / wrappers.TEMPLATE, own.config
+        if path.is_file() and not settings.get("chat_template"):
+            settings = settings | {"chat_template": io.read_json(path).get("chat_template")}
+        return with_ends(own, [self._outer["text_config"]], tokenizer_config=settings)
 
     def weights(self, skip: Sequence[str] = ()) -> Checkpoint:
         folder, config = self._weights_folder, self.config
         check_count(folder, self.family, config)
-        return Checkpoint(folder, TensorTable(self.family, config), self._fp8, skip)
+        return Checkpoint(folder, TensorTable(self.family, config), self._fp8, skip, self.wrapper)
+
+    def surroundings(self) -> wrappers.Surroundings:
+        """What lies around a wrapper's text model. Any FP8 weight there becomes bfloat16."""
+        assert self.wrapper is not None
+        tensors = io.open_tensors(self._weights_folder)
+        tower = {name: tensor for name, tensor in tensors.items() if self.wrapper.in_tower(name)}
+        paths = map(self.snapshot.folder.joinpath, wrappers.PROCESSOR_FILES)
+        return wrappers.Surroundings(
+            self._outer,
+            self._fp8.without_fp8(tower) if self._fp8 else tower,
+            {path.name: path.read_bytes() for path in paths if path.is_file()},
+            wrappers.Surroundings.prefix_in(tensors),
+        )
 
     def check_weights(self, skip: Sequence[str] = ()) -> None:
         self.weights(skip)
@@ -217,7 +263,25 @@ class HuggingFaceSource(Source):
 
     @functools.cached_property
     def _weights_folder(self) -> Path:
-        return io.fetch(self.name, *io.WEIGHT_FILES)
+        return self.snapshot.fetch_weights()
+
+    def _tensor_names(self) -> Collection[str] | None:
+        """From the index where there is one, so that no shard is fetched. None without weights."""
+        folder = self.snapshot.folder
+        self.snapshot.fetch(io.INDEX)
+        if (folder / io.INDEX).is_file() and not (folder / io.WEIGHTS).is_file():
+            return io.read_index(folder)
+        return io.open_tensors(folder) if io.weight_files(self._weights_folder) else None
+
+
+def with_ends(tokenizer: Any, configs: Iterable[Mapping[str, Any]], **changes: Any) -> Tokenizer:
+    """A Hugging Face tokenizer that also stops at each config's `eos_token_id`."""
+    listed = (config.get("eos_token_id") for config in configs)
+    ends = [i for ids in listed for i in (ids if isinstance(ids, list) else [ids])]
+    ends = [i for i in ends if isinstance(i, int) and 0 <= i < tokenizer.vocab_size]
+    stored = tokenizer.to_dict()
+    changed = stored | changes | {"stop_ids": [*dict.fromkeys([*tokenizer.stop_ids, *ends])]}
+    return tokenizer if changed == stored else load_tokenizer(changed)
 
 
 def storage_casts(card: Card, source: Source | None) -> dict[str, Cast]:
@@ -239,6 +303,11 @@ def storage_casts(card: Card, source: Source | None) -> dict[str, Cast]:
         elif len(own) == 1 and (cast := own.pop()):
             casts[path] = cast
     return casts
+
+
+def said_in(origin: str) -> dict[str, Any]:
+    """The config.json of the Hugging Face model that some weights came from. Empty if none did."""
+    return json.loads(origin or "{}").get("config.json", {})
 
 
 def lasting_name(name: str) -> str:

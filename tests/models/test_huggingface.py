@@ -257,6 +257,8 @@ def fp8_schemes(strategy, **more):
     [
         ({"quant_method": "fp8", "weight_block_size": [32, 20]}, "_scale_inv", (32, 20)),
         ({"quant_method": "fp8", "weight_block_size": None}, "_scale_inv", ()),
+        ({"quant_method": "fp8", "activation_scheme": "static"}, "_scale", ()),
+        (fp8_schemes("tensor"), "_scale", (99,)),
         (fp8_schemes("channel"), "_scale", (1, 99)),
         ({"quant_method": "fbgemm_fp8"}, "_scale", (1, 99)),
     ],
@@ -272,9 +274,12 @@ def test_each_fp8_format_loads_to_its_dequantized_weights(tmp_path, settings, su
             # No value reaches 448 and no scale is a power of two, so a second rounding would show.
             scale = np.asarray(rng.uniform(0.01, 0.02, grid), "bfloat16")
             data = (weight * 70).astype("float8_e4m3fn")
-            spread = np.kron(scale.astype("f4"), np.ones(block or (99, 99), "f4"))
+            spread = np.kron(scale.astype("f4"), np.ones((*block, 99, 99)[:2], "f4"))
             tensors[name] = data.astype("f4") * spread[: data.shape[0], : data.shape[1]]
             fp8_tensors |= {name: data, name + suffix: scale}
+            for unused in ("input_scale", "output_scale"):
+                fp8_tensors[name.replace("weight", unused)] = np.array(3, "f4")
+    fp8_tensors["model.layers.0.self_attn.kv_scale"] = np.array(3, "f4")
     save_file(tensors, real / "model.safetensors")
     save_file(tensors | fp8_tensors, stored / "model.safetensors")
     edit_config(stored, quantization_config=settings)
@@ -286,10 +291,26 @@ def test_each_fp8_format_loads_to_its_dequantized_weights(tmp_path, settings, su
     for model in (kept, GPT.from_pretrained(stored, recipe=None)):
         np.testing.assert_equal(weights_of(model), weights_of(expected))
 
-    del fp8_tensors["model.layers.0.mlp.up_proj.weight" + suffix]
+    if not block:  # Queries, keys and values each keep their own scale, in an export too.
+        written = export(kept, tmp_path / "again", format="fp8")
+        name = "transformer.blocks.0.attention.qkv.kernel"
+        np.testing.assert_array_equal(written.weights(name), weights_of(expected)[name])
+
+    scale = fp8_tensors.pop(name := "model.layers.0.mlp.up_proj.weight" + suffix)
+    save_file(tensors | fp8_tensors | {name: scale.astype("u1")}, stored / "model.safetensors")
+    with pytest.raises(UserError, match=r"scales of .*up_proj\.weight \(uint8"):
+        GPT.from_pretrained(stored)
     save_file(tensors | fp8_tensors, stored / "model.safetensors")
     with pytest.raises(UserError, match=r"up_proj\.weight .*with no scale"):
         GPT.from_pretrained(stored)
+
+
+@pytest.mark.parametrize("shard", ["../model.safetensors", "/model.safetensors", "a\\..\\..\\b"])
+def test_a_shard_outside_the_folder_is_refused(folder, shard):
+    (folder / "model.safetensors").rename(folder.parent / "model.safetensors")
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {QKV: shard}}))
+    with pytest.raises(UserError, match="outside its folder"):
+        open_source(folder).check_weights()
 
 
 def test_other_spellings_of_one_model_load(exported, folder):
