@@ -278,7 +278,7 @@ def with_ends(tokenizer: Any, configs: Iterable[Mapping[str, Any]], **changes: A
     """A Hugging Face tokenizer that also stops at each config's `eos_token_id`."""
     listed = (config.get("eos_token_id") for config in configs)
     ends = [i for ids in listed for i in (ids if isinstance(ids, list) else [ids])]
-    ends = [i for i in ends if isinstance(i, int) and 0 <= i < tokenizer.vocab_size]
+    ends = [int(i) for i in ends if isinstance(i, int | float) and 0 <= i < tokenizer.vocab_size]
     stored = tokenizer.to_dict()
     changed = stored | changes | {"stop_ids": [*dict.fromkeys([*tokenizer.stop_ids, *ends])]}
     return tokenizer if changed == stored else load_tokenizer(changed)
