@@ -29,7 +29,7 @@ TEXT = {
     "num_key_value_heads": 2,
     "head_dim": 12,
 }
-WIDE = {"hidden_size": 128, "intermediate_size": 128, "head_dim": 64, "num_hidden_layers": 1}
+WIDE = {"hidden_size": 128, "intermediate_size": 128, "head_dim": 64}
 VISION = {
     "hidden_size": 16,
     "intermediate_size": 24,
@@ -156,7 +156,8 @@ def test_an_fp8_export_leaves_the_tower_alone(tmp_path, row, scales):
         quantizer = AutoHfQuantizer.from_config(settings, pre_quantized=True)
         quantizer._process_model_before_weight_loading(theirs)
         built = [name for name, layer in theirs.named_modules() if isinstance(layer, FP8Linear)]
-        ends = [sorted(n.partition("layers.")[2] for n in x) for x in (built, written.fp8_layers)]
+        linear = [name for name in written.fp8_layers if ".experts." not in name]  # One module.
+        ends = [sorted(name.partition("layers.")[2] for name in x) for x in (built, linear)]
         assert ends[0] == ends[1]
 
 
