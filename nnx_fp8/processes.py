@@ -40,6 +40,15 @@ def gather(value: Any) -> list[Any]:
     return [json.loads(row.tobytes()) for row in rows]
 
 
+def meet() -> None:
+    """Makes the first exchange. Call it right after joining, before anything that takes long.
+
+    XLA gives the processes only minutes to reach their first collective, which connects them.
+    Tokenizing or a download can hold one of them up for longer.
+    """
+    gather(None)
+
+
 def together(function: Callable[[], T]) -> T:
     """Calls `function` in every process, and returns the leader's JSON-able result.
 

@@ -111,17 +111,18 @@ def open_text(
 ) -> tuple["Task", GPTConfig]:
     """The text, and the architecture with a vocabulary and a context that fit it."""
     from nnx_fp8.data.chat.task import LONGEST_FITTED, open_language_task
-    from nnx_fp8.scripts.common import launch, tuning
+    from nnx_fp8.scripts.common import places, tuning
 
     options = flags.build(TextOptions)
     learned = tuning.extended(source.tokenizer, options) if source else None
     is_named = not source or "tokenizer" in flags.given
     # A trained model has its longest context. A new one can be built with any.
     longest = architecture.longest if source or architecture.max_context else LONGEST_FITTED
-    task = launch.open_data(
+    task = places.open_data(
         flags,
         open_language_task,
         options,
+        source,
         context=architecture.context,
         longest=None if "context" in flags.given else min(longest, LONGEST_FITTED),
         tokenizer=tuning.extended(options.tokenizer, options) if is_named else learned,

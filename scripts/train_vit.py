@@ -59,13 +59,14 @@ def open_images(
 ) -> tuple["Task", ViTConfig]:
     """The images, and the architecture with their classes and channels."""
     from nnx_fp8.data.images.task import ImageTask
-    from nnx_fp8.scripts.common import launch
+    from nnx_fp8.scripts.common import places
 
     learned = source.images if source else None
-    task = launch.open_data(
+    task = places.open_data(
         flags,
         ImageTask,
         flags.build(ImageOptions),
+        source,
         image_size=architecture.image_size,
         channels=architecture.channels if source or "channels" in flags.given else None,
         normalization=(learned.mean, learned.std) if learned else None,

@@ -84,6 +84,12 @@ def without_copies(train: Tokens, held_out: Sequence[Tokens]) -> Tokens:
     return train
 
 
+def unseen_by(held_out: Tokens, trained: Sequence[Tokens]) -> Tokens:
+    """The held-out text without any document or passage of the `trained` texts."""
+    spans = [_shared(held_out, other, _CUT_FROM_HELD_OUT)[0] for other in trained]
+    return held_out.without(spliced.merged(*np.concatenate(spans).T))
+
+
 def _stretch_of_each(whole: Tokens, fraction: float) -> Spans:
     """The place depends on the file's length, so the model still sees beginnings and endings."""
     firsts, nexts = whole.edges[:-1], whole.edges[1:]

@@ -1,73 +1,56 @@
 """Several data sets as one, of which each gives its share of the rows."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import grain
 import numpy as np
 
-from nnx_fp8.data import messages, order
+from nnx_fp8.data import order
 from nnx_fp8.data.messages import DataError
-from nnx_fp8.errors import printable
 
 # The sets take turns in a pattern that repeats after this many rows.
 PERIOD = 10_000
 
 
-class Mix:
-    """The sets' names and weights. A single set is a mix too."""
-
-    def __init__(self, sets: Sequence[tuple[str | None, float]]):
-        self.names, weights = zip(*sets, strict=True)
-        shares = np.cumsum([0, *weights]) / sum(weights)
-        self.counts = np.diff(np.rint(shares * PERIOD)).astype(np.int64)
-        """How many rows each set gives in a period."""
-        if not self.counts.all():
-            raise DataError(f"Each weight in `mix` must be at least 1/{PERIOD:,} of their sum.")
-
-    def summary(self, summaries: Sequence[Sequence[str]]) -> list[str]:
-        """The sets' own lines, each set's first one with its share."""
-        lines = []
-        for name, (total, *details), count in zip(self.names, summaries, self.counts, strict=True):
-            title = f"{name} gives {count / PERIOD:.2%} of the rows: " if self.names[1:] else ""
-            lines += [printable(title) + total, *details]
-        return lines
-
-    def batches(
-        self,
-        parts: Sequence[Callable[[np.ndarray], order.Batch]],
-        batch_size: int,
-        shard: order.Shard,
-    ) -> grain.MapDataset:
-        """Endless batches. Each of the `parts` gives its set's rows, by their running numbers."""
-        counts = self.counts
-        rows, (sets, turns) = order.shard_rows(batch_size, shard), _pattern(counts)
-
-        def batch(k: int) -> order.Batch:
-            periods, places = np.divmod(k * batch_size + rows, PERIOD)
-            chosen = sets[places]
-            numbers = periods * counts[chosen] + turns[places]
-            found = [part(numbers[chosen == i]) for i, part in enumerate(parts)]
-            back = np.argsort(np.argsort(chosen, kind="stable"))
-            return {key: np.concatenate([part[key] for part in found])[back] for key in found[0]}
-
-        return order.dataset(batch)
-
-    def held_out(
-        self, batches_of: Callable[[int], grain.MapDataset], most: int | None
-    ) -> grain.MapDataset:
-        """Batches of each set in turn. Each gets its share of the `most` batches, or one."""
-        parts = []
-        for index, (name, count) in enumerate(zip(self.names, self.counts, strict=True)):
-            own = max(round(most * count / PERIOD), 1) if most is not None and most > 0 else most
-            with messages.about(name if self.names[1:] else None):
-                parts.append(order.first(batches_of(index), own))
-        sets, turns = _pattern(np.array([len(part) for part in parts]))
-        return order.dataset(lambda k: parts[sets[k]][int(turns[k])], len(sets))
+def shares_of(weights: Sequence[float]) -> list[int]:
+    """How many rows each set gives in a period."""
+    shares = np.diff(np.rint(np.cumsum([0, *weights]) / sum(weights) * PERIOD)).astype(np.int64)
+    if np.count_nonzero(shares) < np.count_nonzero(weights):
+        raise DataError(f"Each weight in `mix` must be 0, or at least 1/{PERIOD:,} of their sum.")
+    return shares.tolist()
 
 
-def seed_of(index: int, seed: int) -> int:
-    """Each set is shuffled in its own way."""
-    return seed + (index << 32)
+class Turns:
+    """Which set gives each further row of a run, and which of its own rows that is.
+
+    It goes on after the rows that were `read` of each set, whatever shares those were read with.
+    With the same shares, it goes on exactly as it would have.
+    """
+
+    def __init__(self, shares: Sequence[int], read: Sequence[int]) -> None:
+        self._shares, self._start = np.array(shares), sum(read)
+        self._sets, self._turns = _pattern(self._shares)
+        self._offsets = np.array(read) - self._among_first(self._start)
+
+    def of(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For further rows, counted from 0: each one's set, and its running number in that set."""
+        periods, places = np.divmod(self._start + rows, PERIOD)
+        sets = self._sets[places]
+        return sets, self._offsets[sets] + periods * self._shares[sets] + self._turns[places]
+
+    def read_after(self, rows: int) -> list[int]:
+        """How many rows each set has given in all, after so many further ones."""
+        return (self._offsets + self._among_first(self._start + rows)).tolist()
+
+    def _among_first(self, rows: int) -> np.ndarray:
+        periods, place = divmod(rows, PERIOD)
+        return periods * self._shares + np.bincount(self._sets[:place], minlength=len(self._shares))
+
+
+def interleaved(parts: Sequence[grain.MapDataset]) -> grain.MapDataset:
+    """All the batches of several datasets, with each one's spread evenly."""
+    sets, turns = _pattern(np.array([len(part) for part in parts]))
+    return order.dataset(lambda k: parts[sets[k]][int(turns[k])], len(sets))
 
 
 def _pattern(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

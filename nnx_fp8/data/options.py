@@ -2,10 +2,11 @@
 
 import dataclasses
 import glob
+import math
 import os
 import re
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from nnx_fp8.errors import UserError
 
@@ -22,15 +23,37 @@ class DataOptions:
 
     def with_absolute_paths(self) -> Self:
         """The same options, for use from any working directory."""
-        data, val_data = (path and _absolute(path) for path in (self.data, self.val_data))
+        data, val_data = (path and absolute(path) for path in (self.data, self.val_data))
         return dataclasses.replace(self, data=data, val_data=val_data)
 
 
-def _absolute(path: str) -> str:
-    """A name such as `tinyshakespeare` stays as it is."""
+def absolute(path: str) -> str:
+    """A path for use from any folder. A name such as `tinyshakespeare` stays as it is."""
     path = os.fspath(path)
     is_relative_glob = glob.escape(path) != path and not path.startswith("~")
     return str(Path(path).absolute()) if Path(path).exists() or is_relative_glob else path
+
+
+class MixEntry(NamedTuple):
+    """One corpus of a mix: PATH=WEIGHT, with @N after it if the run's Nth addition brought it."""
+
+    path: str | None
+    weight: str = "1"
+    joined: int = 0
+
+    @classmethod
+    def parse(cls, text: str) -> "MixEntry":
+        path, _, rest = text.rpartition("=")
+        found = re.fullmatch(r"((?:\d+\.?\d*|\.\d+)(?:e-?\d+)?)(?:@(\d{1,9}))?", rest)
+        if not (path and found) or re.search(r"=[\d.]+,", path):
+            raise UserError(
+                f"Cannot read {text!r} in `mix`. Give each corpus as PATH=WEIGHT, with a "
+                "positive weight, and spaces between them: web/=0.8 code/=0.2"
+            )
+        return cls(path, found[1], int(found[2] or 0))
+
+    def __str__(self) -> str:
+        return f"{self.path}={self.weight}" + (f"@{self.joined}" if self.joined else "")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +85,7 @@ class TextOptions(DataOptions):
     """Length of the sample that ends the run. 0: none."""
     mix: tuple[str, ...] = ()
     """In place of --data, several corpora or chat sets, each as PATH=WEIGHT:
-    --mix web/=0.8 code/=0.2"""
+    --mix web/=0.8 code/=0.2. One with a weight of 0 is only evaluated."""
     mask_documents: bool = False
     """Let no token see an earlier document, and start positions again with each."""
 
@@ -73,21 +96,16 @@ class TextOptions(DataOptions):
                 "`mix` names all the corpora, and holds out some of each. Drop `data` and "
                 "`val_data`."
             )
-        self.corpora()
+        if not 0 < sum(weight for _, weight in self.corpora()) < math.inf:
+            raise UserError("The weights in `mix` must have a positive, finite sum.")
+
+    def entries(self) -> list[MixEntry]:
+        """The corpora of `mix`, or else `data` as the only one."""
+        return [MixEntry.parse(text) for text in self.mix] or [MixEntry(self.data)]
 
     def corpora(self) -> list[tuple[str | None, float]]:
         """The path and the weight of each."""
-        corpora: list[tuple[str | None, float]] = []
-        for entry in self.mix:
-            path, _, weight = entry.rpartition("=")
-            is_number = re.fullmatch(r"(\d+\.?\d*|\.\d+)(e-?\d+)?", weight)
-            if not (path and is_number and float(weight)) or re.search(r"=[\d.]+,", path):
-                raise UserError(
-                    f"Cannot read {entry!r} in `mix`. Give each corpus as PATH=WEIGHT, with a "
-                    "positive weight, and spaces between them: web/=0.8 code/=0.2"
-                )
-            corpora.append((path, float(weight)))
-        return corpora or [(self.data, 1.0)]
+        return [(entry.path, float(entry.weight)) for entry in self.entries()]
 
     def for_reading(self, **instead: Any) -> dict[str, Any]:
         """The keywords of `load_text` and `load_chats`, under those of `instead` that are set."""
@@ -97,8 +115,8 @@ class TextOptions(DataOptions):
 
     def with_absolute_paths(self) -> Self:
         parts = (entry.rpartition("=") for entry in self.mix)
-        mix = tuple(f"{_absolute(path)}={weight}" for path, _, weight in parts)
-        template = self.chat_template and _absolute(self.chat_template)
+        mix = tuple(f"{absolute(path)}={weight}" for path, _, weight in parts)
+        template = self.chat_template and absolute(self.chat_template)
         return dataclasses.replace(super().with_absolute_paths(), mix=mix, chat_template=template)
 
 

@@ -8,6 +8,7 @@ import hashlib
 import math
 import sys
 from collections.abc import Callable
+from typing import Any
 
 import grain
 import numpy as np
@@ -81,3 +82,18 @@ def first(batches: grain.MapDataset, count: int | None) -> grain.MapDataset:
     if count is not None and count < 1:
         raise DataError(f"Evaluation needs at least one batch, not {count}.")
     return batches[:count]
+
+
+def first_rows(
+    batches: grain.MapDataset, count: int | None, batch_size: int, shard: Shard
+) -> grain.MapDataset:
+    """At most so many rows of held-out tokens. The rest of the last batch is masked."""
+    if count is None:
+        return batches
+    rows, needed = shard_rows(batch_size, shard), first(batches, -(-count // batch_size))
+
+    def batch(k: int) -> Batch:
+        whole: Any = needed[k]
+        return whole | {"mask": whole["mask"] * (k * batch_size + rows < count)[:, None]}
+
+    return dataset(batch, len(needed))

@@ -51,6 +51,9 @@ class TrainConfig:
     best_metric: str | None = None
     """The evaluated metric that chooses RUN@best: min:NAME or max:NAME. A name alone is minimized,
     unless it has "accuracy" in it. None: the lowest loss, or without one the highest accuracy."""
+    amend: bool = False
+    """Let a resume change the rate and its schedule, the batch size, the mix or the recipe. The
+    changes are printed, and recorded in the run with their step."""
 
     def __post_init__(self) -> None:
         for name in (

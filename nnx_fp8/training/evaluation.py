@@ -39,6 +39,17 @@ def means(totals: Mapping[str, float]) -> dict[str, float]:
     return {mean: totals[name] / totals["count"] for name, mean in names.items() if name in totals}
 
 
+def means_by_part(model: nnx.Module, parts: Mapping[str, Iterable[Any]]) -> dict[str, float]:
+    """The `means` over all the batches, and those of each part with a name, as in "loss/web"."""
+    totals = {name: total_scores(model, batches) for name, batches in parts.items()}
+    keys = next(iter(totals.values()))
+    scores = means({key: math.fsum(own[key] for own in totals.values()) for key in keys})
+    for name, own in totals.items():
+        if name and own["count"]:
+            scores |= {f"{key}/{name}": value for key, value in means(own).items()}
+    return scores
+
+
 @jax.jit(static_argnums=0)
 def _score(graphdef: nnx.GraphDef, state: nnx.State, batch: Any) -> dict[str, jax.Array]:
     return nnx.merge(graphdef, state).score(batch)

@@ -93,16 +93,20 @@ class Extras:
         return tuple(self.state.values())
 
     @property
+    def takes_key(self) -> bool:
+        return "key" in self._loss.takes
+
+    @property
     def settings(self) -> dict[str, Any]:
         """What may not change on a resume."""
-        seed = {"seed of the loss's key": self._seed} if "key" in self._loss.takes else {}
+        seed = {"seed of the loss's key": self._seed} if self.takes_key else {}
         return {"further state": list(self.state), **seed}
 
     def feed(self, batch: Any, step: int) -> Any:
         """What a step takes as its batch. Unless a function asks for more, that is `batch`."""
         if not self._numbered:
             return batch
-        key = _key(np.uint32(self._seed), np.uint32(step)) if "key" in self._loss.takes else None
+        key = _key(np.uint32(self._seed), np.uint32(step)) if self.takes_key else None
         return _Numbered(batch, np.int32(step), key)
 
     def _opened(self, fed: Any) -> dict[str, Any]:

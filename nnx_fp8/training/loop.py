@@ -27,8 +27,9 @@ from nnx_fp8.training.metrics import Record
 from nnx_fp8.training.optimizer import add_remainders
 from nnx_fp8.training.programs import Programs
 from nnx_fp8.training.progress import Progress
-from nnx_fp8.training.run import Run, settings_of
+from nnx_fp8.training.run import Run
 from nnx_fp8.training.run_folder import RunFolder
+from nnx_fp8.training.settings import Settings, settings_of
 from nnx_fp8.training.spikes import Replay, describe_spike
 from nnx_fp8.training.step import LossFn, Metrics
 from nnx_fp8.training.stepper import Stepper
@@ -61,7 +62,7 @@ def train(
     microbatch_weight: Callable[[Any], Any] | None = None,
     throughput: tuple[str, int] | None = None,
     step_flops: float | None = None,
-    settings: Mapping[str, Any] | None = None,
+    settings: Mapping[str, Any] | Settings | None = None,
     metadata: Mapping[str, Any] | None = None,
     files: Mapping[str, str] | None = None,
 ) -> TrainResult:
@@ -102,7 +103,8 @@ def train(
         throughput: A unit and its count in one step, such as `("tokens", 768)`. The log then has
             "tokens", "tokens_per_second" and "peak_memory_mib".
         step_flops: The FLOPs of one step. On a GPU whose peak is known, the log then has "mfu".
-        settings: JSON-able values that may not change on a resume, such as hyperparameters.
+        settings: JSON-able values, such as hyperparameters, that a resume may change only with
+            `config.amend`.
         metadata: JSON-able values to store in each checkpoint, as for `save`.
         files: Texts to write to `config.out`, by file name, once the run is accepted.
     """
@@ -120,9 +122,9 @@ def train(
 
     with contextlib.ExitStack() as stack:
         batches = stack.enter_context(contextlib.closing(Batches(dataset, mesh, config.steps)))
-        fixed = settings_of(model, dataset, config, extras, settings or {})
+        compared = settings_of(model, dataset, config, extras, settings or {})
         # So that what cannot be stored fails now, and not at the first checkpoint.
-        saving.encode_metadata(metadata or {}, step=0, optional={}, training=fixed.values)
+        saving.encode_metadata(metadata or {}, step=0, optional={}, training=compared.values)
         saturation = None
         if config.saturation_every:
             saturation = saturation_meter(extras.loss, model, *read, **accumulation)
@@ -133,8 +135,9 @@ def train(
             batches=batches,
             config=config,
             folder=stack.enter_context(RunFolder(config, files or {})) if config.out else None,
-            settings=fixed,
+            settings=compared,
             metadata=metadata or {},
+            units_per_step=throughput[1] if throughput else 0,
         )
         if not run.start(mesh):
             return TrainResult(run.step, [])
@@ -354,7 +357,7 @@ class _Loop:
             record |= as_logged(self.run.extras.evaluate(self.evaluate, self.run.model, step))
         logged = self._is_logged(step) or "spike" in record
         if logged:
-            record |= self.usage.figures(step, record["step_seconds"])
+            record |= self.usage.figures(self.run.units, record["step_seconds"])
             if (elapsed := self.run.elapsed_seconds) is not None:
                 record["elapsed_seconds"] = elapsed
         progress.show(record, logged=logged)

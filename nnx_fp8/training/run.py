@@ -1,15 +1,12 @@
 """A run across launches: whether it may resume, from where, and what it stores to that end."""
 
 import dataclasses
-import hashlib
-import json
 import math
 import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import grain
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -18,117 +15,15 @@ from jax.sharding import Mesh
 from nnx_fp8 import processes
 from nnx_fp8.errors import UserError
 from nnx_fp8.processes import say
-from nnx_fp8.recipes import Recipe
 from nnx_fp8.training import launches
-from nnx_fp8.training.batches import Batches, Data
+from nnx_fp8.training.batches import Batches
 from nnx_fp8.training.checkpoint import hyperparameters, parts, positions, restoring, storage
 from nnx_fp8.training.config import TrainConfig
 from nnx_fp8.training.extras import Extras
 from nnx_fp8.training.metrics import Record
 from nnx_fp8.training.run_folder import RunFolder
+from nnx_fp8.training.settings import Changes, Settings, StoredRun, describe
 from nnx_fp8.training.spikes import SpikeDetector
-from nnx_fp8.training.streams import fingerprint
-
-_ADVICE = (
-    "Change them back, or choose a new `out`. To carry the weights over to a model of the same "
-    "shape, `restore` it from there first."
-)
-
-
-@dataclasses.dataclass(frozen=True)
-class Settings:
-    """What may not change when a run is resumed."""
-
-    values: Mapping[str, Any]
-    defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    """What a run had that was stored before a setting existed. Without one, any value passes."""
-
-
-@dataclasses.dataclass(frozen=True)
-class StoredRun:
-    """The run in a folder, as one of its checkpoints describes it."""
-
-    path: Path
-    step: int
-    state: Mapping[str, Any]
-    """What `Run.save` stored."""
-    origin: Any
-    """What the caller stored under "data" in its metadata, if anything."""
-
-    @classmethod
-    def find(cls, out: str | None) -> "StoredRun | None":
-        """The run that training into `out` would resume, if any. No array is read."""
-        if out is None or not storage.saved_steps(Path(out).expanduser()):
-            return None
-        return cls.read(Path(out).expanduser(), storage.find(out, quiet=True))
-
-    @classmethod
-    def read(cls, path: Path, checkpoint: Path) -> "StoredRun":
-        metadata = storage.read_metadata(checkpoint)
-        if "training" not in metadata:
-            raise UserError(
-                f"The checkpoints in {path} come from `save`, not from a training run. Train into "
-                "a new folder, from a model that has these weights."
-            )
-        return cls(path, metadata["step"], metadata["training"], metadata.get("data"))
-
-    def refuse_changes(self, settings: Settings, advice: str = _ADVICE) -> None:
-        stored = _as_stored({**settings.defaults, **self.state["settings"]})
-        differences = [
-            f"\n  {name}: was {stored[name]!r}, is now {value!r}"
-            for name, value in _as_stored(settings.values).items()
-            if name in stored and stored[name] != value
-        ]
-        if differences:
-            raise UserError(
-                f"{self.path} holds a run with other settings, and cannot be resumed:"
-                f"{''.join(differences)}\n{advice}"
-            )
-
-
-def _as_stored(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Settings as they come back from JSON. NaN becomes text, since it does not equal itself."""
-    return json.loads(json.dumps(settings), parse_constant=str)
-
-
-def settings_of(
-    model: nnx.Module, dataset: Data, config: TrainConfig, extras: Extras, given: Mapping[str, Any]
-) -> Settings:
-    """The caller's settings, over those that can be seen in the model and the data."""
-    by_layer = parts.recipes_of(model)
-    recipes: list[Recipe] = list(dict.fromkeys(by_layer.values()))
-    values: dict[str, Any] = {
-        "microbatches": config.microbatches,
-        "recipe": ", ".join(recipe.name for recipe in recipes) or "none",
-        **extras.settings,
-    }
-    defaults: dict[str, Any] = {"further state": []}
-    for number, recipe in enumerate(recipes, 1):
-        suffix = f" of recipe {number}" if number > 1 else ""
-        layers = [path for path in by_layer if by_layer[path] == recipe]
-        values["layers in FP8" + suffix] = f"{len(layers)} layers, {_digest(repr(layers).encode())}"
-        for field in dataclasses.fields(recipe):
-            values[field.name + suffix] = getattr(recipe, field.name)
-            defaults[field.name + suffix] = field.default
-    first_batch = None if "data" in given else _first_batch(dataset)
-    if first_batch:
-        values["first batch"] = first_batch
-    return Settings({**values, **given}, defaults)
-
-
-def _first_batch(dataset: Data) -> str | None:
-    """A hash of the first batch, which changes with the data, its order and the batch size.
-
-    None where a second look is costly or differs, or where the batch depends on the process count.
-    """
-    if not isinstance(dataset, grain.MapDataset) or jax.process_count() > 1:
-        return None
-    first = fingerprint(dataset[0])
-    return first if first == fingerprint(dataset[0]) else None
-
-
-def _digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:12]
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -143,7 +38,11 @@ class Run:
     folder: RunFolder | None
     settings: Settings
     metadata: Mapping[str, Any]
+    units_per_step: int = 0
+    """The count of `throughput`, such as the tokens of a batch."""
     step: int = 0
+    units: int = 0
+    """Those of all steps so far, whose batches need not have had one size."""
     skipped: int = 0
     skipped_in_a_row: int = 0
     val_loss_finite: bool = True
@@ -151,7 +50,10 @@ class Run:
     best_score: float | None = None
     spikes: SpikeDetector = dataclasses.field(default_factory=SpikeDetector)
     _hyperparameters: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    _amendments: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     _best_step: int | None = None
+    _scored_since: int = 0
+    """Scores up to this step were taken on other data, and do not count."""
     _saved_step: int = 0
     _launched: float = dataclasses.field(default_factory=time.monotonic)
     _earlier_seconds: float | None = 0.0
@@ -186,8 +88,11 @@ class Run:
             hyperparameters.constants_of(self.optimizer)
         )
         checkpoint = processes.on_leader(lambda: self._choose_checkpoint(path))
+        amended: Changes = {}
         if checkpoint is not None:
-            self._resume(path, Path(checkpoint))
+            stored = StoredRun.read(path, Path(checkpoint))
+            amended = self.settings.changes_from(stored.state["settings"])
+            self._resume(stored, Path(checkpoint), quiet=bool(amended))
             if self.step >= self.config.steps:
                 self.check_ending()
                 say(
@@ -199,12 +104,13 @@ class Run:
                 say(f"The run is already at step {self.step}. To go on, stop it at a later step.")
                 return False
             say(f"Resuming {path} from step {self.step}.")
+            self._steer(stored, amended)
         if self._best_by:
             say(f"The best checkpoint will be that of {self._best_by}.")
         self.batches.position()  # So that one that cannot be stored fails now, and not at a save.
         device, *_ = self.optimizer.step[...].sharding.device_set
         launch = launches.describe(self.step, self.settings.values, self.config, mesh, device)
-        self.folder.begin(self.step, launch)
+        self.folder.begin(self.step, launch | ({"amended": amended} if amended else {}))
         return True
 
     def _choose_checkpoint(self, path: Path) -> str | None:
@@ -213,7 +119,7 @@ class Run:
             return None
         checkpoint = storage.find(path, verify=storage.ARRAYS)
         stored = StoredRun.read(path, checkpoint)
-        stored.refuse_changes(self.settings)
+        stored.refuse_changes(self.settings, self.config.amend)
         was, now = stored.state.get("best_by"), self._best_by
         if stored.state["best_score"] is not None and was != now:
             raise UserError(
@@ -228,10 +134,9 @@ class Run:
                 processes.warn(f"The damaged checkpoint is kept as {aside}.")
         return str(checkpoint)
 
-    def _resume(self, path: Path, checkpoint: Path) -> None:
-        stored = StoredRun.read(path, checkpoint)
+    def _resume(self, stored: StoredRun, checkpoint: Path, quiet: bool) -> None:
         state, given = stored.state, hyperparameters.constants_of(self.optimizer)
-        restoring.load(checkpoint, self.nodes)
+        restoring.load(checkpoint, self.nodes, quiet=quiet)
         if stored.step < self.last_step:
             earlier = state.get("hyperparameters")
             self._hyperparameters = hyperparameters.take_new(self.optimizer, given, earlier)
@@ -242,11 +147,39 @@ class Run:
         self.best_score = state["best_score"]
         self._earlier_seconds = state.get("elapsed_seconds")
         self.spikes = SpikeDetector(**state.get("spikes", {}))
-        scores = storage.read_scores(path)
-        self._best_step = min(scores, key=scores.__getitem__, default=None)
+        self.units = state.get("units") or self._units_of(stored)
+        self._amendments = state.get("amendments", [])
+        self._scored_since = state.get("scored_since", 0)
+        scores = storage.read_scores(stored.path)
+        # Until a score counts, the best of the earlier ones is kept.
+        steps = [step for step in scores if step > self._scored_since] or list(scores)
+        self._best_step = min(steps, key=scores.__getitem__, default=None)
+
+    def _units_of(self, stored: StoredRun) -> int:
+        """For a checkpoint that did not count them. All its batches had one size."""
+        was, now = (x.get("batch_size") for x in (stored.state["settings"], self.settings.values))
+        units = stored.step * self.units_per_step
+        return (
+            units * was // now if isinstance(was, int) and isinstance(now, int) and now else units
+        )
+
+    def _steer(self, stored: StoredRun, amended: Changes) -> None:
+        """Records an amendment, and forgets what the new settings cannot be measured against."""
+        if amended:
+            say(f"Amended after step {self.step}:{describe(amended)}")
+            self._amendments = [*self._amendments, {"step": self.step, "amended": amended}]
+            self.spikes.recent = []  # Another mix or batch size has other losses and norms.
+        elif self.config.amend and (undone := self.settings.changes_from(stored.latest_settings())):
+            say(f"The amendment after step {self.step} is taken back:{describe(undone)}")
+        if self.settings.scores_differ and self.best_score is not None:
+            say(
+                "Other held-out data is scored from here on, so the best checkpoint is chosen anew."
+            )
+            self.best_score, self._scored_since = None, self.step
 
     def count_step(self, finite: bool) -> None:
         self.step += 1
+        self.units += self.units_per_step
         self.skipped += not finite
         self.skipped_in_a_row = 0 if finite else self.skipped_in_a_row + 1
 
@@ -288,13 +221,16 @@ class Run:
             )
         state = {
             "settings": self.settings.values,
+            "amendments": self._amendments,
             "steps": self.config.steps,
+            "units": self.units,
             "hyperparameters": self._hyperparameters,
             "data": self.batches.position(),
             "data_version": positions.VERSION,
             "score": score,
             "best_score": self.best_score,
             "best_by": self._best_by,
+            "scored_since": self._scored_since,
             "skipped": self.skipped,
             "skipped_in_a_row": self.skipped_in_a_row,
             "val_loss_finite": self.val_loss_finite,

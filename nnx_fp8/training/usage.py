@@ -24,12 +24,12 @@ class Usage:
         # BF16's peak for every recipe, so that FP8's figure can be compared with the baseline's.
         self._peak = gpu and GPUS[gpu].tflops["bf16"] * 1e12 * (mesh.size if mesh else 1)
 
-    def figures(self, step: int, seconds: float) -> dict[str, float]:
-        """For a line of the log, given the time that a step takes."""
+    def figures(self, units: int, seconds: float) -> dict[str, float]:
+        """For a line of the log, given the units so far and the time that a step takes."""
         figures: dict[str, float] = {}
         if self._throughput:
             unit, count = self._throughput
-            figures = {unit: step * count, f"{unit}_per_second": count / seconds}
+            figures = {unit: units, f"{unit}_per_second": count / seconds}
             if peak := self._peak_bytes():
                 figures["peak_memory_mib"] = peak / 2**20
         if self._peak and self._step_flops:

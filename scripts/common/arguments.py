@@ -1,16 +1,18 @@
 """How every script reads its flags, reports a mistake, and ends."""
 
 import contextlib
+import functools
 import inspect
 import io
+import math
 import os
 import re
 import signal
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Annotated
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Annotated, Any
 
 import tyro
 
@@ -27,9 +29,32 @@ _SAVES_MEMORY = {
     "mesh": "spread the model over more devices with `mesh`",
 }
 
+# JAX computes in 32 bits, and a seed is unsigned.
+LARGEST_INTEGER, _LARGEST_SEED = 2**31 - 1, 2**32 - 1
+_LARGEST = {int: LARGEST_INTEGER, float: 3.4e38}
+# These flags only set a limit, so any large number means never, or all.
+_LIMITS = re.compile(
+    r"\w+_every|stop_at|keep_checkpoints|max_skipped_steps|(eval_|calibration_)?batches|grad_clip"
+)
+
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def check_numbers(flags: Mapping[str, Any]) -> None:
+    """Refuses the numbers that no flag takes: NaN, negative ones, and those beyond 32 bits."""
+    for name, given in flags.items():
+        for value in given if isinstance(given, tuple) else [given]:
+            if type(value) not in _LARGEST:
+                continue
+            largest = _LARGEST_SEED if name == "seed" else _LARGEST[type(value)]
+            if _LIMITS.fullmatch(name):
+                largest = math.inf
+            if not 0 <= value <= largest:
+                problem = f"is at most {largest:,}" if value > 0 else "cannot be negative"
+                problem = problem if value == value else "must be a number"
+                raise UserError(f"{flag(name)} {problem}, but {value} was given.")
 
 
 def command(function: Callable[..., object], *, tidies_up: bool = False) -> Callable[..., None]:
@@ -37,11 +62,17 @@ def command(function: Callable[..., object], *, tidies_up: bool = False) -> Call
 
     Ctrl-C ends it at once, unless it `tidies_up` half-written files or processes of its own.
     """
-    flags = inspect.signature(function).parameters.keys() - {"model"}
+    signature = inspect.signature(function)
+    flags = signature.parameters.keys() - {"model"}
+
+    @functools.wraps(function)
+    def checked(*args: Any, **kwargs: Any) -> None:
+        check_numbers(signature.bind(*args, **kwargs).arguments)
+        function(*args, **kwargs)
 
     def main(argv: Sequence[str] | None = None) -> None:
         with contextlib.nullcontext() if tidies_up else exit_on_signal(), short_errors(flags):
-            tyro.cli(function, args=argv, config=(tyro.conf.OmitArgPrefixes,))
+            tyro.cli(checked, args=argv, config=(tyro.conf.OmitArgPrefixes,))
 
     return main
 

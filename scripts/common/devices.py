@@ -6,6 +6,7 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
+from nnx_fp8 import processes
 from nnx_fp8.data.cache import cache_dir
 from nnx_fp8.diagnostics.compiled.ptx import cache_settings
 from nnx_fp8.errors import UserError
@@ -29,6 +30,7 @@ def find_mesh(flags: Flags) -> Mesh | None:
             cluster_detection_method="deactivate",  # The flags say it all.
         )
     _check_joined(cluster)
+    processes.meet()
     reuse_freed_memory()
     mesh = make_mesh(config.mesh)
     check_batch_size(flags, mesh)

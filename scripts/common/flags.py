@@ -12,7 +12,7 @@ from nnx_fp8.errors import UserError, require
 from nnx_fp8.models.config import GPTConfig
 from nnx_fp8.recipes import RECIPES, Recipe
 from nnx_fp8.scripts.common import config_file
-from nnx_fp8.scripts.common.arguments import flag
+from nnx_fp8.scripts.common.arguments import check_numbers, flag
 from nnx_fp8.training.config import OptimizerConfig, TrainConfig
 
 T = TypeVar("T")
@@ -78,8 +78,6 @@ class RunOptions:
             raise UserError(f"--batch-size must be at least 1, not {self.batch_size}.")
         if self.epochs is not None and not 0 < self.epochs < 1e9:
             raise UserError(f"--epochs must be a positive number, not {self.epochs}.")
-        if not 0 <= self.seed < 2**32:
-            raise UserError(f"--seed must be from 0 to 2^32 - 1, not {self.seed}.")
         if self.init_optimizer and self.init_from is None:
             raise UserError("--init-optimizer needs a run to take it from: add --init-from.")
         if self.lora_rank < 0 or (self.lora_alpha is not None and not self.lora_alpha > 0):
@@ -120,8 +118,9 @@ def _names(*classes: Any) -> list[str]:
     return [field.name for cls in classes for field in dataclasses.fields(cls)]
 
 
-# These belong to one launch: from a config file, they would pause or misjoin the next one.
-_NOT_WRITTEN = ("config", "stop_at", "dry_run", "target", "json", "profile", *_names(Cluster))
+# These belong to one launch: from a config file, they would pause, amend or misjoin the next one.
+_NOT_WRITTEN = {"config", "stop_at", "amend", "dry_run", "target", "json", "profile"}
+_NOT_WRITTEN.update(_names(Cluster))
 RECIPE_FIELDS = frozenset(_names(*RECIPES.values()))
 
 
@@ -136,6 +135,11 @@ class Flags:
         """One group's dataclass. The fields of `base` stand in for the preset's."""
         values = self.defaults | (vars(base) if base else {}) | self.given
         return cls(**{name: values[name] for name in _names(cls) if name in values})
+
+    @property
+    def microbatch_size(self) -> int:
+        """Also the size of a held-out batch, which must fit in the memory of one microbatch."""
+        return self.build(RunOptions).batch_size // self.build(TrainConfig).microbatches
 
     def architecture(self, cls: type[T], stored: T | None) -> T:
         """The config of the preset, or of the `stored` model that the run starts from."""
@@ -171,6 +175,7 @@ class Flags:
 
     def check(self) -> None:
         """Reports at once the mistakes that can be seen without the data or a device."""
+        check_numbers(self.given)
         for group in (RunOptions, OptimizerConfig, Cluster):
             self.build(group)
         self.recipe()

@@ -104,7 +104,7 @@ class Job:
         is_gpt = isinstance(config, GPTConfig)
         window = config.window if isinstance(config, GPTConfig) and any(config.windowed) else None
         call = attention.Call(
-            rows=self.batch_size // self.config.microbatches,
+            rows=self.flags.microbatch_size,
             tokens=self.tokens,
             heads=config.heads,
             kv_heads=config.num_kv_heads,
@@ -153,7 +153,7 @@ class Job:
         """Trains the model, or resumes its run."""
         # These load Grain and Orbax, which a machine that only runs the benchmark need not have.
         from nnx_fp8 import processes
-        from nnx_fp8.scripts.common import launch
+        from nnx_fp8.scripts.common import launch, steering
         from nnx_fp8.training import evaluation, train
 
         flags, task, architecture = self.flags, self.task, self.model.config
@@ -166,12 +166,12 @@ class Job:
             self._training_loss(),
             batches,
             self.config,
-            evaluate=lambda model: evaluation.means(evaluation.total_scores(model, held_out)),
+            evaluate=lambda model: evaluation.means_by_part(model, held_out),
             microbatch_weight=task.microbatch_weight,
             throughput=(task.unit, self.batch_size * task.units_per_example),
             step_flops=self.step_flops,
-            settings=launch.settings(flags, task, architecture).values,
-            metadata=task.metadata,
+            settings=steering.settings(flags, task, architecture),
+            metadata={**task.metadata, "reading": task.reading and task.reading.to_dict()},
             files={"config.yaml": flags.to_yaml(task.options, architecture, self.derived)},
         )
 

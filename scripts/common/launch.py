@@ -1,12 +1,9 @@
 """What the flags that both training scripts share do: --init-from, --exclude and their kin."""
 
 import dataclasses
-import functools
 import math
 import re
-import shlex
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -14,7 +11,6 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from nnx_fp8.conversion import convert
-from nnx_fp8.data import versions
 from nnx_fp8.data.task import Task
 from nnx_fp8.diagnostics.compiled import offline
 from nnx_fp8.diagnostics.compiled.gpus import GPUS_IN_A_MACHINE
@@ -29,23 +25,17 @@ from nnx_fp8.models.transformer import plain_blocks
 from nnx_fp8.models.weights import BLOCKS, Model, clear_weights
 from nnx_fp8.numerics import hardware
 from nnx_fp8.processes import say
-from nnx_fp8.scripts.common import devices
+from nnx_fp8.scripts.common import devices, places, steering
+from nnx_fp8.scripts.common.arguments import LARGEST_INTEGER
 from nnx_fp8.scripts.common.flags import Flags, RunOptions
 from nnx_fp8.sharding import make_mesh, mesh_of, parse_mesh, using
 from nnx_fp8.training import restore
 from nnx_fp8.training.batches import Dataset, data_shard
 from nnx_fp8.training.config import OptimizerConfig, TrainConfig
-from nnx_fp8.training.optimizer import restart_schedule, schedule
-from nnx_fp8.training.run import Settings, StoredRun
+from nnx_fp8.training.optimizer import restart_schedule
+from nnx_fp8.training.settings import Settings
 
 Config = TypeVar("Config", bound=TransformerConfig)
-AnyTask = TypeVar("AnyTask", bound=Task)
-
-# These decide the result, so a resumed run must have them as they were.
-_FIXED = (
-    *("seed", "batch_size", "recipe", "exclude", "init_from", "init_optimizer", "microbatches"),
-    *("lora_rank", "lora_alpha", "compress_base", "lora_targets", "trainable"),
-)
 
 
 def find_mesh(flags: Flags) -> Mesh | None:
@@ -71,7 +61,12 @@ def fit_epochs(flags: Flags, task: Task) -> Flags:
     if not options.epochs:
         return flags
     if task.epoch_size is not None:
-        steps = math.ceil(round(options.epochs * task.epoch_size / options.batch_size, 9)) or 1
+        # The steps so far may have had another batch size.
+        step, rows = (task.reading.step, task.reading.rows) if task.reading else (0, 0)
+        left = options.epochs * task.epoch_size - rows
+        steps = max(step + math.ceil(round(left / options.batch_size, 9)), 1)
+        if steps > LARGEST_INTEGER:
+            raise UserError(f"--epochs gives {steps:,} steps, and the most is {LARGEST_INTEGER:,}.")
         say(f"An epoch has {task.epoch_size:,} rows, so --epochs gives {steps:,} steps.")
     return fit_warmup(Flags(flags.given | {"steps": steps}, flags.defaults))
 
@@ -83,11 +78,13 @@ def fit_warmup(flags: Flags) -> Flags:
     """
     if flags.given.get("epochs") and "steps" not in flags.given:
         return flags  # `fit_epochs` comes back here once the data has given the steps.
-    steps, stored = flags.build(TrainConfig).steps, _stored_run(flags)
-    if stored and "warmup_steps" in (settings := stored.state["settings"]):
-        flags = Flags(flags.given, flags.defaults | {"warmup_steps": settings["warmup_steps"]})
+    steps, stored = flags.build(TrainConfig).steps, steering.stored_run(flags)
+    own = stored.latest_settings().get("warmup_steps") if stored else None
+    if own is not None:
+        flags = Flags(flags.given, flags.defaults | {"warmup_steps": own})
     warmup = flags.build(OptimizerConfig).warmup_steps
-    if warmup < max(steps, 2) or (stored and not stored.step < steps < stored.state["steps"]):
+    is_kept = stored and own in (None, warmup) and not stored.step < steps < stored.state["steps"]
+    if warmup < max(steps, 2) or is_kept:
         return flags
     if stored or "warmup_steps" in flags.given:
         raise UserError(
@@ -106,7 +103,7 @@ def architecture(flags: Flags, kind: type[Config], source: Source | None) -> Con
     config = flags.architecture(kind, source.config if source else None)
     if "dtype" in flags.given or isinstance(source, RunSource):
         return config
-    if stored := _stored_run(flags):
+    if stored := steering.stored_run(flags):
         own = stored.state["settings"].get("dtype", config.dtype)
         return dataclasses.replace(config, dtype=own)
     accelerated = flags.build(RunOptions).target or jax.default_backend() != "cpu"
@@ -116,10 +113,10 @@ def architecture(flags: Flags, kind: type[Config], source: Source | None) -> Con
 def open_init_from(flags: Flags, kind: type[TransformerConfig]) -> Source | None:
     """The model that --init-from names. A run under way stands in for it, which may be gone."""
     name = flags.build(RunOptions).init_from
-    _refuse_changes(flags, Settings({"init_from": name}))
+    steering.refuse_changes(flags, Settings({"init_from": name}, fixed=["init_from"]))
     if name is None:
         return None
-    stored = _stored_run(flags)
+    stored = steering.stored_run(flags)
     source = RunSource(str(stored.path)) if stored else open_source(name)
     if not isinstance(source.config, kind):
         found = type(source.config).__name__.removesuffix("Config")
@@ -127,22 +124,11 @@ def open_init_from(flags: Flags, kind: type[TransformerConfig]) -> Source | None
     return source
 
 
-def open_data(flags: Flags, open: Callable[..., AnyTask], options: Any, **keywords: Any) -> AnyTask:
-    """A Task under today's rules, or those of a run under way. What the run writes is no data."""
-    out, stored = flags.build(TrainConfig).out, _stored_run(flags)
-    open = functools.partial(open, options, ignore=[out] if out else [], **keywords)
-    if stored is None or not isinstance(stored.origin, dict):
-        return open()
-    return versions.reopen(open, stored.origin, stored.state["settings"].get("data"))
-
-
-def batches(flags: Flags, task: Task, mesh: Mesh | None) -> tuple[Dataset, Dataset]:
-    """This process's rows of the training batches, and of the held-out ones."""
+def batches(flags: Flags, task: Task, mesh: Mesh | None) -> tuple[Dataset, Mapping[str, Dataset]]:
+    """This process's rows of the training batches, and of each set's held-out ones."""
     options, shard = flags.build(RunOptions), data_shard(mesh)
     training = task.batches(options.batch_size, seed=options.seed, shard=shard)
-    # Evaluation must fit in the memory that one microbatch needs.
-    microbatch_size = options.batch_size // flags.build(TrainConfig).microbatches
-    return training, task.held_out(microbatch_size, shard=shard)
+    return training, task.held_out_parts(flags.microbatch_size, shard=shard)
 
 
 def check(
@@ -159,25 +145,9 @@ def check(
     batches(flags, task, mesh)
     for line in task.summary:
         say(line)
-    _refuse_changes(flags, settings(flags, task, architecture))
+    steering.refuse_changes(flags, steering.settings(flags, task, architecture))
     if source and not flags.build(RunOptions).dry_run:
         source.check_weights(source.new_weights(architecture, task.class_names))
-
-
-def settings(flags: Flags, task: Task, architecture: TransformerConfig) -> Settings:
-    """What may not change on a resume."""
-    values, defaults = {"data": task.fingerprint, **task.settings}, {}
-    partly_fixed = [flags.build(RunOptions), flags.build(TrainConfig)]
-    wholly_fixed = [architecture, flags.recipe(), flags.build(OptimizerConfig)]
-    groups: list[Any] = [*partly_fixed, *filter(None, wholly_fixed)]
-    for group in groups:
-        for field in dataclasses.fields(group):
-            if group in wholly_fixed or field.name in _FIXED:
-                values[field.name] = getattr(group, field.name)
-                defaults[field.name] = field.default
-    defaults |= {field.name: field.default for field in dataclasses.fields(task.options)}
-    del values["attention"]  # Another one changes only the rounding, and a GPU may need another.
-    return Settings(values, defaults)
 
 
 def adapt(
@@ -191,7 +161,7 @@ def adapt(
 
     `whole` names what must train beside the adapters, as --trainable does.
     """
-    options, stored = flags.build(RunOptions), _stored_run(flags)
+    options, stored = flags.build(RunOptions), steering.stored_run(flags)
     if options.exclude:
         try:
             convert(model, None, include=options.exclude)
@@ -199,7 +169,10 @@ def adapt(
             raise UserError(str(error).replace("include=", "--exclude ", 1)) from error
     card = Card.of(model)
     if stored and isinstance(source, RunSource):
-        card = source.card
+        # The run's adapters stay, and its recipes are the flags', which may have been amended.
+        card = dataclasses.replace(
+            source.card, recipe=card.recipe, other_recipes=card.other_recipes
+        )
     elif options.lora_rank:
         new = source.new_weights(model.config, class_names) if source else ()
         card = _with_adapters(model, options, source, [*new, *whole])
@@ -236,7 +209,7 @@ def _with_adapters(
 
 
 def is_resumed(flags: Flags) -> bool:
-    return _stored_run(flags) is not None
+    return steering.stored_run(flags) is not None
 
 
 def describe(model: Model) -> str:
@@ -283,9 +256,9 @@ def prepare(
     if flags.build(RunOptions).lora_rank and not source:
         say("Without --init-from, the frozen weights are random.")
 
-    stored = _stored_run(flags)
+    stored = steering.stored_run(flags)
     if stored:
-        _explain_new_schedule(flags, stored)
+        steering.explain_schedule(flags, stored)
     elif source:
         _take_weights(flags, model, optimizer, source, task)
 
@@ -309,47 +282,10 @@ def _take_weights(
         restart_schedule(optimizer)
     for note in source.load_into(model, task.class_names, optimizer):
         say(note)
-    if (source.data_fingerprint, source.seed) == (task.fingerprint, options.seed):
-        say(
-            f"{source.name} was trained on this data with this seed, so this run replays the same "
-            "batches from their start. For new ones, choose another --seed."
-        )
+    for note in places.describe_start(task, source, options.seed):
+        say(note)
     steps, rate = flags.build(TrainConfig).steps, flags.build(OptimizerConfig).learning_rate
     say(
         f"Starting from {source.name}, for {steps} steps of {options.batch_size} at a peak rate "
         f"of {rate:g}."
     )
-
-
-def _explain_new_schedule(flags: Flags, stored: StoredRun) -> None:
-    step, old, new = stored.step, stored.state["steps"], flags.build(TrainConfig).steps
-    if old != new and step < new:
-        before, after = (schedule(flags.build(OptimizerConfig), n) for n in (old, new))
-        rate, was = f"{after(step):.3g}", f"{before(step):.3g}"
-        change = f"stays {rate}" if rate == was else f"is {rate} in place of {was}"
-        say(
-            f"--steps was {old} and is now {new}, so the schedule ends there. The learning "
-            f"rate of step {step + 1} {change}, and the last will be {after(new - 1):.3g}."
-        )
-
-
-def _refuse_changes(flags: Flags, settings: Settings) -> None:
-    stored = _stored_run(flags)
-    if stored:
-        config = stored.path / "config.yaml"
-        hint = (
-            f" (--config {shlex.quote(str(config))} has the run's own)" if config.exists() else ""
-        )
-        advice = (
-            f"Change them back{hint}, or choose a new --out. To carry the weights over to a model "
-            f"of the same shape, add --init-from {shlex.quote(str(stored.path))}, and "
-            "--init-optimizer for the optimizer's state."
-        )
-        source = flags.build(RunOptions).init_from
-        if source and Path(source).expanduser().resolve() == stored.path.resolve():
-            advice = "--init-from names this run itself. To resume, drop it, or choose a new --out."
-        stored.refuse_changes(settings, advice)
-
-
-def _stored_run(flags: Flags) -> StoredRun | None:
-    return None if flags.build(RunOptions).dry_run else StoredRun.find(flags.build(TrainConfig).out)

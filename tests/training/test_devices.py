@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from jax.experimental.custom_partitioning import custom_partitioning
 
-from nnx_fp8 import UserError
+from nnx_fp8 import UserError, processes
 from nnx_fp8.scripts.common import devices
 from nnx_fp8.scripts.common.flags import Cluster, Flags
 from nnx_fp8.sharding import make_mesh
@@ -25,6 +25,17 @@ def test_processes_that_share_no_devices_are_refused(monkeypatch):
     monkeypatch.setattr(jax.config, "update", lambda *_: None)
     with pytest.raises(UserError, match="--processes is 2, but the cpu devices span 1"):
         devices.find_mesh(Flags({"processes": 2, "coordinator": "127.0.0.1:1"}, {}))
+
+
+def test_processes_meet_as_soon_as_they_have_joined(monkeypatch):
+    calls = []
+    monkeypatch.setattr(jax.distributed, "initialize", lambda *_, **__: calls.append("join"))
+    monkeypatch.setattr(jax.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(jax.config, "update", lambda *_: None)
+    monkeypatch.setattr(jax, "process_count", lambda: 2)
+    monkeypatch.setattr(processes, "gather", lambda _: calls.append("meet"))
+    devices.find_mesh(Flags({"processes": 2, "coordinator": "127.0.0.1:1", "batch_size": 8}, {}))
+    assert calls == ["join", "meet"]
 
 
 def test_processes_that_their_own_program_joined_get_no_cache(monkeypatch):

@@ -68,6 +68,6 @@ def test_mfu_is_given_where_the_peak_is_known(kind, mfu):
     stats = {"peak_bytes_in_use": 3 << 20}
     device = SimpleNamespace(device_kind=kind, platform="gpu", memory_stats=lambda: stats)
     usage = Usage(("tokens", 100), 989e12 * 8, SimpleNamespace(local_devices=[device], size=8))
-    figures = usage.figures(step=7, seconds=2.0)
+    figures = usage.figures(units=700, seconds=2.0)
     assert figures.pop("mfu", None) == mfu
     assert figures == {"tokens": 700, "tokens_per_second": 50, "peak_memory_mib": 3}

@@ -90,7 +90,7 @@ def test_a_new_process_resumes_a_model_of_ones_own_bit_for_bit(tmp_path):
     assert_same_bits(saved_arrays(tmp_path / "parts"), saved_arrays(tmp_path / "whole"))
 
 
-def test_two_processes_train_on_a_mix_stop_together_and_resume_and_one_goes_on(tmp_path):
+def test_two_processes_train_on_a_mix_stop_together_and_amend_it_and_one_goes_on(tmp_path):
     run, alone = tmp_path / "run[1]", tmp_path / "alone"
     for letters in ("abcdefgh", "stuvwxyz"):
         text = "".join(np.random.default_rng(0).choice(list(letters), 2000))
@@ -108,6 +108,9 @@ def test_two_processes_train_on_a_mix_stop_together_and_resume_and_one_goes_on(t
     paused = records(run)[-1]["step"]
 
     # With the tensor axis across them, both processes must feed the same rows.
+    before = [*flags, "--out", str(alone), "--steps=100000", f"--stop-at={paused}"]
+    flags[1] = f"{tmp_path / 'a.txt'}=0.1"
+    flags += ["--amend"]
     with launched_twice(
         *flags,
         "--out",
@@ -121,6 +124,7 @@ def test_two_processes_train_on_a_mix_stop_together_and_resume_and_one_goes_on(t
         assert f"from step {paused}" in output_of(pair[0])
         output_of(pair[1])
 
+    train_gpt.main([*SMALL_GPT, *before])
     for out in (run, alone):
         train_gpt.main([*SMALL_GPT, *flags, "--out", str(out), f"--steps={paused + 6}"])
     assert [line["step"] for line in records(run)] == list(range(1, paused + 7))

@@ -20,7 +20,7 @@ from nnx_fp8 import DelayedScaling
 from nnx_fp8.models import load_run, open_source
 from nnx_fp8.models.io.evaluation import held_out_batches
 from nnx_fp8.scripts import diagnose, eval_model, export, train_gpt, train_vit
-from nnx_fp8.scripts.common import launch
+from nnx_fp8.scripts.common import launch, places
 from nnx_fp8.scripts.common.flags import Flags
 from nnx_fp8.training import read_metadata
 from nnx_fp8.training.checkpoint import storage
@@ -146,11 +146,11 @@ def test_a_released_run_resumes_and_is_scored_on_its_own_split(tmp_path, monkeyp
     stored_data.write(tmp_path)
     flags = ["--data", tmp_path / "splits", "--recipe=none"]  # A new run would refuse these files.
     with monkeypatch.context() as patch:
-        patch.setattr(launch, "open_data", functools.partial(launch.open_data, version=2))
+        patch.setattr(places, "open_data", functools.partial(places.open_data, version=2))
         gpt(tmp_path, *flags, "--checkpoint-every=2")
     whole = records(tmp_path / "run")
     shutil.rmtree(storage.folder_of(tmp_path / "run", 4))
-    rewrite_metadata(tmp_path / "run", lambda metadata: metadata["data"].pop("version"))
+    rewrite_metadata(tmp_path / "run", lambda m: (m["data"].pop("version"), m.pop("reading")))
     source = open_source(str(tmp_path / "run"))
     assert sum(b["mask"].sum() for b in held_out_batches(source, None, batch_size=64)) == 1468 - 1
     capsys.readouterr()
@@ -238,7 +238,7 @@ def test_init_optimizer_keeps_adams_moments_and_restarts_the_schedule(moved):
         (TEXT, ["--microbatches=3"], "multiple of --microbatches"),
         (TEXT, ["--mesh=data=8"], "--batch-size (4) must be a multiple"),
         (TEXT, ["--vocab-size=5"], "The tokenizer has 28 ids"),
-        (TEXT, ["--learning-rate=nan"], "learning_rate must be"),
+        (TEXT, ["--learning-rate=nan"], "--learning-rate must be a number"),
         (TEXT, ["--exclude", "mlp"], "--exclude 'mlp' matches no layer"),
         (TEXT, ["--exclude", "*.up", "--exclude", "*.down"], "--exclude once"),
         (TEXT, ["--processes=2"], "--coordinator"),

@@ -157,7 +157,7 @@ def test_bfloat16_parameters_resume_on_a_mesh_and_leave_with_all_their_bits(tmp_
     np.testing.assert_array_equal(open_source(tmp_path / "exported").weights()(name), full)
     still = run("next", "--init-from", whole, "--learning-rate=0")
     np.testing.assert_allclose(open_source(still).weights()(name), full, rtol=2**-14)
-    assert "replays the same batches" in capsys.readouterr().out
+    assert "The data goes on after the" in capsys.readouterr().out
 
     plain = run("plain", "--optimizer=adamw", "--steps=1", "--warmup-steps=0")
     assert (open_source(plain).weights()("transformer.norm.scale") != 1).all()

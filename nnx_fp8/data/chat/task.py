@@ -1,17 +1,20 @@
 """The Task of chat data, and the choice between it and plain text."""
 
+import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import grain
+import numpy as np
 
-from nnx_fp8.data import cache, messages, versions
+from nnx_fp8.data import roster, versions
 from nnx_fp8.data.chat.loading import LONGEST_FITTED as LONGEST_FITTED
-from nnx_fp8.data.chat.loading import apart_from, load_chats, with_context
-from nnx_fp8.data.chat.packing import chat_batches, chat_eval_batches
-from nnx_fp8.data.mixing import Mix, seed_of
+from nnx_fp8.data.chat.loading import ChatData, apart_from, load_chats, with_context
+from nnx_fp8.data.chat.packing import chat_eval_batches
 from nnx_fp8.data.options import TextOptions
 from nnx_fp8.data.order import Shard
+from nnx_fp8.data.reading import Rows
 from nnx_fp8.data.text.corpus import ChatRowError
 from nnx_fp8.data.text.task import LanguageTask, TextTask
 
@@ -35,41 +38,51 @@ class ChatTask(LanguageTask):
 
     masks_attention = True
 
-    def __init__(self, options: TextOptions, version: int = versions.CURRENT, **more: Any) -> None:
-        self._mix = mix = Mix(options.corpora())
-        keywords = options.for_reading(**more)
-        sets = [load_chats(name, version=version, **keywords) for name in mix.names]
+    def __init__(
+        self,
+        options: TextOptions,
+        version: int = versions.CURRENT,
+        past: roster.Past | None = None,
+        **more: Any,
+    ) -> None:
+        def load(names: Sequence[str | None]) -> list[ChatData]:
+            return [load_chats(x, version=version, **options.for_reading(**more)) for x in names]
+
+        kind = roster.Kind(load, apart_from, _unseen_by)
+        self.members, sets, self.options = roster.assemble(options, kind, past or roster.Past())
         context, fingerprint = max(chats.context for chats in sets), sets[0].fingerprint
         if sets[1:]:
-            for index, name in enumerate(mix.names):
-                with messages.about(name):
-                    apart = apart_from(sets[index], sets[:index] + sets[index + 1 :])
-                sets[index] = with_context(apart, context)
-            digest = cache.digest([chats.fingerprint for chats in sets], mix.counts.tolist())
-            fingerprint = f"{len(sets)} sets of chats, {digest[:16]}"
-        self._sets, self.options, self.tokenizer = sets, options, sets[0].tokenizer
-        self.summary = mix.summary([chats.summary() for chats in sets])
-        self.epoch_size = sum(len(chats.train.rows) for chats in sets)
-        self._describe(fingerprint, context, version)
+            sets = [with_context(chats, context) for chats in sets]
+            fingerprint = f"{len(sets)} sets of chats, {self._digest_of_mix()[:16]}"
+        self._sets: list[ChatData] = sets
+        self.tokenizer = sets[0].tokenizer
+        trained = [chats for chats, x in zip(sets, self.members, strict=True) if x.share]
+        self.epoch_size = sum(len(chats.train.rows) for chats in trained)
+        self._describe(sets, fingerprint, context, version)
 
-    def batches(self, batch_size: int, *, seed: int, shard: Shard = (0, 1)) -> grain.MapDataset:
-        if len(self._sets) == 1:
-            return chat_batches(self._sets[0].train, batch_size=batch_size, seed=seed, shard=shard)
-        parts = []
-        for index, (name, chats) in enumerate(zip(self._mix.names, self._sets, strict=True)):
-            with messages.about(name):
-                chats.train.require_rows("training")
-            parts.append(functools.partial(chats.train.shuffled, seed=seed_of(index, seed)))
-        return self._mix.batches(parts, batch_size, shard)
+    def _rows_of(self, index: int, seed: int) -> Rows:
+        self._sets[index].train.require_rows("training")
+        return functools.partial(self._sets[index].train.shuffled, seed=seed)
 
-    def held_out(self, batch_size: int, *, shard: Shard = (0, 1)) -> grain.MapDataset:
-        def batches_of(index: int) -> grain.MapDataset:
-            return chat_eval_batches(self._sets[index].val, batch_size=batch_size, shard=shard)
+    def _held_out_of(self, index: int, batch_size: int, shard: Shard) -> grain.MapDataset:
+        return chat_eval_batches(self._sets[index].val, batch_size=batch_size, shard=shard)
 
-        return self._mix.held_out(batches_of, self.options.eval_batches)
+    def _holds_out_any(self, index: int) -> bool:
+        return bool(self._sets[index].val.rows)
 
     def largest_id(self) -> int:
         return max(int(s.ids.max(initial=0)) for c in self._sets for s in (c.train, c.val))
 
     def sample_prompt(self) -> list[int]:
         return self._sets[0].held_out_prompt()
+
+
+def _unseen_by(chats: ChatData, others: Sequence[ChatData]) -> ChatData:
+    """`chats`, with nothing left held out that one of the `others` trains on."""
+    whole = chats._splits[1]
+    seen = np.isin(whole.keys, np.concatenate([other._splits[0].keys for other in others]))
+    if not seen.any():
+        return chats
+    val = dataclasses.replace(whole[np.flatnonzero(~seen)].examples, context=chats.context)
+    note = f"Not scored, since an earlier set trains on them: {seen.sum():,}."
+    return dataclasses.replace(chats, val=val, _details=[*chats._details, note])

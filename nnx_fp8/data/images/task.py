@@ -4,12 +4,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import grain
+import numpy as np
 
-from nnx_fp8.data import versions
+from nnx_fp8.data import order, versions
 from nnx_fp8.data.images import augmentation
 from nnx_fp8.data.images.loading import image_eval_batches, load_images, pixel_batches
 from nnx_fp8.data.options import ImageOptions
 from nnx_fp8.data.order import Shard
+from nnx_fp8.data.reading import Member, Rows
 from nnx_fp8.data.task import Task
 
 
@@ -40,6 +42,7 @@ class ImageTask(Task):
         self.epoch_size = len(images.train)
         counts = f"{len(images.train):,} images to train on and {len(images.val):,} held out"
         self.fingerprint = f"{counts}, {images.fingerprint[:16]}"
+        self.members = [Member("images", None, images.fingerprint, images.fingerprint)]
         self.settings = {"augment": options.augment}
         self.metadata = {
             "images": {"class_names": self.class_names, "mean": self._mean, "std": self._std},
@@ -47,7 +50,19 @@ class ImageTask(Task):
         }
 
     def batches(self, batch_size: int, *, seed: int, shard: Shard = (0, 1)) -> grain.IterDataset:
-        batches = pixel_batches(self._images.train, batch_size, seed, self.options.augment, shard)
+        source, augment = self._images.train, self.options.augment
+        pixel_batches(source, batch_size, seed, augment, shard)  # For its errors.
+
+        def rows_of(_: int, seed: int) -> Rows:
+            def rows(numbers: np.ndarray) -> order.Batch:
+                _, chosen = order.shuffled(numbers, len(source), seed)
+                images = source.read(chosen)
+                moves = augmentation.draw(augment, images.shape[1], seed, numbers)
+                return {"images": images, "labels": source.labels[chosen], **moves}
+
+            return rows
+
+        batches = self._reading(batch_size, seed).batches(rows_of, batch_size, shard)
         # Files are decoded as they are needed, so a few batches are kept under way.
         return batches.to_iter_dataset(grain.ReadOptions(num_threads=2, prefetch_buffer_size=4))
 

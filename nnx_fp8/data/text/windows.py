@@ -58,12 +58,13 @@ def text_batches(
     seed: int,
     shard: order.Shard = (0, 1),
     starts: np.ndarray | None = None,
+    skip: int = 0,
 ) -> grain.MapDataset:
     """Endless training batches: `{"inputs", "targets"}`, int32 `[rows, context]`.
 
     An epoch cuts the text into windows and takes each once, in shuffled order. The next one cuts
     at another offset, so a token is seen at many places in the context. Element k holds this
-    process's rows of global batch k.
+    process's rows of global batch k. The first `skip` windows of that order are passed over.
 
     Given the `starts` of the documents, a batch also has `"positions"` that begin again with each,
     and a `"mask"` that leaves out each one's first token.
@@ -73,7 +74,7 @@ def text_batches(
     def firsts_of(group: int) -> np.ndarray:
         """Where the windows of a group of batches begin: `[batches, rows]`."""
         batches = group * _BATCHES_PER_SHUFFLE + np.arange(_BATCHES_PER_SHUFFLE)
-        numbers = batches[:, None] * batch_size + rows
+        numbers = skip + batches[:, None] * batch_size + rows
         return windows.firsts(numbers.ravel()).reshape(numbers.shape)
 
     # Not `functools.lru_cache`, which Grain could not send to its worker processes.

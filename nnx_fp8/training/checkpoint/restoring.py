@@ -85,8 +85,13 @@ def restore(
     return load(Path(folder), nodes, convert)
 
 
-def load(folder: Path, nodes: Mapping[str, Any], convert: bool = False) -> Restored:
-    """`restore` from a folder that has been checked. `nodes` has what each part is to fill."""
+def load(
+    folder: Path, nodes: Mapping[str, Any], convert: bool = False, quiet: bool = False
+) -> Restored:
+    """`restore` from a folder that has been checked. `nodes` has what each part is to fill.
+
+    With `quiet`, the layers that differ are not printed.
+    """
     metadata, stored = storage.read_metadata(folder), arrays.describe(folder)
     _require_parts(folder, nodes, metadata, stored)
     plans = [
@@ -107,7 +112,8 @@ def load(folder: Path, nodes: Mapping[str, Any], convert: bool = False) -> Resto
             for path, pair in plan.other_recipes().items()
         },
     )
-    if restored.created or restored.dropped or restored.resized or restored.other_recipes:
+    differs = restored.created or restored.dropped or restored.resized or restored.other_recipes
+    if differs and not quiet:
         processes.warn(str(restored))
     return restored
 

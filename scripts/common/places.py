@@ -1,0 +1,129 @@
+"""Opening a script's data at the place where its run, or that of --init-from, has left it."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+from nnx_fp8 import processes
+from nnx_fp8.data import versions
+from nnx_fp8.data.messages import DataError
+from nnx_fp8.data.options import DataOptions, TextOptions
+from nnx_fp8.data.reading import Reading
+from nnx_fp8.data.roster import Past
+from nnx_fp8.data.task import Task
+from nnx_fp8.models.io.loading import RunSource
+from nnx_fp8.models.io.sources import Source
+from nnx_fp8.scripts.common.flags import Flags, RunOptions
+from nnx_fp8.scripts.common.steering import stored_run
+from nnx_fp8.training.checkpoint import storage
+from nnx_fp8.training.config import TrainConfig
+from nnx_fp8.training.settings import StoredRun
+
+AnyTask = TypeVar("AnyTask", bound=Task)
+
+
+def open_data(
+    flags: Flags,
+    open: Callable[..., AnyTask],
+    options: DataOptions,
+    source: Source | None,
+    **keywords: Any,
+) -> AnyTask:
+    """A Task under today's rules, or those of a run under way. What the run writes is no data."""
+    run, out = flags.build(RunOptions), flags.build(TrainConfig).out
+    open = functools.partial(open, ignore=[out] if out else [], **keywords)
+    resumed = _resumed(flags)
+    stored = resumed or _run_of(source)
+    if stored is None or not isinstance(stored.metadata.get("data"), dict):
+        task, earlier = open(options), None
+    else:
+        task, earlier = _open_after(stored, open, options, same_run=resumed is not None)
+    task.reading = task.fresh_reading(run.batch_size, run.seed, flags.microbatch_size)
+    if earlier:
+        task.reading = task.reading.after(earlier, same_run=resumed is not None)
+    task.earlier = earlier
+    return task
+
+
+def describe_start(task: Task, source: Source, seed: int) -> Iterator[str]:
+    """Says where a new run begins in each data set that its source has read too."""
+    if task.reading is None or task.earlier is None:
+        return
+    continued, own = task.reading.continued(task.earlier), {x.fingerprint for x in task.members}
+    for member in task.earlier.members:
+        what = member.name if task.members[1:] else "The data"
+        if member.name in continued:
+            order = ", in that run's order whatever the --seed" * (seed != source.seed)
+            yield f"{what} goes on after the {member.read:,} rows that {source.name} read{order}."
+        elif member.fingerprint in own:
+            remedy = "name that run's other corpora in --mix, with a weight of 0"
+            if task.earlier.context != task.reading.context:
+                remedy = f"give --context {task.earlier.context}"
+            yield (
+                f"{what} is cut into other rows than in {source.name}, so it is read from the "
+                f"start again. To go on where that run stopped, {remedy}."
+            )
+
+
+def _resumed(flags: Flags) -> StoredRun | None:
+    """The run as of the checkpoint that `train` will resume, which is the newest whole one."""
+    stored = stored_run(flags)
+    if stored is None or not (flags.build(TrainConfig).amend or stored.state.get("amendments")):
+        return stored  # Every checkpoint then leads to the same places, so no array need be read.
+    find = functools.partial(storage.find, stored.path, verify=storage.ARRAYS, quiet=True)
+    return StoredRun.read(stored.path, Path(processes.on_leader(lambda: str(find()))))
+
+
+def _run_of(source: Source | None) -> StoredRun | None:
+    """The run of --init-from, if a script trained it."""
+    if isinstance(source, RunSource) and source.data_fingerprint and source.seed is not None:
+        return StoredRun(source.folder, source.metadata)
+    return None
+
+
+def _open_after(
+    stored: StoredRun, open: Callable[..., AnyTask], options: DataOptions, same_run: bool
+) -> tuple[AnyTask, Reading | None]:
+    """The Task, and where the stored run is in its own data, if that can be told."""
+    origin, fingerprint = stored.metadata["data"], stored.state["settings"].get("data")
+
+    def reopen(options: DataOptions, **more: Any) -> AnyTask:
+        own = functools.partial(open, options, **more)
+        return versions.reopen(own, origin, fingerprint) if same_run else own()
+
+    if stored.metadata.get("reading"):
+        earlier = Reading.from_dict(stored.metadata["reading"]).at(stored.step)
+    else:
+        # The run is older than amendments. Its data, opened as it was, tells where it is.
+        task = had = reopen(options)
+        if task.fingerprint != fingerprint and isinstance(options, TextOptions):
+            named = {name: origin.get(name) for name in ("data", "val_data")}
+            old = dataclasses.replace(options, **named, mix=origin.get("mix", ()))
+            if same_run or {path for path, _ in old.corpora()} & {x.path for x in task.members}:
+                with contextlib.suppress(DataError):  # It is gone, and no place can be kept.
+                    had = reopen(old)
+        if had.fingerprint != fingerprint:
+            return task, None
+        earlier, origin = _unamended(stored, had), had.metadata["data"]
+        if had is task:
+            return task, earlier
+    past = {"past": Past(earlier.members, same_run)} if isinstance(options, TextOptions) else {}
+    return reopen(options, **past), earlier
+
+
+def _unamended(stored: StoredRun, task: Task) -> Reading:
+    """The place of a run that has read this task's data from its start, in batches of one size."""
+    had = stored.state["settings"]
+    size, eval_batches = had["batch_size"], had.get("eval_batches")
+    first = Reading.fresh(
+        task.members,
+        batch_size=size,
+        context=had.get("context", 1),
+        seed=had["seed"],
+        eval_batches=eval_batches,
+        eval_batch_size=size // had.get("microbatches", 1),
+    )
+    return first.at(stored.step)
