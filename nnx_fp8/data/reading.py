@@ -82,7 +82,8 @@ class Reading:
         fields = dict(stored)
         if fields.pop("version") > VERSION:
             raise DataError("A newer nnx-fp8 stored this run's place in its data. Upgrade.")
-        return cls(**fields | {"members": [Member(**member) for member in fields["members"]]})
+        members = [Member(**member) for member in fields.pop("members")]
+        return cls(members, **fields)
 
     def to_dict(self) -> dict[str, Any]:
         return {"version": VERSION, **dataclasses.asdict(self)}

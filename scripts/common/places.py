@@ -79,9 +79,9 @@ def _resumed(flags: Flags) -> StoredRun | None:
 
 def _run_of(source: Source | None) -> StoredRun | None:
     """The run of --init-from, if a script trained it."""
-    if isinstance(source, RunSource) and source.data_fingerprint and source.seed is not None:
-        return StoredRun(source.folder, source.metadata)
-    return None
+    if not (isinstance(source, RunSource) and source.folder and source.data_fingerprint):
+        return None
+    return None if source.seed is None else StoredRun(source.folder, source.metadata)
 
 
 def _open_after(

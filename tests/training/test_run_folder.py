@@ -227,7 +227,7 @@ def test_a_full_disk_under_the_log_stops_the_run(run):
     [
         ({"data": dataset(lambda i: batch_at(i + 1))}, "first batch: was"),
         ({"data": dataset(lambda i: batch_at(i, rows=4))}, r"was .*\(8, 4\).* is now .*\(4, 4\)"),
-        ({"microbatches": 2}, "microbatches: was 1, is now 2"),
+        ({"microbatches": 2, "settings": {"microbatches": 2}}, "microbatches: was 1, is now 2"),
         ({"model": Net()}, "recipe: was 'none', is now 'delayed'"),
         ({"model": Line((2, 4))}, r"weight is float32\[4\] there and float32\[2, 4\] here"),
     ],

@@ -205,8 +205,9 @@ def test_train_takes_other_microbatches_unless_they_change_what_is_drawn():
     fit(Line(), "run", steps=4, stop_at=2)
     rest = fit(Line(), "run", steps=4, microbatches=2).history
     assert [x["loss"] for x in rest] == pytest.approx([x["loss"] for x in whole[2:]], rel=1e-5)
-    with pytest.raises(UserError, match="microbatches: was 2, is now 1"):
-        fit(Line(), "run", settings={"microbatches": 1})
+    fit(Net(None), "drops", stop_at=1)
+    with pytest.raises(UserError, match="microbatches: was 1, is now 2"):
+        fit(Net(None), "drops", microbatches=2)
 
 
 def test_train_is_amended_and_an_amendment_counts_before_its_checkpoint(capsys):

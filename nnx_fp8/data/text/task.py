@@ -120,8 +120,8 @@ class TextTask(LanguageTask):
         past: roster.Past | None = None,
         **more: Any,
     ) -> None:
-        keywords = options.for_reading(**more) | {"find_documents": options.mask_documents}
-        load = functools.partial(_load, version=version, **keywords)
+        keywords = options.for_reading(**more, find_documents=options.mask_documents)
+        load = functools.partial(_load, keywords=keywords | {"version": version})
         self.members, texts, self.options = roster.assemble(
             options,
             roster.Kind(load, apart_from, _unseen_by),
@@ -170,7 +170,7 @@ class TextTask(LanguageTask):
         return max(int(ids[i : i + size].max()) for ids in splits for i in range(0, len(ids), size))
 
 
-def _load(names: Sequence[str | None], **keywords: Any) -> list[TextData]:
+def _load(names: Sequence[str | None], keywords: dict[str, Any]) -> list[TextData]:
     """The corpora under one tokenizer."""
     texts = [load_text(name, **keywords) for name in names]
     tokenizers = [text.tokenizer for text in texts]
@@ -178,8 +178,8 @@ def _load(names: Sequence[str | None], **keywords: Any) -> list[TextData]:
         alphabets = [t.alphabet for t in tokenizers if isinstance(t, CharTokenizer)]
         if len(alphabets) < len(texts) or keywords["tokenizer"] != "char":
             raise DataError("The corpora of `mix` have different tokenizers. Name one `tokenizer`.")
-        keywords["tokenizer"] = joint = CharTokenizer("".join(sorted(set().union(*alphabets))))
-        texts = [load_text(name, **keywords) for name in names]
+        joint = CharTokenizer("".join(sorted(set().union(*alphabets))))
+        texts = [load_text(name, **keywords | {"tokenizer": joint}) for name in names]
         if any(text.tokenizer.fingerprint != joint.fingerprint for text in texts):
             raise DataError("The token files of `mix` were made with different alphabets.")
     return texts
