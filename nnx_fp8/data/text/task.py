@@ -179,7 +179,8 @@ def _load(names: Sequence[str | None], keywords: dict[str, Any]) -> list[TextDat
         if len(alphabets) < len(texts) or keywords["tokenizer"] != "char":
             raise DataError("The corpora of `mix` have different tokenizers. Name one `tokenizer`.")
         joint = CharTokenizer("".join(sorted(set().union(*alphabets))))
-        texts = [load_text(name, **keywords | {"tokenizer": joint}) for name in names]
+        keywords = {**keywords, "tokenizer": joint}
+        texts = [load_text(name, **keywords) for name in names]
         if any(text.tokenizer.fingerprint != joint.fingerprint for text in texts):
             raise DataError("The token files of `mix` were made with different alphabets.")
     return texts
