@@ -70,7 +70,7 @@ def _setting_rows(logs: Logs) -> list[list[str]]:
         ["last step", *(str(log[-1]["step"]) if log else _ABSENT for log in logs.values())],
         ["elapsed", *(_duration(max(seconds)) if seconds else _ABSENT for seconds in elapsed)],
     ]
-    settings = [_settings(Path(run).expanduser()) for run in logs]
+    settings = [_settings(run) for run in logs]
     for name in dict.fromkeys(name for own in settings for name in own):
         cells = [own.get(name, _ABSENT) for own in settings]
         if len(set(cells)) > 1 and not all(_follows_from_recipe(name, own) for own in settings):
@@ -88,10 +88,12 @@ def _follows_from_recipe(name: str, settings: Mapping[str, str]) -> bool:
     return name not in settings or (name in defaults and settings[name] == str(defaults[name]))
 
 
-def _settings(run: Path) -> dict[str, str]:
+def _settings(name: str) -> dict[str, str]:
     """A run's settings, devices and versions. One that a resume changed has all its values."""
     from nnx_fp8.training import launches  # This imports JAX.
+    from nnx_fp8.training.checkpoint import storage
 
+    run = storage.local_run(name, launches.FILE, "config.yaml")
     values: dict[str, list[str]] = {}
     for launch in launches.read(run):
         machine = {key: launch[key] for key in ("devices", "processes", "mesh") if key in launch}

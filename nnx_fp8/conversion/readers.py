@@ -24,7 +24,7 @@ def other_readers(model: nnx.Module) -> dict[str, str]:
     for _, module in nnx.iter_modules(model, graph=True):
         for method in _methods(type(module)):
             for holder in _holders(method):
-                inner = [each for _, each in nnx.iter_modules(module, graph=True)]
+                inner: list[object] = [each for _, each in nnx.iter_modules(module, graph=True)]
                 if holder.opname == "LOAD_ATTR":
                     inner = [getattr(each, holder.argval, None) for each in inner]
                 elif holder.argval == "self":  # A layer's own call is what its adapter is part of.

@@ -5,6 +5,7 @@ import dataclasses
 import re
 from collections.abc import Iterable, Mapping
 
+from nnx_fp8.errors import one_line
 from nnx_fp8.recipes import Recipe
 
 
@@ -43,7 +44,7 @@ class ConversionReport:
             )
         lines += _section("Skipped", self.skipped)
         lines += _section("Converted, but consider exclude=", self.doubtful)
-        return "\n".join(lines)
+        return "\n".join(map(one_line, lines))
 
 
 def collapsed(paths: Iterable[str]) -> list[str]:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from nnx_fp8 import buckets
 from nnx_fp8.errors import UserError
 
 METRICS = "metrics.jsonl"
@@ -21,7 +22,7 @@ def read_metrics(run: str | os.PathLike) -> list[dict[str, Any]]:
         scores = {x["step"]: x["val_loss"] for x in read_metrics(run) if "val_loss" in x}
 
     Args:
-        run: The folder that `train` wrote to. The run may still be under way.
+        run: The folder that `train` wrote to, or its place in a bucket. It may be under way.
     """
     lines = read_lines(Path(run).expanduser() / METRICS)
     return [{k: math.nan if v is None else v for k, v in line.items()} for line in lines]
@@ -49,7 +50,7 @@ def require_metrics(metrics: Sequence[str], logs: Iterable[list[dict[str, Any]]]
 def read_lines(path: Path) -> list[dict[str, Any]]:
     """A file with one object on each line, and a "step" in each object."""
     try:
-        content = path.read_bytes()
+        content = buckets.Bucket(path).read("") if buckets.is_url(path) else path.read_bytes()
         text = content.decode(json.detect_encoding(content))
     except (OSError, UnicodeError) as error:
         cause = getattr(error, "strerror", error)

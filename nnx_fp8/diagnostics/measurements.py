@@ -20,6 +20,8 @@ class TensorHealth:
     flushed: float
     """The share of all values that are not zero, but become zero."""
     snr_db: float
+    wastes_range: bool = False
+    """Whether its scale is so large that no value comes near the top of the format."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,6 +56,10 @@ class LayerHealth(Measurement):
         return self.input.amax != 0 and self.grad.amax != 0
 
     @property
+    def wastes_range(self) -> bool:
+        return any(tensor.wastes_range for tensor in (self.input, self.kernel, self.grad))
+
+    @property
     def name(self) -> str:
         return (self.path or "(the model)") + (str(list(self.index)) if self.index else "")
 
@@ -86,6 +92,7 @@ def _measurement(recipe: Recipe, sums: dict[str, float], amaxes: dict[str, float
             clipped=sums[f"{name}_clipped"] / count,
             flushed=sums[f"{name}_flushed"] / count,
             snr_db=-20 * math.log10(error(name)) if error(name) else math.inf,
+            wastes_range=amaxes[name] > 0 and not sums[f"{name}_high"],
         )
 
     x, w, dy = map(tensor, ROLES)

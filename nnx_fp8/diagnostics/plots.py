@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from nnx_fp8.diagnostics.logs import read_metrics, require_metrics, series
+from nnx_fp8.diagnostics.logs import metrics_in, read_metrics, require_metrics, series
 from nnx_fp8.errors import UserError, one_line, require
 from nnx_fp8.layers.site import sites_in
 from nnx_fp8.numerics import hardware
@@ -94,10 +94,15 @@ def histogram(
 
 
 def losses(*runs: Runs) -> Any:
-    """Training and validation losses, overlaid. A run is a folder, or `{label: folder}`."""
-    logs, figure = _read_runs(runs), _figure(10, 3.8)
-    titles = {"loss": "Training loss", "val_loss": "Validation loss"}
-    for (metric, title), plot in zip(titles.items(), figure.subplots(1, 2), strict=True):
+    """Training and validation losses, overlaid. A run is a folder, or `{label: folder}`.
+
+    If a run had `shadow_every`, a third plot shows how near its gradients were to those without FP8.
+    """
+    logs, titles = _read_runs(runs), {"loss": "Training loss", "val_loss": "Validation loss"}
+    if "shadow_grad_cosine" in metrics_in(logs.values()):
+        titles["shadow_grad_cosine"] = "Cosine to the gradient without FP8"
+    figure = _figure(5 * len(titles), 3.8)
+    for (metric, title), plot in zip(titles.items(), figure.subplots(1, len(titles)), strict=True):
         lines = _overlay(plot, [series(log, metric) for log in logs.values()], title)
         _as_text(plot.legend(lines, [""] * len(logs)), logs)
     return figure

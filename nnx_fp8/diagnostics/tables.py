@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from nnx_fp8.errors import one_line
+from nnx_fp8.errors import one_line, printable
 
 
 class Tabular:
@@ -25,7 +25,8 @@ class Tabular:
         raise NotImplementedError
 
     def __repr__(self) -> str:
-        return "\n".join([*self._verdict(), "", as_text(self._rows()), "", *self._sentences()])
+        lines = *self._verdict(), "", as_text(self._rows()), "", *self._sentences()
+        return printable("\n".join(lines))  # The sentences quote layers' names.
 
     def _repr_html_(self) -> str:
         def line(tag: str, cells: Sequence[str]) -> str:

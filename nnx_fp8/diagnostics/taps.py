@@ -30,10 +30,12 @@ from nnx_fp8.scaling.transforms import observation, vary_alike
 PRODUCTS = ("output", "input_grad", "kernel_grad")
 # The sums that a tap keeps for each recipe. Energies are sums of squares.
 _SUMS = (
-    *(f"{o}_{what}" for o in ROLES for what in ("count", "clipped", "flushed")),
+    *(f"{o}_{what}" for o in ROLES for what in ("count", "clipped", "flushed", "high")),
     *(f"{name}_{what}" for name in (*ROLES, *PRODUCTS) for what in ("energy", "noise")),
     "loss_noise",
 )
+# A value is high if it is within this factor of being clipped. Any sound scale leaves some so.
+_HIGH = 256
 
 
 class Sums(nnx.Variable):
@@ -169,6 +171,7 @@ def _measure(
         sums[f"{role}_count"] = jnp.full_like(a, count, shape=())
         sums[f"{role}_clipped"] = jnp.sum(jnp.abs(a) > limits, dtype=jnp.float32)
         sums[f"{role}_flushed"] = jnp.sum((values == 0) & (a != 0), dtype=jnp.float32)
+        sums[f"{role}_high"] = jnp.sum(jnp.abs(a) * _HIGH > limits, dtype=jnp.float32)
         sums |= _energies(role, values, a)
 
     rounded = _products(matmul, *tensors)

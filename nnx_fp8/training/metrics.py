@@ -1,30 +1,27 @@
-"""`metrics.jsonl`, and its copy for TensorBoard."""
+"""`metrics.jsonl`, the log of a run."""
 
 import json
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from nnx_fp8.diagnostics.logs import METRICS as FILE
 from nnx_fp8.diagnostics.logs import read_metrics as read_metrics
-from nnx_fp8.errors import require
 from nnx_fp8.training.checkpoint import storage
 
 Record = dict[str, Any]
 
 
 class MetricsLog:
-    """Appends records after step `start`. Any that the file has beyond it are removed first."""
+    """Appends records after step `start`. Any that the file has beyond it are removed first.
 
-    def __init__(self, run: Path, start: int, tensorboard: bool) -> None:
-        self._path = run / FILE
-        self._board = None
+    Each record is then given to `forward`.
+    """
+
+    def __init__(self, run: Path, start: int, forward: Callable[[Record], None]) -> None:
+        self._path, self._forward = run / FILE, forward
         with storage.writing(self._path):
-            if tensorboard:
-                writer = require("tensorboardX", "tensorboard").SummaryWriter
-                # Absolute, since tensorboardX takes a name that starts with "s3:" for a bucket.
-                folder = str(run.absolute() / "tensorboard")
-                self._board = writer(folder, purge_step=start + 1, flush_secs=10)
             self._path.touch()
             os.truncate(self._path, _bytes_through(self._path, start))
 
@@ -33,19 +30,12 @@ class MetricsLog:
         finite = json.loads(json.dumps(record), parse_constant=lambda _: None)
         with storage.writing(self._path), self._path.open("a", encoding="utf-8") as file:
             file.write(json.dumps(finite) + "\n")
-        if self._board is not None:
-            for name, value in finite.items():
-                if name != "step" and isinstance(value, int | float):
-                    self._board.add_scalar(name, value, record["step"])
+        self._forward(finite)
 
     def sync(self) -> None:
         """Puts the lines on disk, so that no checkpoint is ever ahead of them."""
         with storage.writing(self._path), self._path.open("ab") as file:
             os.fsync(file.fileno())
-
-    def close(self) -> None:
-        if self._board is not None:
-            self._board.close()
 
 
 def goes_beyond(run: Path, step: int) -> bool:

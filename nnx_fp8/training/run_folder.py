@@ -9,11 +9,12 @@ from typing import Any
 
 import filelock
 
-from nnx_fp8 import processes
+from nnx_fp8 import buckets, processes
 from nnx_fp8.errors import UserError
-from nnx_fp8.training import earlier, launches, metrics
+from nnx_fp8.training import earlier, launches, metrics, trackers
 from nnx_fp8.training.checkpoint import saving, storage
 from nnx_fp8.training.config import TrainConfig
+from nnx_fp8.training.mirror import Mirror
 
 # Present once a run has claimed the folder, and with it the names of the files that it writes.
 _CLAIM = "checkpoints/.nnx-fp8"
@@ -24,7 +25,13 @@ class RunFolder:
 
     def __init__(self, config: TrainConfig, files: Mapping[str, str]) -> None:
         assert config.out is not None
-        self.path = Path(config.out).expanduser()
+        self.path, self._mirror = Path(config.out).expanduser(), None
+        """Where the run writes. For one in a bucket, that is a folder in the cache."""
+        self.name = str(self.path)
+        if buckets.is_url(config.out):
+            names = _CLAIM, "earlier", *files, launches.FILE, trackers.WANDB_FILE, metrics.FILE
+            self._mirror = Mirror(config.out, names)
+            self.path, self.name = self._mirror.path, config.out
         self._config = config
         self._files = files
         self._log: metrics.MetricsLog | None = None
@@ -34,21 +41,37 @@ class RunFolder:
         self._writer = concurrent.futures.ThreadPoolExecutor(1)
 
     def __enter__(self) -> "RunFolder":
-        processes.on_leader(self._claim)
+        with contextlib.ExitStack() as on_failure:
+            on_failure.push(self._cleanup)
+            if mark := processes.on_leader(self._claim):
+                processes.together(lambda: self._check_shared(mark))
+            on_failure.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
         with self._cleanup:
             self._writer.shutdown()  # Even after an error, a save under way is completed.
 
-    def _claim(self) -> None:
+    def _claim(self) -> str | None:
+        """Returns the name of a mirror's mark."""
         claim = self.path / _CLAIM
+        if self._mirror:
+            self._cleanup.enter_context(self._mirror.held())
         with storage.writing(self.path):
             if not claim.exists():
-                self._refuse_to_replace_files()
+                if not storage.was_trained(self.path):  # A copy may lack its hidden files.
+                    self._refuse_to_replace_files()
                 claim.parent.mkdir(parents=True, exist_ok=True)
                 claim.touch()
             self._lock(claim.with_name(".lock"))
+        return self._mirror.mark if self._mirror else None
+
+    def _check_shared(self, mark: str) -> None:
+        if not (self.path / mark).exists():
+            raise UserError(
+                f"All processes write a checkpoint to one folder, from which it is uploaded to "
+                f"{self.name}. Set NNX_FP8_CACHE to the same folder on a shared file system."
+            )
 
     def _lock(self, path: Path) -> None:
         # The system releases this lock however its holder dies. A soft one would outlive a kill.
@@ -71,7 +94,7 @@ class RunFolder:
         names = metrics.FILE, launches.FILE, *self._files
         if taken := [name for name in names if (self.path / name).exists()]:
             raise UserError(
-                f"{self.path} holds {' and '.join(taken)} but no run to resume, and a new run "
+                f"{self.name} holds {' and '.join(taken)} but no run to resume, and a new run "
                 "would write over that. Move it away, or choose another `out`."
             )
 
@@ -85,8 +108,11 @@ class RunFolder:
                 for name, text in self._files.items():
                     storage.write_atomically(self.path / name, text)
                 launches.append(self.path, launch)
-            self._log = metrics.MetricsLog(self.path, step, self._config.tensorboard)
-            self._cleanup.callback(self._log.close)
+            watchers = trackers.Trackers(self.path, self.name, step, self._config, launch)
+            self._cleanup.callback(watchers.close)
+            self._log = metrics.MetricsLog(self.path, step, watchers.write)
+            if self._mirror:
+                self._mirror.push()
 
         processes.on_leader(prepare)
 
@@ -125,6 +151,8 @@ class RunFolder:
             if processes.is_leader():
                 with storage.writing(self.path):
                     storage.prune(self.path, self._config.keep_checkpoints, best)
+                if self._mirror:
+                    self._mirror.push()
 
         self._saving = self._writer.submit(finish_and_prune)
 

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from nnx_fp8 import processes
+from nnx_fp8 import buckets, processes
 from nnx_fp8.errors import UserError
 from nnx_fp8.layers.weights import Frozen
 from nnx_fp8.numerics.hashing import flat_indices, scramble
@@ -45,6 +45,7 @@ def save(
     Returns:
         The checkpoint's own folder.
     """
+    buckets.refuse_url(path, "A checkpoint from `save`")
     if step is None:
         step = 0 if optimizer is None else int(optimizer.step[...])
     if step < 0:

@@ -12,19 +12,21 @@ import os
 import re
 import shutil
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Literal
 
+from nnx_fp8 import buckets
 from nnx_fp8.errors import UserError
 from nnx_fp8.processes import warn
+from nnx_fp8.training.checkpoint.copies import ARRAYS as ARRAYS
+from nnx_fp8.training.checkpoint.copies import MANIFEST as MANIFEST
+from nnx_fp8.training.checkpoint.copies import RunCopy
 
 # Version 2 adds the base. Version 3 recodes 8-bit moments, and adds remainders to any optimizer.
 # Version 4 adds further state. A checkpoint is written as the lowest version that holds it.
 VERSION = 4
 METADATA = "metadata.json"
-MANIFEST = "manifest.json"
-ARRAYS = "arrays"
 
 PathLike = str | os.PathLike[str]
 Step = int | Literal["latest", "best"]
@@ -72,7 +74,8 @@ def read_metadata(path: PathLike, step: Step | None = None) -> dict[str, Any]:
     """What a checkpoint says about itself, without reading its arrays.
 
     Args:
-        path: A run's folder, which may end in `@best` or `@1200`, or one checkpoint's folder.
+        path: A run's folder or its place in a bucket, which may end in `@best` or `@1200`, or one
+            checkpoint's folder.
         step: "latest" (the default), "best" or a number.
 
     Returns:
@@ -84,15 +87,51 @@ def read_metadata(path: PathLike, step: Step | None = None) -> dict[str, Any]:
 def find(
     path: PathLike, step: Step | None = None, *, verify: str = METADATA, quiet: bool = False
 ) -> Path:
-    """The folder of the chosen checkpoint. "latest" and "best" pass over damaged ones.
+    """The folder of the chosen checkpoint. "latest" passes over damaged ones.
 
     Every file's size is checked, and the contents of those whose names start with `verify`.
-    With `quiet`, no warning names the checkpoints that were passed over.
+    With `quiet`, no warning names the checkpoints that were passed over. One in a bucket is copied
+    to the cache.
     """
-    candidates = _candidates(*_parse(path, step))
+    run, step = _parse(path, step)
+    if not buckets.is_url(run):
+        return _first_whole(_candidates(run, step, str(run)), lambda x: damage(x, verify), quiet)
+    copy = RunCopy(str(run))
+
+    def damage_once_fetched(folder: Path) -> str | None:
+        if damage(folder, verify) is None:
+            return None
+        copy.fetch(folder)
+        with contextlib.suppress(json.JSONDecodeError, UnicodeError):  # `damage` names that.
+            if (base := base_of(folder)) and base_damage(base, verify):
+                copy.fetch(base)
+        return damage(folder, verify)
+
+    with copy.copying:
+        copy.refresh()
+        candidates = _candidates(copy.path, step, copy.bucket.url)
+        return _first_whole(candidates, damage_once_fetched, quiet)
+
+
+def local_run(path: PathLike, *names: str) -> Path:
+    """A run's folder. For one in a bucket, a copy with its metadata and these further files."""
+    if not buckets.is_url(path):
+        return Path(path).expanduser()
+    copy = RunCopy(str(path))
+    with copy.copying:
+        copy.refresh(["checkpoints", *names])
+    return copy.path
+
+
+def is_run(path: PathLike) -> bool:
+    """Whether a place in a bucket, as `find` takes it, holds checkpoints."""
+    return bool(saved_steps(local_run(_parse(path, None)[0])))
+
+
+def _first_whole(candidates: list[Path], check: Callable[[Path], str | None], quiet: bool) -> Path:
     reports: list[str] = []
     for folder in candidates:
-        if (problem := damage(folder, verify)) is None:
+        if (problem := check(folder)) is None:
             for report in [] if quiet else reports:
                 warn(f"{report} Using {folder.name}.")
             return folder
@@ -103,6 +142,8 @@ def find(
 def _parse(path: PathLike, step: Step | None) -> tuple[Path, Step]:
     run = Path(path).expanduser()
     named = re.fullmatch(r"(.+)@(latest|best|\d+)", str(run))
+    if buckets.is_url(run):  # There, one checkpoint is opened through its run, which has its base.
+        named = named or re.fullmatch(r"(.+)/checkpoints/step-(\d+)", str(run))
     if named and not run.exists():
         chosen: Any = int(named[2]) if named[2].isdecimal() else named[2]
         if step not in (None, "latest", chosen):
@@ -111,36 +152,72 @@ def _parse(path: PathLike, step: Step | None) -> tuple[Path, Step]:
     return run, "latest" if step is None else step
 
 
-def _candidates(run: Path, step: Step) -> list[Path]:
+def _candidates(run: Path, step: Step, name: str) -> list[Path]:
     if (run / MANIFEST).is_file() and (run / ARRAYS).is_dir():
         return [run]
     if not (steps := saved_steps(run)):
-        raise UserError(f"There is no checkpoint in {run}. Name the folder that a run wrote to.")
+        raise UserError(f"There is no checkpoint in {name}. Name the folder that a run wrote to.")
     if step == "latest":
         steps.reverse()
     elif step == "best":
-        scores = read_scores(run)
-        steps = sorted(scores, key=scores.__getitem__)
-        if not steps:
-            raise UserError(
-                f"No checkpoint in {run} has a score, so none is the best. A run scores them if "
-                '`evaluate` gives a "loss" or an "accuracy", or what `best_metric` names.'
-            )
+        steps = [_best_step(run, name)]
     elif step in steps:
         steps = [step]
     else:
-        raise UserError(f"{run} has no step {step!r}. Choose latest, best, or one of {steps}.")
+        raise UserError(f"{name} has no step {step!r}. Choose latest, best, or one of {steps}.")
     return [folder_of(run, number) for number in steps]
+
+
+def _best_step(run: Path, name: str) -> int:
+    """Each checkpoint records the best score so far, so a lost best one is noticed."""
+    states, scores = _training_states(run), read_scores(run)
+    best = min(scores, key=scores.__getitem__, default=None)
+    newest = max((step for step, state in states.items() if state), default=-1)
+    record = (states.get(newest) or {}).get("best_score")
+    unreadable = [step for step, state in states.items() if state is None]
+    is_lost = record is not None and (best is None or scores[best] > record)
+    if is_lost or any(step > newest for step in unreadable):
+        cause = "it was deleted or set aside"
+        if unreadable:
+            cause = f"the {METADATA} of step {', '.join(map(str, unreadable))} is damaged"
+        other = "" if best is None else f" The best of the others is {name}@{best}."
+        raise UserError(
+            f"Cannot find the best checkpoint of {name}: {cause}. Put back a copy, or name a "
+            f"step.{other}"
+        )
+    if best is None:
+        raise UserError(
+            f"No checkpoint in {name} has a score, so none is the best. A run scores them if "
+            '`evaluate` gives a "loss" or an "accuracy", or what `best_metric` names.'
+        )
+    return best
 
 
 def read_scores(run: Path) -> dict[int, float]:
     """The validation score of each checkpoint that has one. Lower is better."""
-    scores = {}
-    for step in saved_steps(run):
-        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-            metadata = json.loads((folder_of(run, step) / METADATA).read_bytes())
-            scores[step] = float(metadata["training"]["score"])
-    return scores
+    scores = {step: (state or {}).get("score") for step, state in _training_states(run).items()}
+    return {step: float(score) for step, score in scores.items() if score is not None}
+
+
+def _training_states(run: Path) -> dict[int, dict[str, Any] | None]:
+    """What `train` stored in each step. It is empty for one from `save`, and None if damaged."""
+
+    def read(folder: Path) -> dict[str, Any] | None:
+        try:
+            content = (folder / METADATA).read_bytes()
+            entry = json.loads((folder / MANIFEST).read_bytes())["files"][METADATA]
+            if zlib.crc32(content) == entry["crc32"]:
+                return dict(json.loads(content).get("training", {}))
+        except (OSError, ValueError, KeyError, TypeError):
+            pass
+        return None
+
+    return {step: read(folder_of(run, step)) for step in saved_steps(run)}
+
+
+def was_trained(run: Path) -> bool:
+    """Whether the folder holds checkpoints other than those from `save`."""
+    return any(state != {} for state in _training_states(run).values())
 
 
 def damage(folder: Path, verify: str) -> str | None:
@@ -201,18 +278,14 @@ def commit(folder: Path, metadata: str, base: Path | None = None, version: int =
 
 
 def prune(run: Path, keep: int, best: int | None) -> None:
-    """Deletes the run's own checkpoints, but for the newest `keep` and that of the step `best`."""
-    for step in saved_steps(run)[:-keep]:
+    """Deletes the run's own checkpoints, but for the newest `keep` and that of the step `best`.
+
+    One whose metadata is damaged stays too, since it may be the best or come from `save`.
+    """
+    for step, state in list(_training_states(run).items())[:-keep]:
         folder = folder_of(run, step)
-        if step != best and not _is_saved_by_hand(folder):
+        if step != best and state:
             shutil.rmtree(folder.rename(unfinished(folder)))
-
-
-def _is_saved_by_hand(folder: Path) -> bool:
-    try:
-        return "training" not in json.loads((folder / METADATA).read_bytes())
-    except (OSError, ValueError):
-        return False
 
 
 def set_aside(folder: Path) -> Path:

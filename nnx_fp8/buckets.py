@@ -1,0 +1,187 @@
+"""Objects under an `s3://` or `gs://` prefix, reached through fsspec. Needs the `buckets` extra.
+
+Nothing is read from a bucket piece by piece. Data and checkpoints are copied to the local disk, and
+the usual code opens the copy.
+"""
+
+import concurrent.futures
+import contextlib
+import datetime
+import os
+import re
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from nnx_fp8.errors import UserError, require, show
+
+# One slash is enough, since that is what `pathlib` leaves of the two.
+_URL = re.compile(r"(s3|gs):/+(.*)", re.DOTALL)
+_CLIENTS = {"s3": ("s3fs", "S3FileSystem"), "gs": ("gcsfs", "GCSFileSystem")}
+_TRANSFERS = 8  # at a time
+RETRY_SECONDS = 300
+
+
+class BucketError(UserError):
+    """A request failed. The same one may succeed later."""
+
+
+class Object(NamedTuple):
+    size: int
+    modified: float
+
+
+def is_url(path: object) -> bool:
+    """Whether this names something in a bucket."""
+    return isinstance(path, str | os.PathLike) and bool(_URL.fullmatch(str(path)))
+
+
+def refuse_url(path: object, what: str) -> None:
+    """Stops `what` from making a local folder that is named "s3:"."""
+    if is_url(path):
+        raise UserError(f"{what} cannot be in a bucket. Write it to a folder, and copy it there.")
+
+
+def _file_system(scheme: str) -> Any:
+    module, name = _CLIENTS[scheme]
+    return getattr(require(module, "buckets"), name)(use_listings_cache=False)
+
+
+class Bucket:
+    """The objects under one prefix. Their names are relative to it, and "" is the prefix itself."""
+
+    def __init__(self, url: str | os.PathLike[str]) -> None:
+        match = _URL.fullmatch(str(url))
+        assert match is not None
+        self.scheme, self.root = match[1], match[2].rstrip("/")
+        self.url = f"{self.scheme}://{self.root}"
+        if not _is_a_path(self.root):
+            raise UserError(f"Cannot read {url}. Write it as in {self.scheme}://bucket/folder.")
+        with self._asking("reach"):
+            self._files = _file_system(self.scheme)
+
+    def _key(self, name: str) -> str:
+        return f"{self.root}/{name}" if name else self.root
+
+    @contextlib.contextmanager
+    def _asking(self, verb: str, name: str = "") -> Iterator[None]:
+        try:
+            yield
+        except (UserError, FileExistsError):
+            raise
+        except Exception as error:  # Each client has many errors of its own.
+            raise BucketError(
+                f"Cannot {verb} {self.scheme}://{self._key(name)}: {str(error).rstrip('.')} "
+                f"({type(error).__name__}). Check the name, the credentials and the network."
+            ) from error
+
+    def list(self, under: str = "") -> dict[str, Object]:
+        """The object of this name, or all those that have it as their folder."""
+        with self._asking("list", under):
+            found = self._files.find(self._key(under), detail=True)
+        objects = {}
+        for key, info in found.items():
+            if info["type"] != "file" or key.endswith("/"):  # Some tools mark folders so.
+                continue
+            if not _is_a_path(key):
+                raise UserError(f"{self.scheme}://{key} cannot be a file's name. Rename it.")
+            when = info.get("LastModified") or info["mtime"]
+            seconds = when.timestamp() if isinstance(when, datetime.datetime) else when
+            objects[key.removeprefix(self.root).lstrip("/")] = Object(info["size"], seconds)
+        return objects
+
+    def read(self, name: str) -> bytes:
+        with self._asking("read", name):
+            return self._files.cat_file(self._key(name))
+
+    def write(self, name: str, content: bytes, *, only_new: bool = False) -> None:
+        """With `only_new`, an object that exists is kept, and FileExistsError is raised."""
+        with self._asking("write", name):
+            self._files.pipe_file(
+                self._key(name), content, mode="create" if only_new else "overwrite"
+            )
+
+    def delete(self, names: Iterable[str]) -> None:
+        def delete(name: str) -> None:
+            with self._asking("delete", name), contextlib.suppress(FileNotFoundError):
+                self._files.rm_file(self._key(name))
+
+        _for_each(delete, names)
+
+    def upload(self, folder: Path, names: Iterable[str]) -> None:
+        """Copies these files of `folder` to the same names here."""
+
+        def upload(name: str) -> None:
+            with self._asking("write", name):
+                self._files.put_file(str(folder / name), self._key(name))
+
+        _for_each(upload, names)
+
+    def download(self, objects: Mapping[str, Object], folder: Path) -> None:
+        """Copies objects to the same names in `folder`. A file appears only once it is whole."""
+
+        def download(name: str) -> None:
+            path, modified = folder / name, objects[name].modified
+            with self._asking("copy", name):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                with tempfile.TemporaryDirectory(prefix=".", dir=path.parent) as aside:
+                    partial = Path(aside, "partial")
+                    self._files.get_file(self._key(name), str(partial))
+                    os.utime(partial, (modified, modified))
+                    partial.replace(path)
+
+        _for_each(download, objects)
+
+
+def outdated(objects: Mapping[str, Object], folder: Path) -> dict[str, Object]:
+    """The objects of which `folder` has no copy, going by their sizes and times."""
+
+    def is_copied(path: Path, wanted: Object) -> bool:
+        stat = path.stat() if path.is_file() else None
+        return bool(stat and stat.st_size == wanted.size and abs(stat.st_mtime - wanted[1]) < 1e-3)
+
+    return {name: x for name, x in objects.items() if not is_copied(folder / name, x)}
+
+
+def files_in(folder: Path, under: str = "") -> list[str]:
+    """The local counterpart of `Bucket.list`. Links are left out."""
+    paths = sorted([folder / under, *(folder / under).rglob("*")])
+    files = (path for path in paths if path.is_file() and not path.is_symlink())
+    return [path.relative_to(folder).as_posix() if path != folder else "" for path in files]
+
+
+def remove_others(folder: Path, under: str, kept: Collection[str]) -> None:
+    """Deletes the local files that are not `kept`, and the folders that are then empty."""
+    for name in files_in(folder, under):
+        if name not in kept:
+            (folder / name).unlink()
+    for path in sorted((folder / under).rglob("*"), reverse=True):
+        if path.is_dir() and not path.is_symlink() and not any(path.iterdir()):
+            path.rmdir()
+
+
+def retried(upload: Callable[[], None]) -> None:
+    """Calls `upload` again after each failed request, for up to `RETRY_SECONDS`."""
+    deadline, pause = time.monotonic() + RETRY_SECONDS, 1
+    while True:
+        try:
+            return upload()
+        except BucketError as error:
+            if time.monotonic() + pause > deadline:
+                raise
+            show(f"{error} Trying again in {pause} s.", sys.stderr)
+        time.sleep(pause)
+        pause = min(2 * pause, 30)
+
+
+def _is_a_path(key: str) -> bool:
+    """Whether a copy under this name would stay inside its folder."""
+    return not {"", ".", ".."} & set(key.split("/")) and "\0" not in key
+
+
+def _for_each(function: Callable[[str], None], names: Iterable[str]) -> None:
+    with concurrent.futures.ThreadPoolExecutor(_TRANSFERS) as pool:
+        list(pool.map(function, names))  # The first failure cancels those that have not begun.

@@ -1,0 +1,100 @@
+"""Local copies of files that lie in a bucket: data, and models in Hugging Face's format."""
+
+import contextlib
+import glob
+import itertools
+import re
+import shutil
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+import filelock
+
+from nnx_fp8 import buckets
+from nnx_fp8.buckets import Bucket, Object
+from nnx_fp8.data import cache, messages
+from nnx_fp8.data.files import PathLike
+from nnx_fp8.data.messages import DataError
+
+
+def place_of(bucket: Bucket, kind: str) -> Path:
+    """Where in the cache this prefix is copied to. Only its owner can open that."""
+    top = cache.cache_dir() / "buckets"
+    try:
+        (top / "locks").mkdir(parents=True, exist_ok=True)
+        top.chmod(0o700)
+    except OSError as error:
+        raise DataError(
+            f"Cannot copy {bucket.url} to {top}: {error.strerror}. Set NNX_FP8_CACHE to a "
+            "writable folder with enough room."
+        ) from error
+    return top / kind / bucket.scheme / bucket.root
+
+
+def lock_of(place: Path, purpose: str = "copying") -> filelock.BaseFileLock:
+    name = f"{cache.digest(place.parts[len(cache.cache_dir().parts) :])[:24]}.{purpose}"
+    return filelock.FileLock(cache.cache_dir() / "buckets" / "locks" / name)
+
+
+def local(path: PathLike) -> PathLike:
+    """For an object, a prefix or a glob in a bucket, its up-to-date copy. Other paths stay."""
+    if not buckets.is_url(path):
+        return path
+    named = Bucket(path)
+    parts = named.root.split("/")
+    top = [*itertools.takewhile(lambda part: glob.escape(part) == part, parts)] or parts
+    bucket, pattern = Bucket(f"{named.scheme}://{'/'.join(top)}"), "/".join(parts[len(top) :])
+    folder = place_of(bucket, "files")
+    with lock_of(folder):
+        listed = _without_runs(bucket.list())
+        wanted = {name: x for name, x in listed.items() if _matches(name, pattern)}
+        if not wanted:
+            raise DataError(f"There is nothing at {named.url}. Check the name.")
+        buckets.remove_others(folder, "", listed)
+        if missing := buckets.outdated(wanted, folder):
+            size = sum(x.size for x in missing.values())
+            if size > shutil.disk_usage(cache.cache_dir()).free:
+                raise DataError(
+                    f"{named.url} needs {size / 1e9:,.1f} GB in {cache.cache_dir()}. Make room, or "
+                    "set NNX_FP8_CACHE to a folder on a larger disk."
+                )
+            messages.notify(f"Copying {size / 1e6:,.1f} MB from {named.url} to {folder}.")
+            bucket.download(missing, folder)
+    return folder / pattern
+
+
+def _matches(name: str, pattern: str) -> bool:
+    """Whether the glob finds this object, or a folder that it lies in."""
+    from fsspec.utils import glob_translate
+
+    places = name, *map(str, PurePosixPath(name).parents[:-1])
+    return not pattern or any(re.match(glob_translate(pattern), place) for place in places)
+
+
+def _without_runs(objects: dict[str, Object]) -> dict[str, Object]:
+    """A run may lie among its data, and its checkpoints are large."""
+    found = (re.match(r"(.+/)checkpoints/(\.nnx-fp8|step-\d{8,}/)", name) for name in objects)
+    runs = tuple({match[1] for match in found if match})
+    return {name: x for name, x in objects.items() if not name.startswith(runs)}
+
+
+@contextlib.contextmanager
+def uploading(out: PathLike, last: str) -> Iterator[Path]:
+    """The folder to write `out` to. For a bucket it is a local one, which is then uploaded.
+
+    The file `last` goes up after the others, so that the result counts only once it is whole.
+    """
+    if not buckets.is_url(out):
+        yield Path(out).expanduser()
+        return
+    bucket = Bucket(out)
+    folder = place_of(bucket, "uploads")
+    with lock_of(folder):
+        there = bucket.list()
+        if there.keys() - set(buckets.files_in(folder)) or last in there:
+            raise DataError(f"{bucket.url} is not empty. Empty it, or choose another `out`.")
+        yield folder
+        names = buckets.files_in(folder)
+        buckets.retried(lambda: bucket.upload(folder, sorted(set(names) - {last})))
+        buckets.retried(lambda: bucket.upload(folder, [last]))
+        shutil.rmtree(folder)

@@ -1,0 +1,155 @@
+"""The shadow of a step: its gradient taken again without FP8, to show what FP8 costs a run."""
+
+import dataclasses
+import functools
+import math
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from nnx_fp8.diagnostics import measurements, remedies, taps
+from nnx_fp8.diagnostics.measurements import LayerHealth
+from nnx_fp8.training.metrics import Record
+from nnx_fp8.training.step import LossFn
+
+COSINE = "shadow_grad_cosine"
+# Sound runs stay well above these cosines, and within this factor of the right length.
+_FLOOR, _FLOOR_FP4, _MOST_STRETCH = 0.95, 0.8, 1.25
+# A cosine has fallen if it is this many times as far from 1 as the median of the last few.
+_FALL, _FEWEST, _RECENT = 5, 3, 10
+
+
+class Comparison(NamedTuple):
+    """A step without FP8, and what FP8 does to each layer's products in it."""
+
+    loss: float
+    grad_norm: float
+    layers: list[LayerHealth]
+    fp8_grad_norm: float
+    dot: float
+    """Of the two gradients."""
+
+
+@dataclasses.dataclass
+class Shadow:
+    """Works on copies of the model's state, so the run is unchanged. It compiles at first use."""
+
+    loss_fn: LossFn
+    model: nnx.Module
+    wrt: Any
+    grad_options: Mapping[str, Any]
+    others: Sequence[Any]
+    """NNX objects that the loss takes after the batch."""
+    one_pass: bool = False
+    """Whether the run's steps cast in one pass."""
+
+    _cosines: list[float] = dataclasses.field(default_factory=list)
+
+    def remember(self, log: Sequence[Record]) -> None:
+        """Takes note of earlier cosines, against which a fall is judged."""
+        cosines = (line.get(COSINE, math.nan) for line in log)
+        self._cosines = [*self._cosines, *filter(math.isfinite, cosines)][-_RECENT:]
+
+    def record(self, batch: Any) -> tuple[Record, str | None]:
+        """What to log of the step that the model is about to take, and perhaps a warning."""
+        # Two programs, so that the two passes' activations are never in memory together.
+        fp8_loss, fp8_grads = self._with_fp8(*self._state(), batch)
+        found = self.without_fp8(batch, fp8_grads)
+        lengths = found.grad_norm * found.fp8_grad_norm
+        both_zero = found.grad_norm == found.fp8_grad_norm == 0
+        record: Record = {
+            COSINE: min(found.dot / lengths, 1.0) if lengths else float(both_zero),
+            "shadow_grad_norm_ratio": found.fp8_grad_norm / found.grad_norm if lengths else 1.0,
+            "shadow_loss_gap": float(fp8_loss) - found.loss,
+        }
+        if not found.layers:
+            return record, None
+        worst = max(found.layers, key=_badness)
+        record |= {"shadow_worst_layer": worst.name, "shadow_worst_error": worst.error}
+        if not math.isfinite(found.grad_norm):  # The batch is at fault, and its step is skipped.
+            return record, None
+        has_four_bits = any(layer.recipe.has_four_bits for layer in found.layers)
+        warning = _warning(record, self._cosines, worst, _FLOOR_FP4 if has_four_bits else _FLOOR)
+        self.remember([record])
+        return record, warning
+
+    def without_fp8(self, batch: Any, fp8_grads: Any = None) -> Comparison:
+        loss, (own, fp8, dot), found = self._without_fp8(*self._state(), batch, fp8_grads)
+        layers = [x for path, tap in found.items() for x in measurements.read(path, tap, [None])]
+        return Comparison(float(loss), math.sqrt(own), layers, math.sqrt(fp8), float(dot))
+
+    def _state(self) -> tuple[nnx.GraphDef, nnx.State]:
+        return nnx.split((self.model, *self.others), graph=True)
+
+    @functools.cached_property
+    def _with_fp8(self) -> Callable:
+        def gradient(graphdef: nnx.GraphDef, state: nnx.State, batch: Any) -> tuple:
+            model, *others = nnx.merge(graphdef, state)
+            model.train()
+            options = {**self.grad_options, "one_pass": self.one_pass}
+            loss, grads = taps.run(self.loss_fn, model, batch, *others, wrt=self.wrt, **options)
+            return _on_every_process(loss), jax.tree.leaves(grads)
+
+        return jax.jit(gradient, static_argnums=0)
+
+    @functools.cached_property
+    def _without_fp8(self) -> Callable:
+        def measure(graphdef: nnx.GraphDef, state: nnx.State, batch: Any, fp8: Any) -> tuple:
+            model, *others = nnx.merge(graphdef, state)
+            model.train()
+            copy, found = taps.tapped_copy(model)
+            wrt = taps.Sums, self.wrt
+            loss, grads = taps.run(self.loss_fn, copy, batch, *others, wrt=wrt, **self.grad_options)
+            sums, grads = nnx.split_state(grads, taps.Sums, ...)
+            nnx.update(copy, sums)
+            own = jax.tree.leaves(grads)
+            fp8 = own if fp8 is None else fp8
+            return _on_every_process(
+                (loss, (_dot(own, own), _dot(fp8, fp8), _dot(own, fp8)), found)
+            )
+
+        return jax.jit(measure, static_argnums=0)
+
+
+def _dot(first: Sequence[jax.Array], second: Sequence[jax.Array]) -> jax.Array:
+    def product(a: jax.Array, b: jax.Array) -> jax.Array:
+        wide = jnp.complex64 if jnp.iscomplexobj(a) else jnp.float32
+        return jnp.sum(a.astype(wide).conj() * b.astype(wide)).real
+
+    return jnp.sum(jnp.array([product(*pair) for pair in zip(first, second, strict=True)]))
+
+
+def _on_every_process(results: Any) -> Any:
+    if jax.sharding.get_abstract_mesh().empty:
+        return results
+    return jax.lax.with_sharding_constraint(results, jax.P())
+
+
+def _badness(layer: LayerHealth) -> tuple[bool, bool, float]:
+    """A layer is judged by its own products, since one layer's fault turns every gradient.
+
+    FP8's range is wide enough to hide a scale that is far too large, so that counts by itself.
+    """
+    is_damaged = remedies.is_damaged(layer)
+    return is_damaged, not is_damaged and layer.wastes_range, layer.error
+
+
+def _warning(
+    record: Record, cosines: Sequence[float], worst: LayerHealth, floor: float
+) -> str | None:
+    cosine, stretch = record[COSINE], record["shadow_grad_norm_ratio"]
+    usual = statistics.median(cosines) if len(cosines) >= _FEWEST else None
+    # A fall that leaves the cosine this near to 1 is harmless.
+    has_fallen = usual is not None and 1 - cosine > max(_FALL * (1 - usual), (1 - floor) / 5)
+    if cosine >= floor and not has_fallen and 1 / _MOST_STRETCH <= stretch <= _MOST_STRETCH:
+        return None
+    before = "" if usual is None else f", where {usual:.4f} was usual"
+    return (
+        f"FP8 is changing the gradient: its cosine to the one without FP8 is {cosine:.4f}{before}, "
+        f"and it is {stretch:.3g} times as long. The worst layer is {worst.name}, whose products "
+        f"are off by {worst.error:.0%}. `nnx-fp8 diagnose` or fp8.diagnose proposes a remedy."
+    )
