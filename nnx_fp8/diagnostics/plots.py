@@ -96,7 +96,7 @@ def histogram(
 def losses(*runs: Runs) -> Any:
     """Training and validation losses, overlaid. A run is a folder, or `{label: folder}`.
 
-    If a run had `shadow_every`, a third plot shows how near its gradients were to those without FP8.
+    With `shadow_every`, a third plot shows how near the gradients were to those without FP8.
     """
     logs, titles = _read_runs(runs), {"loss": "Training loss", "val_loss": "Validation loss"}
     if "shadow_grad_cosine" in metrics_in(logs.values()):

@@ -108,9 +108,8 @@ class Shadow:
             nnx.update(copy, sums)
             own = jax.tree.leaves(grads)
             fp8 = own if fp8 is None else fp8
-            return _on_every_process(
-                (loss, (_dot(own, own), _dot(fp8, fp8), _dot(own, fp8)), found)
-            )
+            dots = _dot(own, own), _dot(fp8, fp8), _dot(own, fp8)
+            return _on_every_process((loss, dots, found))
 
         return jax.jit(measure, static_argnums=0)
 

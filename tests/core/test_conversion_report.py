@@ -220,3 +220,8 @@ def test_an_export_for_a_gpu_has_fp8_matmuls_or_is_refused():
             line for line in exported("cuda").mlir_module().splitlines() if "dot_general %" in line
         ]
     assert len(dots) == 1 and dots[0].count("f8E4M3FN") == 2
+
+
+def test_a_layers_name_cannot_act_on_the_terminal():
+    model = nnx.Dict({"a\x1b[2J\nb": nnx.Linear(32, 32, rngs=nnx.Rngs(0))})
+    assert r"  a\x1b[2J\nb" in repr(fp8.convert(model, "current")).splitlines()

@@ -278,3 +278,37 @@ def test_a_file_system_without_locks_gets_a_warning(run, monkeypatch, capsys, co
     (run / "checkpoints" / ".lock").touch()  # As a killed run leaves it.
     assert fit(Line(), run).step == 6
     assert "has no locks" in capsys.readouterr().err
+
+
+def test_a_copy_without_its_hidden_files_resumes(run):
+    for path in run.rglob(".*"):
+        path.unlink()
+    assert fit(Line(), run, steps=7, checkpoint_every=2).history[0]["step"] == 7
+
+
+@pytest.mark.parametrize("harm", ["cut short", "score edited", "arrays", "deleted"])
+@pytest.mark.parametrize("best", [2, 4])
+def test_best_is_never_another_step(tmp_path, harm, best):
+    options = {"eval_every": 1, "checkpoint_every": 1, "keep_checkpoints": 4}
+    options["evaluate"] = lambda model, step: {"loss": abs(step - best) + step / 8}
+    fit(Line(), tmp_path, steps=4, **options)
+    folder = storage.folder_of(tmp_path, best)
+    text = (folder / "metadata.json").read_text()
+    if harm == "arrays":
+        largest_data_file(folder).unlink()
+    elif harm == "deleted":
+        shutil.rmtree(folder)
+    else:
+        edited = text[:50] if harm == "cut short" else text.replace('"score": 0', '"score": 9')
+        (folder / "metadata.json").write_text(edited)
+    if (harm, best) == ("deleted", 4):  # That is a run which was put back by a step.
+        assert restore(f"{tmp_path}@best", Line()).step == 3
+        return
+    with pytest.raises(UserError, match=r"Put back a copy"):
+        restore(f"{tmp_path}@best", Line())
+
+
+def test_a_checkpoint_whose_score_cannot_be_read_is_not_pruned(run):
+    (storage.folder_of(run, 2) / "metadata.json").write_text("{")
+    fit(Line(), run, steps=7, keep_checkpoints=1)
+    assert storage.saved_steps(run) == [2, 7]
