@@ -6,8 +6,10 @@ import os
 import re
 from typing import Literal
 
-from nnx_fp8.errors import UserError
+from nnx_fp8 import buckets
+from nnx_fp8.errors import UserError, require
 
+_PROJECT = r"([^/\\#?%:]+/)?[^/\\#?%:]{1,128}"
 _BEST_METRIC = r"(?:(min|max):)?(?:val_)?([^-+:\s][^:]*)"
 
 
@@ -18,7 +20,8 @@ class TrainConfig:
     steps: int = 1000
     """The number of the last step. A larger number continues a finished run."""
     out: str | None = None
-    """The run's folder. A run found there is resumed. None writes nothing."""
+    """The run's folder, or a place in a bucket: s3://... or gs://... A run found there is resumed.
+    None writes nothing."""
     stop_at: int | None = None
     """Save and pause after this step, without changing the schedule."""
     microbatches: int = 1
@@ -54,6 +57,11 @@ class TrainConfig:
     amend: bool = False
     """Let a resume change the rate and its schedule, the batch size, the mix or the recipe. The
     changes are printed, and recorded in the run with their step."""
+    shadow_every: int | None = None
+    """Steps between comparisons of a step's gradient with the same one without FP8. They are
+    logged, and change nothing of the run. None: never."""
+    wandb: str | None = None
+    """Also log to this Weights & Biases PROJECT or TEAM/PROJECT. Needs the `wandb` extra."""
 
     def __post_init__(self) -> None:
         for name in (
@@ -63,6 +71,7 @@ class TrainConfig:
             "log_every",
             "eval_every",
             "saturation_every",
+            "shadow_every",
             "checkpoint_every",
             "keep_checkpoints",
             "max_skipped_steps",
@@ -76,12 +85,16 @@ class TrainConfig:
                 f"best_metric must be a name such as fid, min:fid or max:psnr, not "
                 f"{self.best_metric!r}."
             )
+        if self.wandb is not None and not re.fullmatch(_PROJECT, self.wandb):
+            raise UserError(
+                f"wandb must be PROJECT or TEAM/PROJECT, without any of \\#?%:, not {self.wandb!r}."
+            )
         if self.out is not None:
             object.__setattr__(self, "out", os.fspath(self.out))
-            if not self.out or "://" in self.out:
-                raise UserError(f"out must be a folder on a file system, not {self.out!r}.")
-        elif self.tensorboard or self.profile:
-            what = "TensorBoard" if self.tensorboard else "A profile"
+            if not self.out or ("://" in self.out and not buckets.is_url(self.out)):
+                raise UserError(f"out must be a folder, s3://... or gs://..., not {self.out!r}.")
+        elif self.tensorboard or self.profile or self.wandb:
+            what = "A profile" if self.profile else "TensorBoard" if self.tensorboard else "W&B"
             raise UserError(f"{what} needs a folder to write to: set `out`.")
 
     @property
@@ -92,6 +105,13 @@ class TrainConfig:
             return None
         highest = match[1] == "max" if match[1] else "accuracy" in match[2]
         return "highest" if highest else "lowest", f"val_{match[2]}"
+
+    def require_packages(self) -> None:
+        """Refuses a missing extra before any work is done."""
+        if self.tensorboard:
+            require("tensorboardX", "tensorboard")
+        if self.wandb:
+            require("wandb", "wandb")
 
     def is_due(self, step: int, every: int | None) -> bool:
         """Whether something done every so many steps is done after `step`, as after the last."""

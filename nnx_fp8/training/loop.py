@@ -15,7 +15,8 @@ from jax.sharding import Mesh
 from nnx_fp8 import processes
 from nnx_fp8.diagnostics.taps import saturation_meter
 from nnx_fp8.errors import UserError
-from nnx_fp8.processes import say
+from nnx_fp8.layers.site import sites_in
+from nnx_fp8.processes import say, warn
 from nnx_fp8.sharding import create, make_mesh, mesh_of, place, using
 from nnx_fp8.training.batches import TOO_SHORT, Batches, Data
 from nnx_fp8.training.checkpoint import saving
@@ -23,14 +24,15 @@ from nnx_fp8.training.config import TrainConfig
 from nnx_fp8.training.evaluation import Evaluate, as_logged
 from nnx_fp8.training.extras import Extras
 from nnx_fp8.training.interrupts import Interrupts
-from nnx_fp8.training.metrics import Record
+from nnx_fp8.training.metrics import Record, read_metrics
 from nnx_fp8.training.optimizer import add_remainders
 from nnx_fp8.training.programs import Programs
 from nnx_fp8.training.progress import Progress
 from nnx_fp8.training.run import Run
 from nnx_fp8.training.run_folder import RunFolder
 from nnx_fp8.training.settings import Settings, settings_of
-from nnx_fp8.training.spikes import Replay, describe_spike
+from nnx_fp8.training.shadow import Shadow
+from nnx_fp8.training.spikes import describe_spike, find_cause
 from nnx_fp8.training.step import LossFn, Metrics
 from nnx_fp8.training.stepper import Stepper
 from nnx_fp8.training.usage import Usage, profiled
@@ -109,6 +111,10 @@ def train(
         files: Texts to write to `config.out`, by file name, once the run is accepted.
     """
     extras = Extras(loss_fn, state, after_step, seed)
+    config.require_packages()
+    if config.shadow_every and not any(sites_in(model)):  # As after FP8 was switched off.
+        say("No layer is in FP8, so there is nothing to shadow.")
+        config = dataclasses.replace(config, shadow_every=None)
     if config.best_metric and evaluate is None:
         raise UserError("best_metric names a metric of the evaluation, so pass evaluate= too.")
     mesh = (None if config.mesh else mesh_of(model)) or make_mesh(config.mesh)
@@ -147,8 +153,10 @@ def train(
         )
         stepper = Stepper(nodes, programs)
         usage = Usage(throughput, step_flops, mesh)
-        replay = Replay(extras.loss, model, optimizer.wrt, accumulation, read)
-        loop = _Loop(run, config, stepper, evaluate, saturation, callback, usage, replay)
+        shadow = Shadow(extras.loss, model, optimizer.wrt, accumulation, read, stepper.can_miss)
+        if config.shadow_every and run.folder and processes.is_leader():
+            shadow.remember(read_metrics(run.folder.path))
+        loop = _Loop(run, config, stepper, evaluate, saturation, callback, usage, shadow)
         loop.train(mesh, throughput)
     return TrainResult(run.step, loop.history)
 
@@ -170,7 +178,7 @@ class _Started(NamedTuple):
 
     metrics: Metrics
     inputs: tuple
-    measured: Metrics
+    measured: Record
     """What was measured before it, to be logged with it."""
 
 
@@ -185,7 +193,7 @@ class _Loop:
     saturation: Callable[[Any], Metrics] | None
     callback: Callable[[Record], object] | None
     usage: Usage
-    replay: Replay
+    shadow: Shadow
     interrupts: Interrupts = dataclasses.field(default_factory=Interrupts)
     history: list[Record] = dataclasses.field(default_factory=list)
     step_seconds: list[float] = dataclasses.field(default_factory=list)
@@ -239,12 +247,13 @@ class _Loop:
                 batch = self._next_batch(step)
             if batch is None:
                 break
-            measured: Metrics = {}
-            if self.saturation and self.config.is_due(step, self.config.saturation_every):
+            measured: Record = {}
+            intervals = self.config.saturation_every, self.config.shadow_every
+            if any(self.config.is_due(step, every) for every in intervals):
                 if running is not None:
                     running = self._finish_step(running, progress)
                 self._release()  # Before the step, whose amaxes would hide what it clipped.
-                measured = self.saturation(batch)
+                measured = self._measure(step, batch)
             previous, running = running, self._start(self._inputs(batch), measured)
             if previous is not None:
                 running = self._finish_step(previous, progress, queued=running)
@@ -258,7 +267,19 @@ class _Loop:
         batch = self.run.batches.next()
         return None if batch is None else self.run.extras.feed(batch, step)
 
-    def _start(self, inputs: tuple, measured: Metrics) -> _Started:
+    def _measure(self, step: int, batch: Any) -> Record:
+        """What FP8 is about to do to this step."""
+        measured: Record = {}
+        if self.saturation and self.config.is_due(step, self.config.saturation_every):
+            measured |= {name: float(value) for name, value in self.saturation(batch).items()}
+        if self.config.is_due(step, self.config.shadow_every):
+            record, warning = self.shadow.record(batch)
+            measured |= record
+            if warning:
+                warn(f"Step {step}: {warning}")
+        return measured
+
+    def _start(self, inputs: tuple, measured: Record) -> _Started:
         with self.interrupts.shield():
             return _Started(self.stepper(*inputs), inputs, measured)
 
@@ -285,7 +306,7 @@ class _Loop:
     def _is_logged(self, step: int) -> bool:
         config = self.config
         eval_every = None if self.evaluate is None else config.eval_every
-        intervals = config.log_every, config.saturation_every, eval_every
+        intervals = config.log_every, config.saturation_every, config.shadow_every, eval_every
         return any(config.is_due(step, every) for every in intervals)
 
     def _finish_step(
@@ -301,7 +322,7 @@ class _Loop:
             with self.interrupts.shield():
                 metrics = self.stepper.redo(*step.inputs)
             queued = queued and self._start(queued.inputs, queued.measured)
-        record = self._read(metrics | step.measured)
+        record = self._read(metrics) | step.measured
         if self.config.skip_spikes:
             self._judge_spike(record, step.inputs[0])
         needs_model = self._needs_model(run.step) or "spike" in record
@@ -325,7 +346,7 @@ class _Loop:
         spikes = self.run.spikes
         if record.pop("spike"):
             self._release()
-            record["spike"] = self.replay(batch, spikes.limits())
+            record["spike"] = find_cause(self.shadow.without_fp8(batch), spikes.limits())
             spikes.count += 1
             say(describe_spike(record))
         spikes.observe(record["loss"], record["grad_norm"])
@@ -382,6 +403,6 @@ class _Loop:
             run.check_ending()
         skipped = f", having skipped {run.skipped} that were not finite" if run.skipped else ""
         skipped += f", and skipped {run.spikes.count} as spikes" if run.spikes.count else ""
-        saved = f" Saved in {run.folder.path}." if run.folder else ""
+        saved = f" Saved in {run.folder.name}." if run.folder else ""
         again = " Run the same again to resume." if run.folder and not finished else ""
         say(f"{'Finished' if finished else 'Paused'} at step {run.step}{skipped}.{saved}{again}")

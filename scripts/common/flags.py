@@ -8,7 +8,7 @@ from collections.abc import Collection
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from nnx_fp8.data.options import DataOptions
-from nnx_fp8.errors import UserError, require
+from nnx_fp8.errors import UserError
 from nnx_fp8.models.config import GPTConfig
 from nnx_fp8.recipes import RECIPES, Recipe
 from nnx_fp8.scripts.common import config_file
@@ -186,8 +186,7 @@ class Flags:
             raise UserError("Muon acts on the kernels, which LoRA freezes. Use --optimizer adamw.")
         if optimizer.decay != "wsd" and optimizer.decay_fraction != OptimizerConfig.decay_fraction:
             raise UserError("--decay-fraction applies only to --decay wsd. Add that, or drop it.")
-        if self.build(TrainConfig).tensorboard:
-            require("tensorboardX", "tensorboard")
+        self.build(TrainConfig).require_packages()
 
     def to_yaml(self, data: DataOptions, architecture: Any, derived: Collection[str]) -> str:
         """The text that --config reads back. The flags `derived` from the data are left out."""
