@@ -200,19 +200,17 @@ def read_scores(run: Path) -> dict[int, float]:
 
 
 def _training_states(run: Path) -> dict[int, dict[str, Any] | None]:
-    """What `train` stored in each step. It is empty for one from `save`, and None if damaged."""
+    return {step: _training_state(folder_of(run, step)) for step in saved_steps(run)}
 
-    def read(folder: Path) -> dict[str, Any] | None:
-        try:
-            content = (folder / METADATA).read_bytes()
-            entry = json.loads((folder / MANIFEST).read_bytes())["files"][METADATA]
-            if zlib.crc32(content) == entry["crc32"]:
-                return dict(json.loads(content).get("training", {}))
-        except (OSError, ValueError, KeyError, TypeError):
-            pass
-        return None
 
-    return {step: read(folder_of(run, step)) for step in saved_steps(run)}
+def _training_state(folder: Path) -> dict[str, Any] | None:
+    """What `train` stored in a checkpoint. It is empty for one from `save`, and None if damaged."""
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        content = (folder / METADATA).read_bytes()
+        entry = json.loads((folder / MANIFEST).read_bytes())["files"][METADATA]
+        if zlib.crc32(content) == entry["crc32"]:
+            return dict(json.loads(content).get("training", {}))
+    return None
 
 
 def was_trained(run: Path) -> bool:
@@ -282,9 +280,9 @@ def prune(run: Path, keep: int, best: int | None) -> None:
 
     One whose metadata is damaged stays too, since it may be the best or come from `save`.
     """
-    for step, state in list(_training_states(run).items())[:-keep]:
+    for step in saved_steps(run)[:-keep]:
         folder = folder_of(run, step)
-        if step != best and state:
+        if step != best and _training_state(folder):
             shutil.rmtree(folder.rename(unfinished(folder)))
 
 
