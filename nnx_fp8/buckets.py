@@ -70,7 +70,7 @@ class Bucket:
     def _asking(self, verb: str, name: str = "") -> Iterator[None]:
         try:
             yield
-        except (UserError, FileExistsError):
+        except UserError:
             raise
         except Exception as error:  # Each client has many errors of its own.
             raise BucketError(
@@ -98,7 +98,7 @@ class Bucket:
             return self._files.cat_file(self._key(name))
 
     def write(self, name: str, content: bytes, *, only_new: bool = False) -> None:
-        """With `only_new`, an object that exists is kept, and FileExistsError is raised."""
+        """With `only_new`, an object that exists is kept, and the request fails."""
         with self._asking("write", name):
             self._files.pipe_file(
                 self._key(name), content, mode="create" if only_new else "overwrite"

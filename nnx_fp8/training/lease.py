@@ -36,8 +36,10 @@ class Lease:
         self._number = max(earlier, default=0) + 1
         try:
             self._bucket.write(_name(self._number), secrets.token_hex().encode(), only_new=True)
-        except FileExistsError:
-            raise self._in_use() from None
+        except BucketError:
+            if self._number in self._numbers():  # Servers have no common error for that.
+                raise self._in_use() from None
+            raise
         self.check()
         self._bucket.delete(map(_name, earlier))
         self._beating.start()
