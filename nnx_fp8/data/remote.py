@@ -5,7 +5,7 @@ import glob
 import itertools
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path, PurePosixPath
 
 import filelock
@@ -36,31 +36,41 @@ def lock_of(place: Path, purpose: str = "copying") -> filelock.BaseFileLock:
     return filelock.FileLock(cache.cache_dir() / "buckets" / "locks" / name)
 
 
-def local(path: PathLike) -> PathLike:
-    """For an object, a prefix or a glob in a bucket, its up-to-date copy. Other paths stay."""
+def local(path: PathLike, beside: Callable[[str], Iterable[str]] = lambda _: ()) -> PathLike:
+    """For an object, a prefix or a glob in a bucket, its up-to-date copy. Other paths stay.
+
+    Given the name at the end of `path`, `beside` names the files next to it that are read too.
+    """
     if not buckets.is_url(path):
         return path
     named = Bucket(path)
     parts = named.root.split("/")
     top = [*itertools.takewhile(lambda part: glob.escape(part) == part, parts)] or parts
     bucket, pattern = Bucket(f"{named.scheme}://{'/'.join(top)}"), "/".join(parts[len(top) :])
+    others = {*beside(top[-1])} - {top[-1]} if top[1:] and not pattern else ()
+    found = [_copy(Bucket(f"{bucket.url.rpartition('/')[0]}/{name}"), "") for name in others]
+    if not (_copy(bucket, pattern) or any(found)):
+        raise DataError(f"There is nothing at {named.url}. Check the name.")
+    return place_of(bucket, "files") / pattern
+
+
+def _copy(bucket: Bucket, pattern: str) -> bool:
+    """Brings the copy of what the glob finds up to date. Returns whether it finds anything."""
     folder = place_of(bucket, "files")
     with lock_of(folder):
         listed = _without_runs(bucket.list())
         wanted = {name: x for name, x in listed.items() if _matches(name, pattern)}
-        if not wanted:
-            raise DataError(f"There is nothing at {named.url}. Check the name.")
         buckets.remove_others(folder, "", listed)
         if missing := buckets.outdated(wanted, folder):
             size = sum(x.size for x in missing.values())
             if size > shutil.disk_usage(cache.cache_dir()).free:
                 raise DataError(
-                    f"{named.url} needs {size / 1e9:,.1f} GB in {cache.cache_dir()}. Make room, or "
-                    "set NNX_FP8_CACHE to a folder on a larger disk."
+                    f"{bucket.url} needs {size / 1e9:,.1f} GB in {cache.cache_dir()}. Make room, "
+                    "or set NNX_FP8_CACHE to a folder on a larger disk."
                 )
-            messages.notify(f"Copying {size / 1e6:,.1f} MB from {named.url} to {folder}.")
+            messages.notify(f"Copying {size / 1e6:,.1f} MB from {bucket.url} to {folder}.")
             bucket.download(missing, folder)
-    return folder / pattern
+    return bool(wanted)
 
 
 def _matches(name: str, pattern: str) -> bool:
