@@ -10,6 +10,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, Literal
 
+from nnx_fp8 import buckets
 from nnx_fp8.errors import Fp8Warning, UserError
 from nnx_fp8.recipes import RECIPES, resolve
 from nnx_fp8.scripts.common import arguments
@@ -86,6 +87,7 @@ def benchmark(
     from nnx_fp8.scripts.benchmarking.jobs import JOBS
     from nnx_fp8.scripts.common.allocator import reuse_freed_memory
 
+    buckets.refuse_url(out, "The benchmark's `out`")
     if target and target not in GPUS:
         raise UserError(f"Cannot compile for {target!r}. Choose one of: {', '.join(GPUS)}.")
     if unknown := set(jobs) - JOBS.keys():

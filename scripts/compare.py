@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import tyro
 
+from nnx_fp8 import buckets
 from nnx_fp8.diagnostics.logs import metrics_in, read_metrics, require_metrics, series
 from nnx_fp8.diagnostics.tables import as_text
 from nnx_fp8.errors import UserError, one_line, show
@@ -33,6 +34,7 @@ def compare(
     """
     if not runs:
         raise UserError("Name the runs to compare: nnx-fp8 compare RUN RUN...")
+    buckets.refuse_url(plot, "A plot")
     logs = {run: read_metrics(run) for run in runs}
     evaluated = [name for name in metrics_in(logs.values()) if name.startswith("val_")]
     metrics = metrics or ("loss", *evaluated)

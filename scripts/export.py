@@ -1,7 +1,6 @@
 """Writes a run's model as a Hugging Face folder."""
 
 import dataclasses
-from pathlib import Path
 from typing import Literal
 
 from nnx_fp8.errors import show
@@ -11,7 +10,7 @@ from nnx_fp8.scripts.common import arguments
 
 def export_model(
     model: arguments.ModelName,
-    out: Path,
+    out: str,
     format: ExportFormat = "float32",
     data: str | None = None,
     batches: int = 8,
@@ -22,7 +21,7 @@ def export_model(
 
     Args:
         model: A run (FOLDER, FOLDER@best or FOLDER@1200), or a Hugging Face name or folder.
-        out: The folder to write. It must not exist yet, or be empty.
+        out: The folder to write, which may be in a bucket. It must not exist yet, or be empty.
         format: The weights' dtype. fp8 is for language models. All merge adapters but peft,
             which writes the adapters alone.
         data: For fp8, the text on which to report the change in loss. By default, the run's own
@@ -33,43 +32,47 @@ def export_model(
         scales: For fp8, one for each 128x128 block or for each channel. Channels let a server use
             more tensor-parallel sizes. auto takes blocks where 128 divides every side.
     """
+    from nnx_fp8.data import remote
     from nnx_fp8.models import open_source, weights
     from nnx_fp8.models.card import Card
+    from nnx_fp8.models.hf import peft
     from nnx_fp8.models.io import evaluation, exporting
     from nnx_fp8.models.io.loading import NO_TOKENIZER, RunSource
 
     source = open_source(model)
     card = Card(source.config, None, {}, origin=source.origin)
     card = source.card if isinstance(source, RunSource) else card
-    exporting.check_export(source.config, out.expanduser(), format, base, scales, source.origin)
-    is_gpt = isinstance(source.config, GPTConfig)
-    tokenizer = source.tokenizer if is_gpt and source.has_tokenizer else None
-    text = None
-    if format == "fp8" and (tokenizer or data):
-        text = evaluation.held_out_batches(source, data, batch_size=4, max_batches=batches)
-    exported = exporting.write(
-        card, source.weights(), out, format, tokenizer, source.images, base, scales
-    )
-    show(str(exported))
-    if is_gpt and tokenizer is None:
-        show(f"The folder has no tokenizer, as {model} has none. {NO_TOKENIZER}")
-    if text is not None:
-        layout = {
-            "dtype": "float32",
-            "param_dtype": "float32",
-            "scan_layers": source.config.can_scan,
-        }
-        loaded = weights.blank_model(dataclasses.replace(source.config, **layout), None)
-        loaded.eval()
-        weights.set_weights(loaded, source.weights())
-        before = evaluation.evaluate(loaded, text)
-        weights.set_weights(loaded, exported.weights)
-        after = evaluation.evaluate(loaded, text)
-        show(
-            f"Loss on {before['count']:,.0f} tokens of {data or source.data_name}: "
-            f"{before['loss']:.4f} before, {after['loss']:.4f} with the exported weights "
-            f"({after['loss'] - before['loss']:+.4f}). Activations were not quantized for this."
+    last = peft.CONFIG if format == "peft" else "config.json"
+    with remote.uploading(out, last) as folder:
+        exporting.check_export(source.config, folder, format, base, scales, source.origin)
+        is_gpt = isinstance(source.config, GPTConfig)
+        tokenizer = source.tokenizer if is_gpt and source.has_tokenizer else None
+        text = None
+        if format == "fp8" and (tokenizer or data):
+            text = evaluation.held_out_batches(source, data, batch_size=4, max_batches=batches)
+        exported = exporting.write(
+            card, source.weights(), folder, format, tokenizer, source.images, base, scales
         )
+        show(str(exported).replace(str(folder), out, 1))
+        if is_gpt and tokenizer is None:
+            show(f"The folder has no tokenizer, as {model} has none. {NO_TOKENIZER}")
+        if text is not None:
+            layout = {
+                "dtype": "float32",
+                "param_dtype": "float32",
+                "scan_layers": source.config.can_scan,
+            }
+            loaded = weights.blank_model(dataclasses.replace(source.config, **layout), None)
+            loaded.eval()
+            weights.set_weights(loaded, source.weights())
+            before = evaluation.evaluate(loaded, text)
+            weights.set_weights(loaded, exported.weights)
+            after = evaluation.evaluate(loaded, text)
+            show(
+                f"Loss on {before['count']:,.0f} tokens of {data or source.data_name}: "
+                f"{before['loss']:.4f} before, {after['loss']:.4f} with the exported weights "
+                f"({after['loss'] - before['loss']:+.4f}). Activations were not quantized for this."
+            )
 
 
 main = arguments.command(export_model, tidies_up=True)

@@ -20,6 +20,7 @@ jobs:
             3.11
             3.12
       - run: pipx install uv
+      - uses: mamba-org/setup-micromamba@v2
       - run: .ci/run
         env:
           TORCH_INSTALLER: uv pip install --torch-backend cpu

@@ -9,6 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Self
 
+from nnx_fp8.data import remote
 from nnx_fp8.errors import UserError, hub_failure, require
 from nnx_fp8.models.hf import io
 
@@ -27,7 +28,7 @@ class Snapshot:
     @classmethod
     def of(cls, name: str, *files: str) -> Self:
         """Resolves the revision, and fetches those of `files` that the model has."""
-        if (folder := Path(name).expanduser()).is_dir():
+        if (folder := Path(remote.local(name)).expanduser()).is_dir():
             return cls(folder)
         repo, has_revision, revision = name.partition("@")
         _check_name(name, repo, revision if has_revision else "main")

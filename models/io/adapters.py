@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from nnx_fp8.conversion import compression
-from nnx_fp8.data import Tokenizer, load_tokenizer
+from nnx_fp8.data import Tokenizer, load_tokenizer, remote
 from nnx_fp8.data.messages import some
 from nnx_fp8.errors import UserError
 from nnx_fp8.models.card import Card
@@ -39,7 +39,7 @@ class PeftSource(Source):
     """A folder of PEFT's, merged into the model that it names."""
 
     def __init__(self, name: str):
-        self.name, self._folder = name, Path(name).expanduser()
+        self.name, self._folder = name, Path(remote.local(name)).expanduser()
         adapters = peft.read(self._folder)
         beside, revision = self._folder / adapters.base, self._revision()
         base = str(beside) if beside.is_dir() else adapters.base

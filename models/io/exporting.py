@@ -13,7 +13,7 @@ import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
-from nnx_fp8 import processes
+from nnx_fp8 import buckets, processes
 from nnx_fp8.errors import UserError
 from nnx_fp8.models.card import Card
 from nnx_fp8.models.config import ExportFormat, TransformerConfig, ViTConfig, dtype_name
@@ -208,6 +208,7 @@ def check_export(
     origin: str = "",
 ) -> None:
     """Refuses what `export` would refuse, without the wait for a model's weights."""
+    buckets.refuse_url(folder, "What `export` writes from Python")
     if format not in (formats := get_args(ExportFormat)):
         raise UserError(f"The format must be one of {', '.join(formats)}, not {format!r}.")
     if scales not in (choices := get_args(Scales)):

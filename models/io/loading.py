@@ -11,8 +11,8 @@ from typing import Any
 from flax import nnx
 from jax.typing import DTypeLike
 
-from nnx_fp8 import processes, training
-from nnx_fp8.data import Tokenizer, load_tokenizer
+from nnx_fp8 import buckets, processes, training
+from nnx_fp8.data import Tokenizer, load_tokenizer, remote
 from nnx_fp8.errors import UserError
 from nnx_fp8.layers.serving import reset
 from nnx_fp8.layers.weights import WEIGHTS
@@ -163,19 +163,22 @@ class RunSource(Source):
 def open_source(name: str | os.PathLike, *, revision: str | None = None) -> Source:
     """Opens a run (`FOLDER`, `FOLDER@best`, `FOLDER@1200`), or a Hugging Face name or folder.
 
-    A folder of PEFT's opens as its base, with the adapters merged. `revision` is a branch, tag or
-    commit on the hub. `org/name@revision` says the same, unless it looks like a run's step.
+    Any of those folders may be in a bucket. One of PEFT's opens as its base, with the adapters
+    merged. `revision` is a branch, tag or commit on the hub. `org/name@revision` says the same,
+    unless it looks like a run's step.
     """
     name = os.fspath(name)
     if revision is not None:
         return HuggingFaceSource(f"{name}@{revision}")
-    folder, (stem, _, step) = Path(name).expanduser(), name.rpartition("@")
+    if buckets.is_url(name) and storage.is_run(name):
+        return RunSource(name)
+    folder, (stem, _, step) = Path(remote.local(name)).expanduser(), name.rpartition("@")
     if (folder / peft.CONFIG).is_file():
         return PeftSource(name)
     is_step = re.fullmatch(r"latest|best|\d+", step) or Path(stem, "checkpoints").is_dir()
     if (folder / "config.json").is_file() or not (folder.exists() or (stem and is_step)):
         return HuggingFaceSource(name)
-    return RunSource(name)
+    return RunSource(str(folder) if buckets.is_url(name) else name)
 
 
 def load_run(

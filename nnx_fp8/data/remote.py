@@ -89,10 +89,11 @@ def _without_runs(objects: dict[str, Object]) -> dict[str, Object]:
 
 
 @contextlib.contextmanager
-def uploading(out: PathLike, last: str) -> Iterator[Path]:
+def uploading(out: PathLike, last: str, *, resumes: bool = False) -> Iterator[Path]:
     """The folder to write `out` to. For a bucket it is a local one, which is then uploaded.
 
-    The file `last` goes up after the others, so that the result counts only once it is whole.
+    The file `last` goes up after the others, so that the result counts only once it is whole. Work
+    that `resumes` finds the local folder as an earlier attempt left it.
     """
     if not buckets.is_url(out):
         yield Path(out).expanduser()
@@ -103,8 +104,12 @@ def uploading(out: PathLike, last: str) -> Iterator[Path]:
         there = bucket.list()
         if there.keys() - set(buckets.files_in(folder)) or last in there:
             raise DataError(f"{bucket.url} is not empty. Empty it, or choose another `out`.")
+        if not resumes:
+            shutil.rmtree(folder, ignore_errors=True)
         yield folder
-        names = buckets.files_in(folder)
+        messages.notify(f"Uploading to {bucket.url}.")
+        names = [name for name in buckets.files_in(folder) if not name.startswith(".")]
+        buckets.retried(lambda: bucket.delete(there.keys() - set(names)))
         buckets.retried(lambda: bucket.upload(folder, sorted(set(names) - {last})))
         buckets.retried(lambda: bucket.upload(folder, [last]))
         shutil.rmtree(folder)
