@@ -170,7 +170,7 @@ def open_source(name: str | os.PathLike, *, revision: str | None = None) -> Sour
     name = os.fspath(name)
     if revision is not None:
         return HuggingFaceSource(f"{name}@{revision}")
-    if buckets.is_url(name) and storage.is_run(name):
+    if buckets.is_url(name) and storage.is_run(storage.parse(name, None)[0]):
         return RunSource(name)
     folder, (stem, _, step) = Path(remote.local(name)).expanduser(), name.rpartition("@")
     if (folder / peft.CONFIG).is_file():

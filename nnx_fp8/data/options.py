@@ -8,6 +8,7 @@ import re
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
+from nnx_fp8 import buckets
 from nnx_fp8.errors import UserError
 
 Augment = Literal["none", "shift", "flip", "shift-flip"]
@@ -29,7 +30,8 @@ class DataOptions:
 
 def absolute(path: str) -> str:
     """A path for use from any folder. A name such as `tinyshakespeare` stays as it is."""
-    path = os.fspath(path)
+    if buckets.is_url(path := os.fspath(path)):
+        return path
     is_relative_glob = glob.escape(path) != path and not path.startswith("~")
     return str(Path(path).absolute()) if Path(path).exists() or is_relative_glob else path
 

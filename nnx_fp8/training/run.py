@@ -83,27 +83,27 @@ class Run:
         """Resumes from the newest whole checkpoint, if any. Returns whether a step is left."""
         if self.folder is None:
             return True
-        path = self.folder.path
+        name, path = self.folder.name, self.folder.path
         self._hyperparameters = hyperparameters.as_json(
             hyperparameters.constants_of(self.optimizer)
         )
-        checkpoint = processes.on_leader(lambda: self._choose_checkpoint(path))
+        checkpoint = processes.on_leader(lambda: self._choose_checkpoint(name, path))
         amended: Changes = {}
         if checkpoint is not None:
-            stored = StoredRun.read(path, Path(checkpoint))
+            stored = StoredRun.read(name, Path(checkpoint))
             amended = self.settings.changes_from(stored.state["settings"])
             self._resume(stored, Path(checkpoint), quiet=bool(amended))
             if self.step >= self.config.steps:
                 self.check_ending()
                 say(
-                    f"The run in {path} is already finished, at step {self.step}. "
+                    f"The run in {name} is already finished, at step {self.step}. "
                     "To continue it, ask for more steps."
                 )
                 return False
             if self.step >= self.last_step:
                 say(f"The run is already at step {self.step}. To go on, stop it at a later step.")
                 return False
-            say(f"Resuming {path} from step {self.step}.")
+            say(f"Resuming {name} from step {self.step}.")
             self._steer(stored, amended)
         if self._best_by:
             say(f"The best checkpoint will be that of {self._best_by}.")
@@ -113,17 +113,17 @@ class Run:
         self.folder.begin(self.step, launch | ({"amended": amended} if amended else {}))
         return True
 
-    def _choose_checkpoint(self, path: Path) -> str | None:
+    def _choose_checkpoint(self, name: str, path: Path) -> str | None:
         steps = storage.saved_steps(path)
         if not steps:
             return None
-        checkpoint = storage.find(path, verify=storage.ARRAYS)
-        stored = StoredRun.read(path, checkpoint)
+        checkpoint = storage.find(name, verify=storage.ARRAYS)
+        stored = StoredRun.read(name, checkpoint)
         stored.refuse_changes(self.settings, self.config.amend)
         was, now = stored.state.get("best_by"), self._best_by
         if stored.state["best_score"] is not None and was != now:
             raise UserError(
-                f"{path} has chosen its best checkpoint by {was or 'the default metric'}, which "
+                f"{name} has chosen its best checkpoint by {was or 'the default metric'}, which "
                 f"cannot be compared with {now or 'the default metric'}. Change `best_metric` "
                 "back, or choose a new `out`."
             )
@@ -150,10 +150,8 @@ class Run:
         self.units = state.get("units") or self._units_of(stored)
         self._amendments = state.get("amendments", [])
         self._scored_since = state.get("scored_since", 0)
-        scores = storage.read_scores(stored.path)
-        # Until a score counts, the best of the earlier ones is kept.
-        steps = [step for step in scores if step > self._scored_since] or list(scores)
-        self._best_step = min(steps, key=scores.__getitem__, default=None)
+        scores = storage.read_scores(storage.run_of(checkpoint))
+        self._best_step = min(scores, key=scores.__getitem__, default=None)
 
     def _units_of(self, stored: StoredRun) -> int:
         """For a checkpoint that did not count them. All its batches had one size."""

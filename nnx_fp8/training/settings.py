@@ -1,6 +1,7 @@
 """A run's settings, and which of them a resume may change: freely, by an amendment, or never."""
 
 import dataclasses
+import functools
 import hashlib
 import json
 from collections.abc import Collection, Mapping
@@ -66,25 +67,31 @@ def _as_stored(settings: Mapping[str, Any]) -> dict[str, Any]:
 class StoredRun:
     """The run in a folder, as one of its checkpoints describes it."""
 
-    path: Path
+    name: str
+    """Its folder, or its place in a bucket."""
     metadata: Mapping[str, Any]
 
     @classmethod
     def find(cls, out: str | None) -> "StoredRun | None":
         """The run that training into `out` would resume, if any. No array is read."""
-        if out is None or not storage.saved_steps(Path(out).expanduser()):
+        if out is None or not storage.is_run(out):
             return None
-        return cls.read(Path(out).expanduser(), storage.find(out, quiet=True))
+        return cls.read(out, storage.find(out, quiet=True))
 
     @classmethod
-    def read(cls, path: Path, checkpoint: Path) -> "StoredRun":
+    def read(cls, name: str, checkpoint: Path) -> "StoredRun":
         metadata = storage.read_metadata(checkpoint)
         if "training" not in metadata:
             raise UserError(
-                f"The checkpoints in {path} come from `save`, not from a training run. Train into "
+                f"The checkpoints in {name} come from `save`, not from a training run. Train into "
                 "a new folder, from a model that has these weights."
             )
-        return cls(path, metadata)
+        return cls(name, metadata)
+
+    @functools.cached_property
+    def path(self) -> Path:
+        """Where its launches and its config.yaml can be read."""
+        return storage.local_run(self.name, launches.FILE, "config.yaml")
 
     @property
     def step(self) -> int:
@@ -110,12 +117,12 @@ class StoredRun:
         if fixed := {name: x for name, x in changes.items() if name in settings.fixed}:
             how = ", even with `amend`" if amend else ""
             raise UserError(
-                f"{self.path} holds a run with other settings, and cannot be resumed{how}:"
+                f"{self.name} holds a run with other settings, and cannot be resumed{how}:"
                 f"{describe(fixed if amend else changes)}\n{advice}"
             )
         if changes and not amend:
             raise UserError(
-                f"{self.path} holds a run with other settings:{describe(changes)}\n"
+                f"{self.name} holds a run with other settings:{describe(changes)}\n"
                 f"To go on from step {self.step} with the new ones, set `amend`. Or else:\n"
                 f"{advice}"
             )

@@ -117,7 +117,7 @@ def open_init_from(flags: Flags, kind: type[TransformerConfig]) -> Source | None
     if name is None:
         return None
     stored = steering.stored_run(flags)
-    source = RunSource(str(stored.path)) if stored else open_source(name)
+    source = RunSource(stored.name) if stored else open_source(name)
     if not isinstance(source.config, kind):
         found = type(source.config).__name__.removesuffix("Config")
         raise UserError(f"--init-from {name} is a {found}. Use train_{found.lower()}.py.")

@@ -73,15 +73,15 @@ def _resumed(flags: Flags) -> StoredRun | None:
     stored = stored_run(flags)
     if stored is None or not (flags.build(TrainConfig).amend or stored.state.get("amendments")):
         return stored  # Every checkpoint then leads to the same places, so no array need be read.
-    find = functools.partial(storage.find, stored.path, verify=storage.ARRAYS, quiet=True)
-    return StoredRun.read(stored.path, Path(processes.on_leader(lambda: str(find()))))
+    find = functools.partial(storage.find, stored.name, verify=storage.ARRAYS, quiet=True)
+    return StoredRun.read(stored.name, Path(processes.on_leader(lambda: str(find()))))
 
 
 def _run_of(source: Source | None) -> StoredRun | None:
     """The run of --init-from, if a script trained it."""
     if not (isinstance(source, RunSource) and source.folder and source.data_fingerprint):
         return None
-    return None if source.seed is None else StoredRun(source.folder, source.metadata)
+    return None if source.seed is None else StoredRun(str(source.folder), source.metadata)
 
 
 def _open_after(

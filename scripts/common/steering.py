@@ -71,11 +71,11 @@ def refuse_changes(flags: Flags, settings: Settings) -> None:
     hint = f" (--config {shlex.quote(str(config))} has the run's own)" if config.exists() else ""
     advice = (
         f"Change them back{hint}, or choose a new --out. To carry the weights over to a model "
-        f"of the same shape, add --init-from {shlex.quote(str(stored.path))}, and "
+        f"of the same shape, add --init-from {shlex.quote(stored.name)}, and "
         "--init-optimizer for the optimizer's state."
     )
     source = flags.build(RunOptions).init_from
-    if source and Path(source).expanduser().resolve() == stored.path.resolve():
+    if source and Path(source).expanduser().resolve() == Path(stored.name).expanduser().resolve():
         advice = "--init-from names this run itself. To resume, drop it, or choose a new --out."
     stored.refuse_changes(settings, flags.build(TrainConfig).amend, advice)
 

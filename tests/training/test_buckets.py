@@ -290,4 +290,3 @@ def test_with_a_real_server(server, tmp_path, new_machine, monkeypatch):
     with pytest.raises(UserError, match="s3://no-such-bucket/run"):
         fit(Line(), "s3://no-such-bucket/run")
     check(tmp_path, server, kills=1, seed=0)
-    assert storage.is_run(f"{s3_server.BUCKET}/broken@best")

@@ -261,10 +261,10 @@ def test_train_is_amended_out_of_fp8():
 
 def test_scores_on_other_held_out_data_do_not_compete():
     def launch(score, steps, **more):
-        options = {"evaluate": lambda _: {"loss": score}, "keep_checkpoints": 1, "eval_every": 1}
+        options = {"evaluate": lambda _: {"loss": score}, "keep_checkpoints": 4, "eval_every": 1}
         fit(Line(), "run", steps=steps, settings=Settings({}, **more), **options)
-        return read_metadata("run")["training"]["best_score"], storage.saved_steps(Path("run"))
+        return read_metadata("run")["training"]["best_score"], read_metadata("run@best")["step"]
 
-    assert launch(1.0, 2) == (1.0, [1, 2])
-    assert launch(5.0, 4, scores_differ=True) == (5.0, [3, 4])
-    assert launch(6.0, 5) == (5.0, [3, 5])
+    assert launch(1.0, 2) == (1.0, 1)
+    assert launch(5.0, 4, scores_differ=True) == (5.0, 3)
+    assert launch(6.0, 5) == (5.0, 3)

@@ -93,7 +93,7 @@ def find(
     With `quiet`, no warning names the checkpoints that were passed over. One in a bucket is copied
     to the cache.
     """
-    run, step = _parse(path, step)
+    run, step = parse(path, step)
     if not buckets.is_url(run):
         return _first_whole(_candidates(run, step, str(run)), lambda x: damage(x, verify), quiet)
     copy = RunCopy(str(run))
@@ -124,8 +124,8 @@ def local_run(path: PathLike, *names: str) -> Path:
 
 
 def is_run(path: PathLike) -> bool:
-    """Whether a place in a bucket, as `find` takes it, holds checkpoints."""
-    return bool(saved_steps(local_run(_parse(path, None)[0])))
+    """Whether this folder, or this place in a bucket, holds checkpoints."""
+    return bool(saved_steps(local_run(path)))
 
 
 def _first_whole(candidates: list[Path], check: Callable[[Path], str | None], quiet: bool) -> Path:
@@ -139,7 +139,8 @@ def _first_whole(candidates: list[Path], check: Callable[[Path], str | None], qu
     raise UserError(" ".join(reports) + " Put back a copy, or choose another step or folder.")
 
 
-def _parse(path: PathLike, step: Step | None) -> tuple[Path, Step]:
+def parse(path: PathLike, step: Step | None) -> tuple[Path, Step]:
+    """The run and the step that a name such as RUN@best stands for."""
     run = Path(path).expanduser()
     named = re.fullmatch(r"(.+)@(latest|best|\d+)", str(run))
     if buckets.is_url(run):  # There, one checkpoint is opened through its run, which has its base.
@@ -194,9 +195,14 @@ def _best_step(run: Path, name: str) -> int:
 
 
 def read_scores(run: Path) -> dict[int, float]:
-    """The validation score of each checkpoint that has one. Lower is better."""
-    scores = {step: (state or {}).get("score") for step, state in _training_states(run).items()}
-    return {step: float(score) for step, score in scores.items() if score is not None}
+    """The validation score of each checkpoint that has one. Lower is better.
+
+    Scores from before the held-out data changed count only until there is a later one.
+    """
+    states = {step: state for step, state in _training_states(run).items() if state}
+    since = max((state.get("scored_since", 0) for state in states.values()), default=0)
+    scores = {step: x["score"] for step, x in states.items() if x.get("score") is not None}
+    return {step: score for step, score in scores.items() if step > since} or scores
 
 
 def _training_states(run: Path) -> dict[int, dict[str, Any] | None]:
