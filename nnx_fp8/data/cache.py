@@ -2,6 +2,7 @@
 
 An entry of prepared data is a folder of files and a manifest. It is built aside and renamed under a
 lock, so a process that is killed leaves no half entry, and two that start together build it once.
+A shared disk's locks may not reach other hosts. Then each builds aside, and the first to end wins.
 Its files are compared with their checksums whenever they have been touched since the last check.
 Only its owner can open it, since it holds the user's data in another form.
 """
@@ -12,6 +13,9 @@ import hashlib
 import json
 import os
 import shutil
+import socket
+import tempfile
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -24,6 +28,7 @@ from nnx_fp8.data.messages import DataError
 # Part of every entry's path, so that no release reads an entry in another's format.
 VERSION = 1
 _RESERVE = 256 << 20  # Bytes that a growing entry leaves free on its disk.
+_DAY = 24 * 60 * 60
 
 Info = dict[str, Any]
 Checksums = Callable[[Info], dict[str, str]]
@@ -63,7 +68,7 @@ def cached(
                 if (info := _read(folder, state, checksums)) is None:
                     if _manifest(folder).get("state") == state:
                         messages.notify(f"The cache in {folder} is damaged. Preparing it again.")
-                    info = _write(folder, state, build)
+                    info = _write(folder, state, build, checksums)
     except OSError as error:
         raise DataError(
             f"Cannot write to the cache in {cache_dir()}: {error.strerror or error}. "
@@ -131,25 +136,57 @@ def checksum(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _write(folder: Path, state: str, build: Callable[[Path], Info]) -> Info:
-    partial = folder.with_suffix(".partial")
-    shutil.rmtree(partial, ignore_errors=True)  # What a killed process left.
-    partial.mkdir(0o700)
+def sync(folder: Path) -> None:
+    """Call it before a rename marks the files as whole, which could outlive them in a power cut."""
+    for path in files.children(folder):
+        with path.open("r+b") as file:
+            os.fsync(file)
+
+
+def _write(folder: Path, state: str, build: Callable[[Path], Info], checksums: Checksums) -> Info:
+    for other in folder.parent.glob(f"{folder.name}*.partial"):
+        with contextlib.suppress(OSError):  # Its owner may be removing it too.
+            if _is_abandoned(other):
+                shutil.rmtree(other)
+    prefix = f"{folder.name}.{_host()}.{os.getpid()}."
+    partial = Path(tempfile.mkdtemp(".partial", prefix, folder.parent))
     try:
         info = build(partial)
         sizes = {path.name: path.stat().st_size for path in partial.iterdir()}
         manifest = {"state": state, "sizes": sizes, "info": info, "info_digest": digest(info)}
         (partial / "manifest.json").write_text(json.dumps(manifest))
-        for path in partial.iterdir():  # After a power cut, a rename can outlive unsynced data.
-            with path.open("r+b") as file:
-                os.fsync(file)
+        sync(partial)
         with contextlib.suppress(PermissionError):  # Some file systems have no modes.
             _make_private(partial)
-        shutil.rmtree(folder, ignore_errors=True)
-        partial.rename(folder)
+        with contextlib.suppress(OSError):  # This fails if an entry is there.
+            partial.rename(folder)
+            return info
+        # Another host may be reading that entry, so its files stay if they will do.
+        if (theirs := _read(folder, state, checksums)) is not None:
+            return theirs
+        if checksums(info) and _read(folder, _manifest(folder).get("state", ""), checksums) == info:
+            (partial / "manifest.json").replace(folder / "manifest.json")
+        else:
+            shutil.rmtree(folder, ignore_errors=True)
+            partial.rename(folder)
+        return info
     finally:
         shutil.rmtree(partial, ignore_errors=True)
-    return info
+
+
+def _host() -> str:
+    return digest(socket.gethostname())[:8]
+
+
+def _is_abandoned(partial: Path) -> bool:
+    """Whether its process has ended. One on another host has, if it wrote nothing for a day."""
+    _, *owner = partial.name.split(".")
+    if owner[0] == _host() and os.name == "posix":
+        try:
+            os.kill(int(owner[1]), 0)  # Signal 0 only asks whether the process exists.
+        except ProcessLookupError:
+            return True
+    return all(path.stat().st_mtime < time.time() - _DAY for path in (partial, *partial.iterdir()))
 
 
 def download(url: str, sha256: str) -> Path:

@@ -1,8 +1,10 @@
+import contextlib
 import errno
 import functools
 import gzip
 import hashlib
 import http.server
+import os
 import signal
 import stat
 import subprocess
@@ -65,6 +67,39 @@ def test_processes_that_start_together_build_once():
     outputs = {process.communicate()[0] for process in [start(), start()]}
     assert len(outputs) == 1
     assert outputs.pop().startswith(b"whole")
+
+
+@pytest.mark.parametrize("other_state", ["state", "the same text, with other times"])
+def test_hosts_that_share_no_lock_leave_each_other_alone(root, monkeypatch, other_state):
+    monkeypatch.setattr(cache.filelock, "FileLock", lambda _: contextlib.nullcontext())
+    theirs = []
+
+    def write(folder):
+        (folder / "ids").write_text("whole")
+        return {"ids": cache.checksum(folder / "ids")}
+
+    def build(folder):
+        (folder / "ids").write_text("half")
+        with monkeypatch.context() as patch:  # The other host begins later, and ends first.
+            patch.setattr(cache.socket, "gethostname", lambda: "other")
+            theirs.append((cache.cached("test", "key", other_state, write, dict)[0] / "ids").stat())
+        assert (folder / "ids").read_text() == "half"
+        return write(folder)
+
+    folder, _ = cache.cached("test", "key", "state", build, dict)
+    assert (folder / "ids").stat().st_ino == theirs[0].st_ino  # It may be reading that file.
+    assert list(root.rglob("ids")) == [folder / "ids"]
+    cache.cached("test", "key", "state", lambda _: pytest.fail("built again"), dict)
+
+
+def test_what_another_host_left_is_removed_after_a_day():
+    folder = entry("first", "").parent
+    (theirs := folder.with_name(f"{folder.name}.other.7.x.partial")).mkdir()
+    entry("second", "")
+    assert theirs.exists()
+    os.utime(theirs, (0, 0))
+    entry("third", "")
+    assert not theirs.exists()
 
 
 def test_a_new_state_replaces_the_entry(root):
