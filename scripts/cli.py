@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 
 COMMANDS = {
+    "prepare": "tokenize text ahead of training, on all cores",
     "train-gpt": "train a GPT on text, or resume that run",
     "train-vit": "train a vision transformer on images, or resume that run",
     "sample": "generate text, or chat, with a run or a Hugging Face model",

@@ -15,7 +15,6 @@ from nnx_fp8.data.messages import DataError
 PathLike = str | os.PathLike[str]
 
 _CLUTTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir", "icon\r"}
-_RUN_MARKER = "checkpoints/.nnx-fp8"  # Every training run leaves this file in its folder.
 _HEAD = 8192
 _MOST_GROWTH = 200  # Text packs to a fifth or so, and logs to a fiftieth.
 _SMALL = 32 << 20  # Bytes that are read too quickly to be worth a shortcut.
@@ -58,6 +57,17 @@ def existing(path: PathLike, keyword: str) -> Path:
     return found
 
 
+def is_file(path: Path) -> bool:
+    """Whether a file is there. A pipe or a device is refused, since reading it may never end."""
+    if path.is_file():
+        return True
+    if path.exists() and not path.is_dir():
+        raise DataError(
+            f"{path} is a pipe or a device. Save its content to a file, or move it away."
+        )
+    return False
+
+
 def is_pattern(path: PathLike) -> bool:
     """Whether this is a glob. A file that exists under such a name is none."""
     return glob.escape(os.fspath(path)) != os.fspath(path) and not os.path.exists(path)  # noqa: PTH110
@@ -98,12 +108,19 @@ def _is_ignored(path: Path, ignore: Sequence[Path]) -> bool:
         # Resolving is slow, so it is done only for the few files whose name matches.
         return any(path.name == other.name and path.resolve() == other for other in ignore)
     real = path.resolve()
-    if real in ignore or (path / _RUN_MARKER).exists():
+    if real in ignore or _is_run(path):
         return True
     # A folder such as runs/, which is there only to hold runs, must not pass for an empty class.
     if inside := _visible(path):
         return all(not child.is_symlink() and _is_ignored(child, ignore) for child in inside)
     return any(other.is_relative_to(real) for other in ignore)
+
+
+def _is_run(folder: Path) -> bool:
+    """Every run leaves a hidden marker. A copy that lacks it is known by its checkpoints."""
+    inside = folder / "checkpoints"
+    marks = (".nnx-fp8", "step-*/metadata.json")
+    return inside.is_dir() and any(any(inside.glob(mark)) for mark in marks)
 
 
 def name_of(path: Path) -> str:
@@ -127,8 +144,7 @@ def walk(path: Path, ignore: Sequence[Path] = (), _parents: tuple[Path, ...] = (
         found = (file for match in matches(path) if is_data(match) for file in walk(match, ignore))
         return list(dict.fromkeys(found))
     if not path.is_dir():
-        if path.is_fifo():  # Opening it would wait for ever.
-            raise DataError(f"{path} is a pipe. Save its content to a file, or move it away.")
+        is_file(path)  # A broken link stays, for its reader to name.
         return [path]
     if (real := path.resolve()) in _parents:
         return []
@@ -213,8 +229,13 @@ def signature(paths: Sequence[Path]) -> str:
     Much data is judged by sizes and times, the change time included, which no tool can set back.
     A little is judged by content, since it can be rewritten within one tick of the clock.
     """
+    return running_signatures(paths)[-1]
+
+
+def running_signatures(paths: Sequence[Path]) -> list[str]:
+    """The signature of none of the files, of the first, of the first two, and so on."""
     digest = hashlib.sha256()
-    small = len(paths) < 100 and total_size(paths) < _SMALL
+    small, found = len(paths) < 100 and total_size(paths) < _SMALL, [digest.hexdigest()]
     for path in paths:
         stat = _stat(path)
         digest.update(os.fsencode(path.name) + b" %d " % stat.st_size)
@@ -222,7 +243,8 @@ def signature(paths: Sequence[Path]) -> str:
             digest.update(
                 path.read_bytes() if small else b"%d %d" % (stat.st_mtime_ns, stat.st_ctime_ns)
             )
-    return digest.hexdigest()
+        found.append(digest.hexdigest())
+    return found
 
 
 def _stat(path: Path) -> os.stat_result:

@@ -16,7 +16,7 @@ from nnx_fp8.data.splits import Role
 
 T = TypeVar("T")
 
-CURRENT = 4
+CURRENT = 5
 
 # The version that brought each rule. A reader asks, for one, whether `version >= KEEPS_APART`.
 KNOWS_FORMATS = 2
@@ -31,6 +31,9 @@ MISSES_NOTHING = 3
 """Rows, pictures and chats are recognized whole, or else refused. None is passed over or cut."""
 HEEDS_ROWS = 4
 """Every part of a chat row has its effect, or is refused. Before, chat/earlier.py read the rows."""
+KNOWS_SHARDS = 5
+"""Token ids may come in many files, with Megatron's index, or as Parquet. A start-of-text token
+among them opens a document."""
 
 TRAIN = ("train", "training")
 VALIDATION = ("val", "valid", "validation")

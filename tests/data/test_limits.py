@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import json
 import lzma
 import struct
 import tracemalloc
@@ -19,7 +20,6 @@ from nnx_fp8 import UserError
 from nnx_fp8.data import cache, files, load_images, load_text, load_tokenizer
 from nnx_fp8.data.chat import rows as chat_rows
 from nnx_fp8.data.chat import sandbox
-from nnx_fp8.data.text import huggingface
 
 
 @pytest.fixture(autouse=True)
@@ -83,11 +83,17 @@ def test_a_huge_chat_is_refused_before_it_is_tokenized(tmp_path, row, limit):
 def test_a_huge_row_of_text_is_tokenized_in_pieces_to_the_same_ids(tmp_path, monkeypatch):
     tokenizer = load_tokenizer(write_tokenizer(tmp_path))
     rows = ["short", "some words, " * 500, "<s>end"]
-    whole = [tokenizer.encode_rows(rows, first) for first in (True, False)]
-    monkeypatch.setattr(huggingface, "_BATCH", 1000)
-    monkeypatch.setattr(huggingface, "CHUNK", 1000)
-    assert len(list(tokenizer.encode_documents([rows[1:2]]))) > 6
-    np.testing.assert_equal([tokenizer.encode_rows(rows, first) for first in (True, False)], whole)
+
+    def loaded(name):
+        (tmp_path / name).write_text("".join(json.dumps({"text": row}) + "\n" for row in rows))
+        text = load_text(tmp_path / name, tokenizer=tokenizer, val_fraction=0, find_documents=True)
+        return text.train, text.train_starts
+
+    whole = loaded("whole.jsonl")
+    monkeypatch.setattr("nnx_fp8.data.text.encoding._MOST_UNCUT", 1000)
+    monkeypatch.setattr("nnx_fp8.data.text.tokenizer.CHUNK", 1000)
+    assert len(list(tokenizer.pieces(rows[1:2]))) > 4
+    np.testing.assert_equal(loaded("cut.jsonl"), whole)
 
 
 @pytest.mark.parametrize("pack", [gzip.compress, lzma.compress, zstandard.compress])

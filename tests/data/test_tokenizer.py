@@ -81,7 +81,7 @@ def streamed(tmp_path, tokenizer, text):
 @pytest.mark.parametrize("chunk", [97, 701, 1 << 18])
 def test_streaming_gives_the_ids_of_the_whole_text(tmp_path, monkeypatch, chunk):
     monkeypatch.setattr(corpus, "CHUNK", chunk)
-    monkeypatch.setattr(huggingface, "_BATCH", 5000)
+    monkeypatch.setattr(huggingface.HuggingFaceTokenizer, "batch_size", 5000)
     tokenizer = load_tokenizer(make_tokenizer(tmp_path / "model"))
     expected = library_ids(tokenizer, TEXT, special=True)
     assert streamed(tmp_path, tokenizer, TEXT) == expected == tokenizer.encode(TEXT).tolist()

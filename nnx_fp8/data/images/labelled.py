@@ -79,7 +79,7 @@ def _idx_folder(folder: Path) -> Found | None:
     found = {  # A file may lie there both packed and unpacked.
         path.name.removesuffix(".gz"): path
         for path in files.children(folder)
-        if path.is_file() and _IDX_IMAGES.search(path.name)
+        if _IDX_IMAGES.search(path.name) and files.is_file(path)
     }
     held_out = [p for name, p in found.items() if splits.parse(name).sounds_held_out]
     train = [path for path in found.values() if path not in held_out]
@@ -95,7 +95,7 @@ def _idx_folder(folder: Path) -> Found | None:
 def _idx_pair(images: Path) -> Labelled:
     name = _IDX_IMAGES.sub(r"labels\1idx1-ubyte", images.name)
     for labels in (images.with_name(name), images.with_name(f"{name}.gz")):
-        if labels.is_file():
+        if files.is_file(labels):
             return _from_arrays(arrays.read_idx(images), arrays.read_idx(labels), images)
     raise DataError(f"{images} has no labels: {name} should lie beside it.")
 

@@ -78,19 +78,27 @@ class Corpus:
     methods: list[str]
     """The formats and compressions that it needs, beyond text, JSON Lines and gzip."""
 
+    @property
+    def has_only_rows(self) -> bool:
+        return all(source.records for source in self.sources)
+
     def open(
-        self, description: str, read: Callable[[Source, BinaryIO], Iterator[Any]] | None = None
+        self,
+        description: str,
+        read: Callable[[Source, BinaryIO], Iterator[Any]] | None = None,
+        first: int = 0,
     ) -> contextlib.closing[Generator[tuple[int, Any], None, None]]:
         """A context that streams each document with the index of its source, under a progress bar.
 
-        `read` takes the place of the sources' own readers.
+        `read` takes the place of the sources' own readers. Those before `first` are passed over.
         """
 
         def stream() -> Generator[tuple[int, Any], None, None]:
-            size, empty = files.total_size([source.path for source in self.sources]), True
-            with messages.progress(description, size) as (bar, task):
+            paths, empty = [source.path for source in self.sources], not first
+            with messages.progress(description, files.total_size(paths)) as (bar, task):
+                bar.advance(task, files.total_size(paths[:first]))
                 watch = functools.partial(bar.wrap_file, task_id=task)
-                for index, source in enumerate(self.sources):
+                for index, source in enumerate(self.sources[first:], first):
                     with files.open_binary(source.path, watch) as binary:
                         for document in (read or source.read)(source, binary):
                             empty = False
@@ -145,7 +153,7 @@ def _is_array(source: Source, binary: Any) -> bool:
 def read_parquet(source: Source, binary: BinaryIO) -> Iterator[Document]:
     """Each row has a document in its text column."""
     field = source.text_field
-    for first, batch in _parquet_batches(source, binary, field):
+    for first, batch in parquet_batches(source, binary, [field]):
         texts = batch.column(0).to_pylist()
         if set(map(type, texts)) != {str}:
             for number, text in enumerate(texts, first):
@@ -156,16 +164,19 @@ def read_parquet(source: Source, binary: BinaryIO) -> Iterator[Document]:
 
 
 def parquet_records(source: Source, binary: BinaryIO) -> Records:
-    for first, batch in _parquet_batches(source, binary, None):
+    for first, batch in parquet_batches(source, binary, None):
         fields = list(batch.schema)
         for number, row in enumerate(batch.to_pylist(), first):
             yield f"row {number}", TableRow(row, fields)
 
 
-def _parquet_batches(
-    source: Source, binary: BinaryIO, column: str | None
+def parquet_batches(
+    source: Source, binary: BinaryIO, columns: list[str] | None
 ) -> Iterator[tuple[int, Any]]:
-    """A few rows at a time, of one column or of all, each time after the first row's number."""
+    """A few rows at a time, each time after the first row's number.
+
+    They have all columns, or those of `columns` that exist. The first of those has to.
+    """
     arrow, parquet = (require(name, "data") for name in ("pyarrow", "pyarrow.parquet"))
     try:
         # With a buffer, a large row group is read in parts and not whole.
@@ -173,14 +184,15 @@ def _parquet_batches(
             binary, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
         )
         names = file.schema_arrow.names
-        if column is not None and column not in names:
+        if columns and (column := columns[0]) not in names:
             if is_chat(names):
                 raise ChatRowError(f"{source.path} {_CHAT}")
             raise DataError(
                 f"{source.path} has no column '{column}' among {names[:20]}. {_name_it(names)}"
             )
         first, most = 1, _rows_at_a_time(source, file.metadata)
-        for batch in file.iter_batches(most, columns=column and [column]):
+        columns = columns and [name for name in columns if name in names]
+        for batch in file.iter_batches(most, columns=columns):
             batch.validate(full=True)
             yield first, batch
             first += len(batch)
@@ -369,7 +381,7 @@ def first_fields(source: Source) -> list[str]:
         return []
     with files.open_binary(source.path) as binary:
         if source.read is read_parquet:
-            return next((b.schema.names for _, b in _parquet_batches(source, binary, None)), [])
+            return next((b.schema.names for _, b in parquet_batches(source, binary, None)), [])
         return next((list(row) for _, row in source.records(source, binary)), [])
 
 

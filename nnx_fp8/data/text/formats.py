@@ -48,7 +48,7 @@ PARQUET = Format(
 BINARY = Format("binary data, not text", holds="no text")
 TOKENS = Format(
     "binary data, perhaps token ids",
-    remedy="Token ids are read from one .bin file, given as `data`.",
+    remedy="If it holds token ids, name it or a glob of such files with `data`.",
     holds="no text",
 )
 ZERO_BYTES = Format(

@@ -8,21 +8,27 @@ import re
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from nnx_fp8.data import cache, files
 from nnx_fp8.data.messages import DataError
-from nnx_fp8.data.text.corpus import CHUNK, Document
-from nnx_fp8.data.text.tokenizer import DOCUMENT_START, SEPARATOR, RowTokenizer, checked_ids
+from nnx_fp8.data.text.corpus import Document
+from nnx_fp8.data.text.tokenizer import (
+    DOCUMENT_START,
+    SEPARATOR,
+    RowTokenizer,
+    Skips,
+    checked_ids,
+    chunks_of,
+)
 from nnx_fp8.errors import hub_failure, require
 
 MAX_UNBROKEN = 1 << 22
 _MARGIN = 256  # Characters on each side of a cut that could bear on the tokens beside it.
 _WORD_END = re.compile(r"(?<=\w)(?=\W)|(?<=\S)(?=\s)")
-_BATCH = 1 << 22  # Characters that are encoded together, on all cores.
 
 # Other programs, such as llama.cpp, read these. They are only carried along for an export.
 _OTHER_FILES = ("tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json")
@@ -34,21 +40,14 @@ _FILES = [
 ]
 
 
-class _Piece(NamedTuple):
-    """Gives the ids `before`, then those of `text` without the first `skip`."""
-
-    before: list[int]
-    text: str
-    skip: int
-    starts_document: bool
-
-
 class HuggingFaceTokenizer(RowTokenizer):
     """A tokenizer.json, on tokenizers 0.2x or 1.x.
 
     A text starts with the tokens that the tokenizer opens one with (Llama's BOS), unless it
     has them already. It does not end with closing ones, since a language model is to continue it.
     """
+
+    batch_size = 1 << 20  # Enough pieces to keep the library's own threads busy.
 
     def __init__(
         self,
@@ -215,27 +214,23 @@ class HuggingFaceTokenizer(RowTokenizer):
         return cache.digest(json.loads(self._json), self.eos_id)
 
     def encode_documents(self, documents: Iterable[Document]) -> Iterator[np.ndarray]:
-        batch, size = [], 0
         for index, document in enumerate(documents):
-            for piece in self._pieces(document, self._between if index else []):
-                batch.append(piece)
-                if (size := size + len(piece.text)) >= _BATCH:
-                    yield from self._encode_batch(batch)
-                    batch, size = [], 0
-        yield from self._encode_batch(batch)
+            yield np.array(self._between if index else [], np.int32)
+            yield DOCUMENT_START
+            for text, skip in self.pieces(document):
+                yield self.encode_rows([text], True, {} if skip is None else {0: skip})[0]
 
-    def encode_rows(self, rows: Sequence[str], first: bool) -> tuple[np.ndarray, np.ndarray]:
-        if sum(map(len, rows)) > _BATCH:  # Whole, they would take 70 bytes a character.
-            parts = [np.array([] if first else self._between, np.int32)]
-            parts += self.encode_documents([row] for row in rows)
-            places = np.cumsum([len(part) for part in parts])
-            return np.concatenate(parts), places[[part is DOCUMENT_START for part in parts]]
+    def encode_rows(
+        self, rows: Sequence[str], first: bool, skips: Skips
+    ) -> tuple[np.ndarray, np.ndarray]:
         ids: list[int] = []
         starts: list[int] = []
-        for encoding in self._backend.encode_batch(list(rows), add_special_tokens=False):
-            ids += self._between if starts or not first else []
+        encodings = self._backend.encode_batch(list(rows), add_special_tokens=False)
+        for row, encoding in enumerate(encodings):
+            if row not in skips and (row or not first):
+                ids += self._between
             starts.append(len(ids))
-            ids += self._opened(encoding.ids)
+            ids += encoding.ids[skips[row] :] if row in skips else self._opened(encoding.ids)
         return np.array(ids, np.int32), np.array(starts, np.int64)
 
     @property
@@ -246,36 +241,27 @@ class HuggingFaceTokenizer(RowTokenizer):
     def _between(self) -> list[int]:
         return self.bare_ids(SEPARATOR) if self.eos_id is None else [self.eos_id]
 
-    def _encode_batch(self, pieces: list[_Piece]) -> Iterator[np.ndarray]:
-        encodings = self._backend.encode_batch([p.text for p in pieces], add_special_tokens=False)
-        for piece, encoding in zip(pieces, encodings, strict=True):
-            ids = encoding.ids[piece.skip :]
-            if piece.starts_document:
-                yield np.array(piece.before, np.int32)
-                yield DOCUMENT_START
-            yield np.array(self._opened(ids) if piece.starts_document else ids, np.int32)
-
-    def _pieces(self, document: Document, before: list[int]) -> Iterator[_Piece]:
+    def pieces(self, document: Document) -> Iterator[tuple[str, int | None]]:
         """Cuts a document so that its pieces give the ids of the whole.
 
         A piece repeats the end of the one before, and skips those ids: some tokenizers treat the
         start of a text specially, as by adding a space.
         """
-        chunks = (text[i : i + CHUNK] for text in document for i in range(0, len(text), CHUNK))
-        text, skip, first = next(chunks, ""), 0, True
+        chunks = chunks_of(document)
+        text, skip = next(chunks, ""), None
         for chunk in chunks:
             start = max(len(text) - _MARGIN, _MARGIN)
             text += chunk
             if (cut := self._find_cut(text, start)) is not None:
-                yield _Piece(before, text[:cut], skip, first)
+                yield text[:cut], skip
                 text = text[cut - _MARGIN :]
-                before, skip, first = [], len(self.bare_ids(text[:_MARGIN])), False
+                skip = len(self.bare_ids(text[:_MARGIN]))
             elif len(text) > MAX_UNBROKEN:
                 raise DataError(
                     f"The text has over {MAX_UNBROKEN:,} characters with no break between words, "
                     f"near {text[-40:]!r}. Break them up, or set `tokenizer` to byte."
                 )
-        yield _Piece(before, text, skip, first)
+        yield text, skip
 
     def _find_cut(self, text: str, start: int) -> int | None:
         """The end of a word, from `start` on, where what follows changes no token before it."""

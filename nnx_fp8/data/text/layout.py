@@ -3,13 +3,13 @@
 import collections
 import dataclasses
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from nnx_fp8.data import files, splits, versions
 from nnx_fp8.data.messages import DataError, LeftOut, left_out_lines, notify, some
-from nnx_fp8.data.text import corpus, formats
+from nnx_fp8.data.text import corpus, formats, prepared
 from nnx_fp8.data.text.corpus import Corpus, Source
 
 _ABOUT = "a description of the data"
@@ -41,6 +41,8 @@ class Layout:
     left_out: list[LeftOut] = dataclasses.field(default_factory=list)
     unused: list[list[Path]] = dataclasses.field(default_factory=list)
     """The files of each held-out split that `corpora` left out."""
+    token_files: Collection[Path] = ()
+    """If the data is token ids, their files. No others are seen then."""
 
     def __post_init__(self) -> None:
         try:
@@ -50,6 +52,11 @@ class Layout:
 
     def corpora(self, paths: Sequence[Path], val_fraction: float) -> list[Corpus]:
         """The training text, and then the held-out text if `paths` name any or it lies there."""
+        roots = paths[0], paths[-1]
+        return list(map(self._corpus, roots, self.split(paths, val_fraction)))
+
+    def split(self, paths: Sequence[Path], val_fraction: float) -> list[list[Path]]:
+        """The files that `corpora` chooses from, for each corpus."""
         root, val_root = (*paths, None)[:2]
         assert root is not None
         to_train = val_root is not None or val_fraction < 1
@@ -59,8 +66,8 @@ class Layout:
         if val_root is not None:
             held_out = self._given_held_out(root, val_root)
         elif held_out:  # A folder with splits is a packaged data set, and its README is no data.
-            self.left_out += [LeftOut(path, _ABOUT) for path in train if _describes(path)]
-            train = [path for path in train if not _describes(path)]
+            self.left_out += [LeftOut(path, _ABOUT) for path in train if describes(path)]
+            train = [path for path in train if not describes(path)]
 
         taken = {path.resolve() for path in held_out}
         for role in ("validation", "test"):
@@ -81,10 +88,11 @@ class Layout:
                 f"`val_data` includes all of {root}, so nothing is left to train on. Give other "
                 "held-out data, or drop `val_data`, and a part of `data` is held out."
             )
-        corpora = [self._corpus(root, rest or train)]
-        if val_root is not None or held_out:
-            corpora.append(self._corpus(val_root or root, held_out))
-        return corpora
+        return [rest or train, held_out] if val_root is not None or held_out else [rest or train]
+
+    def whole_corpus(self, root: Path) -> Corpus:
+        """All the text at `root`, whatever its names."""
+        return self._corpus(root, self._walk(root))
 
     def unused_corpus(self, paths: list[Path]) -> Corpus:
         """One of the `unused` splits. What it leaves out is not remembered."""
@@ -93,14 +101,36 @@ class Layout:
     def _given_held_out(self, root: Path, val_root: Path) -> list[Path]:
         """All of `val_root`, or only its held-out split if it also holds the training text."""
         if not root.resolve().is_relative_to(val_root.resolve()):
-            return files.walk(val_root, self.ignore)
+            return self._walk(val_root)
         found = self._by_role(val_root, False)
         return found["validation"] or found["test"] or found["train"]
 
+    def _walk(self, root: Path) -> list[Path]:
+        """The files at `root`, without those that `prepare` wrote."""
+        paths = files.walk(root, self.ignore)
+        if self.token_files:  # Megatron's index stands for its .bin.
+            bins = (path.with_suffix(".bin") if path.suffix == ".idx" else path for path in paths)
+            return [path for path in dict.fromkeys(bins) if path in self.token_files]
+        folders = sorted(
+            filter(prepared.is_prepared, {p.parent for p in paths if prepared.owns(p)})
+        )
+        paths = [path for path in paths if path.parent not in folders or not prepared.owns(path)]
+        if folders and not paths:
+            named = some(list(map(str, folders)), 3)
+            raise DataError(
+                f"{root} holds no text, only the prepared tokens of {named}. "
+                "Name one such folder with `data`, or several with `mix`."
+            )
+        left_out = (LeftOut(folder, "prepared tokens") for folder in folders)
+        self.left_out += [item for item in left_out if item not in self.left_out]
+        return paths
+
     def _by_role(self, root: Path, is_checked: bool) -> dict[str, list[Path]]:
         """The files at `root` under their roles. The unclear ones are also under "train"."""
-        paths, top = files.walk(root, self.ignore), files.top_of(root)
-        routes = [path.parts[len(top.parts) :] for path in paths]
+        paths, top = self._walk(root), files.top_of(root)
+        # The name of a token file counts as that of a text file does.
+        named = [path.with_suffix(".tokens") for path in paths] if self.token_files else paths
+        routes = [path.parts[len(top.parts) :] for path in named]
         by_words = self.version >= versions.READS_SPLIT_WORDS
         roles = _roles(top, routes) if by_words else versions.text_roles(self.version, routes)
         found = collections.defaultdict(list)
@@ -108,7 +138,7 @@ class Layout:
             found[role].append(path)
             if role == "unclear":
                 found["train"].append(path)
-        if any(not _describes(path) for path in found["train"]):
+        if any(not describes(path) for path in found["train"]):
             return found
         # To train on nothing but a held-out split, the user has to name that split.
         only, name = found["validation"] + found["test"], splits.parse(root.name)
@@ -181,7 +211,7 @@ def _reasons_to_leave_out(found: list[_File], version: int) -> dict[Path, str]:
     twins = [f.path for f in found if f.format is formats.PARQUET and _stem(f.path) in as_text]
     reasons |= dict.fromkeys(twins, "Parquet, also there as text")
 
-    content = [f for f in found if f.path not in reasons and not _describes(f.path)]
+    content = [f for f in found if f.path not in reasons and not describes(f.path)]
     readable = [file for file in content if file.format.read]
     # Among other prose a README is one more document. Beside anything else it describes the data.
     if content and not any(file.format is formats.TEXT for file in readable):
@@ -207,7 +237,7 @@ def _refusal(file: _File, advice: str = "") -> DataError:
     return DataError(f"{file.path} is {file.format.name}. {file.format.remedy}{advice}")
 
 
-def _describes(path: Path) -> bool:
+def describes(path: Path) -> bool:
     return bool(_DESCRIPTION.fullmatch(path.name) or _BOOKKEEPING.fullmatch(path.name))
 
 
@@ -227,7 +257,7 @@ def _roles(top: Path, routes: list[tuple[str, ...]]) -> Iterator[str]:
 
     def role_of(route: tuple[str, ...]) -> str:
         way = [route[: depth + 1] for depth in range(len(route))]
-        is_data, unclear = bool(route) and _is_data(route[-1]), False
+        is_data, unclear = bool(route) and is_data_name(route[-1]), False
         for place in way:
             name = names[place]
             if name.role is None or name.role == "train":
@@ -257,12 +287,12 @@ def _name_of_file(name: str) -> splits.Name:
     path = files.unpacked_path(Path(name))
     if splits.parse(path.suffix).role:  # The suffix may be the split: news.dev.
         return splits.parse(path.name)
-    if _is_data(name) or path.suffix.lower() == ".md":
+    if is_data_name(name) or path.suffix.lower() == ".md":
         return splits.parse(re.sub(r"\.(jsonl?|ndjson)\b", "", path.stem))
     return splits.NO_SPLIT
 
 
-def _is_data(name: str) -> bool:
+def is_data_name(name: str) -> bool:
     path = files.unpacked_path(Path(name))
     is_named = _DATA_SUFFIXES & {suffix.lower() for suffix in path.suffixes}
     return bool(is_named or not path.suffix or splits.parse(path.suffix).role)

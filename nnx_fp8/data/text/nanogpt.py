@@ -1,13 +1,12 @@
 """Token files as nanoGPT and llm.c prepare them, with meta.pkl for a character model."""
 
-import hashlib
 import pickle
 import re
 from pathlib import Path
 
 import numpy as np
 
-from nnx_fp8.data import cache, files, messages
+from nnx_fp8.data import files, messages
 from nnx_fp8.data.messages import DataError
 from nnx_fp8.data.text import formats
 from nnx_fp8.data.text.tokenizer import CharTokenizer, IdTokenizer, Tokenizer
@@ -15,26 +14,17 @@ from nnx_fp8.data.text.tokenizer import CharTokenizer, IdTokenizer, Tokenizer
 # llm.c's files start with 256 int32: a date that names the format, a version, and a count.
 _LLMC_HEADER = 1024
 _LLMC_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
-_FORMATS = "nanoGPT's format (uint16 ids with no header) or llm.c's"
+_FORMATS = "nanoGPT's format (uint16 ids with no header) or llm.c's, and has no Megatron .idx"
+_MOST_IDS = 1 << 24
 
 
-def find(path: Path, name: str) -> Path | None:
-    """The token file that `path` is, or the one called `name` that it holds."""
-    file = path / name if path.is_dir() else path
-    return file if file.suffix.lower() == ".bin" and file.is_file() else None
+def has_header(path: Path) -> bool:
+    """Whether a file starts as llm.c's do."""
+    with files.reading(path), path.open("rb") as file:
+        return int.from_bytes(file.read(4), "little") in {magic for magic, _ in _LLMC_DTYPES}
 
 
-def read(path: Path) -> tuple[np.ndarray, int, str]:
-    """The ids, memory-mapped where they lie, the largest of them, and their digest."""
-    dtype, offset = _storage(path)
-    with files.reading(path):
-        ids = np.memmap(path, dtype, mode="r", offset=offset)
-    kind = "llmc" if offset else "bin"
-    _, info = cache.cached(kind, path.resolve(), files.signature([path]), lambda _: _scan(ids))
-    return ids, info["largest"], info["digest"]
-
-
-def _storage(path: Path) -> tuple[str, int]:
+def storage(path: Path) -> tuple[str, int]:
     """The dtype of a file's ids, and the byte at which they start."""
     size = files.total_size([path])
     with files.reading(path), path.open("rb") as file:
@@ -50,6 +40,8 @@ def _storage(path: Path) -> tuple[str, int]:
                 f"{size:,} bytes. Prepare it again."
             )
         return dtype, _LLMC_HEADER
+    if size < _LLMC_HEADER and has_header(path):
+        raise DataError(f"{path} is damaged: it ends inside its llm.c header. Copy it again.")
     if cause := _another_format(head, magic, size):
         raise DataError(f"{path} is not in {_FORMATS}: {cause}.")
     return "<u2", 0
@@ -68,28 +60,17 @@ def _another_format(head: bytes, magic: int, size: int) -> str | None:
     if re.fullmatch(rb"[\t\n\r -~]{128,}", head):
         return "it is text. Rename it to .txt"
     if size % 2:
-        return "it has an odd number of bytes"
+        return "it has an odd number of bytes, as if cut short"
     ids = np.frombuffer(head, "<u2")
     if len(ids) >= 64 and ids[1::2].max() < 4 <= ids[::2].max():
         return "its ids are wider than 16 bits"
     return None
 
 
-def _scan(ids: np.ndarray) -> cache.Info:
-    largest, digest = 0, hashlib.sha256()
-    with messages.progress("Checking token ids", ids.nbytes) as (bar, task):
-        for start in range(0, len(ids), 1 << 21):
-            block = ids[start : start + (1 << 21)]
-            largest = max(largest, int(block.max()))
-            digest.update(block.data)
-            bar.advance(task, block.nbytes)
-    return {"largest": largest, "digest": digest.hexdigest()}
-
-
-def choose_tokenizer(paths: list[Path], largest: int, tokenizer: Tokenizer | None) -> Tokenizer:
-    """The tokenizer that made the ids in `paths`, as far as that can be known."""
+def choose_tokenizer(largest: dict[Path, int], tokenizer: Tokenizer | None) -> Tokenizer:
+    """The tokenizer that made these files, as far as that can be known. Each has its largest id."""
     # A model that was trained on bare ids reads them whatever they stand for.
-    for path in [] if isinstance(tokenizer, IdTokenizer) else paths:
+    for path in [] if isinstance(tokenizer, IdTokenizer) else largest:
         if alphabet := _alphabet(meta := path.with_name("meta.pkl")):
             own = CharTokenizer(alphabet)
             if (tokenizer := tokenizer or own).fingerprint != own.fingerprint:
@@ -97,16 +78,22 @@ def choose_tokenizer(paths: list[Path], largest: int, tokenizer: Tokenizer | Non
                     f"{path} holds the characters listed in {meta}, but the model or `tokenizer` "
                     "uses other tokens. Pass the text itself instead."
                 )
+    path, id = max(largest.items(), key=lambda item: item[1])
     if tokenizer is None:
+        if id >= _MOST_IDS:
+            raise DataError(
+                f"{path} has the id {id}, which is beyond any vocabulary. It is damaged, or holds "
+                "no tokens."
+            )
         messages.notify(
-            f"Nothing says which tokenizer made {paths[0]}, so samples will show ids. "
-            "For nanoGPT's usual data, the tokenizer to name is openai-community/gpt2."
+            f"Nothing says which tokenizer made {next(iter(largest))}, so samples will show ids. "
+            "Name it with --tokenizer: nanoGPT's and llm.c's usual one is openai-community/gpt2."
         )
-        return IdTokenizer(largest + 1)
-    if largest >= tokenizer.vocab_size:
+        return IdTokenizer(id + 1)
+    if id >= tokenizer.vocab_size:
         raise DataError(
-            f"{paths[0]} or its held-out file has the id {largest}, but the tokenizer has only "
-            f"{tokenizer.vocab_size} tokens. Name the one that made it with `tokenizer`."
+            f"{path} has the id {id}, but the tokenizer has only {tokenizer.vocab_size} tokens. "
+            "Name the one that made it with `tokenizer`."
         )
     return tokenizer
 
@@ -133,7 +120,7 @@ class _PlainUnpickler(pickle.Unpickler):
 
 def _alphabet(meta: Path) -> str | None:
     """The characters in a meta.pkl, in the order of their ids, if it lists characters."""
-    if not meta.is_file():
+    if not files.is_file(meta):
         return None
     advice = "Prepare the data again, or remove the file to train on bare ids."
     with files.reading(meta), meta.open("rb") as file:

@@ -2,8 +2,9 @@
 
 import abc
 import functools
+import operator
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from nnx_fp8.data import cache
 from nnx_fp8.data.messages import DataError
-from nnx_fp8.data.text.corpus import Document, Rows
+from nnx_fp8.data.text.corpus import CHUNK, Document, Rows
 
 SEPARATOR = "\n\n"
 """What stands between documents, for a tokenizer that has no end-of-text token."""
@@ -73,24 +74,47 @@ def _joined(documents: Iterable[Document]) -> Iterator[str]:
         yield from [SEPARATOR.join(document)] if isinstance(document, Rows) else document
 
 
+Skips = Mapping[int, int]
+"""For each row that continues a document: how many of its ids repeat the row before."""
+
+
 class RowTokenizer(Tokenizer):
-    """A tokenizer of ours. It can take many short documents in one call, which is much faster."""
+    """A tokenizer of ours. It takes a corpus in batches of rows, which need not know each other.
+
+    So many short documents take one call, and any process can encode any batch.
+    """
+
+    batch_size = 1 << 18
+    """The characters that are best encoded together."""
+
+    def pieces(self, document: Document) -> Iterator[tuple[str, int | None]]:
+        """Cuts a document of any length into rows, each with its skip. The first has none."""
+        for index, text in enumerate(chunks_of(document)):
+            yield text, 0 if index else None
 
     @abc.abstractmethod
-    def encode_rows(self, rows: Sequence[str], first: bool) -> tuple[np.ndarray, np.ndarray]:
+    def encode_rows(
+        self, rows: Sequence[str], first: bool, skips: Skips
+    ) -> tuple[np.ndarray, np.ndarray]:
         """The ids that `encode_documents` would give, and the index at which each row starts.
 
-        A separator comes before each row, except before the `first` of a corpus.
+        A separator comes before each document, except before the `first` of a corpus.
         """
 
 
+def chunks_of(document: Document) -> Iterator[str]:
+    return (text[i : i + CHUNK] for text in document for i in range(0, len(text), CHUNK))
+
+
 def _encode_joined(
-    tokenizer: Tokenizer, rows: Sequence[str], lengths: Iterable[int], first: bool
+    tokenizer: Tokenizer, rows: Sequence[str], lengths: Iterable[int], first: bool, skips: Skips
 ) -> tuple[np.ndarray, np.ndarray]:
     """`encode_rows` where the ids of a text are those of its parts, one after another."""
-    lead = "" if first else SEPARATOR
-    spans = np.fromiter(lengths, np.int64, len(rows)) + len(SEPARATOR)
-    return tokenizer.encode(lead + SEPARATOR.join(rows)), np.cumsum(spans) - spans + len(lead)
+    leads = ["" if first else SEPARATOR] + [SEPARATOR] * (len(rows) - 1)
+    for row in skips:
+        leads[row] = ""
+    own, before = (np.fromiter(sizes, np.int64, len(rows)) for sizes in (lengths, map(len, leads)))
+    return tokenizer.encode("".join(map(operator.add, leads, rows))), np.cumsum(before + own) - own
 
 
 class CharTokenizer(RowTokenizer):
@@ -121,8 +145,10 @@ class CharTokenizer(RowTokenizer):
             )
         return ids
 
-    def encode_rows(self, rows: Sequence[str], first: bool) -> tuple[np.ndarray, np.ndarray]:
-        return _encode_joined(self, rows, map(len, rows), first)
+    def encode_rows(
+        self, rows: Sequence[str], first: bool, skips: Skips
+    ) -> tuple[np.ndarray, np.ndarray]:
+        return _encode_joined(self, rows, map(len, rows), first, skips)
 
     def decode(self, ids: ArrayLike) -> str:
         return "".join(self.alphabet[i] for i in checked_ids(ids, self.vocab_size))
@@ -143,8 +169,10 @@ class ByteTokenizer(RowTokenizer):
     def encode(self, text: str) -> np.ndarray:
         return np.frombuffer(text.encode(errors="surrogateescape"), np.uint8).astype(np.int32)
 
-    def encode_rows(self, rows: Sequence[str], first: bool) -> tuple[np.ndarray, np.ndarray]:
-        return _encode_joined(self, rows, map(len, map(str.encode, rows)), first)
+    def encode_rows(
+        self, rows: Sequence[str], first: bool, skips: Skips
+    ) -> tuple[np.ndarray, np.ndarray]:
+        return _encode_joined(self, rows, map(len, map(str.encode, rows)), first, skips)
 
     def decode(self, ids: ArrayLike) -> str:
         return bytes(checked_ids(ids, self.vocab_size)).decode(errors="replace")
