@@ -91,11 +91,11 @@ def write_manifest(folder: Path, **fields: Any) -> None:
     partial.replace(folder / MANIFEST)
 
 
-def read(folder: Path) -> Prepared:
-    """Opens a folder, after checking that it is finished and whole."""
+def read(folder: Path, loaded: Tokenizer | None = None) -> Prepared:
+    """Opens a folder that is finished and whole. `loaded` is its tokenizer, if that is at hand."""
     info = _finished(folder)
     _check(folder, info["files"])
-    tokenizer = tokenizer_of(folder)
+    tokenizer = loaded or tokenizer_of(folder)
 
     def tokens(part: cache.Info) -> tuple[Tokens, Tokenizer]:
         own = CharTokenizer(part["alphabet"]) if "alphabet" in part else tokenizer

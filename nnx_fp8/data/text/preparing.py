@@ -74,7 +74,7 @@ def prepare(
             "A process that was tokenizing has died, perhaps for lack of memory. Give the command "
             "again with fewer `processes`, and it goes on from there."
         ) from None
-    return prepared.read(folder)
+    return prepared.read(folder, given)
 
 
 def _text_at(paths: list[Path], layout: Layout, text_field: str | None) -> list[Corpus]:

@@ -69,6 +69,9 @@ def _among(root: Path, layout: Layout, text_field: str | None) -> list[Path]:
         for suffix in (".bin", ".parquet", ".idx")
     )
     indexed = [_bin_of(path) for path in indexes if megatron.is_index(path)]
+    # Parquet whose conversion lies beside it is never opened.
+    stems = {files.unpacked_path(path).with_suffix("") for path in {*paths} - {*tables}}
+    tables = [path for path in tables if path.with_suffix("") not in stems]
     if indexed or any(map(nanogpt.has_header, bins)):
         found = list(dict.fromkeys(bins + indexed))
     elif tables and id_tables.holds_ids(tables[0], text_field):
