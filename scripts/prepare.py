@@ -22,7 +22,7 @@ def prepare(
     anywhere. If the work is stopped, the same command goes on from there.
 
     Args:
-        out: The folder to write.
+        out: The folder to write, which may be in a bucket.
         data: A text, JSON Lines, Parquet or CSV file, compressed or not; a folder or a quoted glob
             of them; or `tinyshakespeare`. None: Python's language reference.
         tokenizer: `char`, `byte`, or a Hugging Face name or folder.
@@ -34,8 +34,8 @@ def prepare(
             None: `text`.
         processes: How many processes tokenize. None: one for each core.
     """
-    from nnx_fp8.data import load_tokenizer, messages
-    from nnx_fp8.data.text import preparing
+    from nnx_fp8.data import load_tokenizer, messages, remote
+    from nnx_fp8.data.text import prepared, preparing
     from nnx_fp8.data.text.huggingface import HuggingFaceTokenizer
 
     chosen = None if tokenizer == "char" else load_tokenizer(tokenizer)
@@ -44,15 +44,16 @@ def prepare(
             raise UserError("--add-tokens needs a Hugging Face --tokenizer.")
         chosen = chosen.with_tokens(add_tokens)
     try:
-        folder = preparing.prepare(
-            data,
-            out,
-            tokenizer=chosen or "char",
-            val_data=val_data,
-            encoding=encoding,
-            text_field=text_field,
-            processes=processes,
-        )
+        with remote.uploading(out, prepared.MANIFEST, resumes=True) as local:
+            folder = preparing.prepare(
+                data,
+                local,
+                tokenizer=chosen or "char",
+                val_data=val_data,
+                encoding=encoding,
+                text_field=text_field,
+                processes=processes,
+            )
     except KeyboardInterrupt:
         messages.notify("Stopped. The same command goes on from here.")
         raise

@@ -96,6 +96,8 @@ def uploading(out: PathLike, last: str, *, resumes: bool = False) -> Iterator[Pa
     that `resumes` finds the local folder as an earlier attempt left it.
     """
     if not buckets.is_url(out):
+        if not str(out) or "://" in str(out):
+            raise DataError(f"`out` must be a folder, s3://... or gs://..., not '{out}'.")
         yield Path(out).expanduser()
         return
     bucket = Bucket(out)

@@ -68,7 +68,9 @@ def run_training(
         shown = chosen.get("preset", DEFAULT_PRESET)
         given = parser.parse(argv, {"preset": shown, **preset(shown)})
         if path := given.get("config"):
-            given = _override(parser.parse_file(Path(remote.local(path)).expanduser()), given, preset)
+            given = _override(
+                parser.parse_file(Path(remote.local(path)).expanduser()), given, preset
+            )
         defaults = preset(given.get("preset", DEFAULT_PRESET))
         if given.get("init_from") and "preset" not in given:
             defaults = {"out": out, **fine_tuning} | (LORA_TUNING if given.get("lora_rank") else {})

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from nnx_fp8 import processes
-from nnx_fp8.data import versions
+from nnx_fp8.buckets import Bucket, is_url
+from nnx_fp8.data import remote, versions
 from nnx_fp8.data.messages import DataError
 from nnx_fp8.data.options import DataOptions, TextOptions
 from nnx_fp8.data.reading import Reading
@@ -34,7 +35,8 @@ def open_data(
 ) -> AnyTask:
     """A Task under today's rules, or those of a run under way. What the run writes is no data."""
     run, out = flags.build(RunOptions), flags.build(TrainConfig).out
-    open = functools.partial(open, ignore=[out] if out else [], **keywords)
+    own = out and (remote.place_of(Bucket(out), "files") if is_url(out) else out)
+    open = functools.partial(open, ignore=[own] if own else [], **keywords)
     resumed = _resumed(flags)
     stored = resumed or _run_of(source)
     if stored is None or not isinstance(stored.metadata.get("data"), dict):

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
+from nnx_fp8 import buckets
 from nnx_fp8.data.options import ImageOptions, TextOptions
 from nnx_fp8.data.task import Task
 from nnx_fp8.errors import UserError
@@ -70,7 +71,7 @@ def holds_chats(options: TextOptions) -> bool:
     field = options.text_field or "text"
 
     def is_chat(data: str | None) -> bool:
-        if data in (None, "tinyshakespeare"):
+        if data in (None, "tinyshakespeare") or buckets.is_url(data):
             return False
         try:
             corpora = Layout(options.encoding, field, ()).corpora(text.locate(data, None, 1), 1)

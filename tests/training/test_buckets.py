@@ -1,19 +1,22 @@
 """Runs and data in a bucket. A folder stands in for it, except in the slow tests."""
 
+import shlex
 import shutil
+import struct
 import threading
 
+import numpy as np
 import pytest
 import s3_server
 from flax import nnx
 from fsspec.implementations.local import LocalFileSystem
-from toy_training import Line, assert_same_bits, fit, records, saved_arrays
+from toy_training import SMALL_GPT, Line, assert_same_bits, fit, records, saved_arrays
 
 import nnx_fp8 as fp8
 from nnx_fp8 import UserError, buckets
-from nnx_fp8.data import remote
+from nnx_fp8.data import load_images, load_text, remote
+from nnx_fp8.scripts import cli
 from nnx_fp8.training import TrainConfig, lease, read_metadata, read_metrics, restore, save
-from nnx_fp8.training.checkpoint import storage
 
 URL = "gs://bucket/a run"
 SCORED = {"eval_every": 1, "checkpoint_every": 2, "keep_checkpoints": 2}
@@ -245,6 +248,54 @@ def test_data_is_copied_once_and_follows_the_bucket(store):
     assert [path.read_text() for path in remote.local(bucket.url).iterdir()] == ["other"]
     with pytest.raises(UserError, match="nothing at gs://bucket/date"):
         remote.local("gs://bucket/date")
+
+
+def test_files_that_belong_together_come_together(store):
+    ids = np.arange(300, dtype=np.uint16) % 256
+    bucket = buckets.Bucket("gs://bucket/ids")
+    for name, part in {"train.bin": ids[:200], "val.bin": ids[200:][::-1], "big.bin": ids}.items():
+        bucket.write(name, part.tobytes())
+    text = load_text("gs://bucket/ids/train.bin", tokenizer="byte")
+    assert (text.train.tolist(), text.val.tolist()) == (ids[:200].tolist(), ids[:199:-1].tolist())
+    assert not store.keys("read", "big.bin")
+
+    bucket.write("a-images-idx3-ubyte", struct.pack(">4i", 2051, 20, 2, 2) + bytes(range(80)))
+    bucket.write("a-labels-idx1-ubyte", struct.pack(">2i", 2049, 20) + bytes([0, 1] * 10))
+    images = load_images("gs://bucket/ids/a-images-idx3-ubyte")
+    assert len(images.train) + len(images.val) == 20
+
+
+@pytest.mark.slow
+def test_the_whole_job_with_a_new_machine_for_each_command(store, new_machine, capsys):
+    def command(line):
+        new_machine()
+        name, *flags = shlex.split(line)
+        cli.main([name, *(SMALL_GPT if name == "train-gpt" else ()), *flags])
+        return capsys.readouterr().out
+
+    rng = np.random.default_rng(0)
+    for name in ("web", "code"):
+        buckets.Bucket(f"gs://b/raw/{name}").write("a.txt", str(rng.random(300)).encode())
+    command("prepare --data 'gs://b/raw/w*/*.txt' --tokenizer byte --out gs://b/web")
+    assert store.keys("write")[-1] == "b/web/nnx-fp8.json"
+    train = "train-gpt --tokenizer byte --steps 6 --out gs://b/run --mix gs://b/web=1"
+    command(f"{train} gs://b/raw/code=1 --stop-at 2")
+    command(f"{train} gs://b/raw/code=3 --stop-at 4 --amend")
+    assert "Resuming gs://b/run from step 4" in command("train-gpt --config gs://b/run/config.yaml")
+    assert "delayed" in command("eval-model gs://b/run@4 --recipes delayed --batches 1")
+    assert "val_loss/code" in command("compare gs://b/run gs://b/run/")
+    assert "Wrote gs://b/model" in command("export gs://b/run --out gs://b/model")
+    assert store.keys("write")[-1] == "b/model/config.json"
+    with pytest.raises(SystemExit):
+        command("export gs://b/run --out gs://b/model")
+    assert "gs://b/model is not empty" in capsys.readouterr().err
+    for name in ("run", "model"):
+        tune = f"train-gpt --init-from gs://b/{name} --data gs://b/web --out gs://b/{name}2"
+        command(f"{tune} --steps 2 --stop-at 1")
+        assert "Finished at step 2" in command(f"{tune} --steps 2")
+    with pytest.raises(SystemExit):
+        command("train-gpt --data gs://b/raw/code --out gs://b/raw/code")
+    assert "cannot hold both" in capsys.readouterr().err
 
 
 needs_server = pytest.mark.skipif(not shutil.which("weed"), reason="needs SeaweedFS's weed")

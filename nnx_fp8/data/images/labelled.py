@@ -92,12 +92,18 @@ def _idx_folder(folder: Path) -> Found | None:
     return Found(own, other) if found else None
 
 
+def labels_of(images: str) -> list[str]:
+    """The names that the labels of an IDX file may have. For any other name, none."""
+    name = _IDX_IMAGES.sub(r"labels\1idx1-ubyte", images)
+    return [] if name == images else [name, f"{name}.gz"]
+
+
 def _idx_pair(images: Path) -> Labelled:
-    name = _IDX_IMAGES.sub(r"labels\1idx1-ubyte", images.name)
-    for labels in (images.with_name(name), images.with_name(f"{name}.gz")):
+    names = labels_of(images.name)
+    for labels in map(images.with_name, names):
         if files.is_file(labels):
             return _from_arrays(arrays.read_idx(images), arrays.read_idx(labels), images)
-    raise DataError(f"{images} has no labels: {name} should lie beside it.")
+    raise DataError(f"{images} has no labels: {names[0]} should lie beside it.")
 
 
 def _npz(path: Path, version: int) -> Found:

@@ -9,7 +9,7 @@ from typing import get_args
 import grain
 import numpy as np
 
-from nnx_fp8.data import cache, files, holding_out, messages, order, splits, versions
+from nnx_fp8.data import cache, files, holding_out, messages, order, remote, splits, versions
 from nnx_fp8.data.files import PathLike
 from nnx_fp8.data.images import augmentation, labelled, pixels
 from nnx_fp8.data.images.split import Found, Labelled
@@ -129,6 +129,7 @@ def _read(
     version: int,
     to_train: bool,
 ) -> Found:
+    data, val_data = (path and remote.local(path, labelled.labels_of) for path in (data, val_data))
     if val_data is None:
         return labelled.read(data, "`data`", ignore, version, to_train)
     val_path = Path(val_data).expanduser().resolve()

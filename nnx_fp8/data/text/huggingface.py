@@ -13,7 +13,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from nnx_fp8.data import cache, files
+from nnx_fp8.data import cache, files, remote
 from nnx_fp8.data.messages import DataError
 from nnx_fp8.data.text.corpus import Document
 from nnx_fp8.data.text.tokenizer import (
@@ -289,7 +289,7 @@ def _with_tokens(tokenizer_json: str, tokens: list[dict[str, Any]]) -> str:
 
 def _locate(name: files.PathLike) -> Path:
     """The tokenizer.json of a folder, or of the hub's `name[@revision]`. The rest lie beside it."""
-    local = Path(name).expanduser()
+    local = Path(remote.local(name)).expanduser()
     if local.exists():
         return local if local.is_file() else local / "tokenizer.json"
     hub = require("huggingface_hub", "hf")

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from nnx_fp8.data import cache, files, holding_out, messages, versions
+from nnx_fp8.data import cache, files, holding_out, messages, remote, versions
 from nnx_fp8.data.files import PathLike
 from nnx_fp8.data.holding_out import Tokens
 from nnx_fp8.data.messages import DataError
@@ -67,7 +67,7 @@ def load_text(
         data: A text, JSON Lines, Parquet or CSV file, which may be compressed; a folder or a glob
             of them; a folder that `nnx-fp8 prepare` wrote; token ids, as nanoGPT, llm.c and
             Megatron store them or in Parquet; or "tinyshakespeare". None is Python's language
-            reference.
+            reference. Files may be in a bucket.
         val_data: Held-out data of the same kinds. By default, the validation or test split
             in the folder `data`, or else a part of each file. No copy of it is trained on.
         tokenizer: "char" for the characters in the data, or anything `load_tokenizer` takes.
@@ -181,6 +181,7 @@ def locate(data: PathLike | None, val_data: PathLike | None, val_fraction: float
 def _locate(data: PathLike, keyword: str) -> Path:
     if data == "tinyshakespeare" and not Path(data).exists():
         return cache.download(*TINY_SHAKESPEARE)
+    data = remote.local(data, token_files.read_beside)
     if file := megatron.with_prefix(Path(data).expanduser()):
         return file
     if files.is_pattern(pattern := Path(data).expanduser()):

@@ -44,8 +44,6 @@ def prepare(
 
     The keywords are those of `load_text`. `processes` is by default the number of cores.
     """
-    if not str(out) or "://" in str(out):
-        raise DataError(f"`out` must be a folder of this machine, not '{out}'. Copy it afterwards.")
     if processes is not None and processes < 1:
         raise DataError(f"`processes` must be at least 1, not {processes}.")
     folder, paths = Path(out).expanduser(), loading.locate(data, val_data, 0)

@@ -45,6 +45,14 @@ def find(
     return layout.split(roots, val_fraction)
 
 
+def read_beside(name: str) -> list[str]:
+    """The files that may be read with this one, or that it stands for as Megatron's prefix."""
+    stem = name.removesuffix(".bin").removesuffix(".idx")
+    stems = [stem, "val"] if name in ("train.bin", "train.idx") else [stem]
+    pairs = [stem + suffix for stem in stems for suffix in (".bin", ".idx")]
+    return pairs if stem == name else [*pairs, "meta.pkl"]
+
+
 def _named(path: Path, stem: str) -> Path | None:
     """The .bin that `path` is or indexes, or the one of this name in it, as nanoGPT has it."""
     file = path / f"{stem}.bin" if path.is_dir() else path
