@@ -15,7 +15,7 @@ import zstandard
 from toy_training import records
 
 from nnx_fp8.models import open_source
-from nnx_fp8.scripts import export, train_gpt
+from nnx_fp8.scripts import export, prepare, train_gpt
 from nnx_fp8.scripts.common.flags import Flags
 from nnx_fp8.training.usage import Usage
 
@@ -23,7 +23,8 @@ PAGE = (Path(__file__).parents[2] / "docs/pretraining.md").read_text("utf-8")
 SHRUNK = "--layers 2 --width 32 --heads 4 --kv-heads 2 --hidden 64 --context 16 --tokenizer byte"
 SHRUNK += " --steps 30 --warmup-steps 2 --learning-rate 0.01 --eval-batches 4 --sample-tokens 0"
 SHRUNK += " --batch-size 16 --microbatches 2 --vocab-size 256"
-DRY, *TRAINING, EXPORT = (shlex.split(x)[2:] for x in re.findall("^nnx-fp8 .*", PAGE, re.M))
+COMMANDS = [shlex.split(x)[2:] for x in re.findall("^nnx-fp8 .*", PAGE, re.M)]
+*PREPARING, DRY, TRIAL, STABLE, AMENDING, RESUMING, EXPORT = COMMANDS
 
 
 @pytest.fixture
@@ -50,12 +51,18 @@ def test_the_manuals_job_on_8_devices(job_file, capsys):
         pyarrow.parquet.write_table(table, f"web/{shard}.parquet")
     lines = "".join(json.dumps({"text": f"x = {i} + y"}) + "\n" for i in range(200))
     Path("code/a.jsonl.zst").write_bytes(zstandard.compress(lines.encode()))
-    for command in TRAINING:
+    for command in PREPARING:
+        prepare.main([*command, "--tokenizer=byte"])
+    for command in (TRIAL, [*STABLE, "--stop-at=20"]):
         train_gpt.main([*command, *SHRUNK.split()])
+    train_gpt.main([*AMENDING, "--stop-at=25"])
+    train_gpt.main(RESUMING)
     said, log = capsys.readouterr().out, records("runs/1b")
     assert "on 8 devices" in said and "80.00% of the rows" in said and "Attention: plain" in said
     assert [line["tokens"] for line in log] == [2560, 5120, 7680]
     assert log[-1]["val_loss"] < 0.6 * math.log(256) and log[1]["learning_rate"] > 0.0099
+    assert "Amended after step 20" in said and "from step 25" in said
+    assert 0.98 < log[-1]["shadow_grad_cosine"] < 1 and "val_loss/code" in log[-1]
     assert list(Path("runs/1b/profile").rglob("*.xplane.pb"))
     export.main(EXPORT)
     assert len(open_source("my-1b").stored_casts()) == 2 * 4
