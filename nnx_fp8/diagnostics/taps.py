@@ -148,7 +148,7 @@ def _observed(y: jax.Array, operands: Any, amaxes: Any, sums: Any) -> jax.Array:
 def _observe(saved: Any, dy: jax.Array) -> tuple[Any, ...]:
     (x, w, judged), amaxes = saved
     tensors = [a.astype(jnp.float32) for a in (x, w, dy)]
-    with jax.default_matmul_precision("highest"):
+    with jax.default_matmul_precision("high"):  # TF32 on a GPU, a hundred times finer than FP8
         exact = _products(Matmul(Table(), judged[0].backend, jnp.float32), *tensors)
     rows = [_measure(matmul, tensors, exact) for matmul in judged]
     sums = {name: jnp.stack([row[name] for row in rows]).astype(jnp.float32) for name in _SUMS}

@@ -4,14 +4,14 @@ import dataclasses
 import functools
 import math
 import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from nnx_fp8.diagnostics import measurements, remedies, taps
+from nnx_fp8.diagnostics import measurements, taps
 from nnx_fp8.diagnostics.measurements import LayerHealth
 from nnx_fp8.training.metrics import Record
 from nnx_fp8.training.step import LossFn
@@ -21,6 +21,11 @@ COSINE = "shadow_grad_cosine"
 _FLOOR, _FLOOR_FP4, _MOST_STRETCH = 0.95, 0.8, 1.25
 # A cosine has fallen if it is this many times as far from 1 as the median of the last few.
 _FALL, _FEWEST, _RECENT = 5, 3, 10
+_BROKEN = 0.3  # A relative error that no sound 8-bit product has.
+_NO_ROOM = (
+    "There is too little memory to take this step without FP8, so it has no shadow. Training goes "
+    "on. More microbatches, or more remat, would make room."
+)
 
 
 class Comparison(NamedTuple):
@@ -56,9 +61,14 @@ class Shadow:
 
     def record(self, batch: Any) -> tuple[Record, str | None]:
         """What to log of the step that the model is about to take, and perhaps a warning."""
-        # Two programs, so that the two passes' activations are never in memory together.
-        fp8_loss, fp8_grads = self._with_fp8(*self._state(), batch)
-        found = self.without_fp8(batch, fp8_grads)
+        try:
+            # Two programs, so that the two passes' activations are never in memory together.
+            fp8_loss, fp8_grads = self._with_fp8(*self._state(), batch)
+            found = self.without_fp8(batch, fp8_grads)
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            if "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            return {}, _NO_ROOM
         lengths = found.grad_norm * found.fp8_grad_norm
         both_zero = found.grad_norm == found.fp8_grad_norm == 0
         record: Record = {
@@ -82,11 +92,17 @@ class Shadow:
         layers = [x for path, tap in found.items() for x in measurements.read(path, tap, [None])]
         return Comparison(float(loss), math.sqrt(own), layers, math.sqrt(fp8), float(dot))
 
+    def lower(self, batch: Any) -> list[jax.stages.Lowered]:
+        """The two programs of `record`, ready to compile. The model may hold only shapes."""
+        first = self._with_fp8.lower(*self._state(), batch)
+        weights = jax.tree.leaves(nnx.state(self.model, self.wrt, graph=True))
+        return [first, self._without_fp8.lower(*self._state(), batch, weights)]
+
     def _state(self) -> tuple[nnx.GraphDef, nnx.State]:
         return nnx.split((self.model, *self.others), graph=True)
 
     @functools.cached_property
-    def _with_fp8(self) -> Callable:
+    def _with_fp8(self) -> Any:
         def gradient(graphdef: nnx.GraphDef, state: nnx.State, batch: Any) -> tuple:
             model, *others = nnx.merge(graphdef, state)
             model.train()
@@ -97,7 +113,7 @@ class Shadow:
         return jax.jit(gradient, static_argnums=0)
 
     @functools.cached_property
-    def _without_fp8(self) -> Callable:
+    def _without_fp8(self) -> Any:
         def measure(graphdef: nnx.GraphDef, state: nnx.State, batch: Any, fp8: Any) -> tuple:
             model, *others = nnx.merge(graphdef, state)
             model.train()
@@ -133,8 +149,8 @@ def _badness(layer: LayerHealth) -> tuple[bool, bool, float]:
 
     FP8's range is wide enough to hide a scale that is far too large, so that counts by itself.
     """
-    is_damaged = remedies.is_damaged(layer)
-    return is_damaged, not is_damaged and layer.wastes_range, layer.error
+    is_broken = layer.error > _BROKEN
+    return is_broken, not is_broken and layer.wastes_range, layer.error
 
 
 def _warning(

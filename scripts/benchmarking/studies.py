@@ -11,7 +11,8 @@ import numpy as np
 from flax import nnx
 
 import nnx_fp8 as fp8
-from nnx_fp8.diagnostics.compiled import hlo, offline
+from nnx_fp8 import sharding
+from nnx_fp8.diagnostics.compiled import cost, hlo, offline, ptx
 from nnx_fp8.numerics.comparing import decibels
 from nnx_fp8.ops.attention import Call, Mask, choose
 from nnx_fp8.ops.attention import attention as attend_by
@@ -19,6 +20,7 @@ from nnx_fp8.scripts.benchmarking import workloads
 from nnx_fp8.scripts.benchmarking.measuring import Row, interleaved
 from nnx_fp8.scripts.common.job import job_of
 from nnx_fp8.scripts.common.prediction import Prediction
+from nnx_fp8.training.shadow import Shadow
 from nnx_fp8.training.step import state_arrays
 
 
@@ -86,6 +88,36 @@ def loop(steps: int = 10, turns: int = 120) -> Iterator[Row]:
             "ms": 1e3 * np.median(seconds) / steps,
             "ratio": np.median(seconds / times["bare step"]),
         }
+
+
+def shadow(target: str | None, seconds: float) -> Iterator[Row]:
+    """What --shadow-every adds to a step: modelled on the suite step's Llama, or run on `tiny`."""
+    workload = workloads.llama() if target else workloads.gpt("tiny", 12, vocab_size=65)
+    job = workload.job(workloads.ONE_PASS if target else "delayed", target, real=not target)
+    batch = job.example()
+    own = Shadow(job.loss, job.model, nnx.Param, {}, (), one_pass=bool(target))
+    if not target:
+        step, start = job.programs().usual, workload.start("delayed")
+        state = start.state
+
+        def take_step() -> Any:
+            nonlocal state
+            state, _ = step(state, batch)
+            return state
+
+        timed = interleaved({"step": take_step, "shadow": lambda: own.record(batch)[1]}, seconds)
+        yield from ({"workload": workload.name, "contender": k, **x} for k, x in timed.items())
+        return
+    with offline.with_cudnn(target), sharding.using(job.mesh):
+        lowered = {"step": [job.lower()], "shadow": own.lower(batch)}
+        programs = {
+            name: [ptx.compile_and_inspect(each, offline.PATHS["cublas"]) for each in parts]
+            for name, parts in lowered.items()
+        }
+    ms = {k: sum(cost.price(target, x.schedule).ms for x in xs) for k, xs in programs.items()}
+    for name, parts in programs.items():
+        row = {"workload": workload.name, "contender": name, "modelled_ms": ms[name]}
+        yield row | {"temp_mib": max(x.temp_mib for x in parts), "ratio": ms[name] / ms["step"]}
 
 
 def depth() -> Iterator[Row]:

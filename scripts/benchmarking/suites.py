@@ -121,6 +121,8 @@ def _whole(suite: str, small: bool, offline: bool) -> workloads.Workload:
 
 
 def _study(suite: str, recipes: Sequence[str], target: str | None, seconds: float) -> Iterator[Row]:
+    if suite == "shadow":
+        return studies.shadow(target, seconds)
     if (suite in ("kept", "llama")) != bool(target):
         raise UserError(f"The suite {suite!r} {'runs without' if target else 'needs'} --target.")
     if target:

@@ -135,6 +135,15 @@ def test_it_warns_of_a_low_cosine_and_of_a_fall(cosine, ratio, earlier, warns):
     assert bool(shadow._warning(record, earlier, worst, shadow._FLOOR)) == warns
 
 
+def test_a_shadow_that_does_not_fit_stops_nothing(monkeypatch, capsys):
+    def too_large(*_):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+
+    monkeypatch.setattr(shadow.Shadow, "_with_fp8", too_large)
+    assert [line["step"] for line in run(Deep(), steps=2, shadow_every=2)] == [1, 2]
+    assert "too little memory" in capsys.readouterr().err
+
+
 def test_a_run_without_fp8_has_no_shadow(capsys):
     assert shadow.COSINE not in run(Deep(None), steps=1, shadow_every=1)[0]
     assert "nothing to shadow" in capsys.readouterr().out
