@@ -165,6 +165,6 @@ def _warning(
     before = "" if usual is None else f", where {usual:.4f} was usual"
     return (
         f"FP8 is changing the gradient: its cosine to the one without FP8 is {cosine:.4f}{before}, "
-        f"and it is {stretch:.3g} times as long. The worst layer is {worst.name}, whose products "
-        f"are off by {worst.error:.0%}. `nnx-fp8 diagnose` or fp8.diagnose proposes a remedy."
+        f"and it is {stretch:.3g} times as long. The worst layer is {worst.name}, with an error "
+        f"of {worst.error:.2g}. `nnx-fp8 diagnose` or fp8.diagnose proposes a remedy."
     )
