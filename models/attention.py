@@ -1,24 +1,20 @@
-"""What a block's attention works with: the tokens' positions, rotary angles, and the cache."""
+"""Attention, the usual mixer of a block's tokens, and its cache."""
 
 import functools
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
+from flax import nnx
 
-from nnx_fp8.models.config import GPTConfig, TransformerConfig
+import nnx_fp8 as fp8
+from nnx_fp8.layers.linear import mark_fused
+from nnx_fp8.models.config import TransformerConfig
+from nnx_fp8.models.layers import norm_layer, normal, residual_init, set_up_linear
+from nnx_fp8.models.positions import Positions
 from nnx_fp8.ops.attention import Mask, attention
-
-
-class Positions(NamedTuple):
-    """Where a run of tokens lies in its sequences. A `batch` of 1 stands for all rows."""
-
-    mask: Mask
-    angles: jax.Array | None = None
-    """Rotary angles, `[batch, tokens, head_size / 2]`."""
-    real: jax.Array | None = None
-    """`[batch, tokens]`: false for padding, which experts pass over."""
+from nnx_fp8.recipes import Recipe
+from nnx_fp8.sharding import constrain
 
 
 class KVCache(NamedTuple):
@@ -33,6 +29,77 @@ class KVCache(NamedTuple):
         return self._replace(
             keys=write(self.keys, keys, starts), values=write(self.values, values, starts)
         )
+
+
+class Attention(nnx.Module):
+    """Self-attention with FP8 projections. Scores and softmax stay out of FP8.
+
+    Queries, keys and values come from one layer, so their input is quantized and kept once.
+    Its columns are `[kv_heads, queries of that head + key + value, head_size]`, so that an even
+    split of the columns gives each device whole heads. An output gate follows its own query.
+    """
+
+    def __init__(self, config: TransformerConfig, *, recipe: Recipe | None, rngs: nnx.Rngs):
+        self.config = config
+        common: dict[str, Any] = {"recipe": recipe, "dtype": jnp.dtype(config.dtype), "rngs": rngs}
+        queries = config.heads // config.num_kv_heads * config.head_size
+        widths = queries * (1 + config.variant.attention_gate), config.head_size, config.head_size
+        self.qkv = fp8.Fp8Linear(
+            config.width,
+            config.num_kv_heads * sum(widths),
+            use_bias=config.biased_attention != "none",
+            kernel_init=normal(config.init_std),
+            **common,
+        )
+        self.out = fp8.Fp8Linear(
+            config.heads * config.head_size,
+            config.width,
+            use_bias=config.biased_attention == "all",
+            kernel_init=residual_init(config),
+            **common,
+        )
+        if config.qk_norm:
+            spans = (config.heads, config.num_kv_heads) if config.variant.joint_qk_norm else (1, 1)
+            self.q_norm = norm_layer(config, rngs, spans[0] * config.head_size)
+            self.k_norm = norm_layer(config, rngs, spans[1] * config.head_size)
+        mark_fused(self.qkv.kernel, *widths)
+        set_up_linear(self.qkv, "embed", "heads")
+        set_up_linear(self.out, "heads", "embed")
+
+    def __call__(
+        self, x: jax.Array, positions: Positions, cache: KVCache | None, key: jax.Array | None
+    ) -> tuple[jax.Array, KVCache | None]:
+        """Maps `[batch, tokens, width]` to the same, and adds the tokens to the cache."""
+        config = self.config
+        q, k, v = self._project(x)
+        if config.variant.attention_gate:
+            q, gate = jnp.split(q, 2, axis=-1)
+        if config.qk_norm:
+            q, k = _normalized(self.q_norm, q), _normalized(self.k_norm, k)
+        if positions.rotation is not None:
+            q, k = positions.rotation.apply(q), positions.rotation.apply(k)
+        y, cache = attend(config, (q, k, v), positions.mask, cache, key)
+        if config.variant.attention_gate:
+            y *= jax.nn.sigmoid(gate)
+        return self.out(constrain(jax.lax.collapse(y, 2), "batch", None, "heads")), cache
+
+    def empty_cache(self, batch: int, capacity: int) -> KVCache:
+        shape = (batch, self.config.num_kv_heads, capacity, self.config.head_size)
+        return KVCache(*(jnp.zeros(shape, self.config.dtype) for _ in range(2)))
+
+    def _project(self, x: jax.Array) -> tuple[jax.Array, ...]:
+        """Queries, keys and values, each `[batch, tokens, its heads, features]`."""
+        config = self.config
+        group = config.heads // config.num_kv_heads * (1 + config.variant.attention_gate)
+        qkv = constrain(self.qkv(x), "batch", None, "heads")
+        qkv = qkv.reshape(*x.shape[:2], config.num_kv_heads, group + 2, config.head_size)
+        q, k, v = jnp.split(qkv, [group, group + 1], axis=3)
+        return q.reshape(*x.shape[:2], config.heads, -1), *(a.squeeze(3) for a in (k, v))
+
+
+def _normalized(norm: nnx.LayerNorm | nnx.RMSNorm, x: jax.Array) -> jax.Array:
+    """A norm's size says whether it takes one head at a time, or all of them."""
+    return norm(x.reshape(*x.shape[:2], -1, norm.num_features)).reshape(x.shape)
 
 
 def attend(
@@ -56,24 +123,3 @@ def attend(
         implementation=config.attention,
     )
     return y, cache
-
-
-def rotary_frequencies(config: GPTConfig, *, windowed: bool = False) -> np.ndarray:
-    """Radians per position for each pair of a head's features."""
-    own_base = config.window_rope_base if windowed else None
-    exponents = np.arange(0, config.head_size, 2) / config.head_size
-    frequencies = (own_base or config.rope_base) ** -exponents
-    if own_base is None:
-        # Llama 3 slows pairs that turn at most once in the original context by the whole factor,
-        # those that turn four times or more not at all, and the ones between by a blend.
-        turns = config.rope_context * frequencies / (2 * np.pi) * (config.rope_scaling == "llama3")
-        frequencies *= np.interp(turns, [1, 4], [1 / config.rope_stretch, 1])
-    return frequencies.astype(np.float32)
-
-
-def rotate(x: jax.Array, angles: jax.Array) -> jax.Array:
-    """Turns feature `i` with feature `i + head_size / 2`, the pairing of Hugging Face's Llama."""
-    cos, sin = jnp.cos(angles)[..., None, :], jnp.sin(angles)[..., None, :]
-    first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
-    turned = jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
-    return turned.astype(x.dtype)

@@ -156,9 +156,7 @@ class ZooModel(nnx.Module):
     @property
     def recipe(self) -> Recipe | None:
         """The first layer's recipe, which `convert` may have changed since it was built."""
-        blocks = self.transformer.blocks
-        block = blocks if self.transformer.config.scan_layers else blocks[0]
-        return getattr(block.attention.qkv, "recipe", None)
+        return getattr(self.transformer.parts[0].mixer.qkv, "recipe", None)
 
     def checkpoint_metadata(self) -> dict[str, Any]:
         """What `save` and `train` store for `load_run`, which could not build a user's subclass."""

@@ -1,15 +1,26 @@
-"""The shapes of the zoo's models. Every field is also a command-line flag, so JAX stays out."""
+"""The shapes of the zoo's models. Their fields are command-line flags too, so JAX stays out."""
 
 import dataclasses
+import math
 import typing
+from collections.abc import Mapping
 from typing import Any, Literal, Self
 
 from nnx_fp8.errors import UserError
+from nnx_fp8.models.variant import Mixer, Variant, repeated, shortest_pattern
 
 # The embedding's rows are padded to a multiple of this, for aligned matmuls and even shards.
 VOCAB_MULTIPLE = 64
 
-_EXPERT_FIELDS = ("experts_per_token", "expert_weights", "dense_layers", "dense_hidden")
+_EXPERT_FIELDS = (
+    *("experts_per_token", "expert_weights", "dense_layers", "dense_hidden", "shared_hidden"),
+)
+# The fields that only some kinds of rotary positions read.
+_ROPE_FIELDS = {
+    "rope_context": ("llama3", "yarn", "longrope"),
+    "rope_turns": ("yarn",),
+    "rope_truncate": ("yarn",),
+}
 _TRAINING_FIELDS = {
     *("dtype", "param_dtype", "plain_blocks", "scan_layers", "remat", "attention"),
     *("dropout", "attention_dropout", "init_std", "balance_weight"),
@@ -21,6 +32,11 @@ ExportFormat = Literal["float32", "bfloat16", "fp8", "peft"]
 def dtype_name(dtype: object) -> str:
     """The name "bfloat16", from that name, from `jnp.bfloat16` or from an array's `.dtype`."""
     return str(getattr(dtype, "__name__", dtype))
+
+
+def yarn_gain(stretch: float, strength: float = 1.0) -> float:
+    """By how much YaRN usually lengthens queries and keys, to keep attention as sharp as it was."""
+    return 0.1 * strength * math.log(max(stretch, 1)) + 1
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -90,8 +106,19 @@ class TransformerConfig:
     attention: Literal["auto", "cudnn", "blockwise", "plain"] = "auto"
     """plain holds every score, and the other two never do. auto: NVIDIA's fused cudnn where it can
     serve, and otherwise blockwise, or plain for rows of a single block."""
+    variant: Variant = Variant()  # noqa: RUF009 (it is frozen)
+    """What only a checkpoint sets. It is no flag."""
+
+    @classmethod
+    def from_fields(cls, fields: Mapping[str, Any]) -> Self:
+        """The reverse of `fields`."""
+        details = {name: fields[name] for name in vars(Variant()) if name in fields}
+        own = {name: value for name, value in fields.items() if name not in details}
+        return cls(**own, variant=Variant(**details))
 
     def __post_init__(self) -> None:
+        if isinstance(self.variant, Mapping):  # JSON gives a dict.
+            object.__setattr__(self, "variant", Variant(**self.variant))
         for name in ("dtype", "param_dtype"):
             object.__setattr__(self, name, dtype_name(getattr(self, name)))
         self._check_block_numbers("dense_layers")
@@ -135,6 +162,23 @@ class TransformerConfig:
         return not (self.experts and self.dense_layers)
 
     @property
+    def mixers(self) -> tuple[Mixer, ...]:
+        """For each block, the kind of layer that mixes its tokens."""
+        return repeated(self.variant.mixers, self.layers)
+
+    @property
+    def period(self) -> int:
+        """The blocks in one turn of a scan: the fewest whose kinds repeat evenly to the end."""
+        length = len(shortest_pattern(self.mixers))
+        return self.layers if self.layers % length else length
+
+    @property
+    def stacks(self) -> dict[str, range]:
+        """The numbers of the blocks in each stack of a scan, by a name such as "4n+1"."""
+        period = self.period
+        return {f"{period}n+{i}": range(i, self.layers, period) for i in range(period)}
+
+    @property
     def biased_attention(self) -> str:
         """`attention_bias`, with "same" spelled out."""
         same = "all" if self.bias else "none"
@@ -151,23 +195,39 @@ class TransformerConfig:
 
         Recomputation does not count. `frozen` kernels have two products in place of three.
         """
-        kernels = 0
+        variant, queries = self.variant, self.heads * self.head_size
+        columns = (2 + variant.attention_gate) * queries + 2 * self.num_kv_heads * self.head_size
+        # Each mixer's multiplications by its kernels, and its others.
+        products = {
+            "attention": (self.width * columns, 2 * queries * keys),
+            "delta_net": variant.delta_products(self.width),
+        }
+        kernels, mixing = map(sum, zip(*(products[mixer] for mixer in self.mixers), strict=True))
         for block in map(self.block, range(self.layers)):
             mlp = (2 + block.gated) * block.hidden_size
-            mlp = mlp * block.experts_per_token + block.experts if block.experts else mlp
-            kernels += self.width * (2 * (self.heads + self.num_kv_heads) * self.head_size + mlp)
-        attention = 2 * self.layers * self.heads * self.head_size * keys
-        return (4 if frozen else 6) * kernels + 6 * attention
+            if block.experts:
+                shared = variant.shared_hidden and (2 + block.gated) * variant.shared_hidden + 1
+                mlp = mlp * block.experts_per_token + block.experts + shared
+            kernels += self.width * mlp
+        return (4 if frozen else 6) * kernels + 6 * mixing
 
     def block(self, number: int) -> Self:
         """The config that one block is built from."""
-        if number not in self.dense_layers:
-            return self
-        return dataclasses.replace(self, experts=0, hidden=self.dense_hidden or self.hidden)
+        changes: dict[str, Any] = {}
+        if len(pattern := self.variant.mixers) > 1:
+            own = (pattern[number % len(pattern)],)
+            changes["variant"] = dataclasses.replace(self.variant, mixers=own)
+        if number in self.dense_layers:
+            changes |= {"experts": 0, "hidden": self.dense_hidden or self.hidden}
+        return dataclasses.replace(self, **changes) if changes else self
+
+    def fields(self) -> dict[str, Any]:
+        """All fields by name, with the variant's among them."""
+        return {k: v for k, v in (vars(self) | vars(self.variant)).items() if k != "variant"}
 
     def computation(self) -> dict[str, Any]:
         """The fields that decide what stored weights compute, each spelled in only one way."""
-        fields = dataclasses.asdict(self) | {
+        fields = self.fields() | {
             "hidden": self.hidden_size,
             "kv_heads": self.num_kv_heads,
             "head_dim": self.head_size,
@@ -175,7 +235,10 @@ class TransformerConfig:
             "attention_bias": self.biased_attention,
             "expert_weights": "normalized" if self.normalizes_experts else "raw",
             "dense_hidden": self.block(min(self.dense_layers, default=0)).hidden_size,
+            "mixers": shortest_pattern(self.mixers),
         }
+        if "delta_net" not in self.mixers:
+            fields |= dict.fromkeys(name for name in fields if name.startswith("delta_"))
         if not self.experts:
             fields |= dict.fromkeys(_EXPERT_FIELDS)
         return {name: value for name, value in fields.items() if name not in _TRAINING_FIELDS}
@@ -222,9 +285,9 @@ class GPTConfig(TransformerConfig):
     rope_stretch: float = 1.0
     """Stretch the long rotary wavelengths by this factor, as Llama 3.1 does."""
     rope_context: int = 8192
-    """The context before stretching. Wavelengths under a quarter of it are left alone."""
-    rope_scaling: Literal["llama3", "linear"] = "llama3"
-    """linear stretches all wavelengths alike."""
+    """The context before stretching. Wavelengths far shorter than it are left alone."""
+    rope_scaling: Literal["llama3", "linear", "yarn"] = "llama3"
+    """linear stretches all wavelengths alike. yarn has its own blend, and sharpens attention."""
     window: int | None = None
     """A token sees only so many tokens, itself included. None: all before it."""
     global_layers: tuple[int, ...] = ()
@@ -241,11 +304,8 @@ class GPTConfig(TransformerConfig):
         self._check_positive("vocab_size", "context", "rope_base", "rope_stretch", "rope_context")
         self._check_positive("max_context", "window", "window_rope_base")
         self._check_block_numbers("global_layers")
-        if self.positions == "rotary" and self.head_size % 2:
-            raise UserError(
-                f"Rotary positions turn features in pairs, but a head has {self.head_size}. "
-                "Make it even."
-            )
+        if self.positions == "rotary":
+            self._check_rotary()
 
     @property
     def longest(self) -> int:
@@ -257,17 +317,47 @@ class GPTConfig(TransformerConfig):
         """For each block, whether it sees only the window."""
         return tuple(bool(self.window) and i not in self.global_layers for i in range(self.layers))
 
+    @property
+    def turning(self) -> tuple[bool, ...]:
+        """For each block, whether rotary positions reach it."""
+        return repeated(self.variant.rope_layers, self.layers)
+
+    @property
+    def rotary_size(self) -> int:
+        """The features of a head that rotary positions turn."""
+        return int(self.head_size * self.variant.rope_share)
+
+    @property
+    def rope_kind(self) -> str:
+        """How rotary positions are stretched, by Hugging Face's `rope_type`."""
+        if self.variant.rope_long_factors:
+            return "longrope"
+        only_sharpens = self.rope_scaling == "yarn" and self.variant.rope_gain is not None
+        return self.rope_scaling if self.rope_stretch != 1 or only_sharpens else "default"
+
+    @property
+    def rotary_gain(self) -> float:
+        """What the turned features are multiplied by."""
+        if self.rope_kind == "yarn":
+            return self.variant.rope_gain or yarn_gain(self.rope_stretch)
+        return (self.variant.rope_gain or 1.0) if self.rope_kind == "longrope" else 1.0
+
     def computation(self) -> dict[str, Any]:
-        fields = super().computation() | {"context": self.longest, "max_context": None}
+        fields = super().computation() | {
+            "context": self.longest,
+            "max_context": None,
+            "rope_scaling": self.rope_kind,
+            "rope_gain": self.rotary_gain,
+            "rope_layers": shortest_pattern(self.turning),
+        }
+        if self.rope_kind == "default" and self.window_rope_base == self.rope_base:
+            fields["window_rope_base"] = None
         if not any(self.windowed):
             fields |= dict.fromkeys(("window", "global_layers", "window_rope_base"))
         if self.positions != "rotary":
             fields |= dict.fromkeys(name for name in fields if "rope_" in name)
-        elif self.rope_stretch == 1:
-            fields |= {"rope_scaling": None, "rope_context": None}
-        elif self.rope_scaling == "linear":
-            fields["rope_context"] = None
-        return fields
+        unread = (name for name, kinds in _ROPE_FIELDS.items() if self.rope_kind not in kinds)
+        return fields | dict.fromkeys(unread)
 
     def flops_per_example(self, *, frozen: bool = False) -> float:
         """A token sees half of the context on average, or its window."""
@@ -282,6 +372,24 @@ class GPTConfig(TransformerConfig):
     @property
     def padded_vocab_size(self) -> int:
         return self.vocab_size + -self.vocab_size % VOCAB_MULTIPLE
+
+    def _check_rotary(self) -> None:
+        size, variant = self.rotary_size, self.variant
+        if size % 2 or not size:
+            raise UserError(
+                f"Rotary positions turn features in pairs, but a head has {size} to turn. "
+                "Make it even."
+            )
+        counts = len(variant.rope_short_factors), len(variant.rope_long_factors)
+        if any(counts) and counts != (size // 2,) * 2:
+            raise UserError(
+                f"LongRoPE needs a short and a long factor for each of a head's {size // 2} pairs, "
+                f"but has {counts[0]} and {counts[1]}."
+            )
+        if any(counts) and self.rope_stretch != 1:
+            raise UserError("LongRoPE has its own stretch for each pair. Leave rope_stretch at 1.")
+        if self.rope_kind == "yarn" and self.rope_base <= 1:
+            raise UserError(f"YaRN needs a rope_base above 1, not {self.rope_base}.")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -1,5 +1,6 @@
 """A top-k mixture of experts that drops no token."""
 
+import dataclasses
 import functools
 from typing import Any, NamedTuple
 
@@ -11,7 +12,15 @@ import nnx_fp8 as fp8
 from nnx_fp8.layers.linear import mark_fused
 from nnx_fp8.layers.norm_mlp import activate
 from nnx_fp8.models.config import TransformerConfig
-from nnx_fp8.models.layers import Projection, norm_layer, normal, residual_init, set_up_linear
+from nnx_fp8.models.layers import (
+    Projection,
+    dense_mlp,
+    input_norm,
+    normal,
+    residual_init,
+    set_up_linear,
+)
+from nnx_fp8.models.variant import Variant
 from nnx_fp8.ops.rounds import mixture
 from nnx_fp8.ops.routing import Assignment, Routes, Shares, devices_along
 from nnx_fp8.recipes import Recipe
@@ -27,6 +36,19 @@ class Balance(NamedTuple):
     smallest_load: jax.Array
 
 
+class SharedExpert(nnx.Module):
+    """An MLP that every token meets, with a router of its own that says how much it counts."""
+
+    def __init__(self, config: TransformerConfig, *, recipe: Recipe | None, rngs: nnx.Rngs):
+        bare = Variant(pre_norms=False)  # Its input has met the norm of the other experts.
+        own = dataclasses.replace(config, hidden=config.variant.shared_hidden, variant=bare)
+        self.mlp = dense_mlp(own, recipe=recipe, rngs=rngs)
+        self.router = Projection(config.width, 1, std=config.init_std, bias=False, rngs=rngs)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.mlp(x) * jax.nn.sigmoid(self.router(x.astype(jnp.float32))).astype(x.dtype)
+
+
 class MixtureOfExperts(nnx.Module):
     """Normalizes, sends each token through its best few expert MLPs, and mixes the results."""
 
@@ -39,7 +61,7 @@ class MixtureOfExperts(nnx.Module):
             "dtype": jnp.dtype(config.dtype),
             "rngs": rngs,
         }
-        self.norm = norm_layer(config, rngs)
+        self.norm = input_norm(config, rngs)
         self.router = Projection(width, experts, std=config.init_std, bias=False, rngs=rngs)
         self.up = fp8.Fp8GroupedLinear(
             experts,
@@ -55,14 +77,17 @@ class MixtureOfExperts(nnx.Module):
             mark_fused(self.up.kernel, hidden, hidden)
         set_up_linear(self.up, "whole_expert", "embed", "mlp")
         set_up_linear(self.down, "whole_expert", "mlp", "embed")
+        if config.variant.shared_hidden:
+            self.shared = SharedExpert(config, recipe=recipe, rngs=rngs)
 
     def __call__(self, x: jax.Array, real: jax.Array | None = None) -> tuple[jax.Array, Balance]:
         """Returns the mixture, shaped like `x`, and how even the load was.
 
-        `real` is false for the tokens that are padding. They go to no expert, and get zeros.
+        `real` is false for the tokens that are padding. They are routed to no expert.
         """
         config = self.config
-        tokens = constrain(self.norm(x), "batch", None, None).reshape(-1, config.width)
+        normed = constrain(self.norm(x), "batch", None, None)
+        tokens = normed.reshape(-1, config.width)
         real = jnp.ones(len(tokens), bool) if real is None else real.ravel()
         shares = Shares.of(len(tokens), config.experts)
         probabilities = jax.nn.softmax(self.router(tokens.astype(jnp.float32)))
@@ -85,7 +110,8 @@ class MixtureOfExperts(nnx.Module):
         layers, in_order = (self.up, self.down), self.up.deterministic
         mixed = mixture(experts, layers, tokens, weights, assignment, in_order=in_order)
         balance = _balance(assignment.expert_loads(), probabilities, real)
-        return constrain(mixed.astype(x.dtype).reshape(x.shape), "batch", None, None), balance
+        y = constrain(mixed.astype(x.dtype).reshape(x.shape), "batch", None, None)
+        return y + self.shared(normed) if config.variant.shared_hidden else y, balance
 
 
 def _balance(loads: jax.Array, probabilities: jax.Array, real: jax.Array) -> Balance:

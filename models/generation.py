@@ -1,4 +1,4 @@
-"""Sampling from a GPT, one token at a time, with a key-value cache."""
+"""Sampling from a GPT, one token at a time, with a cache."""
 
 import functools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, Set, Sized
@@ -139,6 +139,8 @@ def _stream(
     sampling.check()
     stops = set(np.ravel(list(stop_id) if isinstance(stop_id, Set) else stop_id).tolist())
     capacity = _padded(max(map(len, rows)) + count, _SMALLEST_CACHE, model.config.longest)
+    # LongRoPE turns all of a row's tokens differently once it has this many.
+    long = model.config.rope_context + 1 if model.config.rope_kind == "longrope" else None
 
     def newest(ids: list[int], count: int) -> list[int]:
         keeps_start = ids[0] == start_id and 1 < count < len(ids)
@@ -153,6 +155,7 @@ def _stream(
         decode_token = None
         for step in range(count):
             reads_prompt = step == 0 or max(map(len, seen)) > capacity
+            reads_prompt |= any(len(seen[row]) == long for row in running)
             if reads_prompt:
                 # Sliding by one would cost a whole pass per token, since every position shifts.
                 seen = [s if len(s) <= capacity else newest(s, max(capacity // 2, 1)) for s in seen]

@@ -1,4 +1,4 @@
-"""The language model: GPT-2, and by its options Llama, Qwen, Mistral and Gemma."""
+"""The language model: GPT-2, and by its options Llama and the families that followed it."""
 
 import dataclasses
 
@@ -10,10 +10,11 @@ from jax.typing import ArrayLike
 from nnx_fp8.errors import UserError
 from nnx_fp8.layers.serving import evaluating
 from nnx_fp8.models import losses
-from nnx_fp8.models.attention import Positions, rotary_frequencies
 from nnx_fp8.models.card import ZooModel
 from nnx_fp8.models.config import GPTConfig
 from nnx_fp8.models.layers import cast_params, normal
+from nnx_fp8.models.positions import Positions
+from nnx_fp8.models.rotary import rotation
 from nnx_fp8.models.transformer import Caches, Output, Transformer
 from nnx_fp8.ops.attention import Mask, Window
 from nnx_fp8.recipes import RecipeLike, resolve
@@ -68,10 +69,14 @@ class GPT(ZooModel):
     ) -> tuple[jax.Array, Caches | None]:
         """Caches `ids` from position `start` on, and returns the logits that follow index `last`.
 
-        Each of the two is one number for all rows, or one for each. It computes as after
-        `eval()`, whatever the model's mode.
+        Each of the two is one number for all rows, or one for each. The ids after `last` are
+        padding. It computes as after `eval()`, whatever the model's mode.
+
+        With LongRoPE, start again from 0 once a row outgrows `rope_context`: all its angles change.
         """
-        output = evaluating(self)._transform(ids, None, caches, start)
+        real = jnp.arange(ids.shape[1])[None] <= jnp.reshape(last, (-1, 1)) % ids.shape[1]
+        real = jnp.broadcast_to(real, ids.shape)
+        output = evaluating(self)._transform(ids, None, caches, start, real=real)
         features = output.features[jnp.arange(len(ids)), last]
         return self._logits(features[:, None])[:, 0], output.caches
 
@@ -87,6 +92,7 @@ class GPT(ZooModel):
         caches: Caches | None = None,
         start: int | jax.Array = 0,
         batch: losses.Batch | None = None,
+        real: jax.Array | None = None,
     ) -> Output:
         ids, config = jnp.asarray(ids), self.config
         if ids.ndim != 2 or not 0 < ids.shape[1] <= config.longest:
@@ -109,27 +115,27 @@ class GPT(ZooModel):
             reach=None if positions is None else indices + 1,
             start=None if caches is None else start,
         )
-        real = None
+        # Where only the mask says that a token is padding, it still lengthens its document.
+        kinds = list(zip(config.windowed, config.turning, strict=True))
+        own = {kind: self._positions(indices, mask, real, *kind) for kind in dict.fromkeys(kinds)}
         if config.experts and batch is not None and "mask" in batch:
-            real = _bear_on_a_target(
-                losses.labels_and_mask(batch, "targets", ids.shape)[1], indices
-            )
-        kinds = {
-            w: self._positions(indices, mask, w)._replace(real=real) for w in set(config.windowed)
-        }
-        return self.transformer(x, [kinds[windowed] for windowed in config.windowed], caches)
+            weights = losses.labels_and_mask(batch, "targets", ids.shape)[1]
+            real = _bear_on_a_target(weights, indices)
+            own = {kind: positions._replace(real=real) for kind, positions in own.items()}
+        return self.transformer(x, [own[kind] for kind in kinds], caches)
 
-    def _positions(self, indices: jax.Array, mask: Mask, windowed: bool) -> Positions:
-        """Those of the blocks that have the window, or of those that do not."""
-        config, angles = self.config, None
+    def _positions(
+        self, indices: jax.Array, mask: Mask, real: jax.Array | None, windowed: bool, turns: bool
+    ) -> Positions:
+        """Those of one kind of block: with or without the window, and rotary positions."""
+        config, turn = self.config, None
         if self.positions is None:
-            frequencies = rotary_frequencies(config, windowed=windowed)
-            angles = indices[..., None].astype(jnp.float32) * frequencies[None, None]
+            turn = rotation(config, indices, real, windowed=windowed, turns=turns)
         # Scanned blocks are one program, in which only a flag can tell the two kinds apart.
         share = sum(config.windowed) / config.layers if config.scan_layers else float(windowed)
         if config.window and share and (mask.start is not None or indices.shape[1] > config.window):
             mask = dataclasses.replace(mask, window=Window(config.window, share, windowed))
-        return Positions(mask, angles)
+        return Positions(mask, turn, real, indices)
 
     def _look_up(self, ids: jax.Array) -> jax.Array:
         # In float32, since a bfloat16 sum of a frequent token's gradients would lose most of them.

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from flax import nnx
 from flax.typing import Initializer
 
-from nnx_fp8.layers.norm_mlp import make_norm
+from nnx_fp8.layers.norm_mlp import Fp8NormMLP, make_norm
 from nnx_fp8.models.config import TransformerConfig
+from nnx_fp8.recipes import Recipe
 from nnx_fp8.sharding import annotate
 
 
@@ -28,6 +29,13 @@ class Projection(nnx.Module):
         return y if self.bias is None else y + self.bias[...].astype(x.dtype)
 
 
+class NoNorm(nnx.Module):
+    """Stands where other families have a norm."""
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return x
+
+
 def normal(std: float) -> Initializer:
     return nnx.initializers.normal(std, jnp.float32)
 
@@ -42,6 +50,33 @@ def norm_layer(
 ) -> nnx.LayerNorm | nnx.RMSNorm:
     size, dtype = features or config.width, jnp.dtype(config.dtype)
     return make_norm(config.norm, size, epsilon=config.norm_epsilon, dtype=dtype, rngs=rngs)
+
+
+def input_norm(config: TransformerConfig, rngs: nnx.Rngs) -> nnx.LayerNorm | nnx.RMSNorm | NoNorm:
+    """The norm before a mixer or an MLP."""
+    return norm_layer(config, rngs) if config.variant.pre_norms else NoNorm()
+
+
+def dense_mlp(config: TransformerConfig, *, recipe: Recipe | None, rngs: nnx.Rngs) -> Fp8NormMLP:
+    mlp = Fp8NormMLP(
+        config.width,
+        config.hidden_size,
+        norm=config.norm,
+        activation=config.activation,
+        gated=config.gated,
+        use_bias=config.bias,
+        epsilon=config.norm_epsilon,
+        recipe=recipe,
+        dtype=jnp.dtype(config.dtype),
+        kernel_init=normal(config.init_std),
+        down_kernel_init=residual_init(config),
+        rngs=rngs,
+    )
+    if not config.variant.pre_norms:
+        mlp.norm = NoNorm()  # type: ignore[assignment]
+    set_up_linear(mlp.up, "embed", "mlp")
+    set_up_linear(mlp.down, "mlp", "embed")
+    return mlp
 
 
 def cast_params(model: nnx.Module, dtype: str) -> None:

@@ -13,18 +13,21 @@ from nnx_fp8.layers.linear import fused_widths
 from nnx_fp8.layers.site import path_name
 from nnx_fp8.models.weights import BLOCKS
 
-# Their layer: ours, and its place among the matrices that our kernel holds side by side.
-_LAYERS: dict[str, tuple[str, int | None]] = {
-    "q_proj": ("qkv", 0),
-    "k_proj": ("qkv", 1),
-    "v_proj": ("qkv", 2),
-    "o_proj": ("out", None),
-    "gate_proj": ("up", -2),
-    "up_proj": ("up", -1),
-    "down_proj": ("down", None),
-    "c_attn": ("qkv", None),
-    "c_fc": ("up", None),
-    "all-linear": ("*", None),
+# Their layer: ours, and its places among the matrices that our kernel holds side by side. (): all.
+_LAYERS: dict[str, tuple[str, tuple[int, ...]]] = {
+    "q_proj": ("attention.qkv", (0,)),
+    "k_proj": ("attention.qkv", (1,)),
+    "v_proj": ("attention.qkv", (2,)),
+    "o_proj": ("attention.out", ()),
+    **dict.fromkeys(("gate_proj", "w1"), ("up", (-2,))),
+    **dict.fromkeys(("up_proj", "w3"), ("up", (-1,))),
+    **dict.fromkeys(("down_proj", "w2"), ("down", ())),
+    **dict.fromkeys(("qkv_proj", "c_attn"), ("attention.qkv", ())),
+    **dict.fromkeys(("gate_up_proj", "c_fc"), ("up", ())),
+    "in_proj_qkv": ("delta_net.qkv", (0, 1, 2)),
+    "in_proj_z": ("delta_net.qkv", (3,)),
+    "out_proj": ("delta_net.out", ()),
+    "all-linear": ("*", ()),
 }
 _TABLES = {"embed_tokens": "tokens", "wte": "tokens", "lm_head": "head", "classifier": "head"}
 
@@ -35,8 +38,8 @@ def adapted_parts(model: Any, targets: Sequence[str]) -> dict[str, tuple[int, ..
     counts = {path: len(fused_widths(layer.kernel)) for path, layer in layers.items()}
     chosen: dict[str, set[int]] = {}
     for target in _names(targets or ["all-linear"]):
-        name, part = _LAYERS.get(target, (target, None))
-        paths = [p for p in layers if _matches(p, name) and (part or 0) >= -counts[p]]
+        name, places = _LAYERS.get(target, (target, ()))
+        paths = [p for p in layers if _matches(p, name) and min(places, default=0) >= -counts[p]]
         if not paths:
             raise UserError(
                 f"--lora-targets {target} matches no layer. Choose among {', '.join(_LAYERS)}, or "
@@ -44,7 +47,7 @@ def adapted_parts(model: Any, targets: Sequence[str]) -> dict[str, tuple[int, ..
             )
         for path in paths:
             parts = range(counts[path])
-            chosen.setdefault(path, set()).update(parts if part is None else [parts[part]])
+            chosen.setdefault(path, set()).update([parts[place] for place in places] or parts)
     return {p: () if len(own) == counts[p] else tuple(sorted(own)) for p, own in chosen.items()}
 
 

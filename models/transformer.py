@@ -1,28 +1,30 @@
-"""The stack of pre-norm blocks that GPT and ViT share, unrolled or scanned."""
+"""The stack of blocks that GPT and ViT share, unrolled or scanned."""
 
+import itertools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from nnx_fp8.conversion import convert
 from nnx_fp8.layers.site import sites_in
-from nnx_fp8.models.attention import KVCache, Positions
 from nnx_fp8.models.blocks import Block
 from nnx_fp8.models.config import TransformerConfig
 from nnx_fp8.models.experts import Balance
 from nnx_fp8.models.layers import dropout, norm_layer, split_key
+from nnx_fp8.models.positions import Positions
 from nnx_fp8.ops import attention
 from nnx_fp8.ops.matmul import SAVE_AMAXES, SAVE_FP8, SAVE_PRODUCTS
 from nnx_fp8.recipes import Recipe
 from nnx_fp8.scaling import max_dtype
 from nnx_fp8.sharding import constrain
 
-# One cache for each block: in a list, or stacked where the blocks are.
-Caches = list[KVCache] | KVCache
+# The mixers' caches: one for each block, or a stack of them for each stack of blocks.
+Caches = list[Any]
 
 # What each setting of `remat` keeps for the backward pass, beside a block's input.
 _KEPT = {
@@ -52,25 +54,33 @@ class Transformer(nnx.Module):
     """Dropout on the embeddings, the blocks, and a final norm.
 
     Scanned or unrolled, the same seed gives the same weights and the same dropout masks.
+
+    Scanned blocks of one kind are one stack, at `blocks`. Where several kinds take turns, each
+    place in their pattern has a stack: `blocks["4n+1"]` holds blocks 1, 5, 9 and so on.
     """
 
     def __init__(self, config: TransformerConfig, *, recipe: Recipe | None, rngs: nnx.Rngs):
-        def stack_of(kind: TransformerConfig) -> Block:
+        def stack_of(numbers: Sequence[int]) -> Block:
             def block(key: jax.Array) -> Block:
-                return Block(kind, recipe=recipe, rngs=nnx.Rngs(key))
+                return Block(kinds[numbers[0]], recipe=recipe, rngs=nnx.Rngs(key))
 
-            return jax.vmap(block)(keys)
+            return jax.vmap(block)(keys[np.array(numbers)])
 
         self.config = config
         keys = jax.random.split(rngs.params(), config.layers)
         kinds = [config.block(i) for i in range(config.layers)]
-        # Unrolled blocks are drawn stacked too, so that no initialization compiles once per layer.
-        stacks = {kind: stack_of(kind) for kind in dict.fromkeys(kinds)}
         if config.scan_layers:
-            self.blocks: Any = stacks[kinds[0]]
+            stacks = {name: stack_of(numbers) for name, numbers in config.stacks.items()}
+            self.blocks: Any = nnx.Dict(stacks) if config.period > 1 else stacks.popitem()[1]
         else:
-            picked = (jax.tree.map(operator.itemgetter(i), stacks[k]) for i, k in enumerate(kinds))
-            self.blocks = nnx.List(picked)
+            # These are drawn stacked too, so that no initialization compiles once per layer.
+            blocks = {}
+            for kind in dict.fromkeys(kinds):
+                numbers = [i for i, own in enumerate(kinds) if own == kind]
+                stack = stack_of(numbers)
+                for place, number in enumerate(numbers):
+                    blocks[number] = jax.tree.map(operator.itemgetter(place), stack)
+            self.blocks = nnx.List(blocks[number] for number in range(config.layers))
             for number in range(config.layers - plain_blocks(config, recipe), config.layers):
                 convert(self.blocks[number], None)
         self.norm = norm_layer(config, rngs)
@@ -101,45 +111,55 @@ class Transformer(nnx.Module):
         loss = self.config.balance_weight * balance.imbalance.mean()
         return Output(self.norm(x), loss, caches, loads)
 
+    @property
+    def parts(self) -> list[Block]:
+        """The blocks in their order, or if they are scanned, their stacks."""
+        if not self.config.scan_layers:
+            return list(self.blocks)
+        names = self.config.stacks
+        return [self.blocks[name] for name in names] if len(names) > 1 else [self.blocks]
+
     def empty_caches(self, batch: int, capacity: int) -> Caches:
-        config = self.config
-        shape = (batch, config.num_kv_heads, capacity, config.head_size)
-
-        def empty(*layers: int) -> KVCache:
-            return KVCache(*(jnp.zeros((*layers, *shape), config.dtype) for _ in range(2)))
-
-        return empty(config.layers) if config.scan_layers else [empty() for _ in self.blocks]
+        caches = [block.mixer.empty_cache(batch, capacity) for block in self.parts]
+        if not self.config.scan_layers:
+            return caches
+        turns = self.config.layers // self.config.period
+        return jax.tree.map(lambda x: jnp.zeros((turns, *x.shape), x.dtype), caches)
 
     def _scan(
         self, x: jax.Array, positions: Sequence[Positions], caches: Any, key: jax.Array | None
     ) -> tuple[jax.Array, Any, Balance | None]:
-        # A model has at most two kinds of positions: those of its windowed blocks, and the others.
-        first, count = positions[0], self.config.layers
-        other = next((p for p in positions if p is not first), None)
-
-        def step(x: jax.Array, layer: tuple) -> tuple[jax.Array, tuple]:
-            block, cache, key, is_first = layer
-            own = first
-            if other is not None:
-                own = jax.tree.map(lambda a, b: jnp.where(is_first, a, b), first, other)
-            return self._block_call()(block, x, own, cache, key)
-
+        count, period = self.config.layers, self.config.period
         keys = None if key is None else jax.random.split(key, count)
-        layers = self.blocks, caches, keys, jnp.array([p is first for p in positions])
+        layers, choices = [], []
+        for i, stack in enumerate(self.parts):
+            kinds = {id(own): own for own in positions[i::period]}
+            chosen = jnp.array([list(kinds).index(id(own)) for own in positions[i::period]])
+            own_keys = None if keys is None else keys[i::period]
+            layers.append((stack, caches and caches[i], own_keys, chosen))
+            choices.append(list(kinds.values()))
+
+        def turn(x: jax.Array, layers: list[tuple]) -> tuple[jax.Array, list]:
+            results = []
+            for (block, cache, key, chosen), kinds in zip(layers, choices, strict=True):
+                x, result = self._block_call()(block, x, _choose(chosen, kinds), cache, key)
+                results.append(result)
+            return x, results
+
+        # A stack has one recipe, so its last blocks run in a further loop, on a view without one.
         recipes = (site.recipe for _, site in sites_in(self.blocks))
-        plain = max((plain_blocks(self.config, recipe) for recipe in recipes), default=0)
-        if not plain:
-            x, (caches, balance) = jax.lax.scan(step, x, layers)
-            return x, caches, balance
-        # A stack has one recipe, so its last blocks run in a second loop, on a view without one.
-        arrays, structure = jax.tree.flatten(layers)
-        parts = zip(*(max_dtype.split(array, count - plain) for array in arrays), strict=True)
-        rest, last = (jax.tree.unflatten(structure, part) for part in parts)
-        convert(last[0], None)
-        x, early = jax.lax.scan(step, x, rest)
-        x, late = jax.lax.scan(step, x, last)
-        caches, balance = jax.tree.map(lambda *parts: jnp.concatenate(parts), early, late)
-        return x, caches, balance
+        first_plain = count - max((plain_blocks(self.config, r) for r in recipes), default=0)
+        cuts = sorted({0, first_plain // period, -(-first_plain // period), count // period})
+        loops = []
+        for start, stop in itertools.pairwise(cuts):
+            part, layers = _split(layers, stop - start) if stop < cuts[-1] else (layers, [])
+            part = jax.tree.map(lambda array: array, part)  # New modules, for `convert` to change.
+            for block, *_ in part[max(first_plain - start * period, 0) :]:
+                convert(block, None)
+            x, results = jax.lax.scan(turn, x, part)
+            loops.append(results)
+        new_caches, balances = zip(*_joined(loops), strict=True)
+        return x, caches and list(new_caches), _joined(balances)
 
     def _unroll(
         self, x: jax.Array, positions: Sequence[Positions], caches: Any, key: jax.Array | None
@@ -161,5 +181,24 @@ class Transformer(nnx.Module):
         if self.config.remat == "none":
             return call
         policy = _KEPT[self.config.remat]
-        # A loop already keeps XLA from merging the recomputation with the forward pass.
-        return jax.checkpoint(call, policy=policy, prevent_cse=not self.config.scan_layers)
+        # A loop over single blocks already keeps XLA from recomputing any of them too early.
+        is_alone = self.config.scan_layers and self.config.period == 1
+        return jax.checkpoint(call, policy=policy, prevent_cse=not is_alone)
+
+
+def _choose(number: jax.Array, kinds: Sequence[Positions]) -> Positions:
+    """One of the kinds of positions, in a loop that is one program for all of them."""
+    if len(kinds) == 1:
+        return kinds[0]
+    return jax.tree.map(lambda *xs: jax.lax.select_n(number, *map(jnp.asarray, xs)), *kinds)
+
+
+def _split(stacks: Any, count: int) -> tuple[Any, Any]:
+    """The first `count` layers of every array, and the others."""
+    arrays, structure = jax.tree.flatten(stacks)
+    first, rest = zip(*(max_dtype.split(array, count) for array in arrays), strict=True)
+    return jax.tree.unflatten(structure, first), jax.tree.unflatten(structure, rest)
+
+
+def _joined(stacks: Sequence[Any]) -> Any:
+    return jax.tree.map(lambda *arrays: jnp.concatenate(arrays), *stacks)

@@ -6,10 +6,10 @@ from flax import nnx
 
 from nnx_fp8.errors import UserError
 from nnx_fp8.models import losses
-from nnx_fp8.models.attention import Positions
 from nnx_fp8.models.card import ZooModel
 from nnx_fp8.models.config import ViTConfig
 from nnx_fp8.models.layers import Projection, cast_params, normal
+from nnx_fp8.models.positions import Positions
 from nnx_fp8.models.transformer import Output, Transformer
 from nnx_fp8.ops.attention import Mask
 from nnx_fp8.recipes import RecipeLike, resolve

@@ -21,6 +21,7 @@ from nnx_fp8.conversion import compression, lora
 from nnx_fp8.conversion.report import without_numbers
 from nnx_fp8.data.messages import some
 from nnx_fp8.errors import UserError
+from nnx_fp8.layers.kinds import matmul_layers
 from nnx_fp8.layers.weights import WEIGHTS, Compressed
 from nnx_fp8.models.card import Card
 from nnx_fp8.models.config import GPTConfig, TransformerConfig, ViTConfig
@@ -75,11 +76,18 @@ def blank_model_of(card: Card) -> Any:
 @functools.cache
 def weight_shapes(config: TransformerConfig) -> dict[str, tuple[int, ...]]:
     shapes = {}
-    for names, _, param in _named_weights(nnx.eval_shape(lambda: _new_model(config, None))):
+    for names, _, param in _named_weights(_abstract_model(config)):
         for name in names:
             shape = param.shape[1:] if _is_stacked(config, name) else param.shape
             shapes[name] = (_rows(config, name) or shape[0], *shape[1:])
     return shapes
+
+
+@functools.cache
+def fp8_kernels(config: TransformerConfig) -> tuple[str, ...]:
+    """The names of the kernels that a recipe reaches."""
+    paths = (path for path in matmul_layers(_abstract_model(config)) if path.startswith(BLOCKS))
+    return tuple(f"{name}.kernel" for path in paths for name in unrolled(config, path))
 
 
 def by_kind(names: Iterable[str]) -> list[str]:
@@ -89,8 +97,13 @@ def by_kind(names: Iterable[str]) -> list[str]:
 
 def unrolled(config: TransformerConfig, path: str) -> list[str]:
     """The paths of the layers that lie at `path`: one, or one for each block of a stack."""
-    blocks = range(config.layers) if config.scan_layers else ()
-    return [path.replace(BLOCKS, f"{BLOCKS}{i}.") for i in blocks] or [path]
+    if not _is_stacked(config, path):
+        return [path]
+    blocks, rest = range(config.layers), path.removeprefix(BLOCKS)
+    if config.period > 1:
+        stack, _, rest = rest.partition(".")
+        blocks = config.stacks[stack]
+    return [f"{BLOCKS}{i}.{rest}" for i in blocks]
 
 
 def with_new_tokens(read: Weights, vocab_size: int) -> Weights:
@@ -249,6 +262,11 @@ def _new_model(config: Any, recipe: RecipeLike) -> Model:
     return (ViT if isinstance(config, ViTConfig) else GPT)(config, recipe, rngs=nnx.Rngs(0))
 
 
+@functools.lru_cache(maxsize=1)
+def _abstract_model(config: TransformerConfig) -> Model:
+    return nnx.eval_shape(lambda: _new_model(config, None))
+
+
 def _named_weights(model: Model) -> Iterator[tuple[list[str], tuple, Any]]:
     """Each weight's name, or a name for each layer that is stacked in it, its path and Variable."""
     config = model.config
@@ -257,8 +275,7 @@ def _named_weights(model: Model) -> Iterator[tuple[list[str], tuple, Any]]:
         name = ".".join(map(str, path))
         if name.rpartition(".")[0] in adapters:
             continue
-        layers = range(config.layers) if _is_stacked(config, name) else ()
-        yield [name.replace(BLOCKS, f"{BLOCKS}{i}.") for i in layers] or [name], path, variable
+        yield unrolled(config, name), path, variable
 
 
 def _is_stacked(config: TransformerConfig, name: str) -> bool:

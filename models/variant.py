@@ -1,0 +1,101 @@
+"""The details of an architecture that only a checkpoint sets, so that none of them is a flag."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Literal, TypeVar, get_args
+
+from nnx_fp8.errors import UserError
+
+T = TypeVar("T")
+
+Mixer = Literal["attention", "delta_net"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Variant:
+    """How a family departs from the block that the config's other fields describe.
+
+    A pattern has an entry for each block, and repeats if there are more blocks than entries.
+
+    >>> Variant(mixers=("delta_net", "attention") * 3).mixers
+    ('delta_net', 'attention')
+    """
+
+    pre_norms: bool = True
+    """Normalize the inputs of the mixer and the MLP. OLMo normalizes only their outputs."""
+    joint_qk_norm: bool = False
+    """`qk_norm` spans all heads together, as in OLMo."""
+    attention_gate: bool = False
+    """Multiply attention's result by a sigmoid gate, which is projected beside the queries."""
+    shared_hidden: int = 0
+    """Features inside an expert that every token meets, behind a sigmoid gate. 0: there is none."""
+
+    mixers: tuple[Mixer, ...] = ("attention",)
+    """The pattern of the layers that mix the tokens."""
+    delta_key_heads: int = 16
+    """A DeltaNet's heads of queries and keys. They must divide its heads of values."""
+    delta_value_heads: int = 32
+    delta_key_size: int = 128
+    delta_value_size: int = 128
+    delta_taps: int = 4
+    """The tokens that a DeltaNet's convolution sees."""
+
+    rope_layers: tuple[bool, ...] = (True,)
+    """The pattern of the blocks that have rotary positions."""
+    rope_share: float = 1.0
+    """The share of a head's features that turn. They are its first ones."""
+    rope_gain: float | None = None
+    """YaRN and LongRoPE multiply the turned features by this. None: YaRN's usual factor, or 1."""
+    rope_turns: tuple[float, ...] = (1.0, 32.0)
+    """YaRN wholly stretches pairs with fewer turns in `rope_context` than the first number, and
+    leaves alone those with more than the second."""
+    rope_truncate: bool = True
+    """YaRN's blend between the two begins and ends at a whole pair."""
+    rope_short_factors: tuple[float, ...] = ()
+    """LongRoPE's stretch of each pair, in a document of up to `rope_context` tokens."""
+    rope_long_factors: tuple[float, ...] = ()
+    """The same in a longer document."""
+
+    def __post_init__(self) -> None:
+        for name, value in list(vars(self).items()):
+            if isinstance(value, list):  # JSON gives a list.
+                object.__setattr__(self, name, tuple(value))
+        for name in ("mixers", "rope_layers"):
+            if not getattr(self, name):
+                raise UserError(f"{name} needs at least one entry.")
+            object.__setattr__(self, name, shortest_pattern(getattr(self, name)))
+        if not set(self.mixers) <= set(get_args(Mixer)):
+            raise UserError(f"mixers must be of {', '.join(get_args(Mixer))}, not {self.mixers}.")
+        sizes = (name for name in vars(self) if name.startswith("delta_"))
+        for name in (*sizes, "rope_gain", "rope_turns", "rope_short_factors", "rope_long_factors"):
+            value = getattr(self, name)
+            numbers = value if isinstance(value, tuple) else () if value is None else (value,)
+            if not all(0 < number < math.inf for number in numbers):
+                raise UserError(f"{name} must be positive, not {value}.")
+        if not 0 < self.rope_share <= 1:
+            raise UserError(f"rope_share must be above 0 and at most 1, not {self.rope_share}.")
+        if self.delta_value_heads % self.delta_key_heads:
+            raise UserError(
+                f"delta_value_heads ({self.delta_value_heads}) must be divisible by "
+                f"delta_key_heads ({self.delta_key_heads}). Change one of them."
+            )
+
+    def delta_products(self, width: int) -> tuple[int, int]:
+        """A DeltaNet's multiplications for one token: by its weights, and with its state."""
+        keys = self.delta_key_heads * self.delta_key_size
+        values = self.delta_value_heads * self.delta_value_size
+        by_weights = width * (2 * keys + 3 * values + 2 * self.delta_value_heads)
+        # A key reads the state and writes to it, and a query reads it.
+        return by_weights, 3 * self.delta_key_size * values
+
+
+def repeated(pattern: Sequence[T], count: int) -> tuple[T, ...]:
+    """A pattern's entry for each of `count` blocks."""
+    return tuple(pattern[i % len(pattern)] for i in range(count))
+
+
+def shortest_pattern(entries: Sequence[T]) -> tuple[T, ...]:
+    """The fewest entries that give all of these when they repeat."""
+    entries = tuple(entries)
+    return next(entries[:n] for n in range(1, len(entries) + 1) if entries[n:] == entries[:-n])
