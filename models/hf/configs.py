@@ -1,5 +1,6 @@
 """From a Hugging Face config.json to our configs, and back."""
 
+import difflib
 import functools
 import importlib
 import pkgutil
@@ -11,8 +12,10 @@ from nnx_fp8.errors import UserError
 from nnx_fp8.models.config import TransformerConfig
 from nnx_fp8.models.hf import families
 from nnx_fp8.models.hf.family import Family, Fields, expect, refusal
+from nnx_fp8.models.hf.rope import SHARE, rope_field
+from nnx_fp8.models.variant import Variant
 
-_NEVER_SUPPORTED = ("pruned_heads", "auto_map", "use_bidirectional_attention")
+_NEVER_SUPPORTED = ("pruned_heads", "use_bidirectional_attention")
 # Their name: ours. An export takes its source's name, or else the first that fits.
 _ACTIVATIONS = {
     "gelu": "gelu",
@@ -26,7 +29,7 @@ _ACTIVATIONS = {
 # A source's fields that describe its files, or that an export spells in another way.
 _NOT_REPEATED = {
     *("dtype", "torch_dtype", "quantization_config", "transformers_version", "_name_or_path"),
-    *("rope_parameters", "num_labels"),
+    *("rope_parameters", "rope_scaling", "rope_theta", SHARE, "num_labels", "auto_map"),
 }
 # Our field: the most that a config.json may ask for. Work on these starts before tensors are seen.
 _LIMITS = {"layers": 1000, "channels": 1000, "experts": 100_000, "classes": 1_000_000}
@@ -45,36 +48,57 @@ def from_hf(theirs: Mapping[str, Any]) -> TransformerConfig:
     """Our config for theirs. A field that would change the result, and that we lack, is refused."""
     try:
         return _from_hf(theirs)
-    except (TypeError, AttributeError, LookupError, ArithmeticError) as error:
+    except UserError as error:
+        raise UserError(
+            f"{error} The nearest family that loads is {nearest_family(theirs).model_type}. To "
+            "train another architecture in FP8, give any NNX model of it to fp8.convert."
+        ) from None
+    except (TypeError, ValueError, AttributeError, LookupError, ArithmeticError) as error:
         raise UserError(
             f"config.json has a field of the wrong kind ({error}). Copy or download it again."
         ) from error
 
 
+def nearest_family(theirs: Mapping[str, Any]) -> Family:
+    """A config's own family, or else the one whose name and fields are most like its own."""
+    text = theirs.get("text_config")
+    theirs = {**theirs, **text} if isinstance(text, Mapping) else theirs
+    name = str(theirs.get("model_type"))[:100].removesuffix("_text")
+
+    def likeness(family: Family) -> tuple[bool, float]:
+        own = family.model_type.removesuffix("_text")
+        present = {family.aliases.get(field, field) for field in theirs} & family.fields.keys()
+        fields = len(present) - len(family.fields.keys() - present - {"head_dim"})
+        return own == name, fields + 6 * difflib.SequenceMatcher(None, name, own).ratio() ** 2
+
+    return max(all_families().values(), key=likeness)
+
+
 def _from_hf(theirs: Mapping[str, Any]) -> TransformerConfig:
-    if "text_config" in theirs and theirs.get("model_type") not in all_families():
-        raise UserError(
-            f"config.json has model_type={theirs.get('model_type')!r}, which reads more than text. "
-            "Save its language model alone with transformers, and load that."
-        )
     expect(theirs, "model_type", None, *all_families())
     family = all_families()[theirs["model_type"]]
     theirs = {**theirs, **{to: theirs[a] for a, to in family.aliases.items() if a in theirs}}
     for field in _NEVER_SUPPORTED:
         if theirs.get(field):
             raise refusal(field, theirs[field], "a model without it")
+    if code := theirs.get("auto_map"):
+        named = code.get("AutoModelForCausalLM", "").rpartition("--")[2]  # After any repository.
+        if named != family.adopted_code:
+            raise refusal("auto_map", code, "a model without it")
     for field, value in family.unsupported.items():
         expect(theirs, field, value, value)
 
-    ours, kinds = dict(family.implied), typing.get_type_hints(family.config_class)
+    ours = dict(family.implied)
+    kinds = typing.get_type_hints(family.config_class) | typing.get_type_hints(Variant)
     for field, (our, default) in family.fields.items():
         ours[our] = _read_field(theirs, field, our, default)
-        if kinds[our] in (int, int | None) and ours[our] is not None and field in theirs:
+        theirs.setdefault(field, default)
+        if kinds[our] in (int, int | None) and ours[our] is not None:
             ours[our] = theirs[field] = _size(field, ours[our], _LIMITS.get(our, _LARGEST_SIZE))
     _size("num_labels", theirs.get("num_labels") or 0, _LIMITS["classes"])
     if ours.get("head_dim") and ours["head_dim"] * ours["heads"] == ours["width"]:
         ours["head_dim"] = None
-    config = family.config_class(**ours | family.read(theirs))
+    config = family.config_class.from_fields(ours | family.read(theirs))
     expect(theirs, "head_dim", None, config.head_size, None)
     return config
 
@@ -118,14 +142,20 @@ def _written(family: Family, config: TransformerConfig, source: Mapping[str, Any
     # A dropout is the source's own advice, unless this model was trained with one.
     for field, our in family.dropouts.items():
         theirs[field] = getattr(config, our) or source.get(field, 0.0)
-    ours = {k: getattr(config, k) if v is None else v for k, v in config.computation().items()}
+    ours = config.fields() | {k: v for k, v in config.computation().items() if v is not None}
     for field, (our, default) in family.fields.items():
         theirs[field] = ours[our]
         if our == "activation":
             spellings = (source.get(field, default), *_ACTIVATIONS)
             theirs[field] = next(name for name in spellings if _ACTIVATIONS.get(name) == ours[our])
     names = {"model_type": family.model_type, "architectures": [family.model_class]}
-    return theirs | family.write(config) | names
+    theirs |= family.write(config) | names
+    # A wrapper's pictures need these, though no text does.
+    sections = {k: v for k, v in (source.get(rope_field(source)) or {}).items() if "mrope_" in k}
+    if sections and "rope_parameters" in theirs:
+        theirs["rope_parameters"] |= sections
+    # Left out, it would be the family's default, which may lie beyond the vocabulary.
+    return {"pad_token_id": None} | theirs if "vocab_size" in theirs else theirs
 
 
 def _size(field: str, value: float, limit: int) -> int:

@@ -12,8 +12,9 @@ from nnx_fp8.models.config import GPTConfig, TransformerConfig
 
 Fields = dict[str, Any]
 # A layout cuts one of our arrays into their tensors. It gives each as a view of our array and
-# the shape that they store it in, so export reads the very views that loading writes.
-Part = tuple[np.ndarray, tuple[int, ...]]
+# the shape that they store it in, so export reads the very views that loading writes. A tensor
+# that no one view shows is a list of views, which follow each other along its first axis.
+Part = tuple[Any, tuple[int, ...]]
 Layout = Callable[[np.ndarray, Any], list[Part]]
 
 BLOCK = "transformer.blocks.{block}."
@@ -29,7 +30,7 @@ class Family:
     fields: Mapping[str, tuple[str, Any]]
     """Their field: ours, and the value that they assume where a file has none."""
     implied: Mapping[str, Any]
-    """Our fields that the architecture fixes."""
+    """Our fields that the architecture fixes. Here and above, those of the `Variant` count too."""
     unsupported: Mapping[str, Any]
     """Their options that we lack, each with the one value that we compute."""
     dropouts: Mapping[str, str]
@@ -37,13 +38,16 @@ class Family:
     tensors: Mapping[str, tuple]
     """Our layer: its layout, and their layers. Names may hold `{block}` and `{expert}`."""
     read: Callable[[Mapping[str, Any]], Fields] = lambda theirs: {}
-    """Our fields that are no plain copy of one of theirs."""
+    """Our fields that are no plain copy of one of theirs. It finds all of `fields` filled in."""
     write: Callable[[Any], Fields] = lambda config: {}
     """The reverse of `read`."""
     aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)
     """Other names for their fields. Where a file has both, transformers takes this one."""
     respell: Callable[[dict[str, np.ndarray]], dict[str, np.ndarray]] = dict
     """Brings a file's tensors to the names and shapes that `tensors` expects."""
+    adopted_code: str | None = None
+    """The class in its repositories' own code that transformers has adopted, as `auto_map` names
+    it. Any other code of a repository's own is refused."""
     config_class: type[TransformerConfig] = GPTConfig
     linear_class: str = "Linear"
     """Their class for the blocks' layers. A `Linear` stores its weight as `[outputs, inputs]`."""
@@ -66,6 +70,24 @@ def separate_qkv(w: np.ndarray, config: Any) -> list[Part]:
     heads = w.T.reshape(config.num_kv_heads, -1, config.head_size, *inputs)
     parts = np.split(heads, [-2, -1], axis=1)
     return [(part, (math.prod(part.shape[:3]), *inputs)) for part in parts]
+
+
+def unstack_experts(
+    tensors: dict[str, np.ndarray],
+    gate: str = "gate_proj",
+    up: str = "up_proj",
+    down: str = "down_proj",
+) -> dict[str, np.ndarray]:
+    """Gives each expert three tensors with these names. transformers 5 can save them in stacks."""
+    names = {"gate_up_proj": (gate, up), "down_proj": (down,)}
+    result = dict(tensors)
+    for name in tensors:
+        experts, _, kind = name.rpartition(".")
+        if experts.endswith(".experts") and kind in names:
+            for number, weight in enumerate(result.pop(name)):
+                parts = zip(names[kind], np.array_split(weight, len(names[kind])), strict=True)
+                result |= {f"{experts}.{number}.{layer}.weight": part for layer, part in parts}
+    return result
 
 
 def expect(theirs: Mapping[str, Any], field: str, default: Any, *supported: Any) -> None:

@@ -25,6 +25,9 @@ _UNDERSTOOD = {
     *("task_type", "auto_mapping", "peft_version", "megatron_core", "qalora_group_size"),
     "eva_config",
 }
+# PEFT would pass these over in silence: a tensor that belongs to no layer of its own, and
+# Mixtral's router and experts, which transformers 5 renames as it loads them.
+_NOT_SAVED = re.compile(r"(?<!\.weight)(?<!\.bias)$|\.block_sparse_moe\.")
 # The other ways to initialize change the base's weights too.
 _CHOICES = {
     "peft_type": ("LORA",),
@@ -116,6 +119,11 @@ def _setting(folder: Path, settings: Mapping[str, Any], layer: str, kind: str) -
 
 def write(folder: Path, adapters: Adapters, files: Mapping[str, Any], **more: Any) -> int:
     """Writes the folder, with further `files` and settings. Returns the bytes of its tensors."""
+    if lost := list(filter(_NOT_SAVED.search, adapters.whole)):
+        raise UserError(
+            f"PEFT has no place for a trained {some(lost, 2)}. Export in float32, which merges "
+            "the adapters."
+        )
     sizes = {name: (len(f.a), round(f.scale * len(f.a), 9)) for name, f in adapters.factors.items()}
     (rank, alpha), _ = collections.Counter(sizes.values()).most_common(1)[0]
     settings = {

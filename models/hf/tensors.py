@@ -8,7 +8,7 @@ import numpy as np
 
 from nnx_fp8.models.config import TransformerConfig
 from nnx_fp8.models.hf.family import BLOCK, OF_AN_EXPERT, Family, Layout, Part
-from nnx_fp8.models.weights import BLOCKS, by_kind, weight_shapes
+from nnx_fp8.models.weights import BLOCKS, by_kind, fp8_kernels, weight_shapes
 
 _SUFFIXES = {"kernel": ".weight", "scale": ".weight", "embedding": ".weight", "bias": ".bias"}
 
@@ -47,9 +47,8 @@ class TensorTable:
         return iter(by_kind(self._entries))
 
     def linear_kernels(self) -> list[str]:
-        """Our names of the kernels that can be FP8: those of the blocks, but for routers."""
-        kernels = (name for name in self if name.startswith(BLOCKS) and name.endswith(".kernel"))
-        return [name for name in kernels if ".router." not in name]
+        """Our names of the kernels that can be FP8: most of those in the blocks."""
+        return by_kind(fp8_kernels(self.config))
 
     def shape(self, name: str) -> tuple[int, ...]:
         return self._entries[name].shape
@@ -61,7 +60,11 @@ class TensorTable:
 
     def split(self, name: str, weight: np.ndarray) -> dict[str, np.ndarray]:
         """Their tensors for one of our weights, or for any array with a column for each of its."""
-        return {their: view.reshape(shape) for their, (view, shape) in self._parts(name, weight)}
+        tensors = {}
+        for their, (views, shape) in self._parts(name, weight):
+            rows = [view.reshape(-1, *shape[1:]) for view in views]
+            tensors[their] = np.concatenate(rows) if rows[1:] else rows[0]
+        return tensors
 
     def join(
         self,
@@ -72,12 +75,16 @@ class TensorTable:
     ) -> np.ndarray:
         """The reverse of `split`, given each tensor by its name."""
         weight = np.empty(shape or self.shape(name), dtype)
-        for their, (view, _) in self._parts(name, weight):
-            view[...] = tensor(their).reshape(view.shape)
+        for their, (views, _) in self._parts(name, weight):
+            cuts = np.cumsum([view.size for view in views[:-1]], dtype=int)
+            for view, values in zip(views, np.split(tensor(their).ravel(), cuts), strict=True):
+                view[...] = values.reshape(view.shape)
         return weight
 
     def _parts(self, name: str, weight: np.ndarray) -> Iterator[tuple[str, Part]]:
+        """Each of their tensors by name: a list of views of the weight, and its shape."""
         entry = self._entries[name]
         matrices = list(weight) if entry.has_experts else [weight]
         for names, matrix in zip(entry.theirs, matrices, strict=True):
-            yield from zip(names, entry.layout(matrix, self.config), strict=True)
+            for their, (view, shape) in zip(names, entry.layout(matrix, self.config), strict=True):
+                yield their, (view if isinstance(view, list) else [view], shape)

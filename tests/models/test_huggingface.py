@@ -138,7 +138,7 @@ def test_cut_or_pickled_weights_are_refused(folder):
         (GPT2, "model_type", "bert"),
         (GPT2, "scale_attn_by_inverse_layer_idx", True),
         (GPT2, "activation_function", "quick_gelu"),
-        (LLAMA, "rope_scaling", {"rope_type": "yarn", "factor": 2.0}),
+        (LLAMA, "rope_scaling", {"rope_type": "dynamic", "factor": 2.0}),
         (LLAMA, "rope_parameters", {"rope_type": "default", "partial_rotary_factor": 0.5}),
         (GPT2, "head_dim", 64),
         (GEMMA, "final_logit_softcapping", 30.0),
@@ -340,7 +340,7 @@ def test_an_export_merges_adapters_and_refuses_other_parameters(tmp_path):
 @pytest.mark.parametrize(
     ("config", "format", "message"),
     [
-        (MOE, "float32", "no equivalent.*qwen3_moe.*qk_norm"),
+        (replace(MOE, expert_weights="raw"), "float32", "no equivalent.*mixtral.*expert_weights"),
         (replace(GPT2, kv_heads=2), "float32", "no equivalent.*kv_heads=2"),
         (replace(GPT2, positions="rotary"), "float32", "no equivalent.*norm=layernorm"),
         (VIT, "fp8", "Only language models"),

@@ -1,17 +1,19 @@
 """Both directions against transformers itself, on small random models."""
 
+import copy
 from pathlib import Path
 
 import jax
 import ml_dtypes
 import numpy as np
 import pytest
+from families import FILES, LONGROPE, ORIGINAL, SIZES, YARN
 from flax import nnx
 from zoo import GPT2, LLAMA, VIT, logits_of, random_batch, random_model, replace, weights_of
 
 import nnx_fp8 as fp8
 from nnx_fp8.data import load_tokenizer
-from nnx_fp8.models import GPT, ViT, export, generate, open_source
+from nnx_fp8.models import GPT, ViT, export, generate, open_source, targets
 from nnx_fp8.models.hf import configs
 from nnx_fp8.models.io.loading import ImageInfo
 from nnx_fp8.models.weights import set_weights
@@ -150,16 +152,6 @@ def auto_image_processor(folder):
     return AutoImageProcessor.from_pretrained(folder, backend="pil")
 
 
-SIZES = {
-    "vocab_size": 50,
-    "hidden_size": 32,
-    "intermediate_size": 48,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "max_position_embeddings": 32,
-    "eos_token_id": None,
-}
 WINDOW = {"use_sliding_window": True, "sliding_window": 5}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24, "head_dim": 12}
 MIXED = ["full_attention", "sliding_attention"]
@@ -187,18 +179,39 @@ FAMILIES = {
 def their_random_model(transformers, name, **changes):
     import torch
 
-    kind, fields = FAMILIES[name]
-    config = getattr(transformers, f"{kind}Config")(**SIZES | fields | changes)
+    if name in FILES:
+        config = transformers.AutoConfig.for_model(**copy.deepcopy(FILES[name] | changes))
+    else:
+        kind, fields = FAMILIES[name]
+        config = getattr(transformers, f"{kind}Config")(**copy.deepcopy(SIZES | fields | changes))
     model = transformers.AutoModelForCausalLM.from_config(config).eval()
     torch.manual_seed(0)
     for name, p in model.named_parameters():
-        p.data = torch.randn_like(p) * (p.shape[-1] ** -0.5 if p.ndim > 1 else 0.3) + (
-            "norm" in name
-        )
+        middle = p.data if "norm" in name else 0  # 1, or 0 where the norm adds the 1 itself.
+        p.data = torch.randn_like(p) * (p.shape[-1] ** -0.5 if p.ndim > 1 else 0.3) + middle
     return model
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+def assert_each_packed_document_has_its_own_loss(ours, theirs):
+    """The second is beyond the window and the original context, and the others are not."""
+    import torch
+
+    documents = [np.random.default_rng(n).integers(50, size=n + 1) for n in (3, 17, 12)]
+    with torch.no_grad():
+        tensors = (torch.tensor(ids[None]) for ids in documents)
+        logits = ((theirs(ids[:, :-1]).logits[0], ids[0, 1:]) for ids in tensors)
+        expected = [torch.nn.functional.cross_entropy(*pair).item() for pair in logits]
+    batch = {
+        "inputs": np.concatenate([ids[:-1] for ids in documents])[None],
+        "targets": np.concatenate([ids[1:] for ids in documents])[None],
+        "positions": np.r_[:3, :17, :12][None],
+    }
+    score, numbers = nnx.jit(GPT.score), np.arange(3).repeat([3, 17, 12])[None]
+    sums = (score(ours, batch | {"mask": np.float32(numbers == i)}) for i in range(3))
+    np.testing.assert_allclose([s["loss"] / s["count"] for s in sums], expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", [*FAMILIES, *FILES])
 def test_each_family_loads_generates_and_goes_back(transformers, tmp_path, monkeypatch, name):
     import torch
 
@@ -208,13 +221,17 @@ def test_each_family_loads_generates_and_goes_back(transformers, tmp_path, monke
         monkeypatch.setitem(configs.all_families(), name, added["FAMILY"])
 
     theirs = their_random_model(transformers, name)
-    theirs.save_pretrained(tmp_path / "theirs", save_original_format="dense" in name)
+    as_published = name in ("qwen3_moe, partly dense", "mixtral")
+    theirs.save_pretrained(tmp_path / "theirs", save_original_format=as_published)
     source, prompt = open_source(tmp_path / "theirs"), [3, 1, 4, 1, 5, 9, 2, 6]
     greedy = theirs.generate(torch.tensor([prompt]), max_new_tokens=12, do_sample=False)[0, 8:]
     for scan in {False, source.can_scan}:
         ours = source.load(None, scan_layers=scan)
         assert_same_logits(ours, theirs)
-        assert generate(ours, prompt, 12, temperature=0).tolist() == greedy.tolist()
+        if name not in FILES or scan != ("moe" in name):  # Each layout once is enough for these.
+            assert generate(ours, prompt, 12, temperature=0).tolist() == greedy.tolist()
+    if name in FILES:
+        assert_each_packed_document_has_its_own_loss(ours, theirs)
 
     fp8.add_lora(ours, 2, rngs=nnx.Rngs(0))
     nnx.update(ours, jax.tree.map(lambda x: x + 0.02, nnx.state(ours, nnx.LoRAParam)))
@@ -226,6 +243,88 @@ def test_each_family_loads_generates_and_goes_back(transformers, tmp_path, monke
     export(ours, tmp_path / "fp8", format="fp8")
     rounded = GPT.from_pretrained(tmp_path / "fp8", recipe=None)
     assert_same_logits(rounded, load(transformers, tmp_path / "fp8", ours.config))
+
+
+ROPES = {
+    "llama": {"rope_type": "longrope", "factor": 3.0, **ORIGINAL}
+    | {name: 2 * factors for name, factors in LONGROPE.items()},
+    "qwen3": {"rope_type": "yarn", "factor": 4.0},  # The original context is then the longest.
+    "qwen2": YARN | {"factor": None},
+    "gemma3": YARN,
+    "phi3": {"type": "su", "attention_factor": 1.3, **LONGROPE},
+}
+
+
+@pytest.mark.parametrize("name", ROPES)
+def test_yarn_and_longrope_in_other_families_and_spellings(transformers, tmp_path, name):
+    theirs = their_random_model(transformers, name, rope_scaling=ROPES[name])
+    theirs.save_pretrained(tmp_path / "theirs")
+    ours = GPT.from_pretrained(tmp_path / "theirs", recipe=None)
+    assert_same_logits(ours, theirs)
+    export(ours, tmp_path / "ours")
+    assert_same_logits(ours, load(transformers, tmp_path / "ours", ours.config))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.parametrize(
+    ("name", "layers"),
+    [
+        ("mixtral", "q_proj o_proj"),
+        ("phi3", "qkv_proj gate_up_proj down_proj"),
+        ("olmo2", "k_proj up_proj"),
+        ("qwen3_5_moe_text", "q_proj in_proj_qkv in_proj_z out_proj"),
+    ],
+)
+def test_adapters_go_to_peft_and_come_from_it(transformers, tmp_path, name, layers):
+    import peft
+    import torch
+
+    their_random_model(transformers, name).save_pretrained(base := tmp_path / "base")
+    ours = open_source(base).load(None, scan_layers=True)
+    parts = targets.adapted_parts(ours, [layers, "shared" * ("moe" in name)])
+    whole = ["*.router.*", "*.conv"] * ("moe" in name)
+    fp8.add_lora(ours, 2, include=list(parts), trainable=whole, rngs=nnx.Rngs(0))
+    for i, (_, param) in enumerate(nnx.to_flat_state(nnx.state(ours, nnx.Param))):
+        param[...] += np.random.default_rng(i).normal(0, 0.05, param.shape).astype("f4")
+    export(ours, tmp_path / "ours", format="peft")
+    plain = load(transformers, base, ours.config)
+    assert_same_logits(ours, peft.PeftModel.from_pretrained(plain, tmp_path / "ours"))
+
+    small = ["in_proj_a", "shared_expert_gate"] * ("moe" in name)  # We never adapt these.
+    settings = peft.LoraConfig(r=3, target_modules=[*layers.split(), *small])
+    theirs = peft.get_peft_model(load(transformers, base, ours.config), settings)
+    for p in theirs.parameters():
+        p.data += 0.05 * torch.randn_like(p) * p.requires_grad
+    theirs.save_pretrained(tmp_path / "theirs")
+    assert_same_logits(open_source(tmp_path / "theirs").load(None, scan_layers=True), theirs)
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_what_a_file_leaves_out_has_their_default(transformers, name):
+    theirs = transformers.AutoConfig.for_model(name).to_dict()
+    bare, whole = (configs.from_hf(file).computation() for file in ({"model_type": name}, theirs))
+    assert bare == whole
+
+
+@pytest.mark.parametrize(
+    ("name", "nearest"),
+    [
+        ("gemma2", "gemma3_text"),
+        ("gemma4", "gemma3_text"),
+        ("gpt_oss", "mixtral"),
+        ("deepseek_v3", "qwen3_moe"),
+        ("qwen2_moe", "qwen3_moe"),
+        ("qwen3_next", "qwen3_5_moe_text"),
+        ("granite", "llama"),
+        ("phi", "phi3"),
+        ("gptj", "gpt2"),
+        ("deit", "vit"),
+    ],
+)
+def test_a_refusal_names_the_nearest_family(transformers, name, nearest):
+    theirs = transformers.AutoConfig.for_model(name).to_dict()
+    with pytest.raises(fp8.UserError, match=rf"nearest family that loads is {nearest}\..*convert"):
+        configs.from_hf(theirs)
 
 
 @pytest.mark.parametrize("name", ["gpt2", "experts"])

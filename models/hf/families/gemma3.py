@@ -6,32 +6,23 @@ from typing import Any
 
 from nnx_fp8.models.config import GPTConfig
 from nnx_fp8.models.hf.families import llama, qwen3
-from nnx_fp8.models.hf.family import BLOCK, Fields, layer_types, read_layer_types, refusal, same
+from nnx_fp8.models.hf.family import BLOCK, Fields, layer_types, read_layer_types, same
+from nnx_fp8.models.hf.rope import read_rope_by_type, write_rope_by_type
 
 
 def _read(theirs: Mapping[str, Any]) -> Fields:
-    by_kind = theirs.get("rope_parameters") or {}
-    full = (by_kind.get("full_attention") or {}) | (theirs.get("rope_scaling") or {})
-    ours = llama.read_rope({"rope_parameters": full}, theirs.get("rope_theta", 1e6))
-    local = llama.read_rope(
-        {"rope_parameters": by_kind.get("sliding_attention")},
-        theirs.get("rope_local_base_freq", 1e4),
-    )
-    if "rope_stretch" in local:
-        raise refusal("rope_parameters", by_kind, "plain rotary positions in windowed layers")
+    bases = theirs.get("rope_theta", 1e6), theirs.get("rope_local_base_freq", 1e4)
+    ours = read_rope_by_type(theirs, *bases)
     period = theirs.get("sliding_window_pattern", 6)
     windowed = [(i + 1) % period > 0 for i in range(theirs.get("num_hidden_layers", 26))]
-    ours |= {"window_rope_base": local["rope_base"]}
     ours |= {"global_layers": read_layer_types(theirs, windowed)}
     return ours | llama.read_attention_bias(theirs)
 
 
 def _write(config: GPTConfig) -> Fields:
-    theirs = {
-        "layer_types": layer_types(config),
-        "rope_local_base_freq": config.window_rope_base or config.rope_base,
-    }
-    return theirs | llama.write_rope(config) | llama.write_attention_bias(config)
+    base = config.window_rope_base or config.rope_base
+    theirs = {"layer_types": layer_types(config), "rope_local_base_freq": base}
+    return theirs | write_rope_by_type(config, base) | llama.write_attention_bias(config)
 
 
 _FIELDS = llama.with_defaults(

@@ -9,42 +9,13 @@ from nnx_fp8.models.hf.family import (
     Family,
     Fields,
     gate_and_up,
-    refusal,
     same,
     separate_qkv,
     transposed,
 )
+from nnx_fp8.models.hf.rope import read_rope, write_rope
 
 LAYER = "model.layers.{block}."
-_LLAMA3_BANDS = {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
-
-
-def read_rope(theirs: Mapping[str, Any], default_base: float = 10_000) -> Fields:
-    """transformers 5 has one `rope_parameters`; 4 had `rope_theta` beside `rope_scaling`."""
-    field = "rope_scaling" if theirs.get("rope_scaling") else "rope_parameters"
-    rope = theirs.get(field) or {}
-    ours = {"rope_base": float(rope.get("rope_theta", theirs.get("rope_theta", default_base)))}
-    kind = rope.get("rope_type", rope.get("type", "default"))
-    stretch, context = rope.get("factor"), rope.get("original_max_position_embeddings")
-    if rope.get("partial_rotary_factor", 1) == 1:
-        if kind == "default":
-            return ours
-        if kind == "linear" and stretch:
-            return ours | {"rope_stretch": stretch, "rope_scaling": "linear"}
-        if kind == "llama3" and stretch and context and _LLAMA3_BANDS.items() <= rope.items():
-            return ours | {"rope_stretch": stretch, "rope_context": context}
-    raise refusal(
-        field, rope, f"plain or linear rotary positions, or llama3's with {_LLAMA3_BANDS}"
-    )
-
-
-def write_rope(config: GPTConfig) -> Fields:
-    """The older form, which every version reads."""
-    scaling: Fields = {"rope_type": config.rope_scaling, "factor": float(config.rope_stretch)}
-    if config.rope_scaling == "llama3":
-        scaling |= _LLAMA3_BANDS | {"original_max_position_embeddings": config.rope_context}
-    stretched = config.rope_stretch != 1
-    return {"rope_theta": config.rope_base, "rope_scaling": scaling if stretched else None}
 
 
 def read_attention_bias(theirs: Mapping[str, Any], mlp_bias: bool = False) -> Fields:

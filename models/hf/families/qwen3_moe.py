@@ -4,11 +4,16 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
 from nnx_fp8.models.config import GPTConfig
 from nnx_fp8.models.hf.families import llama, qwen3
-from nnx_fp8.models.hf.family import BLOCK, OF_AN_EXPERT, Fields, gate_and_up, transposed
+from nnx_fp8.models.hf.family import (
+    BLOCK,
+    OF_AN_EXPERT,
+    Fields,
+    gate_and_up,
+    transposed,
+    unstack_experts,
+)
 
 _EXPERT = llama.LAYER + "mlp.experts.{expert}."
 
@@ -36,19 +41,6 @@ def _write(config: GPTConfig) -> Fields:
     return theirs | llama.write_rope(config) | llama.write_attention_bias(config)
 
 
-def _one_tensor_for_each_expert(tensors: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """transformers 5 holds a block's experts in two stacks, and can save them that way."""
-    names = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
-    result = dict(tensors)
-    for name in tensors:
-        experts, _, kind = name.rpartition(".")
-        if experts.endswith(".experts") and kind in names:
-            for number, weight in enumerate(result.pop(name)):
-                parts = zip(names[kind], np.array_split(weight, len(names[kind])), strict=True)
-                result |= {f"{experts}.{number}.{layer}.weight": part for layer, part in parts}
-    return result
-
-
 FAMILY = dataclasses.replace(
     qwen3.FAMILY,
     model_type="qwen3_moe",
@@ -69,7 +61,7 @@ FAMILY = dataclasses.replace(
     aliases={"num_local_experts": "num_experts"},
     read=_read,
     write=_write,
-    respell=_one_tensor_for_each_expert,
+    respell=unstack_experts,
     tensors={
         **qwen3.FAMILY.tensors,
         BLOCK + "mlp.router": (transposed, llama.LAYER + "mlp.gate"),

@@ -1,0 +1,91 @@
+"""The chunked delta rule against its definition, and what it costs."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from families import config_of
+from flax import nnx
+from oracle import assert_same
+from zoo import logits_of, random_model, replace
+
+from nnx_fp8.conversion import jaxprs
+from nnx_fp8.models import GPT
+from nnx_fp8.models.delta_net import CHUNK, delta_rule
+
+LINEAR = config_of("qwen3_5_text", num_hidden_layers=1)
+
+
+def token_by_token(q, k, v, rates, log_decays, starts, state):
+    """The definition, in NumPy and float64."""
+    state, ys = np.float64(state), []
+    for t in range(q.shape[1]):
+        state = state * (np.exp(log_decays[:, t]) * ~starts[:, t, None])[..., None, None]
+        change = rates[:, t, :, None] * (v[:, t] - np.einsum("bhk,bhkv->bhv", k[:, t], state))
+        state = state + k[:, t, :, :, None] * change[:, :, None]
+        ys.append(np.einsum("bhk,bhkv->bhv", q[:, t], state))
+    return np.stack(ys, axis=1), state
+
+
+def inputs(spread=1.0, speed=0.1):
+    """Documents begin at a chunk's start, twice in a row, and at its end. One row has none."""
+    rng, shape = np.random.default_rng(0), (2, 2 * CHUNK + 9, 3)
+    q, k, v = (rng.normal(size=(*shape, size)) for size in (5, 5, 4))
+    k = 1 + spread * k
+    k /= np.linalg.norm(k, axis=-1, keepdims=True)
+    starts = np.zeros(shape[:2], bool)
+    starts[0, [20, 21, CHUNK, 2 * CHUNK - 1]] = True
+    rates, log_decays = rng.uniform(0.5, 1, shape), -speed * rng.uniform(size=shape)
+    return q, k, v, rates, log_decays, starts, rng.normal(size=(2, 3, 5, 4))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"spread": 0.0, "speed": 0.0}, {"speed": 30.0}],
+    ids=["usual", "one key that is never forgotten", "quick decay"],
+)
+def test_chunks_give_the_recurrence_in_each_document(options):
+    arrays = inputs(**options)
+    assert_same(jax.jit(delta_rule)(*arrays), token_by_token(*arrays), db=100)
+
+
+def test_its_gradient_is_the_slope_of_the_recurrence():
+    *arrays, starts, state = inputs()
+    rng, arrays = np.random.default_rng(1), [*arrays, state]
+    weights = rng.normal(size=arrays[2].shape)
+
+    def total(rule, arrays):
+        return (rule(*arrays[:5], starts, arrays[5])[0] * weights).sum()
+
+    grads = jax.jit(jax.grad(lambda arrays: total(delta_rule, arrays)))(arrays)
+    for i, grad in enumerate(grads):
+        step = 1e-6 * rng.normal(size=grad.shape)
+        ends = ([*arrays[:i], arrays[i] + s, *arrays[i + 1 :]] for s in (step, -step))
+        high, low = (total(token_by_token, end) for end in ends)
+        np.testing.assert_allclose((np.float64(grad) * step).sum(), (high - low) / 2, rtol=1e-3)
+
+
+@pytest.mark.slow
+def test_a_cache_skips_padding_continues_and_starts_again():
+    model, ids = random_model(LINEAR), np.random.default_rng(0).integers(50, size=(2, 16))
+    expected, decode = logits_of(model, ids), nnx.jit(GPT.decode)
+    caches = jax.tree.map(jnp.ones_like, model.transformer.empty_caches(2, 16))  # An old text's.
+    rows, seen = np.arange(2)[:, None], np.zeros(2, int)
+    for counts in ([1, 5], [6, 1], [3, 6]):
+        piece = ids[rows, seen[:, None] + np.arange(6)]
+        logits, caches = decode(model, piece, caches, seen, np.array(counts) - 1)
+        seen = seen + counts
+        assert_same(logits, expected[rows[:, 0], seen - 1], db=100)
+
+
+@pytest.mark.slow
+def test_memory_and_arithmetic_grow_linearly_with_the_tokens():
+    def costs(tokens):
+        config = replace(LINEAR, context=tokens)
+        model = nnx.eval_shape(lambda: GPT(config, None, rngs=nnx.Rngs(0)))
+        batch = dict.fromkeys(("inputs", "targets", "positions"), np.zeros((1, tokens), np.int32))
+        traced = jax.jit(jax.grad(GPT.loss)).trace(model, batch)
+        flops = sum(dot.flops for dot in jaxprs.dots_in(traced.jaxpr.jaxpr))
+        return np.array([flops, traced.lower().compile().memory_analysis().temp_size_in_bytes])
+
+    np.testing.assert_allclose(costs(16384) / costs(1024), 16, rtol=0.1)
