@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from nnx_fp8.models.hf.configs import from_hf
 from nnx_fp8.numerics.hardware import use_kernels
 from nnx_fp8.scripts.benchmarking.measuring import Row
 from nnx_fp8.scripts.common.job import job_of
@@ -29,6 +30,34 @@ _UNROLLED = {"scan_layers": False, "remat": "none"}  # The fastest, and the larg
 _LLAMA2 = {"vocab_size": 32000, "kv_heads": 32, "hidden": 11008, "context": 4096}
 _MIXTURE = {"mesh": "fsdp=16", "remat": "dots"}  # One row of 4,096 tokens on each of 16.
 _ONE_GPU = {"mesh": "data=1", "batch_size": 1}
+_COMPACT = {"param_dtype": "bfloat16", "optimizer": "adamw8"}
+
+
+def _family(model_type: str, changes: Mapping[str, Any] = _LONG, **sizes: int) -> RealJob:
+    """Llama's job for another family. The `sizes` are those that are not transformers' defaults."""
+    config = from_hf({"model_type": model_type, **sizes})
+    training = {"dtype": "bfloat16", "scan_layers": True, "remat": "full"}
+    return RealJob("llama3-8b", {**vars(config), **training, **changes})
+
+
+# Each is also compiled in BF16, for its gain.
+_FAMILIES = {
+    "mixtral-8x7b": _family("mixtral", _LONG | _COMPACT),
+    "phi-4": _family(
+        "phi3",
+        vocab_size=100352,
+        hidden_size=5120,
+        intermediate_size=17920,
+        num_hidden_layers=40,
+        num_attention_heads=40,
+        num_key_value_heads=10,
+    ),
+    "smollm3-3b": _family("smollm3"),
+    "olmo-2-7b": _family("olmo2", {"context": 4096, "batch_size": 16}, vocab_size=100352),
+    "olmo-3-7b": _family("olmo3", vocab_size=100278),
+    "qwen3.5-9b": _family("qwen3_5_text"),
+    "qwen3.5-35b-a3b": _family("qwen3_5_moe_text", _LONG | _COMPACT),
+}
 
 JOBS = {
     "llama, remat dots": RealJob("llama3-8b", {**_LONG, "remat": "dots"}),
@@ -60,13 +89,14 @@ JOBS = {
         {**_LONG, "recipe": "current", "batch_size": 128, "microbatches": 16, "remat": "dots"},
         published=14451,
     ),
+    **_FAMILIES,
 }
 
 
 def predicted(target: str, names: Sequence[str] = ()) -> Iterator[Row]:
     """A row for each of these jobs, or for all."""
     for name in names or JOBS:
-        figures = JOBS[name].predict(target).figures()
-        del figures["speedup"]
+        baseline = JOBS[name].predict(target, **_BF16) if name in _FAMILIES else None
+        figures = JOBS[name].predict(target).figures(baseline)
         published = JOBS[name].published if target == "h100" else None
         yield {"workload": name, **figures, "published_tokens_per_second": published}

@@ -10,7 +10,7 @@ from nnx_fp8.errors import require
 from nnx_fp8.scripts.benchmarking.measuring import Row
 
 _FORMATS = {"ratio": ".2f", "spread": ".0%", "utilization": ".0%", "ms": ",.2f", "db": ".1f"}
-_FORMATS |= {"gb": ",.1f", "share": ".0%"}
+_FORMATS |= {"gb": ",.1f", "share": ".0%", "speedup": ".2f"}
 
 _TITLES = {
     "other_mib": "MiB outside matmuls",
