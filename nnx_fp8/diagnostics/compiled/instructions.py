@@ -112,11 +112,12 @@ class Module:
 
     def bytes_moved(self, kernel: Instruction) -> float:
         """What a kernel reads and writes. Of an array that it only slices, the slices count."""
+        body = self.bodies[kernel.calls[0]] if kernel.op == "fusion" else [kernel]
+        # The last result of cuBLAS is a workspace, also where XLA has fused the call with slices.
+        is_cublas = any(i.target.startswith("__cublas") for i in body)
+        results = re.sub(r"s8\[\d+\]", "", kernel.shape) if is_cublas else kernel.shape
         if kernel.op != "fusion":
-            is_cublas = kernel.target.startswith("__cublas")  # Its last result is a workspace.
-            results = re.sub(r"s8\[\d+\]", "", kernel.shape) if is_cublas else kernel.shape
             return bytes_in(" ".join([results, *kernel.operands]))
-        body = self.bodies[kernel.calls[0]]
         users = collections.defaultdict(list)
         for i in body:
             for name in set(i.operand_names):
@@ -138,7 +139,7 @@ class Module:
         # An update is in place, so the rest of its array is not written.
         updates = (i for i in body if i.op == "dynamic-update-slice")
         untouched = sum(bytes_in(i.shape) - bytes_in(i.operands[1]) for i in updates)
-        written = max(bytes_in(kernel.shape) - untouched, 0)
+        written = max(bytes_in(results) - untouched, 0)
         return written + sum(read(i) for i in body if i.op == "parameter")
 
 
