@@ -24,8 +24,8 @@ from nnx_fp8.numerics.activations import ACTIVATIONS
 from nnx_fp8.recipes import Recipe
 from nnx_fp8.sharding import annotate, constrain
 
-CHUNK = 64
-"""The tokens that the recurrence takes in one step. A power of two."""
+CHUNK = 128
+"""The tokens in one step of the recurrence, a power of two. With fewer, launches dominate."""
 
 # A GPU's default precision would round float32 operands to 10 bits.
 _dot = functools.partial(jnp.matmul, precision="highest")
@@ -188,7 +188,7 @@ def delta_rule(
 def _inverse(lower: jax.Array) -> jax.Array:
     """The inverse of `1 + lower`, for strictly lower triangular matrices. It works by halves.
 
-    A power series would take fewer steps, but its terms overflow float32's digits for alike keys.
+    A power series would take fewer steps, but for alike keys its huge terms would cancel.
     """
     half = lower.shape[-1] // 2
     if not half:

@@ -10,6 +10,7 @@ from oracle import assert_same
 from zoo import logits_of, random_model, replace
 
 from nnx_fp8.conversion import jaxprs
+from nnx_fp8.diagnostics.compiled.instructions import Module
 from nnx_fp8.models import GPT
 from nnx_fp8.models.delta_net import CHUNK, delta_rule
 
@@ -89,3 +90,17 @@ def test_memory_and_arithmetic_grow_linearly_with_the_tokens():
         return np.array([flops, traced.lower().compile().memory_analysis().temp_size_in_bytes])
 
     np.testing.assert_allclose(costs(16384) / costs(1024), 16, rtol=0.1)
+
+
+def test_the_dry_run_counts_no_workspace_for_a_matmul_in_the_loop_over_chunks():
+    result = "(f32[4,4], s8[4096])"
+    module = Module(f"""
+%sliced (a: f32[9,4,4], i: s32[]) -> {result} {{
+  %a = f32[9,4,4] parameter(0)
+  %chunk = f32[1,4,4] dynamic-slice(%a, %i)
+  ROOT %dot = {result} custom-call(%chunk, %chunk), custom_call_target="__cublas$lt$matmul"
+}}
+ENTRY %main (x: f32[9,4,4], j: s32[]) -> {result} {{
+  ROOT %step = {result} fusion(%x, %j), kind=kCustom, calls=%sliced
+}}""")
+    assert module.bytes_moved(module.entry[0]) == 2 * 4 * 4 * 4
