@@ -115,10 +115,10 @@ class GPT(ZooModel):
             reach=None if positions is None else indices + 1,
             start=None if caches is None else start,
         )
-        # Where only the mask says that a token is padding, it still lengthens its document.
         kinds = list(zip(config.windowed, config.turning, strict=True))
         own = {kind: self._positions(indices, mask, real, *kind) for kind in dict.fromkeys(kinds)}
         if config.experts and batch is not None and "mask" in batch:
+            # This comes after the rotation, since a mask must not change a document's logits.
             weights = losses.labels_and_mask(batch, "targets", ids.shape)[1]
             real = _bear_on_a_target(weights, indices)
             own = {kind: positions._replace(real=real) for kind, positions in own.items()}

@@ -98,7 +98,10 @@ def _from_hf(theirs: Mapping[str, Any]) -> TransformerConfig:
     _size("num_labels", theirs.get("num_labels") or 0, _LIMITS["classes"])
     if ours.get("head_dim") and ours["head_dim"] * ours["heads"] == ours["width"]:
         ours["head_dim"] = None
-    config = family.config_class.from_fields(ours | family.read(theirs))
+    for our, value in family.read(theirs).items():
+        is_size = kinds[our] in (int, int | None) and value is not None
+        ours[our] = _size(our, value, _LIMITS.get(our, _LARGEST_SIZE)) if is_size else value
+    config = family.config_class.from_fields(ours)
     expect(theirs, "head_dim", None, config.head_size, None)
     return config
 

@@ -58,7 +58,7 @@ def _read_stretch(rope: Mapping[str, Any], context: Any, longest: Any) -> Fields
             "rope_context": context,
             # The usual gain is left to follow the stretch, which a run may change.
             "rope_gain": None if gain == yarn_gain(stretch) else gain,
-            "rope_turns": (rope.get("beta_slow") or 1, rope.get("beta_fast") or 32),
+            "rope_turns": (float(rope.get("beta_slow") or 1), float(rope.get("beta_fast") or 32)),
             "rope_truncate": bool(rope.get("truncate", True)),
         }
     if kind == "longrope" and rope.get("short_factor") and rope.get("long_factor"):

@@ -35,6 +35,8 @@ def test_a_config_finds_its_family_without_its_source_and_survives_json(name):
     theirs = json.loads(json.dumps(configs.to_hf(config)))
     assert (theirs["model_type"], theirs["pad_token_id"]) == (name, None)
     assert configs.from_hf(theirs).computation() == config.computation()
+    pointed = configs.from_hf(json.loads(json.dumps(theirs), parse_int=float))
+    assert json.dumps(configs.to_hf(pointed)) == json.dumps(theirs)
     assert Card.from_dict(json.loads(json.dumps(Card(config, None, {}).to_dict()))).config == config
 
 
