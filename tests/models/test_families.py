@@ -18,7 +18,7 @@ from nnx_fp8.models import GPT, GPTConfig, generate, targets
 from nnx_fp8.models.blocks import Block
 from nnx_fp8.models.card import Card
 from nnx_fp8.models.hf import configs, peft
-from nnx_fp8.models.weights import get_weights, weight_shapes
+from nnx_fp8.models.weights import fp8_kernels, get_weights, weight_shapes
 from nnx_fp8.scripts import export, train_gpt
 from nnx_fp8.training.checkpoint import storage
 
@@ -98,6 +98,20 @@ def test_what_peft_would_pass_over_is_not_written_for_it(tmp_path, tensor):
     adapters = peft.Adapters("base", {}, {f"model.layers.0.{tensor}": np.ones(2)})
     with pytest.raises(UserError, match=f"no place for a trained .*{tensor}"):
         peft.write(tmp_path, adapters, {})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["phi3", "qwen3_5_text"])
+def test_a_fused_tensor_keeps_its_fp8_blocks_in_a_compressed_base(tmp_path, name):
+    sizes = dict.fromkeys(("hidden_size", "intermediate_size", "head_dim"), 128)
+    sizes |= {"linear_key_head_dim": 128, "linear_value_head_dim": 64, "linear_num_value_heads": 4}
+    config = config_of(name, **sizes, num_hidden_layers=1, rope_scaling=None)
+    written = models.export(random_model(config), tmp_path, format="fp8", scales="block")
+    read = get_weights(GPT.from_pretrained(tmp_path, recipe="block", compressed=True))
+    assert len(kernels := fp8_kernels(config)) == 4
+    for kernel in kernels:
+        assert read(kernel).data.itemsize == 1
+        np.testing.assert_array_equal(np.asarray(read(kernel)), written.weights(kernel))
 
 
 def test_the_flops_of_mfu_count_the_gates_and_the_shared_expert():

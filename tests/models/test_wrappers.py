@@ -40,6 +40,16 @@ VISION = {
 }
 GEMMA = {"sliding_window": 5, "sliding_window_pattern": 2}
 GEMMA["rope_scaling"] = {"rope_type": "linear", "factor": 8.0}
+QWEN = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "rope_parameters": {"partial_rotary_factor": 0.5, "mrope_section": [1, 1, 1]},
+    **{"linear_num_key_heads": 2, "linear_num_value_heads": 4},
+    **{"linear_key_head_dim": 64, "linear_value_head_dim": 32},
+}
+QWEN_EXPERTS = {"num_experts": 3, "num_experts_per_tok": 2}
+QWEN_EXPERTS |= dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size"), 128)
+QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 24, "num_heads": 2}
+QWEN_VISION |= {"patch_size": 4, "out_hidden_size": 32, "num_position_embeddings": 4}
 # Each is a config.json, but for TEXT. As in published ones, most fields are left to the defaults.
 ROWS = {
     "gemma3": {
@@ -54,6 +64,12 @@ ROWS = {
         "text_config": {"sliding_window": None, "rope_theta": 1e9},
         "vision_config": VISION | {"head_dim": 8},
         "tie_word_embeddings": False,
+    },
+    "qwen3_5": {"model_type": "qwen3_5", "text_config": QWEN, "vision_config": QWEN_VISION},
+    "qwen3_5_moe": {
+        "model_type": "qwen3_5_moe",
+        "text_config": QWEN | QWEN_EXPERTS,
+        "vision_config": QWEN_VISION,
     },
 }
 each_row = pytest.mark.parametrize("row", ROWS)
