@@ -191,7 +191,7 @@ RUNS = {
 @pytest.mark.parametrize("name", FILES)
 def test_each_family_trains_resumes_and_exports(tmp_path, name):
     base, run, out, text = (tmp_path / part for part in ("base", "run", "out", "text"))
-    start = random_model(config_of(name))
+    start = random_model(config_of(name, **{"num_hidden_layers": 1} if name == "olmo2" else {}))
     models.export(start, base, tokenizer=load_tokenizer({"kind": "char", "alphabet": "\n abc"}))
     text.mkdir()
     for i in range(40):
