@@ -6,7 +6,7 @@ import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
+from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args, get_origin
 
 import tyro
 
@@ -122,7 +122,8 @@ class _Parser:
             for cls in classes
             for field in dataclasses.fields(cls)
         } | {"preset": Literal[tuple(presets)]}
-        self.names = self._types.keys()
+        self.names = self._types.keys() - {"variant"}  # Only a checkpoint sets it.
+        self._types["variant"] = Annotated[Any, tyro.conf.Suppress]
         self._groups = {name: self._unchecked(classes) for name, classes in groups.items()}
         self._schema = dataclasses.make_dataclass("Flags", self._groups.items())
 

@@ -191,7 +191,7 @@ class Flags:
 
     def to_yaml(self, data: DataOptions, architecture: Any, derived: Collection[str]) -> str:
         """The text that --config reads back. The flags `derived` from the data are left out."""
-        left_out = {*_NOT_WRITTEN, *(name for name in derived if name not in self.given)}
+        left_out = {*_NOT_WRITTEN, "variant", *(name for name in derived if name not in self.given)}
         left_out.add("steps" if self.given.get("epochs") else "epochs")
         groups: list[Any] = [self.build(RunOptions), data.with_absolute_paths()]
         groups += [

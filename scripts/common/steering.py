@@ -34,13 +34,14 @@ def settings(flags: Flags, task: Task, architecture: TransformerConfig) -> Setti
     """What a resume compares."""
     values, defaults = {"data": task.fingerprint, **task.settings}, {}
     options = flags.build(RunOptions)
-    wholly = [architecture, flags.recipe(), flags.build(OptimizerConfig)]
+    wholly = [architecture, architecture.variant, flags.recipe(), flags.build(OptimizerConfig)]
     groups: list[Any] = [options, flags.build(TrainConfig), *filter(None, wholly)]
     for group in groups:
         for field in dataclasses.fields(group):
             if group in wholly or field.name in _COMPARED:
                 values[field.name] = getattr(group, field.name)
                 defaults[field.name] = field.default
+    del values["variant"], defaults["variant"]  # Its fields are there one by one.
     defaults |= {field.name: field.default for field in dataclasses.fields(task.options)}
 
     # Compressed kernels are stored in the format of their recipe.
