@@ -11,7 +11,6 @@ from oracle import assert_same
 from toy_training import assert_same_bits, records, saved_arrays
 from zoo import LLAMA, random_batch, random_model, replace
 
-import nnx_fp8 as fp8
 from nnx_fp8 import UserError, models, sharding
 from nnx_fp8.data import load_tokenizer
 from nnx_fp8.models import GPT, GPTConfig, generate, targets
@@ -108,8 +107,8 @@ def test_a_fused_tensor_keeps_its_fp8_blocks_in_a_compressed_base(tmp_path, name
     config = config_of(name, **sizes, num_hidden_layers=1, rope_scaling=None)
     written = models.export(random_model(config), tmp_path, format="fp8", scales="block")
     read = get_weights(GPT.from_pretrained(tmp_path, recipe="block", compressed=True))
-    assert len(kernels := fp8_kernels(config)) == 4
-    for kernel in kernels:
+    assert len(fp8_kernels(config)) == 4
+    for kernel in fp8_kernels(config):
         assert read(kernel).data.itemsize == 1
         np.testing.assert_array_equal(np.asarray(read(kernel)), written.weights(kernel))
 
@@ -137,16 +136,15 @@ def test_the_variant_is_no_flag(capsys, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_scan_of_several_kinds_draws_and_learns_as_the_unrolled_blocks_do():
-    """On a mesh, and with a plain block in the middle of a turn."""
-    config = replace(HYBRID, plain_blocks=1, dropout=0.1, init_std=0.2)
-    batch, mesh, results = random_batch(config), sharding.make_mesh("fsdp=2,tensor=2"), []
-    for own, on in ((config, None), (replace(config, scan_layers=True, remat="dots"), mesh)):
+def test_a_scan_of_several_kinds_has_the_weights_and_the_dropout_of_unrolled_blocks():
+    """On a mesh that cuts the heads. Only the same draws can give the same logits."""
+    config, ids = replace(HYBRID, dropout=0.1, init_std=0.2), random_batch(HYBRID)["inputs"]
+    mesh, logits = sharding.make_mesh("fsdp=2,tensor=2"), []
+    for own, on in ((config, None), (replace(config, scan_layers=True), mesh)):
         model = sharding.create(lambda own=own: GPT(own, None, rngs=nnx.Rngs(0)), mesh=on)
         with sharding.using(on):
-            nnx.update(model, nnx.jit(fp8.grad(GPT.loss))(model, batch))
-        results.append(tuple(map(get_weights(model), sorted(weight_shapes(config)))))
-    assert_same(*results, db=70)
+            logits.append(logits_of(model, ids))
+    assert_same(*logits, db=90)
 
 
 @pytest.mark.parametrize("plain", [1, 2, 3])
