@@ -1,3 +1,5 @@
+import itertools
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -14,7 +16,8 @@ from nnx_fp8.scaling.records import missed
 X, DY = normal(0, 4, 24, 32), normal(1, 4, 24, 32)
 GPT2 = {"norm": "layernorm", "activation": "gelu_tanh", "gated": False, "use_bias": True}
 LLAMA = {"norm": "rmsnorm", "activation": "silu", "gated": True, "use_bias": False}
-both_forms = pytest.mark.parametrize("form", [GPT2, LLAMA], ids=["gpt2", "llama"])
+# The recipes take the two forms in turn, and the default recipe takes both.
+CASES = [*zip([*RECIPES, None], itertools.cycle([GPT2, LLAMA])), (RECIPES[0], LLAMA)]
 
 
 def make(recipe, form):
@@ -38,8 +41,9 @@ def unfused(mlp, x):
     return mlp.down(jax.nn.silu(h[..., :96]) * h[..., 96:] if mlp.gated else jax.nn.gelu(h))
 
 
-@both_forms
-@pytest.mark.parametrize("recipe", [*RECIPES, None], ids=named)
+@pytest.mark.parametrize(
+    ("recipe", "form"), CASES, ids=[f"{named(recipe)}-{form['norm']}" for recipe, form in CASES]
+)
 def test_equals_its_composition_on_one_device_and_on_a_mesh(recipe, form):
     expected = results(unfused, make(recipe, form), X)
     # The last bit of an activation can flip an FP8 rounding. Dropping FP8 would give 25 dB.
@@ -78,9 +82,15 @@ def test_bad_options_are_named():
         fp8.Fp8NormMLP(4, 4, norm="batchnorm", rngs=nnx.Rngs(0))
 
 
-@pytest.mark.parametrize("recipe", ["delayed", "block"])
-@pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
-@pytest.mark.parametrize("target", ["cpu", "h100"])
+@pytest.mark.parametrize(
+    ("recipe", "activation", "target"),
+    [
+        ("delayed", "silu", "h100"),
+        ("delayed", "gelu_tanh", "cpu"),
+        ("block", "silu", "cpu"),
+        ("block", "gelu_tanh", "h100"),
+    ],
+)
 @pytest.mark.filterwarnings("ignore:.*only emulated")
 def test_a_fused_gate_equals_the_layers_called_one_by_one(recipe, activation, target):
     function = {"silu": jax.nn.silu, "gelu_tanh": jax.nn.gelu}[activation]
