@@ -23,7 +23,7 @@ _UNDERSTOOD = {
     *("target_modules", "exclude_modules", "modules_to_save", "bias", "ensure_weight_tying"),
     *("layers_to_transform", "layers_pattern", "fan_in_fan_out", "lora_dropout", "inference_mode"),
     *("task_type", "auto_mapping", "peft_version", "megatron_core", "qalora_group_size"),
-    "eva_config",
+    *("eva_config", "revision"),
 }
 # PEFT would pass these over in silence: a tensor that belongs to no layer of its own, and
 # Mixtral's router and experts, which transformers 5 renames as it loads them.
@@ -32,7 +32,6 @@ _NOT_SAVED = re.compile(r"(?<!\.weight)(?<!\.bias)$|\.block_sparse_moe\.")
 _CHOICES = {
     "peft_type": ("LORA",),
     "init_lora_weights": (True, "gaussian", "eva", "orthogonal"),
-    "revision": ("main",),
 }
 
 

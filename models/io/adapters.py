@@ -229,9 +229,9 @@ def write_adapters(
     if base.wrapper:
         factors = {wrappers.wrapped_name(k): v for k, v in factors.items()} | dict(tower.factors)
         whole = {wrappers.wrapped_name(k): v for k, v in whole.items()} | dict(tower.whole)
-    repo, asked_for = base.snapshot.repo, base_name or said_in(card.origin).get(NAME, "")
+    repo = base.snapshot.repo
     settings = {"task_type": "CAUSAL_LM", "fan_in_fan_out": is_conv}
-    if repo and "@" in asked_for and not Path(asked_for).is_dir():
+    if repo:
         settings["revision"] = base.snapshot.commit
     adapters = peft.Adapters(repo or lasting_name(base.name), factors, whole)
     return peft.write(folder, adapters, files, **settings), base

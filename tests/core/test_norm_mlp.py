@@ -41,9 +41,7 @@ def unfused(mlp, x):
     return mlp.down(jax.nn.silu(h[..., :96]) * h[..., 96:] if mlp.gated else jax.nn.gelu(h))
 
 
-@pytest.mark.parametrize(
-    ("recipe", "form"), CASES, ids=[f"{named(recipe)}-{form['norm']}" for recipe, form in CASES]
-)
+@pytest.mark.parametrize(("recipe", "form"), CASES, ids=named)
 def test_equals_its_composition_on_one_device_and_on_a_mesh(recipe, form):
     expected = results(unfused, make(recipe, form), X)
     # The last bit of an activation can flip an FP8 rounding. Dropping FP8 would give 25 dB.

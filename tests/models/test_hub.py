@@ -132,6 +132,7 @@ def test_a_run_records_its_commit_and_exports_adapters_for_it(hub, tmp_path):
     export(load_run("run"), "adapter", format="peft")
     settings = json.loads((tmp_path / "adapter/adapter_config.json").read_text())
     assert (settings["base_model_name_or_path"], settings["revision"]) == (NAME, NEW)
+    assert open_source("adapter").base.snapshot.commit == NEW
     export(model, "merged")
     assert NEW not in (tmp_path / "merged/config.json").read_text()
 
