@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nnx_fp8.data.options import TextOptions
@@ -155,12 +156,15 @@ def imagine_text(
 ) -> tuple["Task", GPTConfig]:
     """As `open_text`, for a dry run. Of the data, it reads only whether the first row is a chat."""
     from nnx_fp8.data import load_tokenizer
+    from nnx_fp8.data.text import prepared
     from nnx_fp8.scripts.common import tuning
     from nnx_fp8.scripts.common.synthetic import SyntheticText, holds_chats
 
     options, summary = flags.build(TextOptions), []
     if not source and "vocab_size" not in flags.given:
-        if flags.given.get("tokenizer", "char") == "char":
+        if prepared.is_prepared(folder := Path(options.corpora()[0][0] or "").expanduser()):
+            ids = prepared.tokenizer_of(folder).vocab_size
+        elif flags.given.get("tokenizer", "char") == "char":
             ids = architecture.vocab_size
             summary = [f"The vocabulary of {ids:,} is the preset's. A run takes --tokenizer's."]
         else:

@@ -33,7 +33,8 @@ def absolute(path: str) -> str:
     if buckets.is_url(path := os.fspath(path)):
         return path
     is_relative_glob = glob.escape(path) != path and not path.startswith("~")
-    return str(Path(path).absolute()) if Path(path).exists() or is_relative_glob else path
+    is_here = Path(path).exists() or Path(f"{path}.idx").exists()  # or Megatron's prefix
+    return str(Path(path).absolute()) if is_here or is_relative_glob else path
 
 
 class MixEntry(NamedTuple):
@@ -64,8 +65,9 @@ class TextOptions(DataOptions):
 
     data: str | None = None
     """A text, JSON Lines, Parquet or CSV file, compressed or not; a folder or a quoted glob of
-    them; a .bin of token ids; or `tinyshakespeare`. Rows of JSON or Parquet may be chats:
-    `messages`, `prompt` and `completion`, ShareGPT or Alpaca. None: Python's language reference."""
+    them; a folder from `nnx-fp8 prepare`; nanoGPT's, llm.c's or Megatron's token files; or
+    `tinyshakespeare`. Rows of JSON or Parquet may be chats: `messages`, `prompt` and `completion`,
+    ShareGPT or Alpaca. Files may be in a bucket. None: Python's language reference."""
     val_data: str | None = None
     """Held-out text. None: the validation or test split in the folder --data, or else a part of
     each file."""

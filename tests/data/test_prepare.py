@@ -25,7 +25,8 @@ from nnx_fp8.data.text.journal import Journal
 from nnx_fp8.data.text.preparing import prepare
 from nnx_fp8.data.text.task import TextTask
 from nnx_fp8.data.text.tokenizer import RowTokenizer
-from nnx_fp8.scripts import cli
+from nnx_fp8.scripts import cli, train_gpt
+from nnx_fp8.scripts.common.flags import Flags
 
 STORED = Path(__file__).parents[1] / "stored" / "prepared"
 WORDS = np.array(["the", "cat", "sat", "on", "a", "mat", "and", "dog", "ran", "off", "home"])
@@ -312,3 +313,9 @@ def test_a_stopped_command_leaves_no_worker_and_resumes(tmp_path, monkeypatch, c
         prepare("a.jsonl", out, tokenizer="byte", processes=1)
     assert "Resuming" in capsys.readouterr().err
     assert stored_files("out") == stored_files("whole")
+
+
+def test_a_dry_run_takes_the_vocabulary_of_the_folder(raw):
+    ids = prepare(raw, "tokens", processes=1).tokenizer.vocab_size
+    job = train_gpt.make_job(Flags({"dry_run": True, "data": "tokens", "layers": 1}, {}))
+    assert job.model.config.vocab_size == ids < 100
