@@ -14,9 +14,10 @@ from nnx_fp8 import models
 from nnx_fp8.conversion import compression, lora
 from nnx_fp8.conversion.converting import convert
 from nnx_fp8.conversion.kernels import chosen_kernels
+from nnx_fp8.errors import UserError
 from nnx_fp8.layers.kinds import OwnParam, matmul_layers
 from nnx_fp8.layers.site import path_name
-from nnx_fp8.layers.weights import Compressed
+from nnx_fp8.layers.weights import Compressed, Frozen, retype
 from nnx_fp8.models.config import GPTConfig, TransformerConfig, ViTConfig
 from nnx_fp8.models.transformer import Transformer
 from nnx_fp8.recipes import Cast, Recipe, RecipeLike, recipe_from_json, recipe_to_json
@@ -36,7 +37,7 @@ class Card:
     adapters: Mapping[str, tuple[int, float]] = dataclasses.field(default_factory=dict)
     """The rank and the alpha of each layer's adapter."""
     trainable: Sequence[str] = ()
-    """The Params that train beside the adapters."""
+    """The Params that train, beside any adapters, in a model whose others are frozen."""
     origin: str = ""
     widened: Sequence[str] = ()
     """The layers whose kernels are float32 among narrower weights, as `merge_lora` leaves them."""
@@ -56,7 +57,8 @@ class Card:
         compressed = {path: k.cast for path, k in kernels.items() if isinstance(k, Compressed)}
         adapters = {path: (a.rank, a.alpha) for path, a in lora.adapters_in(model).items()}
         params = nnx.to_flat_state(nnx.state(model, nnx.All(nnx.Param, nnx.Not(nnx.LoRAParam))))
-        trainable = tuple(path_name(path) for path, _ in params if adapters)
+        is_partial = adapters or nnx.state(model, nnx.All(Frozen, nnx.Not(Compressed)))
+        trainable = tuple(path_name(path) for path, _ in params if is_partial)
         widened = tuple(
             path
             for path, kernel in kernels.items()
@@ -120,6 +122,10 @@ class Card:
             paths = [path for path, own in self.adapters.items() if own == (rank, alpha)]
             spared = [glob.escape(path) for path in self.trainable]
             lora.add_lora(model, rank, alpha=alpha, include=paths, trainable=spared, rngs=rngs)
+        if self.trainable and not self.adapters:
+            for parts, param in nnx.to_flat_state(nnx.state(model, nnx.Param)):
+                if path_name(parts) not in self.trainable:
+                    retype(param, Frozen)
         for path, adapter in lora.adapters_in(model).items() if self.adapted_parts else ():
             adapter.parts = self.adapted_parts.get(path, ())
         model.origin = self.origin
@@ -143,15 +149,23 @@ class ZooModel(nnx.Module):
         param_dtype: DTypeLike | None = None,
         compressed: bool = False,
         revision: str | None = None,
+        image_size: int | None = None,
     ) -> Self:
         """Loads a model from a Hugging Face name or folder, or PEFT's, one array at a time.
 
         With `compressed`, the blocks' kernels are stored in FP8, as by `fp8.compress`. Those of an
         FP8 checkpoint then keep their own values and scales. `revision` is a branch, tag or commit
-        on the hub.
+        on the hub. A ViT takes pictures of another `image_size` by resampling its positions.
         """
         source = models.open_source(name, revision=revision).expecting(cls.config_class)
-        return source.load(recipe, compressed=compressed, dtype=dtype, param_dtype=param_dtype)
+        if image_size is not None and cls.config_class is not ViTConfig:
+            raise UserError(f"{name} is a language model, so it has no `image_size`. Drop that.")
+        changes: dict[str, Any] = {
+            "dtype": dtype,
+            "param_dtype": param_dtype,
+            "image_size": image_size,
+        }
+        return source.load(recipe, compressed=compressed, **changes)
 
     @property
     def recipe(self) -> Recipe | None:

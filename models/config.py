@@ -23,7 +23,7 @@ _ROPE_FIELDS = {
 }
 _TRAINING_FIELDS = {
     *("dtype", "param_dtype", "plain_blocks", "scan_layers", "remat", "attention"),
-    *("dropout", "attention_dropout", "init_std", "balance_weight"),
+    *("dropout", "attention_dropout", "drop_path", "init_std", "balance_weight"),
 }
 
 ExportFormat = Literal["float32", "bfloat16", "fp8", "peft"]
@@ -141,9 +141,7 @@ class TransformerConfig:
                 f"experts ({self.experts}) must be 0, or at least experts_per_token "
                 f"({self.experts_per_token})."
             )
-        for name in ("dropout", "attention_dropout"):
-            if not 0 <= (rate := getattr(self, name)) < 1:
-                raise UserError(f"{name} must be at least 0 and below 1, not {rate}.")
+        self._check_rates("dropout", "attention_dropout")
 
     @property
     def head_size(self) -> int:
@@ -177,6 +175,16 @@ class TransformerConfig:
         """The numbers of the blocks in each stack of a scan, by a name such as "4n+1"."""
         period = self.period
         return {f"{period}n+{i}": range(i, self.layers, period) for i in range(period)}
+
+    @property
+    def path_rates(self) -> tuple[float, ...]:
+        """For each block, the chance that an example skips a branch. Empty if none ever does."""
+        return ()
+
+    @property
+    def drops(self) -> bool:
+        """Whether training draws random masks."""
+        return bool(self.dropout or self.attention_dropout or self.path_rates)
 
     @property
     def biased_attention(self) -> str:
@@ -259,6 +267,11 @@ class TransformerConfig:
         for name in names:
             if (value := getattr(self, name)) is not None and not value > 0:
                 raise UserError(f"{name} must be positive, not {value}.")
+
+    def _check_rates(self, *names: str) -> None:
+        for name in names:
+            if not 0 <= (rate := getattr(self, name)) < 1:
+                raise UserError(f"{name} must be at least 0 and below 1, not {rate}.")
 
     def _check_divides(self, part: str, whole: str) -> None:
         if getattr(self, whole) % getattr(self, part):
@@ -401,25 +414,46 @@ class ViTConfig(TransformerConfig):
     activation: Literal["gelu", "gelu_tanh", "silu", "relu"] = "gelu"
     """The MLP's activation."""
     image_size: int = 28
-    """Height and width of an image, in pixels."""
+    """Height and width of an image, in pixels. The positions of --init-from are resampled to it."""
     patch_size: int = 7
     """Height and width of a patch. It must divide the image size."""
     channels: int = 1
     """Colour channels."""
     classes: int = 10
-    """Number of labels."""
+    """Number of labels. 0: a backbone without a head."""
+    drop_path: float = 0.0
+    """Stochastic depth: the chance that an image skips a branch of the last block. It rises
+    linearly from 0 in the first."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._check_positive("image_size", "patch_size", "channels", "classes")
+        self._check_positive("image_size", "patch_size", "channels")
+        if self.classes < 0:
+            raise UserError(f"classes must be 0 or more, not {self.classes}.")
+        self._check_rates("drop_path")
         self._check_divides("patch_size", "image_size")
 
     @property
     def patches(self) -> int:
         return (self.image_size // self.patch_size) ** 2
 
+    @property
+    def class_tokens(self) -> int:
+        """The tokens that are no patches but have a position: for the class and distillation."""
+        return 1 + self.variant.distillation_token
+
+    @property
+    def tokens(self) -> int:
+        """Of one image. The class tokens come first, then the registers, then the patches."""
+        return self.class_tokens + self.variant.registers + self.patches
+
+    @property
+    def path_rates(self) -> tuple[float, ...]:
+        step = self.drop_path / max(self.layers - 1, 1)
+        return tuple(step * i for i in range(self.layers)) if self.drop_path else ()
+
     def flops_per_example(self, *, frozen: bool = False) -> float:
-        return (self.patches + 1) * self.flops_per_token(self.patches + 1, frozen=frozen)
+        return self.tokens * self.flops_per_token(self.tokens, frozen=frozen)
 
 
 _GPT2 = GPTConfig(vocab_size=50257, context=1024, layers=12, heads=12, width=768, dtype="bfloat16")

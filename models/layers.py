@@ -101,5 +101,11 @@ def dropout(x: jax.Array, rate: float, key: jax.Array | None) -> jax.Array:
     return x if key is None else nnx.Dropout(rate)(x, rngs=key)
 
 
+def drop_path(x: jax.Array, rate: jax.Array, key: jax.Array) -> jax.Array:
+    """Zeroes whole examples of `[batch, tokens, width]`, and enlarges the rest to keep the mean."""
+    kept = jax.random.bernoulli(key, 1 - rate, (len(x), 1, 1))
+    return jnp.where(kept, x.astype(jnp.float32) / (1 - rate), 0).astype(x.dtype)
+
+
 def split_key(key: jax.Array | None, count: int) -> list[jax.Array | None]:
     return [None] * count if key is None else list(jax.random.split(key, count))

@@ -58,6 +58,7 @@ def whole_params(model: Any, names: Sequence[str]) -> list[str]:
     for given in _names(names):
         name = _TABLES.get(given, given)
         name = "tokens" if name == "head" and model.head is None else name
+        name = "*head" if name == "head" else name  # DeiT may have a distillation_head too.
         if not (found := {path for path in params if _matches(path, name)}):
             raise UserError(
                 f"--trainable {given} matches no parameter. Choose head, or parts of "

@@ -85,8 +85,7 @@ class Transformer(nnx.Module):
                 convert(self.blocks[number], None)
         self.norm = norm_layer(config, rngs)
         # This one layer holds the mode and the random stream for all of the model's dropout.
-        drops = config.dropout or config.attention_dropout
-        self.dropout = nnx.Dropout(config.dropout, rngs=rngs if drops else None)
+        self.dropout = nnx.Dropout(config.dropout, rngs=rngs if config.drops else None)
 
     def __call__(
         self, x: jax.Array, positions: Positions | Sequence[Positions], caches: Caches | None = None
@@ -131,18 +130,19 @@ class Transformer(nnx.Module):
     ) -> tuple[jax.Array, Any, Balance | None]:
         count, period = self.config.layers, self.config.period
         keys = None if key is None else jax.random.split(key, count)
-        layers, choices = [], []
+        layers, choices, rates = [], [], self._path_rates(key)
         for i, stack in enumerate(self.parts):
             kinds = {id(own): own for own in positions[i::period]}
             chosen = jnp.array([list(kinds).index(id(own)) for own in positions[i::period]])
             own_keys = None if keys is None else keys[i::period]
-            layers.append((stack, caches and caches[i], own_keys, chosen))
+            own_rates = None if rates is None else rates[i::period]
+            layers.append((stack, caches and caches[i], own_keys, own_rates, chosen))
             choices.append(list(kinds.values()))
 
         def turn(x: jax.Array, layers: list[tuple]) -> tuple[jax.Array, list]:
             results = []
-            for (block, cache, key, chosen), kinds in zip(layers, choices, strict=True):
-                x, result = self._block_call()(block, x, _choose(chosen, kinds), cache, key)
+            for (block, cache, key, rate, chosen), kinds in zip(layers, choices, strict=True):
+                x, result = self._block_call()(block, x, _choose(chosen, kinds), cache, key, rate)
                 results.append(result)
             return x, results
 
@@ -165,14 +165,21 @@ class Transformer(nnx.Module):
         self, x: jax.Array, positions: Sequence[Positions], caches: Any, key: jax.Array | None
     ) -> tuple[jax.Array, Any, Balance | None]:
         call, keys, results = self._block_call(), split_key(key, self.config.layers), []
+        rates = self._path_rates(key)
         for i, block in enumerate(self.blocks):
+            rate = None if rates is None else rates[i]
             with jax.named_scope(f"block{i}"):
-                x, result = call(block, x, positions[i], caches and caches[i], keys[i])
+                x, result = call(block, x, positions[i], caches and caches[i], keys[i], rate)
             results.append(result)
         new_caches, balances = zip(*results, strict=True)
         sparse = [balance for balance in balances if balance is not None]
         stacked = jax.tree.map(lambda *figures: jnp.stack(figures), *sparse) if sparse else None
         return x, caches and list(new_caches), stacked
+
+    def _path_rates(self, key: jax.Array | None) -> jax.Array | None:
+        """Each block's rate of stochastic depth, if this call drops any path."""
+        rates = self.config.path_rates
+        return jnp.array(rates, jnp.float32) if rates and key is not None else None
 
     def _block_call(self) -> Callable:
         def call(block: Block, *args: Any) -> tuple:

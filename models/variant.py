@@ -10,6 +10,7 @@ from nnx_fp8.errors import UserError
 T = TypeVar("T")
 
 Mixer = Literal["attention", "delta_net"]
+Readout = Literal["class", "class_and_mean", "two_heads"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -30,6 +31,18 @@ class Variant:
     """Multiply attention's result by a sigmoid gate, which is projected beside the queries."""
     shared_hidden: int = 0
     """Features inside an expert that every token meets, behind a sigmoid gate. 0: there is none."""
+    layer_scale: bool = False
+    """Multiply each branch by a learned vector before it joins the stream, as in DINOv2."""
+
+    registers: int = 0
+    """A ViT's further tokens that have no position, and that no head reads."""
+    distillation_token: bool = False
+    """A ViT has a second token beside its class token, as DeiT does."""
+    mask_token: bool = False
+    """A ViT keeps the token that hid patches in its pre-training. Only an export reads it."""
+    readout: Readout = "class"
+    """What a ViT's head reads: the class token, or that joined with the mean of the patches.
+    two_heads gives the distillation token a head too, and takes the mean of their logits."""
 
     mixers: tuple[Mixer, ...] = ("attention",)
     """The pattern of the layers that mix the tokens."""
@@ -67,6 +80,13 @@ class Variant:
             object.__setattr__(self, name, shortest_pattern(getattr(self, name)))
         if not set(self.mixers) <= set(get_args(Mixer)):
             raise UserError(f"mixers must be of {', '.join(get_args(Mixer))}, not {self.mixers}.")
+        if self.readout not in get_args(Readout):
+            choices = ", ".join(get_args(Readout))
+            raise UserError(f"readout must be one of {choices}, not {self.readout!r}.")
+        if self.readout == "two_heads" and not self.distillation_token:
+            raise UserError("The second of two_heads reads the distillation_token. Set that too.")
+        if self.registers < 0:
+            raise UserError(f"registers must be 0 or more, not {self.registers}.")
         sizes = (name for name in vars(self) if name.startswith("delta_"))
         for name in (*sizes, "rope_gain", "rope_turns", "rope_short_factors", "rope_long_factors"):
             value = getattr(self, name)

@@ -20,7 +20,8 @@ class ViT(ZooModel):
     """A vision transformer whose blocks' linear layers are FP8. It classifies from a class token.
 
     The patch embedding, norms, softmax and the head stay out of FP8. `recipe=None` is the plain
-    baseline, with the same parameters and initial values.
+    baseline, with the same parameters and initial values. With `classes=0` it is a bare backbone,
+    which has only `features`.
 
     A batch is `{"images": normalized NHWC, "labels": [batch]}`, and optionally a `"mask"` that
     weighs the images.
@@ -29,22 +30,45 @@ class ViT(ZooModel):
     config_class = ViTConfig
 
     def __init__(self, config: ViTConfig, recipe: RecipeLike = "delayed", *, rngs: nnx.Rngs):
-        self.config = config
+        def head(inputs: int) -> Projection:
+            layer = Projection(inputs, config.classes, std=config.init_std, rngs=rngs)
+            annotate(layer.kernel, "embed", None)
+            return layer
+
+        def rows(count: int) -> nnx.Param:
+            return nnx.Param(normal(config.init_std)(rngs.params(), (count, config.width)))
+
+        self.config, variant = config, config.variant
         pixels = config.patch_size**2 * config.channels
         self.patches = Projection(pixels, config.width, std=pixels**-0.5, rngs=rngs)
         self.class_token = nnx.Param(jnp.zeros(config.width, jnp.float32))
-        self.positions = nnx.Param(
-            normal(config.init_std)(rngs.params(), (1 + config.patches, config.width))
-        )
+        self.positions = rows(config.class_tokens + config.patches)
         self.transformer = Transformer(config, recipe=resolve(recipe), rngs=rngs)
-        self.head = Projection(config.width, config.classes, std=config.init_std, rngs=rngs)
+        inputs = config.width * (2 if variant.readout == "class_and_mean" else 1)
+        self.head = head(inputs) if config.classes else None
+        if variant.readout == "two_heads" and config.classes:
+            self.distillation_head = head(inputs)
+        if variant.distillation_token:
+            self.distillation_token = nnx.Param(jnp.zeros(config.width, jnp.float32))
+        if variant.mask_token:
+            self.mask_token = nnx.Param(jnp.zeros(config.width, jnp.float32))
+        if variant.registers:
+            self.registers = rows(variant.registers)
         annotate(self.patches.kernel, None, "embed")
-        annotate(self.head.kernel, "embed", None)
         cast_params(self, config.param_dtype)
 
     def __call__(self, images: jax.typing.ArrayLike) -> jax.Array:
         """Float32 logits, `[batch, classes]`, for normalized NHWC images."""
         return self._classify(images)[0]
+
+    def features(self, images: jax.typing.ArrayLike, *, all_tokens: bool = False) -> jax.Array:
+        """Float32 embeddings, `[batch, width]`: each image's class token, after the last norm.
+
+        With `all_tokens` they are `[batch, tokens, width]`, as transformers' `last_hidden_state`.
+        The patches are the last `config.patches` tokens, row by row.
+        """
+        tokens = self._encode(images).features.astype(jnp.float32)
+        return tokens if all_tokens else tokens[:, 0]
 
     def loss(self, batch: losses.Batch) -> jax.Array:
         """What training minimizes: the mean cross-entropy, and the experts' balancing loss."""
@@ -64,17 +88,44 @@ class ViT(ZooModel):
     def _classify(
         self, images: jax.typing.ArrayLike, real: jax.Array | None = None
     ) -> tuple[jax.Array, Output]:
-        x = self.patches(self._cut_patches(jnp.asarray(images)))
-        class_token = jnp.broadcast_to(
-            self.class_token[...].astype(jnp.float32), (len(x), 1, self.config.width)
-        )
-        x = jnp.concatenate([class_token, x.astype(jnp.float32)], axis=1)
-        real = None if real is None else jnp.broadcast_to(real[:, None], x.shape[:2])
-        positions = Positions(Mask(causal=False), real=real)
-        output = self.transformer(x + self.positions[...][None].astype(x.dtype), positions)
-        # Or the gradient would take the layout of the head's kernel, and be gathered whole.
-        features = constrain(output.features[:, 0].astype(jnp.float32), "batch", None)
+        if self.head is None:
+            raise UserError(
+                "This ViT is a backbone without a head, so it has no logits. Use its `features`, "
+                "or train a head with train-vit --init-from."
+            )
+        output, readout = self._encode(images, real), self.config.variant.readout
+
+        def mean_of(start: int, count: int = 1) -> jax.Array:
+            tokens = output.features[:, start : start + count].astype(jnp.float32)
+            # Or the gradient would take the layout of the head's kernel, and be gathered whole.
+            return constrain(tokens.mean(axis=1), "batch", None)
+
+        features = mean_of(0)
+        if readout == "two_heads":
+            return (self.head(features) + self.distillation_head(mean_of(1))) / 2, output
+        if readout == "class_and_mean":
+            patches = mean_of(self.config.tokens - self.config.patches, self.config.patches)
+            features = constrain(jnp.concatenate([features, patches], axis=1), "batch", None)
         return self.head(features), output
+
+    def _encode(self, images: jax.typing.ArrayLike, real: jax.Array | None = None) -> Output:
+        """The transformer's output. `real` is false for the images that only pad a batch."""
+
+        def for_each_image(param: nnx.Param) -> jax.Array:
+            rows = jnp.atleast_2d(param[...].astype(jnp.float32))
+            return jnp.broadcast_to(rows, (len(patches), *rows.shape))
+
+        variant, first = self.config.variant, self.config.class_tokens
+        patches = self.patches(self._cut_patches(jnp.asarray(images))).astype(jnp.float32)
+        own = [self.class_token, *([self.distillation_token] if variant.distillation_token else [])]
+        x = jnp.concatenate([*map(for_each_image, own), patches], axis=1)
+        x += self.positions[...][None].astype(x.dtype)
+        if variant.registers:
+            x = jnp.concatenate(
+                [x[:, :first], for_each_image(self.registers), x[:, first:]], axis=1
+            )
+        real = None if real is None else jnp.broadcast_to(real[:, None], x.shape[:2])
+        return self.transformer(x, Positions(Mask(causal=False), real=real))
 
     def _cut_patches(self, images: jax.Array) -> jax.Array:
         """`[batch, patches, pixels]`, row by row. A matmul on these is the strided convolution."""

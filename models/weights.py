@@ -28,6 +28,7 @@ from nnx_fp8.models.config import GPTConfig, TransformerConfig, ViTConfig
 from nnx_fp8.models.fp8_weights import Fp8Weight
 from nnx_fp8.models.gpt import GPT
 from nnx_fp8.models.merging import AdapterLoss, Merged, squared
+from nnx_fp8.models.resampling import resample_positions
 from nnx_fp8.models.vit import ViT
 from nnx_fp8.numerics.stored import StoredKernel
 from nnx_fp8.optim import remainder
@@ -117,6 +118,15 @@ def with_new_tokens(read: Weights, vocab_size: int) -> Weights:
         return np.vstack([weight, np.tile(mean, (vocab_size - len(weight), 1))])
 
     return grown
+
+
+def at_image_size(read: Weights, config: TransformerConfig) -> Weights:
+    """Resamples a ViT's positions, if they were learned at another size than `config`'s."""
+    if not isinstance(config, ViTConfig):
+        return read
+    return lambda name: (
+        resample_positions(read(name), config) if name == "positions" else read(name)
+    )
 
 
 def get_weights(model: Model, optimizer: nnx.Optimizer | None = None) -> Weights:

@@ -1,7 +1,8 @@
-"""Classifies image files with a trained or pretrained ViT."""
+"""Classifies image files with a trained or pretrained ViT, or writes their embeddings."""
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import tyro
 
@@ -15,14 +16,19 @@ def predict(
     images: Annotated[tyro.conf.Positional[tuple[Path, ...]], tyro.conf.arg(metavar="IMAGE")],
     top: int = 3,
     recipe: str | None = None,
+    features: Path | None = None,
+    image_size: int | None = None,
 ) -> None:
-    """Prints the likeliest classes of each image.
+    """Prints the likeliest classes of each image, or writes its embedding.
 
     Args:
         model: A run (FOLDER, FOLDER@best or FOLDER@1200), or a Hugging Face name or folder.
         images: Image files, or folders of them.
         top: How many classes to print for each.
         recipe: An FP8 recipe, or none. By default the run's own, and none for Hugging Face models.
+        features: Write the embeddings to this new .npz file, as `features` with a row for each
+            image and `paths`. A .npy file gets the rows alone, and the paths are printed.
+        image_size: Height and width to show the images at. By default the model's own.
     """
     import jax
     import numpy as np
@@ -31,9 +37,16 @@ def predict(
     from nnx_fp8.data.images import pixels
     from nnx_fp8.models import open_source
 
+    if features:
+        features = _new_file(features.expanduser())
     source = open_source(model)
     if not isinstance(source.config, ViTConfig):
         raise UserError(f"{model} is a language model. Use sample for it.")
+    if not (source.config.classes or features):
+        raise UserError(
+            f"{model} is a backbone without a head, so it knows no classes. Write its embeddings "
+            "with --features FILE.npz, or train a head with train-vit --init-from."
+        )
     if top < 1:
         raise UserError(f"--top must be at least 1, not {top}.")
     paths = [
@@ -43,18 +56,55 @@ def predict(
     ]
     if not paths:
         raise UserError("There is no image to classify. Name files, or a folder that holds some.")
-    vit = source.load("saved" if recipe is None else recipe)
+    vit = source.load("saved" if recipe is None else recipe, image_size=image_size)
     vit.eval()
-    classify = jax.jit(lambda vit, image: jax.nn.softmax(vit(image[None])[0]))
-    for path in paths:  # One at a time, so that no image shares a scale with another.
-        chances = np.asarray(classify(vit, source.prepare_image(path)))
-        if not np.isfinite(chances).all():
-            raise UserError("The model's logits are not finite, so its weights have diverged.")
+    run = jax.jit(lambda vit, x: vit.features(x) if features else jax.nn.softmax(vit(x)))
+
+    def output_for(path: Path) -> np.ndarray:
+        """One image at a time, so that no image shares a scale with another."""
+        output = np.asarray(run(vit, source.prepare_image(path, image_size)[None]))[0]
+        if not np.isfinite(output).all():
+            what = "features" if features else "logits"
+            raise UserError(f"The model's {what} are not finite, so its weights have diverged.")
+        return output
+
+    if features:
+        _write_features(features, paths, np.stack([output_for(path) for path in paths]))
+        return
+    for path in paths:
+        chances = output_for(path)
         assert source.images is not None
         best = (
             f"{source.images.class_names[i]} {chances[i]:.1%}" for i in np.argsort(-chances)[:top]
         )
         show(f"{path}: {'; '.join(best)}")
+
+
+def _new_file(file: Path) -> Path:
+    """Refuses a place for --features before any work is done."""
+    if file.suffix not in (".npz", ".npy"):
+        raise UserError(f"--features names the file to write, such as features.npz, not {file}.")
+    if file.exists():
+        raise UserError(f"{file} exists already. Remove it, or give --features another name.")
+    if not file.parent.is_dir():
+        raise UserError(f"There is no folder {file.parent} for --features. Make it first.")
+    return file
+
+
+def _write_features(file: Path, paths: Sequence[Path], rows: Any) -> None:
+    import numpy as np
+
+    names = [str(path) for path in paths]
+    try:
+        if file.suffix == ".npz":
+            np.savez(file, features=rows, paths=names)
+        else:
+            np.save(file, rows)
+    except OSError as error:
+        raise UserError(f"Cannot write {file}: {error}") from error
+    if file.suffix == ".npy":
+        show("\n".join(names))
+    show(f"Wrote {file}: {len(rows):,} x {rows.shape[1]} features.")
 
 
 main = arguments.command(predict)

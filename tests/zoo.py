@@ -7,6 +7,7 @@ import numpy as np
 from flax import nnx
 
 from nnx_fp8.models import GPT_PRESETS, GPTConfig, ViTConfig
+from nnx_fp8.models.variant import Variant
 from nnx_fp8.models.weights import blank_model, get_weights, set_weights, weight_shapes
 
 replace = dataclasses.replace
@@ -26,6 +27,8 @@ GEMMA = replace(
     window_rope_base=50.0,
 )
 VIT = ViTConfig(image_size=8, patch_size=4, channels=3, classes=5, layers=2, heads=2, width=16)
+DINOV2 = replace(VIT, variant=Variant(layer_scale=True, mask_token=True, readout="class_and_mean"))
+DEIT = replace(VIT, variant=Variant(distillation_token=True, readout="two_heads"))
 
 
 def random_model(config, recipe=None, seed=0, mesh=None):

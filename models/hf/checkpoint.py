@@ -21,7 +21,7 @@ from nnx_fp8.recipes import WHOLE_AXIS, Cast
 _HEAD = "lm_head.weight"
 # Causal masks and rotary frequencies follow from the config, and a classifier has no pooler.
 _UNUSED = re.compile(
-    r".*\.attn\.(masked_)?bias|.*\.rotary_emb\.inv_freq|(vit\.)?pooler\..*|"
+    r".*\.attn\.(masked_)?bias|.*\.rotary_emb\.inv_freq|((vit|deit)\.)?pooler\..*|"
     + ACTIVATION_SCALE.pattern
 )
 
@@ -55,7 +55,7 @@ class Checkpoint:
         self._folder, self._table, self._fp8 = folder, table, fp8
         found = table.family.respell(text_part(io.open_tensors(folder), wrapper))
         shapes = {their: shape for ours in table for their, shape in table.shapes(ours).items()}
-        optional = {their for ours in skip for their in table.shapes(ours)}
+        optional = {their for ours in table if ours in skip for their in table.shapes(ours)}
         # A model that was saved without its head lacks the first part of every name.
         keys = {their: their if their in found else their.partition(".")[2] for their in shapes}
         tied = None

@@ -152,7 +152,7 @@ def _written(family: Family, config: TransformerConfig, source: Mapping[str, Any
             spellings = (source.get(field, default), *_ACTIVATIONS)
             theirs[field] = next(name for name in spellings if _ACTIVATIONS.get(name) == ours[our])
     names = {"model_type": family.model_type, "architectures": [family.model_class]}
-    theirs |= family.write(config) | names
+    theirs |= names | family.write(config)
     # A wrapper's pictures need these, though no text does.
     sections = {k: v for k, v in (source.get(rope_field(source)) or {}).items() if "mrope_" in k}
     if sections and "rope_parameters" in theirs:

@@ -37,6 +37,8 @@ class Family:
     """Their field: ours. Only written, since dropout is a choice of the next training run."""
     tensors: Mapping[str, tuple]
     """Our layer: its layout, and their layers. Names may hold `{block}` and `{expert}`."""
+    other_tensors: Callable[[Any], Mapping[str, tuple]] = lambda config: {}
+    """The entries of `tensors` that differ for one of our configs."""
     read: Callable[[Mapping[str, Any]], Fields] = lambda theirs: {}
     """Our fields that are no plain copy of one of theirs. It finds all of `fields` filled in."""
     write: Callable[[Any], Fields] = lambda config: {}
@@ -49,6 +51,8 @@ class Family:
     """The class in its repositories' own code that transformers has adopted, as `auto_map` names
     it. Any other code of a repository's own is refused."""
     config_class: type[TransformerConfig] = GPTConfig
+    takes_any_size: bool = False
+    """Whether transformers resamples its positions unasked, to the size of the pictures."""
     linear_class: str = "Linear"
     """Their class for the blocks' layers. A `Linear` stores its weight as `[outputs, inputs]`."""
 

@@ -26,13 +26,13 @@ class TensorTable:
 
     def __init__(self, family: Family, config: TransformerConfig):
         self.family, self.config = family, config
-        self._entries = {}
+        self._entries, tensors = {}, {**family.tensors, **family.other_tensors(config)}
         for name, shape in weight_shapes(config).items():
             numbered = re.match(rf"{re.escape(BLOCKS)}(\d+)\.", name)
             key = BLOCK + name[numbered.end() :] if numbered else name
-            layer, _, leaf = (key, "", "") if key in family.tensors else key.rpartition(".")
+            layer, _, leaf = (key, "", "") if key in tensors else key.rpartition(".")
             has_experts = len(shape) == 3
-            layout, *patterns = family.tensors[layer + OF_AN_EXPERT * has_experts]
+            layout, *patterns = tensors[layer + OF_AN_EXPERT * has_experts]
             theirs = [
                 [
                     pattern.format(block=numbered and numbered[1], expert=expert)

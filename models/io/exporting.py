@@ -20,12 +20,20 @@ from nnx_fp8.models.config import ExportFormat, TransformerConfig, ViTConfig, dt
 from nnx_fp8.models.fp8_weights import Fp8Weight
 from nnx_fp8.models.hf import configs, io, preprocessing, quantized, servers, tokenizing, wrappers
 from nnx_fp8.models.hf.checkpoint import Checkpoint
+from nnx_fp8.models.hf.families.vit import class_names
+from nnx_fp8.models.hf.image_size import processed_size
 from nnx_fp8.models.hf.quantized import Fp8Format
 from nnx_fp8.models.hf.tensors import TensorTable
 from nnx_fp8.models.io.adapters import reopen, write_adapters
 from nnx_fp8.models.io.sources import COMMIT, WRAPPER, said_in
 from nnx_fp8.models.merging import AdapterLoss, squared
-from nnx_fp8.models.weights import Model, Weights, get_weights, refuse_unknown_weights
+from nnx_fp8.models.weights import (
+    Model,
+    Weights,
+    at_image_size,
+    get_weights,
+    refuse_unknown_weights,
+)
 
 if TYPE_CHECKING:
     from nnx_fp8.data import Tokenizer
@@ -123,11 +131,15 @@ def write(
                 ids = {name: theirs[name] for name in ("bos_token_id", "eos_token_id")}
                 own = ids | files.get(tokenizing.GENERATION, {})
                 own_files[tokenizing.GENERATION] = tokenizing.with_token_ids(own, tokenizer)
-    elif images:
-        settings, own_files = preprocessing.image_files(images, config)
-        theirs |= settings
     else:
-        theirs, own_files = theirs | {k: said[k] for k in ("id2label",) if k in said}, {}
+        weights, own_files = at_image_size(weights, config), {}
+        theirs |= {k: said[k] for k in ("id2label",) if k in said}
+        processor = files.get(preprocessing.PROCESSOR, {})
+        if not images and processed_size(processor) not in (None, config.image_size):
+            images = preprocessing.read_images(processor, class_names(theirs), config.channels)
+        if images:
+            settings, own_files = preprocessing.image_files(images, config)
+            theirs |= settings if config.classes else {}
 
     if format == "peft":
         size, onto = write_adapters(card, weights, folder, own_files, base)
@@ -165,6 +177,8 @@ def _write_model(
         if "chat_template.jinja" in files:  # A processor would prefer its own to training's.
             files.pop(wrappers.TEMPLATE, None)
         notes.append(f"It is a {theirs['model_type']} again, with its source's vision tower.")
+    if isinstance(table.config, ViTConfig) and not table.config.classes:
+        tensors = {name.partition(".")[2]: t for name, t in tensors.items()}  # No `dinov2.` first.
     io.write_folder(folder, tensors, files | {"config.json": theirs})
 
     if not isinstance(table.config, ViTConfig):

@@ -23,6 +23,7 @@ from nnx_fp8.models.hf import configs, io, preprocessing, wrappers
 from nnx_fp8.models.hf.checkpoint import Checkpoint, check_count
 from nnx_fp8.models.hf.families.vit import class_names as hf_class_names
 from nnx_fp8.models.hf.hub import Snapshot
+from nnx_fp8.models.hf.image_size import processed_size
 from nnx_fp8.models.hf.preprocessing import ImageInfo
 from nnx_fp8.models.hf.quantized import Fp8Format
 from nnx_fp8.models.hf.tensors import TensorTable
@@ -35,7 +36,6 @@ COMMIT = "_commit_hash"
 """The field beside it that records the hub's commit."""
 WRAPPER = "_wrapper"
 """The field beside it that has the `model_type` of the wrapper that held the text model."""
-_CLASSIFIER = ("head.kernel", "head.bias")
 # The small files of a Hugging Face model that its exports repeat.
 _REPEATED = (
     *("config.json", "generation_config.json"),
@@ -122,24 +122,30 @@ class Source(abc.ABC):
     ) -> list[str]:
         """Gives the weights to a model in any recipe, sharded or not, scanned or not.
 
-        Its scales start afresh. It may have a shorter context, and a ViT keeps its own head if its
-        classes, or their `class_names`, are not the stored ones. The `optimizer` of bfloat16
-        parameters gets the bits that they cannot hold. Returns notes for the user.
+        Its scales start afresh. It may have a shorter context or another image size, and a ViT
+        keeps its own head if its classes, or their `class_names`, are not the stored ones. The
+        `optimizer` of bfloat16 parameters gets the bits that they cannot hold. Returns notes for
+        the user.
         """
         new = self.new_weights(model.config, class_names)
-        read = self.weights(new)
+        read = weights.at_image_size(self.weights(new), model.config)
         if self.may_grow:
             read = weights.with_new_tokens(read, getattr(model.config, "vocab_size", 0))
         weights.set_weights(model, read, new, optimizer)
         model.origin = self.origin_under(new)
         about_head = f"The classes are not those of {self.name}, so the head is new."
+        if new and not self.config.classes:
+            about_head = f"{self.name} is a bare backbone, so the head is new."
         return [*self.notes, about_head] if new else [*self.notes]
 
-    def prepare_image(self, image: Any) -> np.ndarray:
-        """A file or an array as this ViT takes it: normalized float32, `[size, size, channels]`."""
+    def prepare_image(self, image: Any, image_size: int | None = None) -> np.ndarray:
+        """A file or an array as this ViT takes it: normalized float32, `[size, size, channels]`.
+
+        Give `image_size` for a model that was loaded with one.
+        """
         if self.images is None:
             raise UserError(f"{self.name} does not say how images are prepared for it.")
-        size, channels = self.config.image_size, self.config.channels
+        size, channels = image_size or self.config.image_size, self.config.channels
         how = {name: getattr(self.images, name) for name in ("mean", "std", "crop", "resample")}
         return data.prepare_image(image, size=size, channels=channels, **how)
 
@@ -154,7 +160,10 @@ class Source(abc.ABC):
 
     @abc.abstractmethod
     def weights(self, skip: Sequence[str] = ()) -> Weights:
-        """At their full precision, with adapters merged. Those in `skip` need not exist."""
+        """At their full precision, with adapters merged. Those in `skip` need not exist.
+
+        A ViT's positions are as they were stored, which may be for another size than `config`'s.
+        """
 
     def check_weights(self, skip: Sequence[str] = ()) -> None:  # noqa: B027 (a run has checksums)
         """Refuses weights that contradict `config`, before a model of that size is built."""
@@ -181,7 +190,10 @@ class Source(abc.ABC):
         if not isinstance(config, ViTConfig):
             return ()
         renamed = class_names and self.images and list(class_names) != list(self.images.class_names)
-        return _CLASSIFIER if renamed or config.classes != self.config.classes else ()
+        if not renamed and config.classes == self.config.classes:
+            return ()
+        heads = ["head", *["distillation_head"] * (config.variant.readout == "two_heads")]
+        return [f"{head}.{leaf}" for head in heads for leaf in ("kernel", "bias")]
 
 
 class HuggingFaceSource(Source):
@@ -201,7 +213,7 @@ class HuggingFaceSource(Source):
         try:
             if self.wrapper:
                 theirs = wrappers.text_config(theirs, self._tensor_names)
-            self.config = configs.from_hf(theirs)
+            self.config = self._stored_config = configs.from_hf(theirs)
             settings = theirs.get("quantization_config")
             self._fp8 = Fp8Format.of(settings) if settings else None
         except UserError as error:
@@ -221,6 +233,18 @@ class HuggingFaceSource(Source):
         if isinstance(self.config, ViTConfig):
             processor, names = files.get(preprocessing.PROCESSOR, {}), hf_class_names(theirs)
             self.images = preprocessing.read_images(processor, names, self.config.channels)
+            if self.family.takes_any_size and (size := processed_size(processor)):
+                self._take_size(size)
+
+    def _take_size(self, size: int) -> None:
+        """Sizes the model for its processor's pictures. DINOv2 stores 518, and is shown 224."""
+        patch = self.config.patch_size
+        self.config = dataclasses.replace(self.config, image_size=max(size // patch, 1) * patch)
+        if size % patch:
+            self.notes = [
+                f"The processor of {self.name} makes pictures of {size} pixels, which are no whole "
+                f"patches. Here they have {self.config.image_size}, unless an image size is given."
+            ]
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
@@ -234,7 +258,7 @@ class HuggingFaceSource(Source):
         return with_ends(own, [self._outer["text_config"]], tokenizer_config=settings)
 
     def weights(self, skip: Sequence[str] = ()) -> Checkpoint:
-        folder, config = self._weights_folder, self.config
+        folder, config = self._weights_folder, self._stored_config
         check_count(folder, self.family, config)
         return Checkpoint(folder, TensorTable(self.family, config), self._fp8, skip, self.wrapper)
 
@@ -327,6 +351,6 @@ def _differences(stored: Any, wanted: Any) -> list[str]:
             return True
         if field in ("context", "vocab_size"):  # A table can be cut, but not extended.
             return new[field] <= old[field]
-        return field == "classes" or "rope_" in field or new[field] == old[field]
+        return field in ("classes", "image_size") or "rope_" in field or new[field] == old[field]
 
     return [f"{field} is {old[field]}, not {new[field]}" for field in old if not fits(field)]

@@ -75,10 +75,10 @@ def _report(ours: Prediction) -> Iterator[str]:
         f"sends {_gb(program.link_mib)}."
     )
     step = ours.cost
-    yield (
-        f"Step (modelled): {step.ms:,.1f} ms, or {figures['tokens_per_second']:,.0f} tokens a "
-        "second on each device."
-    )
+    rate, unit = figures["tokens_per_second"], "tokens"
+    if not isinstance(job.model.config, GPTConfig):
+        rate, unit = rate / job.tokens, "images"
+    yield f"Step (modelled): {step.ms:,.1f} ms, or {rate:,.0f} {unit} a second on each device."
     for part, ms in step.parts.items():
         yield f"  {ms / step.ms:4.0%} {ms:9,.1f} ms  {part}"
 
@@ -145,6 +145,7 @@ def _verdict(ours: Prediction) -> str:
         "raise --microbatches, or lower --batch-size": options.batch_size > 1,
         "set --remat full": config.remat != "full",
         "shorten --context": isinstance(config, GPTConfig),
+        "lower --image-size": not isinstance(config, GPTConfig),
     }
     # Gradients take up to half as much again as the weights and the optimizer's state.
     remedies = for_weights | (for_activations if 1.5 * job.state_mib < capacity else {})

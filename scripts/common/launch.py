@@ -18,7 +18,7 @@ from nnx_fp8.errors import UserError
 from nnx_fp8.layers.weights import Compressed, Frozen
 from nnx_fp8.models import targets
 from nnx_fp8.models.card import Card
-from nnx_fp8.models.config import TransformerConfig
+from nnx_fp8.models.config import TransformerConfig, ViTConfig
 from nnx_fp8.models.io.loading import RunSource, open_source
 from nnx_fp8.models.io.sources import Source, storage_casts
 from nnx_fp8.models.transformer import plain_blocks
@@ -36,6 +36,9 @@ from nnx_fp8.training.optimizer import restart_schedule
 from nnx_fp8.training.settings import Settings
 
 Config = TypeVar("Config", bound=TransformerConfig)
+
+# A dry run reads no data, so it gives a bare backbone a head for ImageNet.
+_DRY_RUN_CLASSES = 1000
 
 
 def find_mesh(flags: Flags) -> Mesh | None:
@@ -101,6 +104,8 @@ def architecture(flags: Flags, kind: type[Config], source: Source | None) -> Con
     Without --dtype, a run of ours keeps its own, and on an accelerator any other model is bfloat16.
     """
     config = flags.architecture(kind, source.config if source else None)
+    if isinstance(config, ViTConfig) and not config.classes and flags.build(RunOptions).dry_run:
+        config = dataclasses.replace(config, classes=_DRY_RUN_CLASSES)
     if "dtype" in flags.given or isinstance(source, RunSource):
         return config
     if stored := steering.stored_run(flags):
@@ -157,9 +162,9 @@ def adapt(
     class_names: Sequence[str] | None = None,
     whole: Sequence[str] = (),
 ) -> Model:
-    """Applies --exclude, --compress-base and --lora-rank to a new model. Call it under jit.
+    """Applies --exclude, --compress-base, --lora-rank and --trainable to a new model, under jit.
 
-    `whole` names what must train beside the adapters, as --trainable does.
+    `whole` names what must train even where the rest is frozen, as --trainable does.
     """
     options, stored = flags.build(RunOptions), steering.stored_run(flags)
     if options.exclude:
@@ -173,26 +178,25 @@ def adapt(
         card = dataclasses.replace(
             source.card, recipe=card.recipe, other_recipes=card.other_recipes
         )
-    elif options.lora_rank:
+    elif options.lora_rank or options.trainable:
         new = source.new_weights(model.config, class_names) if source else ()
-        card = _with_adapters(model, options, source, [*new, *whole])
+        trainable = targets.whole_params(model, [*options.trainable, *new, *whole])
+        card = dataclasses.replace(card, trainable=trainable)
+        card = _with_adapters(card, model, options, source) if options.lora_rank else card
     card.apply(model, nnx.Rngs(jax.random.fold_in(jax.random.key(options.seed), 1)))
     if source:  # These are about to be replaced. Drawing them would take float32's memory.
         clear_weights(model, lambda name: name not in source.new_weights(model.config, class_names))
     return model
 
 
-def _with_adapters(
-    model: Model, options: RunOptions, source: Source | None, whole: Sequence[str]
-) -> Card:
-    card, rank = Card.of(model), options.lora_rank
+def _with_adapters(card: Card, model: Model, options: RunOptions, source: Source | None) -> Card:
+    rank, trainable = options.lora_rank, card.trainable
     parts, alpha = targets.adapted_parts(model, options.lora_targets), options.lora_alpha
     # The source's alpha and targets, so that its adapters of this rank can be trained further.
     if isinstance(source, RunSource) and rank in (alphas := dict(source.card.adapters.values())):
         alpha, earlier = alpha or alphas[rank], source.card
         if not options.lora_targets and earlier.adapters.keys() <= parts.keys():
             parts = {path: earlier.adapted_parts.get(path, ()) for path in earlier.adapters}
-    trainable = targets.whole_params(model, [*options.trainable, *whole])
     parts = {path: own for path, own in parts.items() if f"{path}.kernel" not in trainable}
     if not parts:
         raise UserError("--trainable leaves no layer to adapt. Name less, or drop --lora-rank.")
@@ -204,7 +208,6 @@ def _with_adapters(
         },
         adapters=dict.fromkeys(parts, (rank, alpha or rank)),
         adapted_parts={path: own for path, own in parts.items() if own},
-        trainable=trainable,
     )
 
 
@@ -253,7 +256,7 @@ def prepare(
         where = "1 device" if used == 1 else f"{used} devices"
     say(f"{describe(model)}, on {where}.")
     say("\n".join(describe_precision(flags, model, mesh)))
-    if flags.build(RunOptions).lora_rank and not source:
+    if nnx.state(model, Frozen) and not source:
         say("Without --init-from, the frozen weights are random.")
 
     stored = steering.stored_run(flags)

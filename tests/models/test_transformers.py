@@ -318,7 +318,7 @@ def test_what_a_file_leaves_out_has_their_default(transformers, name):
         ("granite", "llama"),
         ("phi", "phi3"),
         ("gptj", "gpt2"),
-        ("deit", "vit"),
+        ("vit_mae", "vit"),
     ],
 )
 def test_a_refusal_names_the_nearest_family(transformers, name, nearest):

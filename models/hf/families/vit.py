@@ -1,4 +1,4 @@
-"""The vision transformer, with a classifier."""
+"""The vision transformer, and what the other image families take from it."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,13 +6,27 @@ from typing import Any
 import numpy as np
 
 from nnx_fp8.models.config import ViTConfig
-from nnx_fp8.models.hf.family import BLOCK, Family, Part, same, separate_qkv, transposed
+from nnx_fp8.models.hf.family import BLOCK, Family, Fields, Part, same, separate_qkv, transposed
 
 
 def class_names(theirs: Mapping[str, Any]) -> list[str]:
+    """Empty for a bare backbone, whose config may have labels all the same."""
+    if any(name.endswith(("Model", "Backbone")) for name in theirs.get("architectures") or ()):
+        return []
     labels = theirs.get("id2label") or {}
     count = len(labels) or theirs.get("num_labels", 2)
     return [labels.get(str(i), f"LABEL_{i}") for i in range(count)]
+
+
+def read_head(theirs: Mapping[str, Any]) -> Fields:
+    return {"classes": len(class_names(theirs))}
+
+
+def write_head(config: ViTConfig, bare_class: str) -> Fields:
+    """The labels, or for a model without a head, their class that has none."""
+    if not config.classes:
+        return {"architectures": [bare_class]}
+    return {"id2label": {str(i): f"LABEL_{i}" for i in range(config.classes)}}
 
 
 def _convolution(w: np.ndarray, config: Any) -> list[Part]:
@@ -21,12 +35,28 @@ def _convolution(w: np.ndarray, config: Any) -> list[Part]:
     return [(w, w.shape)]
 
 
-def _rank_three(w: np.ndarray, config: Any) -> list[Part]:
+def rank_three(w: np.ndarray, config: Any) -> list[Part]:
     return [(w, (1,) * (3 - w.ndim) + w.shape)]
 
 
-_LAYER = "vit.encoder.layer.{block}."
-_QKV = [f"{_LAYER}attention.attention.{name}" for name in ("query", "key", "value")]
+def tensors_under(prefix: str) -> dict[str, tuple]:
+    """A ViT's tensors, where the classifier calls its backbone `prefix`."""
+    layer = prefix + ".encoder.layer.{block}."
+    qkv = [f"{layer}attention.attention.{name}" for name in ("query", "key", "value")]
+    return {
+        "patches": (_convolution, f"{prefix}.embeddings.patch_embeddings.projection"),
+        "class_token": (rank_three, f"{prefix}.embeddings.cls_token"),
+        "positions": (rank_three, f"{prefix}.embeddings.position_embeddings"),
+        BLOCK + "norm": (same, layer + "layernorm_before"),
+        BLOCK + "attention.qkv": (separate_qkv, *qkv),
+        BLOCK + "attention.out": (transposed, layer + "attention.output.dense"),
+        BLOCK + "mlp.norm": (same, layer + "layernorm_after"),
+        BLOCK + "mlp.up": (transposed, layer + "intermediate.dense"),
+        BLOCK + "mlp.down": (transposed, layer + "output.dense"),
+        "transformer.norm": (same, f"{prefix}.layernorm"),
+        "head": (transposed, "classifier"),
+    }
+
 
 FAMILY = Family(
     model_type="vit",
@@ -49,19 +79,7 @@ FAMILY = Family(
         "hidden_dropout_prob": "dropout",
         "attention_probs_dropout_prob": "attention_dropout",
     },
-    read=lambda theirs: {"classes": len(class_names(theirs))},
-    write=lambda config: {"id2label": {str(i): f"LABEL_{i}" for i in range(config.classes)}},
-    tensors={
-        "patches": (_convolution, "vit.embeddings.patch_embeddings.projection"),
-        "class_token": (_rank_three, "vit.embeddings.cls_token"),
-        "positions": (_rank_three, "vit.embeddings.position_embeddings"),
-        BLOCK + "norm": (same, _LAYER + "layernorm_before"),
-        BLOCK + "attention.qkv": (separate_qkv, *_QKV),
-        BLOCK + "attention.out": (transposed, _LAYER + "attention.output.dense"),
-        BLOCK + "mlp.norm": (same, _LAYER + "layernorm_after"),
-        BLOCK + "mlp.up": (transposed, _LAYER + "intermediate.dense"),
-        BLOCK + "mlp.down": (transposed, _LAYER + "output.dense"),
-        "transformer.norm": (same, "vit.layernorm"),
-        "head": (transposed, "classifier"),
-    },
+    read=read_head,
+    write=lambda config: write_head(config, "ViTModel"),
+    tensors=tensors_under("vit"),
 )
