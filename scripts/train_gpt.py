@@ -69,16 +69,15 @@ def with_added_tokens(flags: Flags, architecture: GPTConfig, source: "Source | N
 
 
 def tables_to_train(flags: Flags, task: "Task", source: "Source | None") -> list[str]:
-    """What a new LoRA run must train whole, because its source never learned some token."""
+    """What a new run must not freeze, because its source never learned some token."""
     from nnx_fp8.data.chat.task import ChatTask
     from nnx_fp8.scripts.common import launch, tuning
     from nnx_fp8.scripts.common.synthetic import holds_chats
 
     run, options = flags.build(RunOptions), flags.build(TextOptions)
     is_chat = holds_chats(options) if run.dry_run else isinstance(task, ChatTask)
-    if not (source and run.lora_rank and (is_chat or options.add_tokens)) or launch.is_resumed(
-        flags
-    ):
+    freezes = run.lora_rank or run.trainable
+    if not (source and freezes and (is_chat or options.add_tokens)) or launch.is_resumed(flags):
         return []
     try:
         tokenizer = source.tokenizer

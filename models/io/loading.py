@@ -33,7 +33,7 @@ NO_TOKENIZER = (
     "train() or save()."
 )
 # The fields that decide the shapes and dtypes of a model's arrays, though not what it computes.
-_LAYOUT = ("scan_layers", "longest", "vocab_size", "param_dtype")
+_LAYOUT = ("scan_layers", "longest", "vocab_size", "param_dtype", "image_size")
 
 
 class RunSource(Source):

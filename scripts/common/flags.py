@@ -61,7 +61,8 @@ class RunOptions:
     """Only these take adapters: PEFT's names, such as q_proj v_proj, or parts of our paths, such as
     attention or mlp.down. By default all the blocks' kernels, or those that --init-from adapts."""
     trainable: tuple[str, ...] = ()
-    """With --lora-rank, train these whole: head, tokens, norm, or other parts of paths."""
+    """Train these whole, and freeze the rest: head, tokens, norm, or other parts of paths. With
+    --lora-rank they train beside the adapters. Without it, head alone is a linear probe."""
     compress_base: bool = False
     """With --lora-rank, store the frozen kernels in FP8."""
     dry_run: bool = False
@@ -82,7 +83,7 @@ class RunOptions:
             raise UserError("--init-optimizer needs a run to take it from: add --init-from.")
         if self.lora_rank < 0 or (self.lora_alpha is not None and not self.lora_alpha > 0):
             raise UserError("--lora-rank must be 0 or more, and --lora-alpha positive.")
-        for name in ("compress_base", "lora_alpha", "lora_targets", "trainable"):
+        for name in ("compress_base", "lora_alpha", "lora_targets"):
             if getattr(self, name) and not self.lora_rank:
                 raise UserError(
                     f"{flag(name)} is for training adapters: add --lora-rank, such as 16."

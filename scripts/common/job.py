@@ -80,14 +80,15 @@ class Job:
 
     @property
     def tokens(self) -> int:
-        """In one example. A ViT's are its patches and its class token."""
+        """In one example. A ViT's are its patches, class tokens and registers."""
         config = self.model.config
-        return config.context if isinstance(config, GPTConfig) else config.patches + 1
+        return config.context if isinstance(config, GPTConfig) else config.tokens
 
     @property
     def step_flops(self) -> float:
         """What the model needs for one batch, without recomputation."""
-        frozen = self.flags.build(RunOptions).lora_rank > 0
+        options = self.flags.build(RunOptions)
+        frozen = bool(options.lora_rank or options.trainable)
         return self.batch_size * self.model.config.flops_per_example(frozen=frozen)
 
     @property

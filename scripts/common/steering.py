@@ -59,7 +59,7 @@ def settings(flags: Flags, task: Task, architecture: TransformerConfig) -> Setti
 
     # Dropout is drawn for each microbatch, and the balancing loss is taken over each.
     balanced = architecture.experts and architecture.balance_weight
-    by_part = architecture.dropout or architecture.attention_dropout or balanced
+    by_part = architecture.drops or balanced
     free = _FREE | (set() if by_part else {"microbatches"})
     return Settings(values, defaults, values.keys() - amendable, free, scores_differ)
 

@@ -49,7 +49,7 @@ def tables_to_train(source: Source, tokenizer: Tokenizer, task: Any | None) -> l
     `task` has the chats, if there are any. A dry run's are not read, and nor are its weights.
     """
     if tokenizer.vocab_size > source.tokenizer.vocab_size:
-        say("The embedding and the head train whole beside the adapters, for the added tokens.")
+        say("The embedding and the head train whole, for the added tokens.")
         return ["tokens", "head"]
     closing = closing_id(tokenizer) if task else None
     if task is None or closing is None or closing >= source.config.vocab_size:
@@ -63,7 +63,7 @@ def tables_to_train(source: Source, tokenizer: Tokenizer, task: Any | None) -> l
         return []
     say(
         f"{source.name} has not learned {tokenizer.decode([closing])!r}, which ends an answer, so "
-        "its head trains whole beside the adapters."
+        "its head trains whole."
     )
     return ["head"]
 
