@@ -9,7 +9,7 @@ from families import FILES, LONGROPE, YARN, config_of
 from flax import nnx
 from oracle import assert_same
 from toy_training import assert_same_bits, records, saved_arrays
-from zoo import LLAMA, random_batch, random_model, replace
+from zoo import LLAMA, logits_of, random_batch, random_model, replace
 
 from nnx_fp8 import UserError, models, sharding
 from nnx_fp8.data import load_tokenizer
