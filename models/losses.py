@@ -41,6 +41,31 @@ def cross_entropy(logits: jax.Array, labels: jax.Array, mask: jax.Array) -> jax.
     return jnp.sum(jnp.where(mask > 0, jax.nn.logsumexp(logits, axis=-1) - picked, 0) * mask)
 
 
+def class_loss(logits: jax.Array, batch: Batch) -> jax.Array:
+    """The mean cross-entropy to a batch's "targets", `[batch, classes]`, or else to its labels."""
+    labels, mask = labels_and_mask(batch, "labels", logits.shape[:1])
+    if "targets" not in batch:
+        return mean_loss(cross_entropy(logits, labels, mask), mask.sum())
+    if (shape := jnp.shape(batch["targets"])) != logits.shape:
+        raise UserError(f"The batch's 'targets' must have shape {logits.shape}, not {shape}.")
+    each = -jnp.sum(batch["targets"] * jax.nn.log_softmax(logits), axis=-1)
+    return mean_loss(jnp.sum(jnp.where(mask > 0, each, 0) * mask), mask.sum())
+
+
+def class_scores(logits: jax.Array, batch: Batch) -> dict[str, jax.Array]:
+    """Sums over a batch: "loss", "correct", "count", and with over five classes "in_top5"."""
+    labels, mask = labels_and_mask(batch, "labels", logits.shape[:1])
+    scores = {
+        "loss": cross_entropy(logits, labels, mask),
+        "correct": jnp.sum(jnp.where(logits.argmax(axis=-1) == labels, mask, 0)),
+        "count": mask.sum(),
+    }
+    if logits.shape[-1] > 5:
+        found = (jax.lax.top_k(logits, 5)[1] == labels[:, None]).any(axis=-1)
+        scores["in_top5"] = jnp.sum(jnp.where(found, mask, 0))
+    return scores
+
+
 def token_logits(features: jax.Array, table: jax.Array, vocab_size: int) -> jax.Array:
     """Float32 logits for each row of `table`, and minus infinity for the rows that pad it."""
     logits = logits_einsum("btd,vd->btv", features, table.astype(features.dtype))

@@ -33,6 +33,7 @@ Suite = Literal[
     "llama",
     "accuracy",
     "chats",
+    "pictures",
     "shadow",
 ]
 
@@ -64,6 +65,7 @@ def benchmark(
             eager, loop and depth time overheads. With --target, kept gives the bytes saved for
             the backward pass, and llama the memory of 8 GPUs. accuracy gives each recipe's error.
             chats times the preparing of chat data, and shadow a step's comparison without FP8.
+            pictures times the reading of images with the whole recipe, for each core.
         recipes: By default those that the GPU runs natively, or else all.
         target: Compile for this GPU instead of running, as for --dry-run. Times are then modelled.
         shapes: For the linear suite, as ROWSxINxOUT, from small to large.

@@ -14,6 +14,8 @@ COMMANDS = {
     "predict": "classify image files with a run or a Hugging Face model",
     "compare": "set runs side by side: their metrics, and the settings that differ",
     "eval-model": "score one model under several recipes",
+    "plot-batch": "draw a grid of augmented training images",
+    "plot-confusion": "draw a ViT's confusion matrix",
     "diagnose": "find the layers that FP8 hurts, and the flags that spare them",
     "export": "write a run as a Hugging Face folder",
     "benchmark": "time FP8 beside its baseline and its peers",

@@ -24,8 +24,10 @@ def eval_model(
     dtype: Literal["float32", "bfloat16"] | None = None,
     encoding: str | None = None,
     text_field: str | None = None,
+    label_field: str | None = None,
+    classes: int = 40,
 ) -> None:
-    """Prints a GPT's perplexity, or a ViT's accuracy, under each recipe.
+    """Prints a GPT's perplexity, or a ViT's accuracies, under each recipe.
 
     Args:
         model: A run (FOLDER, FOLDER@best or FOLDER@1200), or a Hugging Face name or folder.
@@ -41,6 +43,8 @@ def eval_model(
         dtype: The dtype of activations. By default the run's own, or else float32.
         encoding: The encoding of text files that have no byte order mark. By default, UTF-8.
         text_field: The JSON Lines field or CSV column that holds the text. By default, "text".
+        label_field: The Parquet column or JSON field that holds the label. By default the run's.
+        classes: Give the accuracy of so many of a ViT's classes, the worst first.
     """
     import nnx_fp8 as fp8
     from nnx_fp8.models import open_source
@@ -62,6 +66,7 @@ def eval_model(
             context=context,
             encoding=encoding,
             text_field=text_field,
+            label_field=label_field,
         )
 
     scored = read(data, batches)
@@ -69,23 +74,32 @@ def eval_model(
     # Scanned layers compile sooner, and they compute the same.
     changes: dict[str, Any] = {"dtype": dtype, "dropout": 0.0, "attention_dropout": 0.0}
     changes["scan_layers"] = source.can_scan or None
-    rows = {}
+    rows, by_class = {}, {}
+
+    def score(name: str, loaded: Any) -> None:
+        if source.images is None:
+            rows[name] = evaluation.evaluate(loaded, scored)
+        else:
+            found = evaluation.classify(loaded, scored)
+            rows[name], by_class[name] = found.scores, found.by_class()
+
     for name, recipe in chosen.items():
         print(f"Scoring {name}...", file=sys.stderr)
-        rows[name] = evaluation.evaluate(source.load(recipe, **changes), scored)
+        score(name, source.load(recipe, **changes))
     if source.other_recipes:
         unscanned: dict[str, Any] = changes | {"scan_layers": None}
-        as_trained = source.load("saved", **unscanned)
-        rows["as trained"] = evaluation.evaluate(as_trained, scored)
+        score("as trained", source.load("saved", **unscanned))
     if calibration is not None:
         print("Calibrating...", file=sys.stderr)
         frozen = source.load("delayed", **changes)
         fp8.calibrate(frozen, lambda model: evaluation.evaluate(model, calibration))
         fp8.freeze(frozen)
-        rows["delayed, frozen"] = evaluation.evaluate(frozen, scored)
+        score("delayed, frozen", frozen)
     _print_table(f"{model} on {data or source.data_name}", rows)
     if not any(math.isfinite(row["loss"]) for row in rows.values()):
         raise UserError(f"No loss is finite, so {model} has diverged. Score an earlier step.")
+    if source.images and classes:
+        _print_classes(source.images.class_names, by_class, classes)
 
 
 def _print_table(title: str, rows: Mapping[str, Mapping[str, float]]) -> None:
@@ -94,6 +108,7 @@ def _print_table(title: str, rows: Mapping[str, Mapping[str, float]]) -> None:
     first = next(iter(rows.values()))
     images = "accuracy" in first
     table = [["Recipe", "Loss", "Accuracy" if images else "Perplexity", "Change"]]
+    table[0] += ["Top-5"] * ("top5_accuracy" in first)
     for name, row in rows.items():
         if images:
             change = 100 * (row["accuracy"] - first["accuracy"])
@@ -102,8 +117,24 @@ def _print_table(title: str, rows: Mapping[str, Mapping[str, float]]) -> None:
             perplexity = _perplexity(row["loss"])
             cells = f"{perplexity:.2f}", f"{perplexity / _perplexity(first['loss']) - 1:+.2%}"
         table.append([name, f"{row['loss']:.4f}", cells[0], "" if row is first else cells[1]])
+        table[-1] += [f"{row['top5_accuracy']:.2%}"] if "top5_accuracy" in row else []
     show(f"{title}: {first['count']:,.0f} {'images' if images else 'tokens'}")
     show(as_text(table))
+
+
+def _print_classes(
+    names: Sequence[str], by_recipe: Mapping[str, Mapping[int, tuple[int, float]]], most: int
+) -> None:
+    from nnx_fp8.diagnostics.tables import as_text
+
+    first = next(iter(by_recipe.values()))
+    table = [["Class", "Images", *by_recipe]]
+    for label in sorted(first, key=lambda label: first[label][1])[:most]:
+        accuracies = (f"{own[label][1]:.2%}" for own in by_recipe.values())
+        table.append([names[label], f"{first[label][0]:,}", *accuracies])
+    show(f"\n{as_text(table)}")
+    if len(first) > most:
+        show(f"These are the worst of {len(first):,} classes. --classes {len(first)} gives all.")
 
 
 def _perplexity(loss: float) -> float:

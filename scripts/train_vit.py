@@ -23,20 +23,23 @@ def make_job(flags: Flags) -> "Job":
     from flax import nnx
 
     from nnx_fp8.models import ViT
-    from nnx_fp8.scripts.common import launch
+    from nnx_fp8.scripts.common import launch, steering
     from nnx_fp8.scripts.common.job import Job, create
     from nnx_fp8.scripts.common.synthetic import SyntheticImages
     from nnx_fp8.training.optimizer import make_chain
 
-    flags = launch.fit_warmup(flags)
+    flags = steering.keep_recipe(launch.fit_warmup(flags))
     options, mesh = flags.build(RunOptions), launch.find_mesh(flags)
     source = launch.open_init_from(flags, ViTConfig)
     architecture = launch.architecture(flags, ViTConfig, source)
+    images = flags.build(ImageOptions)
     if options.dry_run:
-        task: Task = SyntheticImages(flags.build(ImageOptions), architecture)
+        task: Task = SyntheticImages(images, architecture)
     else:
         task, architecture = open_images(flags, architecture, source)
-    flags = launch.fit_epochs(flags, task)
+    flags = steering.fit_average(launch.fit_epochs(flags, task))
+    if (images.mixup or images.cutmix) and flags.microbatch_size < 2:
+        raise UserError("--mixup and --cutmix need at least two images in each microbatch.")
     launch.check(flags, task, architecture, mesh, source)
 
     def build() -> Any:
@@ -44,11 +47,13 @@ def make_job(flags: Flags) -> "Job":
         return launch.adapt(model, flags, source, task.class_names)  # --exclude and LoRA
 
     model = create(flags, build, mesh=mesh)
-    chain = make_chain(flags.build(OptimizerConfig), flags.build(TrainConfig).steps)
+    chain = make_chain(
+        flags.build(OptimizerConfig), flags.build(TrainConfig).steps, architecture.layers
+    )
     optimizer = create(flags, lambda m: nnx.Optimizer(m, chain, wrt=nnx.Param), model, mesh=mesh)
 
     def loss(model: ViT, batch: Any) -> Any:
-        """The label's cross-entropy."""
+        """The cross-entropy to the label, which training may have blended and smoothed."""
         return model.loss_and_metrics(batch)
 
     return Job(flags, task, model, optimizer, loss, mesh, source, ["classes", "channels"])
@@ -70,6 +75,7 @@ def open_images(
         image_size=architecture.image_size,
         channels=architecture.channels if source or "channels" in flags.given else None,
         normalization=(learned.mean, learned.std) if learned else None,
+        framing=learned.framing if learned else None,
     )
     classes = len(task.class_names)
     if flags.given.get("classes", classes) != classes:

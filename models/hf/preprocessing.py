@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from nnx_fp8.data.images.pixels import BICUBIC, BILINEAR, Framing
 from nnx_fp8.errors import UserError
 
 if TYPE_CHECKING:
@@ -66,28 +67,70 @@ class ImageInfo(NamedTuple):
     std: Sequence[float]
     crop: float | None = 1.0
     """The share of the shorter side that is cut from the middle. None squeezes the whole image."""
-    resample: int = 2
+    resample: int = BILINEAR
     """Pillow's filter: 2 is bilinear, and 3 bicubic."""
+    squeeze: bool = False
+    """Whether the image is squeezed into a square before `crop` cuts it."""
+
+    @property
+    def framing(self) -> Framing:
+        return Framing(self.crop, self.resample, self.squeeze)
+
+
+# What transformers' processors do where their file does not say. Any other is taken for ViT's.
+_CROPPING = {"do_center_crop": True, "crop_size": 224, "resample": BICUBIC}
+_PROCESSORS: dict[str, dict[str, Any]] = {
+    "DeiT": _CROPPING | {"size": 256},
+    "Bit": _CROPPING
+    | {
+        "size": 224,
+        "default_to_square": False,
+        "image_mean": [0.48145466, 0.4578275, 0.40821073],
+        "image_std": [0.26862954, 0.26130258, 0.27577711],
+    },
+}
 
 
 def read_images(settings: Mapping[str, Any], names: Sequence[str], channels: int) -> ImageInfo:
     """From the content of a preprocessor_config.json."""
+    kind = settings.get("image_processor_type") or settings.get("feature_extractor_type")
+    defaults = next((x for name, x in _PROCESSORS.items() if str(kind).startswith(name)), {})
+    settings = defaults | {name: value for name, value in settings.items() if value is not None}
     mean, std = settings.get("image_mean", 0.5), settings.get("image_std", 0.5)
     if not settings.get("do_normalize", True):
         mean, std = 0.0, 1.0
     # They may bring pixels to another range than 0 to 1 first.
     top = 255 * (settings.get("rescale_factor", 1 / 255) if settings.get("do_rescale", True) else 1)
     mean, std = ((np.resize(values, channels) / top).tolist() for values in (mean, std))
-    size, crop_size, crop = settings.get("size"), settings.get("crop_size"), None
-    if isinstance(size, Mapping) and size.get("shortest_edge") and crop_size:
-        side = crop_size["height"] if isinstance(crop_size, Mapping) else crop_size
-        crop = side / size["shortest_edge"]
-    return ImageInfo(names, mean, std, crop, settings.get("resample", 2))
+    return ImageInfo(names, mean, std, *_read_framing(settings))
+
+
+def _read_framing(settings: Mapping[str, Any]) -> Framing:
+    size, resample = settings.get("size", 224), settings.get("resample", BILINEAR)
+    if isinstance(size, Mapping):
+        keeps_shape = bool(size.get("shortest_edge"))
+    else:
+        keeps_shape = not settings.get("default_to_square", True)
+    is_cut = settings.get("do_center_crop", keeps_shape) and "crop_size" in settings
+    crop = _side(settings["crop_size"]) / _side(size) if is_cut else 1.0
+    if keeps_shape:
+        return Framing(crop, resample)
+    return Framing(None, resample) if crop == 1 else Framing(crop, resample, squeeze=True)
+
+
+def _side(size: Any) -> int:
+    """A processor writes a size as a number, as a pair, or as a dict."""
+    side = size.get("shortest_edge") or size.get("height") if isinstance(size, Mapping) else size
+    side = side[0] if isinstance(side, list) and side else side
+    if not (isinstance(side, int) and side > 0):
+        raise UserError(f"{PROCESSOR} has the size {size!r:.60}, which is no number of pixels.")
+    return side
 
 
 def image_files(images: "ImageInfo | ImageData", config: Any) -> Files:
     if not isinstance(images, ImageInfo):
-        images = ImageInfo(images.class_names, images.mean, images.std)
+        framing = getattr(images, "framing", ())
+        images = ImageInfo(images.class_names, images.mean, images.std, *framing)
     names = list(images.class_names)
     if len(names) != config.classes:
         raise UserError(f"The model has {config.classes} classes, but {len(names)} are named.")
@@ -102,9 +145,10 @@ def image_files(images: "ImageInfo | ImageData", config: Any) -> Files:
         "do_convert_rgb": config.channels == 3,
     }
     if images.crop is not None:  # Before transformers 5, ViT's own processor could only squeeze.
+        side = round(config.image_size / images.crop)
         processor |= {
-            "image_processor_type": "BitImageProcessor",
-            "size": {"shortest_edge": round(config.image_size / images.crop)},
+            "image_processor_type": "DeiTImageProcessor" if images.squeeze else "BitImageProcessor",
+            "size": {"height": side, "width": side} if images.squeeze else {"shortest_edge": side},
             "do_center_crop": True,
             "crop_size": square,
         }

@@ -2,7 +2,9 @@
 
 import functools
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from nnx_fp8.data import order, versions
 from nnx_fp8.data.chat.task import LONGEST_FITTED, ChatTask, open_language_task
@@ -13,9 +15,9 @@ from nnx_fp8.errors import UserError
 from nnx_fp8.layers.serving import evaluating
 from nnx_fp8.models.config import GPTConfig
 from nnx_fp8.models.io.sources import Source
-from nnx_fp8.models.losses import Batch
+from nnx_fp8.models.losses import Batch, class_scores, labels_and_mask
 from nnx_fp8.models.weights import Model
-from nnx_fp8.training.evaluation import means, total_scores
+from nnx_fp8.training.evaluation import add_up, for_each, means, total_scores
 
 # Attention over the whole context of a Llama would not fit in memory.
 _DEFAULT_CONTEXT = 1024
@@ -73,7 +75,8 @@ def _task(
 ) -> Task:
     config, ignore = source.config, [source.folder] if source.folder else []
     if isinstance(config, GPTConfig):
-        options = TextOptions(**origin | text_options)
+        own = {name: value for name, value in text_options.items() if name != "label_field"}
+        options = TextOptions(**origin | own)
         opened = functools.partial(
             open_language_task, options, tokenizer=source.tokenizer, ignore=ignore, version=version
         )
@@ -88,12 +91,14 @@ def _task(
         return opened(context=config.context) if is_cut_early else task
     if source.images is None:
         raise UserError(f"{source.name} does not say what its classes are, so it cannot be scored.")
+    field = text_options.get("label_field", (source.data or {}).get("label_field"))
     return ImageTask(
-        ImageOptions(**origin),
+        ImageOptions(**origin | {"label_field": field}),
         image_size=config.image_size,
         channels=config.channels,
         class_names=source.images.class_names,
         normalization=(source.images.mean, source.images.std),
+        framing=source.images.framing,
         ignore=ignore,
         version=version,
     )
@@ -102,7 +107,38 @@ def _task(
 def evaluate(model: Model, batches: Iterable[Batch]) -> dict[str, float]:
     """The mean `"loss"`, for a ViT the `"accuracy"`, and the `"count"` that they are means of.
 
-    It computes as after `eval()`, whatever the model's mode.
+    A ViT with over five classes also has a `"top5_accuracy"`. It computes as after `eval()`,
+    whatever the model's mode.
     """
     totals = total_scores(evaluating(model), batches)
     return means(totals) | {"count": totals["count"]}
+
+
+class Classified(NamedTuple):
+    """What a ViT made of some images."""
+
+    scores: dict[str, float]
+    """As `evaluate` gives them."""
+    labels: np.ndarray
+    predicted: np.ndarray
+
+    def by_class(self) -> dict[int, tuple[int, float]]:
+        """For each class that has images, their number and the share that it got right."""
+        counts = np.bincount(self.labels)
+        right = np.bincount(self.labels, self.labels == self.predicted)
+        return {int(i): (int(counts[i]), right[i] / counts[i]) for i in np.flatnonzero(counts)}
+
+
+def classify(model: Model, batches: Iterable[Batch]) -> Classified:
+    """`evaluate` for a ViT, which also keeps each image's label and likeliest class."""
+    scores, *rows = zip(*for_each(_classify, evaluating(model), batches), strict=True)
+    labels, mask, predicted = map(np.concatenate, rows)
+    totals = add_up(scores)
+    scored = means(totals) | {"count": totals["count"]}
+    return Classified(scored, labels[mask > 0], predicted[mask > 0])
+
+
+def _classify(model: Any, batch: Batch) -> tuple:
+    logits = model(batch["images"])
+    labels, mask = labels_and_mask(batch, "labels", logits.shape[:1])
+    return class_scores(logits, batch), labels, mask, logits.argmax(axis=-1)

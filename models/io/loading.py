@@ -24,7 +24,8 @@ from nnx_fp8.models.io.adapters import PeftSource
 from nnx_fp8.models.io.sources import HuggingFaceSource, Source
 from nnx_fp8.models.weights import Model, Weights, unrolled
 from nnx_fp8.recipes import Cast, RecipeLike, UnknownRecipe
-from nnx_fp8.training.checkpoint import arrays, storage
+from nnx_fp8.training import averaging
+from nnx_fp8.training.checkpoint import arrays, parts, storage
 from nnx_fp8.training.checkpoint.entries import entries_of
 from nnx_fp8.training.checkpoint.storage import Step
 
@@ -37,7 +38,7 @@ _LAYOUT = ("scan_layers", "longest", "vocab_size", "param_dtype")
 
 
 class RunSource(Source):
-    """One checkpoint of one of our runs."""
+    """One checkpoint of one of our runs. If that has averaged weights, they are the model's."""
 
     def __init__(self, name: str, step: Step | None = None):
         self.name, self.step = name, step
@@ -62,6 +63,7 @@ class RunSource(Source):
             ) from error
         self.config, self.recipe, self.other_recipes = card.config, card.recipe, card.other_recipes
         self.card, self.origin = card, card.origin
+        self.is_averaged = averaging.PART in self.metadata.get(parts.FURTHER, ())
         self.has_tokenizer = bool(self.metadata.get("tokenizer"))
         if isinstance(self.metadata.get("data"), dict):  # Else it is a note of the user's own.
             self.data = self.metadata["data"]
@@ -80,7 +82,7 @@ class RunSource(Source):
     def weights(self, skip: Sequence[str] = ()) -> Weights:
         def find() -> str:
             # The optimizer holds the last bits of bfloat16 parameters.
-            needed = "/" if self.config.param_dtype == "bfloat16" else "/model/"
+            needed = "/" if self.is_averaged or self.config.param_dtype == "bfloat16" else "/model/"
             return str(storage.find(self.name, self.step, verify=storage.ARRAYS + needed))
 
         reader = arrays.Reader(Path(processes.on_leader(find)))
@@ -92,7 +94,15 @@ class RunSource(Source):
                 f"{self.name} and its architecture differ in parameters: {', '.join(unknown[:3])}. "
                 "Build its model yourself, and fill it with nnx_fp8.training.restore."
             )
-        return weights.weights_from(model, reader.stored, reader)
+        if not self.is_averaged:
+            return weights.weights_from(model, reader.stored, reader)
+        average = parts.item_of(averaging.PART)
+
+        def fetch(item: str, name: str) -> Any:
+            is_trained = f"params/{name}" in reader.stored[average]
+            return reader(average, f"params/{name}") if is_trained else reader(item, name)
+
+        return weights.weights_from(model, {"model": reader.stored["model"]}, fetch)
 
     @property
     def can_scan(self) -> bool:
@@ -138,7 +148,7 @@ class RunSource(Source):
         alike = all(getattr(own, field) == getattr(stored, field) for field in fields)
         new = self.new_weights(model.config, class_names)
         if stored.adapters and alike and self._has_layout_of(model.config) and not new:
-            training.restore(self.name, model, step=self.step)
+            self._restore(model)
             reset(model)
             model.origin = self.origin
             return [f"The adapters of {self.name} are trained further."]
@@ -155,9 +165,15 @@ class RunSource(Source):
         own = dataclasses.replace(self.card, config=model.config)
         is_own = Card.of(model) == own and not self._unknown_recipe
         if is_own and self._has_layout_of(model.config):
-            training.restore(self.name, model, step=self.step)
+            self._restore(model)
         else:
             self.load_into(model)
+
+    def _restore(self, model: Model) -> None:
+        state = {averaging.PART: averaging.WeightAverage(model)} if self.is_averaged else {}
+        training.restore(self.name, model, step=self.step, state=state)
+        for average in state.values():
+            average.into(model)
 
 
 def open_source(name: str | os.PathLike, *, revision: str | None = None) -> Source:
@@ -189,6 +205,8 @@ def load_run(
     dtype: DTypeLike | None = None,
 ) -> Any:
     """A run's GPT or ViT from its folder alone, in `eval()` mode and with its recorded scales.
+
+    A run with `--ema-decay` gives its averaged weights.
 
     Args:
         step: "latest" (the default), "best" or a number. `FOLDER@best` says the same.

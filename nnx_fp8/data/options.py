@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple, Self
 from nnx_fp8 import buckets
 from nnx_fp8.errors import UserError
 
-Augment = Literal["none", "shift", "flip", "shift-flip"]
+Augment = Literal["none", "shift", "flip", "shift-flip", "imagenet"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -127,11 +127,36 @@ class ImageOptions(DataOptions):
     """The images, which also decide --classes and --channels. They are resized to --image-size."""
 
     data: str | None = None
-    """A folder with a folder of images per class, IDX files, an .npz file, or `fashion-mnist`.
-    None: scikit-learn's handwritten digits."""
+    """A folder with a folder of images per class; Parquet files or WebDataset's tar shards, as a
+    file, a folder or a quoted glob; IDX files; an .npz file; or `fashion-mnist`. None:
+    scikit-learn's handwritten digits."""
     val_data: str | None = None
     """Held-out images. None: the test split of --data, or else a part of each class."""
     val_fraction: float = 0.1
     """How much of each class to hold out where there is no other held-out data."""
     augment: Augment = "none"
-    """Move each training image by up to an eighth of its size, mirror half of them, or both."""
+    """Move each training image by up to an eighth of its size, mirror half of them, or both.
+    imagenet: a random resized crop, a flip, RandAugment and random erasing."""
+    mixup: float = 0.0
+    """Blend pairs of images and their labels, by a share drawn from Beta(mixup, mixup). 0: no."""
+    cutmix: float = 0.0
+    """Paste a box from another image, whose area is drawn from Beta(cutmix, cutmix). 0: no. With
+    --mixup too, each step takes one of the two."""
+    label_smoothing: float = 0.0
+    """The share of each training label that is spread evenly over all classes."""
+    label_field: str | None = None
+    """The column of Parquet, or in tar shards the field of a .json, that holds the label. None:
+    `label`, the only column of classes, or a .cls file."""
+    workers: int = 0
+    """Processes that decode and augment. They change no batch. 0: threads of this process."""
+
+    def __post_init__(self) -> None:
+        for name in ("mixup", "cutmix", "workers"):
+            if not 0 <= getattr(self, name) < math.inf:
+                raise UserError(f"{name} must be finite and at least 0, not {getattr(self, name)}.")
+        if not 0 <= self.label_smoothing < 1:
+            raise UserError(
+                f"label_smoothing must be at least 0 and below 1, not {self.label_smoothing}."
+            )
+        if self.workers > (most := 4 * (os.cpu_count() or 1)):
+            raise UserError(f"workers is at most 4 for each core, so {most}, not {self.workers}.")

@@ -1,14 +1,17 @@
 """Plots, which need the `plot` extra. Each returns its Matplotlib figure."""
 
 import dataclasses
+import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from nnx_fp8 import buckets
 from nnx_fp8.diagnostics.logs import metrics_in, read_metrics, require_metrics, series
 from nnx_fp8.errors import UserError, one_line, require
 from nnx_fp8.layers.site import sites_in
@@ -16,10 +19,12 @@ from nnx_fp8.numerics import hardware
 from nnx_fp8.numerics.quantization import quantize
 from nnx_fp8.recipes import ROLES, RecipeLike, Role, resolve
 
-__all__ = ["amax_history", "compare", "histogram", "losses"]
+__all__ = ["amax_history", "compare", "confusion", "histogram", "images", "losses", "save"]
 
 Runs = str | os.PathLike | Mapping[str, str | os.PathLike]
 
+MOST_CLASSES = 100
+_LONGEST_NAME = 24
 _MAX_LABELS, _MAX_MARKERS = 10, 30
 # Otherwise Matplotlib takes what lies between two dollar signs for a formula.
 _LITERAL = {"parse_math": False, "usetex": False}
@@ -125,6 +130,71 @@ def compare(*runs: Runs, metrics: str | Sequence[str] = "loss") -> Any:
         _overlay(bottom, gaps, "Gap to the first run")
     _as_text(figure.legend(lines, [""] * len(logs), loc="outside lower center"), logs)
     return figure
+
+
+def images(pictures: ArrayLike, captions: Sequence[Sequence[str]], columns: int = 6) -> Any:
+    """A grid of NHWC images whose pixels run from 0 to 1, each under the lines of its caption."""
+    pixels, rows = np.clip(np.asarray(pictures), 0, 1), math.ceil(len(captions) / columns)
+    figure = _figure(1.9 * columns, 2.2 * rows)
+    plots = figure.subplots(rows, columns, squeeze=False).ravel()
+    for plot in plots:
+        plot.set_axis_off()
+    for plot, picture, lines in zip(plots, pixels, captions, strict=False):
+        plot.imshow(picture, cmap="gray", vmin=0, vmax=1)
+        plot.set_title("\n".join(map(_short, lines)), fontsize=9, **_LITERAL)
+    return figure
+
+
+def confusion(
+    labels: ArrayLike, predicted: ArrayLike, class_names: Sequence[str], *, most: int = 20
+) -> Any:
+    """How many images of each class were taken for each class, shaded by their share of the row.
+
+    Of more than `most` classes, it draws those that take part in the most mistakes.
+    """
+    truth, guess, count = np.asarray(labels), np.asarray(predicted), len(class_names)
+    wrong = np.concatenate([truth[truth != guess], guess[truth != guess]])
+    shown = np.sort(np.argsort(-np.bincount(wrong, minlength=count), kind="stable")[:most])
+    places = np.full(count, len(shown))  # The classes that are not shown share the last place.
+    places[shown] = range(len(shown))
+    matrix = np.zeros((len(shown) + 1,) * 2, int)
+    np.add.at(matrix, (places[truth], places[guess]), 1)
+    matrix = matrix[:-1, : len(shown) + (count > most)]
+    shares = matrix / np.maximum(matrix.sum(axis=1, keepdims=True), 1)
+
+    side = 3.5 + 0.38 * len(shown)
+    figure = _figure(side + 1, side)
+    plot = figure.subplots()
+    shading = plot.imshow(shares, cmap="Blues", vmin=0, vmax=1)
+    figure.colorbar(shading, shrink=0.7, label="share of the row", format="{x:.0%}")
+    for cell in zip(*np.nonzero(matrix), strict=True):
+        color = "white" if shares[cell] > 0.5 else "black"
+        plot.text(*cell[::-1], matrix[cell], ha="center", va="center", color=color, fontsize=8)
+    names = [_short(class_names[i]) for i in shown]
+    across = names + ["(any other)"] * (count > most)
+    slanted = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
+    plot.set_xticks(range(len(across)), across, **slanted, **_LITERAL)
+    plot.set_yticks(range(len(names)), names, **_LITERAL)
+    title = f"{np.mean(truth == guess):.2%} of {len(truth):,} images are right"
+    title += f"\nThe {most} most confused of {count:,} classes" * (count > most)
+    plot.set(xlabel="predicted", ylabel="true", title=title)
+    return figure
+
+
+def save(figure: Any, path: str | os.PathLike) -> None:
+    """Writes a figure in the format of its suffix, or else as PNG, and makes its folder."""
+    buckets.refuse_url(path, "A plot")
+    file = Path(path).expanduser()
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        figure.savefig(file, format=file.suffix[1:] or "png")
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot write {path}: {error}") from error
+
+
+def _short(name: str) -> str:
+    name = one_line(name)
+    return name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 1]}…"
 
 
 def _read_runs(runs: Sequence[Runs]) -> dict[str, list[dict[str, Any]]]:

@@ -147,6 +147,9 @@ class OptimizerConfig:
     the updates of the blocks' kernels, and leaves the other parameters to AdamW."""
     decay_fraction: float = 0.2
     """With --decay wsd, the share of the steps over which the rate falls."""
+    layer_decay: float = 1.0
+    """Each block's rate is this times the next one's, such as 0.65 for fine-tuning. The head has
+    the whole rate, and the embeddings the lowest. 1: the same rate for all."""
 
     def __post_init__(self) -> None:
         for name, valid, wanted in (
@@ -154,6 +157,7 @@ class OptimizerConfig:
             ("warmup_steps", self.warmup_steps >= 0, "at least 0"),
             ("final_rate_fraction", 0 <= self.final_rate_fraction <= 1, "from 0 to 1"),
             ("decay_fraction", 0 < self.decay_fraction <= 1, "above 0 and at most 1"),
+            ("layer_decay", 0 < self.layer_decay <= 1, "above 0 and at most 1"),
             ("beta1", 0 <= self.beta1 < 1, "at least 0 and below 1"),
             ("beta2", 0 <= self.beta2 < 1, "at least 0 and below 1"),
             ("adam_epsilon", self.adam_epsilon > 0, "positive"),

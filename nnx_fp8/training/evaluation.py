@@ -1,7 +1,7 @@
 """Scoring a model on held-out batches."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import grain
@@ -24,32 +24,43 @@ def as_logged(scores: Any) -> dict[str, float]:
 
 def total_scores(model: nnx.Module, batches: Iterable[Any]) -> dict[str, float]:
     """Adds up `model.score(batch)`, which gives "loss", "count" and perhaps "correct"."""
+    return add_up(for_each(_score, model, batches))
+
+
+def for_each(function: Callable, model: nnx.Module, batches: Iterable[Any]) -> list[Any]:
+    """`function(model, batch)` of each batch, compiled, and brought to the host."""
     if isinstance(batches, grain.MapDataset):
         # Grain would read 500 batches ahead, and a batch of large images takes 150 MB.
         batches = batches.to_iter_dataset(grain.ReadOptions(num_threads=8, prefetch_buffer_size=8))
     mesh = mesh_of(model)
     graphdef, state = nnx.split(model, graph=True)
-    scores = jax.device_get([_score(graphdef, state, to_mesh(batch, mesh)) for batch in batches])
+    return jax.device_get([_call(function, graphdef, state, to_mesh(x, mesh)) for x in batches])
+
+
+def add_up(scores: Sequence[Mapping[str, Any]]) -> dict[str, float]:
     return {name: math.fsum(float(score[name]) for score in scores) for name in scores[0]}
 
 
 def means(totals: Mapping[str, float]) -> dict[str, float]:
-    """The "loss", and for a classifier the "accuracy", from what `total_scores` gave."""
-    names = {"loss": "loss", "correct": "accuracy"}
+    """The "loss", and for a classifier the accuracies, from what `total_scores` gave."""
+    names = {"loss": "loss", "correct": "accuracy", "in_top5": "top5_accuracy"}
     return {mean: totals[name] / totals["count"] for name, mean in names.items() if name in totals}
 
 
 def means_by_part(model: nnx.Module, parts: Mapping[str, Iterable[Any]]) -> dict[str, float]:
     """The `means` over all the batches, and those of each part with a name, as in "loss/web"."""
     totals = {name: total_scores(model, batches) for name, batches in parts.items()}
-    keys = next(iter(totals.values()))
-    scores = means({key: math.fsum(own[key] for own in totals.values()) for key in keys})
+    scores = means(add_up([*totals.values()]))
     for name, own in totals.items():
         if name and own["count"]:
             scores |= {f"{key}/{name}": value for key, value in means(own).items()}
     return scores
 
 
-@jax.jit(static_argnums=0)
-def _score(graphdef: nnx.GraphDef, state: nnx.State, batch: Any) -> dict[str, jax.Array]:
-    return nnx.merge(graphdef, state).score(batch)
+def _score(model: Any, batch: Any) -> dict[str, jax.Array]:
+    return model.score(batch)
+
+
+@jax.jit(static_argnums=(0, 1))
+def _call(function: Callable, graphdef: nnx.GraphDef, state: nnx.State, batch: Any) -> Any:
+    return function(nnx.merge(graphdef, state), batch)

@@ -1,13 +1,16 @@
 """The optimizers that the scripts use."""
 
 import functools
+import re
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax import nnx
 
+from nnx_fp8.errors import UserError
 from nnx_fp8.optim import adam
 from nnx_fp8.optim.arrays import widened
 from nnx_fp8.optim.muon import scale_by_muon
@@ -39,8 +42,18 @@ def schedule(config: OptimizerConfig, steps: int) -> optax.Schedule:
     return rate
 
 
-def make_chain(config: OptimizerConfig, steps: int) -> optax.GradientTransformation:
-    """Clipping, the optimizer's direction, weight decay, the schedule and the remainders."""
+def make_chain(
+    config: OptimizerConfig, steps: int, layers: int | None = None
+) -> optax.GradientTransformation:
+    """Clipping, the optimizer's direction, weight decay, the schedule and the remainders.
+
+    `config.layer_decay` needs `layers`, the number of the zoo model's blocks.
+    """
+    weight_decay = optax.add_decayed_weights(config.weight_decay, mask=_decays)
+    if config.layer_decay != 1:
+        if layers is None:
+            raise UserError("layer_decay needs the model's depth: give make_chain its `layers`.")
+        weight_decay = _then_by_layer(weight_decay, config.layer_decay, layers)
     scale_by_adam = adam.scale_by_adam if config.optimizer == "adamw8" else optax.scale_by_adam
     direction = scale_by_adam(config.beta1, config.beta2, config.adam_epsilon)
     if config.optimizer == "muon":
@@ -51,7 +64,7 @@ def make_chain(config: OptimizerConfig, steps: int) -> optax.GradientTransformat
     parts = [
         clip(config.grad_clip) if config.grad_clip else optax.identity(),
         direction,
-        optax.add_decayed_weights(config.weight_decay, mask=_decays),
+        weight_decay,
         optax.inject_hyperparams(optax.scale_by_learning_rate)(schedule(config, steps)),
     ]
     # The stored state of the other two has a count of this step even in float32.
@@ -96,6 +109,36 @@ def _in_float32(inner: optax.GradientTransformation) -> optax.GradientTransforma
         return inner.update(widened(updates), state, widened(params))
 
     return optax.GradientTransformation(lambda params: inner.init(widened(params)), update)
+
+
+def _then_by_layer(
+    inner: optax.GradientTransformation, decay: float, layers: int
+) -> optax.GradientTransformation:
+    """Scales `inner`'s updates as timm's layer decay does. It adds nothing to the stored state."""
+
+    def scaled(path: Any, update: jax.Array) -> jax.Array:
+        keys = [str(getattr(key, "key", "")) for key in path]
+        factors = np.float32(decay ** _steps_below_the_head(keys, update.shape, layers))
+        return update * np.reshape(factors, factors.shape + (1,) * (update.ndim - factors.ndim))
+
+    def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        updates, state = inner.update(updates, state, params)
+        return jax.tree.map_with_path(scaled, updates), state
+
+    return optax.GradientTransformation(inner.init, update)
+
+
+def _steps_below_the_head(keys: list[str], shape: tuple[int, ...], layers: int) -> Any:
+    """Of a parameter, or of each block in its stack. The final norm counts with the last block."""
+    if keys[0] != "transformer":
+        return 0 if "head" in keys[0] else layers + 1
+    if keys[1] != "blocks":
+        return 1
+    if keys[2].isdecimal():
+        return layers - int(keys[2])
+    turns = re.fullmatch(r"(\d+)n\+(\d+)", keys[2])  # The stack "4n+1" holds blocks 1, 5, 9...
+    period, first = map(int, turns.groups()) if turns else (1, 0)
+    return layers - first - period * np.arange(shape[0])
 
 
 def _clip_by_one_factor(limit: float) -> optax.GradientTransformation:

@@ -135,6 +135,10 @@ def _study(suite: str, recipes: Sequence[str], target: str | None, seconds: floa
         from nnx_fp8.scripts.benchmarking.chats import preparing  # It loads Grain.
 
         return preparing()
+    if suite == "pictures":
+        from nnx_fp8.scripts.benchmarking.pictures import reading
+
+        return reading()
     if suite == "accuracy":
         return studies.accuracy(recipes)
     return studies.loop() if suite == "loop" else studies.depth()

@@ -42,6 +42,9 @@ class RunOptions:
     """Examples in one step, over all devices and microbatches."""
     epochs: float | None = None
     """In place of --steps, how many passes to make over the training data, such as 3 or 0.5."""
+    ema_decay: float = 0.0
+    """Keep a moving average of the weights, which holds on to this share at each step, such as
+    0.999. It is what is evaluated, loaded and exported. 0: none."""
     seed: int = 0
     """Decides the initial weights, the order of the data and dropout."""
     init_from: str | None = None
@@ -78,6 +81,8 @@ class RunOptions:
             raise UserError(f"--batch-size must be at least 1, not {self.batch_size}.")
         if self.epochs is not None and not 0 < self.epochs < 1e9:
             raise UserError(f"--epochs must be a positive number, not {self.epochs}.")
+        if not 0 <= self.ema_decay < 1:
+            raise UserError(f"--ema-decay must be at least 0 and below 1, not {self.ema_decay}.")
         if self.init_optimizer and self.init_from is None:
             raise UserError("--init-optimizer needs a run to take it from: add --init-from.")
         if self.lora_rank < 0 or (self.lora_alpha is not None and not self.lora_alpha > 0):

@@ -1,6 +1,7 @@
 """A training job: what a script makes of its flags, to be trained, dry-run or timed."""
 
 import dataclasses
+import functools
 import importlib
 import math
 from collections.abc import Callable, Collection, Mapping
@@ -21,9 +22,11 @@ from nnx_fp8.ops import attention
 from nnx_fp8.scripts.common.flags import Flags, RunOptions
 from nnx_fp8.scripts.common.presets import GPT_SCHEDULES, VIT_SCHEDULES
 from nnx_fp8.scripts.common.synthetic import Synthetic
+from nnx_fp8.training import averaging
 from nnx_fp8.training.config import TrainConfig
+from nnx_fp8.training.extras import Extras
 from nnx_fp8.training.programs import Programs
-from nnx_fp8.training.step import LossFn, state_arrays
+from nnx_fp8.training.step import Arrays, LossFn, state_arrays
 
 if TYPE_CHECKING:
     from nnx_fp8.models.io.sources import Source
@@ -90,10 +93,25 @@ class Job:
         frozen = self.flags.build(RunOptions).lora_rank > 0
         return self.batch_size * self.model.config.flops_per_example(frozen=frozen)
 
+    @functools.cached_property
+    def _averaging(self) -> dict[str, Any]:
+        """`train`'s `state` and `after_step` for --ema-decay. The first use copies weights."""
+        decay = self.flags.build(RunOptions).ema_decay
+        if not decay:
+            return {}
+        average = create(self.flags, averaging.WeightAverage, self.model, mesh=self.mesh)
+        return {
+            "state": {averaging.PART: average},
+            "after_step": lambda model, weight_average: weight_average.update(model, decay),
+        }
+
+    def _arrays(self) -> Arrays:
+        return state_arrays(self.model, self.optimizer, *self._averaging.get("state", {}).values())
+
     @property
     def state_mib(self) -> float:
-        """Each device's weights and optimizer state."""
-        arrays = state_arrays(self.model, self.optimizer)
+        """Each device's weights, optimizer state and average."""
+        arrays = self._arrays()
         shapes = (x.sharding.shard_shape(x.shape) if self.mesh else x.shape for x in arrays)
         sizes = (math.prod(s) * x.dtype.itemsize for s, x in zip(shapes, arrays, strict=True))
         return sum(sizes) / 2**20
@@ -130,7 +148,8 @@ class Job:
     def programs(self) -> Programs:
         """The steps that `train` builds for this job."""
         loss, weight = self._training_loss(), self.task.microbatch_weight
-        return Programs.build(self.model, self.optimizer, loss, self.config, self.mesh, weight)
+        parts = self.model, self.optimizer, loss, self.config, self.mesh
+        return Programs.build(*parts, weight, Extras(loss, **self._averaging))
 
     def example(self) -> dict[str, np.ndarray]:
         """A batch of the task, which must be a synthetic one."""
@@ -147,7 +166,7 @@ class Job:
             for name, x in self.example().items()
         }
         limits = np.zeros(2, np.float32) if self.config.skip_spikes else None
-        return self.programs().lower(state_arrays(self.model, self.optimizer), batch, limits)
+        return self.programs().lower(self._arrays(), batch, limits)
 
     def train(self) -> "TrainResult":
         """Trains the model, or resumes its run."""
@@ -160,13 +179,22 @@ class Job:
         batches, held_out = launch.batches(flags, task, self.mesh)
         launch.prepare(flags, self.model, self.optimizer, self.source, task)
         processes.say(self.attention().describe())
-        return train(
+        steering.warn_of_a_slow_average(flags)
+
+        def evaluate(model: Model) -> dict[str, float]:
+            return evaluation.means_by_part(model, held_out)
+
+        def evaluate_average(model: Model, weight_average: Any) -> dict[str, float]:
+            return evaluate(weight_average.into(model))  # `train` gives it a copy of the model.
+
+        result = train(
             self.model,
             self.optimizer,
             self._training_loss(),
             batches,
             self.config,
-            evaluate=lambda model: evaluation.means_by_part(model, held_out),
+            evaluate=evaluate_average if self._averaging else evaluate,
+            **self._averaging,
             microbatch_weight=task.microbatch_weight,
             throughput=(task.unit, self.batch_size * task.units_per_example),
             step_flops=self.step_flops,
@@ -174,12 +202,19 @@ class Job:
             metadata={**task.metadata, "reading": task.reading and task.reading.to_dict()},
             files={"config.yaml": flags.to_yaml(task.options, architecture, self.derived)},
         )
+        for average in self._averaging.get("state", {}).values():
+            average.into(self.model)  # What a script goes on to sample is what was scored.
+        return result
 
 
 def job_of(kind: str, preset: str, given: Mapping[str, Any]) -> Job:
-    """The job that train_gpt.py or train_vit.py makes of these flags for a dry run."""
+    """The job that train_gpt.py or train_vit.py makes of these flags for a dry run.
+
+    It keeps no average unless `given` asks for one: the benchmark's peers have none.
+    """
     script = importlib.import_module(f"nnx_fp8.scripts.train_{kind}")  # It loads Grain and Orbax.
     models: Mapping[str, Any] = GPT_PRESETS if kind == "gpt" else VIT_PRESETS
     defaults = vars(models[preset]) | (GPT_SCHEDULES if kind == "gpt" else VIT_SCHEDULES)[preset]
+    defaults["ema_decay"] = 0.0
     vocabulary = {} if "init_from" in given else {"vocab_size": defaults.get("vocab_size")}
     return script.make_job(Flags({"dry_run": True, **vocabulary, **given}, defaults))

@@ -52,6 +52,17 @@ GPT_SCHEDULES: dict[str, Schedule] = {
 }
 
 
+# DeiT's regularization. Runs began under these presets before they had it, and keep their own.
+DEIT_RECIPE: Schedule = {
+    "augment": "imagenet",
+    "mixup": 0.8,
+    "cutmix": 1.0,
+    "label_smoothing": 0.1,
+    "weight_decay": 0.05,
+    "ema_decay": 0.99996,
+}
+
+
 def _large_vit(learning_rate: float, batch_size: int) -> Schedule:
     return {
         "steps": 100_000,
@@ -59,9 +70,9 @@ def _large_vit(learning_rate: float, batch_size: int) -> Schedule:
         "learning_rate": learning_rate,
         "beta2": 0.999,
         "warmup_steps": 5000,
-        "augment": "shift-flip",
         "eval_every": 2500,
         "checkpoint_every": 2500,
+        **DEIT_RECIPE,
     }
 
 

@@ -7,8 +7,9 @@ from typing import Any
 
 from nnx_fp8.data.task import Task
 from nnx_fp8.models.config import TransformerConfig
-from nnx_fp8.processes import say
+from nnx_fp8.processes import say, warn
 from nnx_fp8.scripts.common.flags import RECIPE_FIELDS, Flags, RunOptions
+from nnx_fp8.scripts.common.presets import DEIT_RECIPE
 from nnx_fp8.training.config import OptimizerConfig, TrainConfig
 from nnx_fp8.training.optimizer import schedule
 from nnx_fp8.training.settings import Settings, StoredRun
@@ -17,6 +18,7 @@ from nnx_fp8.training.settings import Settings, StoredRun
 _COMPARED = {
     *("seed", "batch_size", "recipe", "exclude", "init_from", "init_optimizer", "microbatches"),
     *("lora_rank", "lora_alpha", "compress_base", "lora_targets", "trainable"),
+    "ema_decay",
 }
 _FREE = {"attention", "remat", "eval_batches"}
 _OPTIMIZER = {field.name for field in dataclasses.fields(OptimizerConfig)}
@@ -28,6 +30,36 @@ _OF_THE_DATA = {"batch_size", "data", "mix"}
 def stored_run(flags: Flags) -> StoredRun | None:
     """The run that these flags resume, if any."""
     return None if flags.build(RunOptions).dry_run else StoredRun.find(flags.build(TrainConfig).out)
+
+
+def keep_recipe(flags: Flags) -> Flags:
+    """Gives a run under way its own regularization in place of its preset's, which may be newer."""
+    stored = stored_run(flags)
+    if stored is None or "ema_decay" not in flags.defaults:
+        return flags
+    had = stored.latest_settings()
+    return Flags(flags.given, flags.defaults | {name: had.get(name, 0.0) for name in DEIT_RECIPE})
+
+
+def fit_average(flags: Flags) -> Flags:
+    """Lowers a preset's --ema-decay, so that the average spans at most a tenth of a new run."""
+    if stored_run(flags) or not flags.defaults.get("ema_decay"):
+        return flags
+    decay = min(flags.defaults["ema_decay"], _fitted(flags.build(TrainConfig).steps))
+    return Flags(flags.given, flags.defaults | {"ema_decay": decay})
+
+
+def warn_of_a_slow_average(flags: Flags) -> None:
+    decay, steps = flags.build(RunOptions).ema_decay, flags.build(TrainConfig).steps
+    if decay > _fitted(steps) and (share := decay ** (steps - 1)) > 0.05:
+        warn(
+            f"With --ema-decay {decay:g}, the first step's weights will still be {share:.0%} of "
+            f"the average that is scored. For {steps:,} steps, try {_fitted(steps):g}."
+        )
+
+
+def _fitted(steps: int) -> float:
+    return round(max(1 - 10 / steps, 0.5), 6)
 
 
 def settings(flags: Flags, task: Task, architecture: TransformerConfig) -> Settings:
@@ -59,7 +91,9 @@ def settings(flags: Flags, task: Task, architecture: TransformerConfig) -> Setti
 
     # Dropout is drawn for each microbatch, and the balancing loss is taken over each.
     balanced = architecture.experts and architecture.balance_weight
-    by_part = architecture.dropout or architecture.attention_dropout or balanced
+    # Images are blended with others of their microbatch.
+    blended = values.get("mixup") or values.get("cutmix")
+    by_part = architecture.dropout or architecture.attention_dropout or balanced or blended
     free = _FREE | (set() if by_part else {"microbatches"})
     return Settings(values, defaults, values.keys() - amendable, free, scores_differ)
 

@@ -92,17 +92,19 @@ class SyntheticImages(Synthetic):
         self.options, self._config = options, config
 
     def example(self, batch_size: int) -> dict[str, np.ndarray]:
-        from nnx_fp8.data.images import augmentation
+        from nnx_fp8.data.images import augmentation, blending
 
         size, rows = self._config.image_size, np.arange(batch_size, dtype=np.int32)
         shape = size, size, self._config.channels
         image = np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
         images = np.broadcast_to(image, (batch_size, *shape))  # A large batch takes no memory.
         moves = augmentation.draw(self.options.augment, size, 0, rows)
+        moves |= blending.draw(self.options, size, 0, 0, batch_size)
         return {"images": images, "labels": rows % self._config.classes, **moves}
 
     def on_device(self, batch: Mapping[str, jax.Array]) -> Mapping[str, jax.Array]:
-        from nnx_fp8.data.images import augmentation
+        from nnx_fp8.data.images import augmentation, blending
 
         channels = self._config.channels
-        return augmentation.on_device(batch, [0.5] * channels, [0.25] * channels)
+        batch = augmentation.on_device(batch, [0.5] * channels, [0.25] * channels)
+        return blending.on_device(batch, self._config.classes, self.options.label_smoothing)

@@ -24,7 +24,7 @@ def draw(augment: Augment, size: int, seed: int, positions: np.ndarray) -> order
     if "shift" in augment:
         places = np.stack([order.uniform(seed, axis, positions) for axis in "yx"], axis=1)
         moves["offsets"] = (places * (2 * _reach(size) + 1)).astype(np.int32) - _reach(size)
-    if "flip" in augment:
+    if "flip" in augment or augment == "imagenet":
         moves["flipped"] = order.uniform(seed, "flip", positions) < 0.5
     return moves
 

@@ -7,6 +7,7 @@ import statistics
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 
@@ -105,7 +106,7 @@ def _refuse_held_out_names(split: Labelled) -> None:
     """Within a class, as in cat/test/1.jpg or cat/val_1.jpg, a split cannot be told for sure."""
     root, parse = Path(split.source), functools.cache(splits.parse)
     is_vouched = _is_vouched(root)
-    for path in split.images:
+    for path in cast(list[Path], split.images):
         label, *inner, _ = path.parts[len(root.parts) :]
         # The class valid/ may well hold valid_1.jpg.
         if not (is_vouched or parse(label).sounds_held_out):
@@ -183,11 +184,7 @@ def _inspect(root: Path, paths: list[Path]) -> cache.Info:
         for start in range(0, len(paths), 256):
             facts += pool.map(pixels.inspect, block := paths[start : start + 256])
             bar.advance(task, files.total_size(block))
-    if all(fact.faint for fact in facts):
-        raise DataError(
-            f"The images in {root} are 16-bit or float, and use so little of their range that they "
-            "would be almost black. Scale them so that white is 65535, or 1 for floats."
-        )
+    pixels.refuse_faint((fact.faint for fact in facts), root)
     return {
         "short_side": statistics.median_low(fact.short_side for fact in facts),
         "grey": all(fact.grey for fact in facts),

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from nnx_fp8.data import cache, files, splits, versions
-from nnx_fp8.data.images import arrays, class_folders, pixels
+from nnx_fp8.data.images import arrays, class_folders, pixels, shards
 from nnx_fp8.data.images.split import Found, Labelled
 from nnx_fp8.data.messages import DataError, LeftOut
 from nnx_fp8.errors import require
@@ -41,8 +41,13 @@ def read(
     version: int,
     to_train: bool,
     held_out: Path | None = None,
+    label_field: str | None = None,
 ) -> Found:
     """The splits of `data`. `held_out` may lie inside it, and is no part of them."""
+    if data and shards.are_at(path := Path(data).expanduser(), ignore):
+        path = path if files.is_pattern(path) else files.existing(data, keyword)
+        if not (path.is_dir() and any(_IDX_IMAGES.search(x.name) for x in files.children(path))):
+            return shards.read(path, ignore, held_out, to_train, label_field)
     if data is None:
         digits = require("sklearn.datasets", "vision").load_digits()
         return Found(_from_arrays(digits.images / 16, digits.target, "scikit-learn's digits"))
@@ -56,7 +61,7 @@ def read(
     if _IDX_IMAGES.search(path.name):
         return Found(_idx_pair(path))
     raise DataError(
-        f"{keyword}: {path} is not a folder of class folders, an .npz file, "
+        f"{keyword}: {path} is not a folder of class folders, a .parquet, .tar or .npz file, "
         "or an IDX file named like train-images-idx3-ubyte."
     )
 

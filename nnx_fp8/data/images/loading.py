@@ -1,17 +1,20 @@
 """From what `data` names to labelled images of one size, and batches of them."""
 
 import dataclasses
+import functools
+import operator
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 import grain
 import numpy as np
 
 from nnx_fp8.data import cache, files, holding_out, messages, order, remote, splits, versions
 from nnx_fp8.data.files import PathLike
-from nnx_fp8.data.images import augmentation, labelled, pixels
+from nnx_fp8.data.images import augmentation, distortion, labelled, pixels
+from nnx_fp8.data.images.pixels import MIDDLE, Framing
 from nnx_fp8.data.images.split import Found, Labelled
 from nnx_fp8.data.messages import DataError
 from nnx_fp8.data.options import Augment
@@ -19,6 +22,7 @@ from nnx_fp8.errors import one_line
 
 _LARGEST_DEFAULT_SIZE = 224
 _RESIZE_AHEAD = 256 << 20  # Arrays that stay under this many bytes are resized once, not per batch.
+_WORTH_A_THREAD = 64  # Smaller arrays take less time to resize than to hand to a thread.
 _STATISTICS_SAMPLE = 512
 _MOST_CLASSES_NAMED = 40
 
@@ -28,12 +32,19 @@ class ImageSource:
     labels: np.ndarray
     read: Callable[[np.ndarray], np.ndarray]
     """Gives the images at some indices, as uint8 `[count, size, size, channels]`."""
+    views: Callable[[np.ndarray, Sequence[Callable]], np.ndarray] | None = None
+    """As `read`, but each is what its function makes of the whole Pillow image and of `size`."""
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def subset(self, indices: np.ndarray) -> "ImageSource":
-        return ImageSource(self.labels[indices], lambda chosen: self.read(indices[chosen]))
+        read, views = self.read, self.views
+        return ImageSource(
+            self.labels[indices],
+            lambda chosen: read(indices[chosen]),
+            views and (lambda chosen, functions: views(indices[chosen], functions)),
+        )
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -49,6 +60,7 @@ class ImageData:
     fingerprint: str
     """A digest of the images, labels, split and size. Where the files lie plays no part."""
     _details: tuple[str, ...] = ()
+    framing: Framing = MIDDLE
 
     def summary(self) -> list[str]:
         """Lines for the user that say what was read, held out and left out, and the classes."""
@@ -73,12 +85,15 @@ def load_images(
     class_names: Sequence[str] | None = None,
     ignore: Sequence[PathLike] = (),
     version: int = versions.CURRENT,
+    framing: Framing = MIDDLE,
+    label_field: str | None = None,
 ) -> ImageData:
     """Opens labelled images. Files are checked now, and decoded when a batch needs them.
 
     Args:
         data: A folder with a folder of images per class, an .npz file, an IDX file or a folder of
-            them, or "fashion-mnist". None is scikit-learn's handwritten digits.
+            them, or "fashion-mnist". Or Parquet files or tar shards: one, a folder or a glob. None
+            is scikit-learn's handwritten digits.
         val_data: Held-out images of the same kinds. By default, the validation or test split
             that comes with `data`, or else `val_fraction` of each class. No copy is trained on.
         image_size: Height and width. By default, the median shorter side, up to 224.
@@ -87,6 +102,8 @@ def load_images(
         class_names: The classes in the order of their labels, as for a model already trained.
         ignore: Paths inside the data that are no part of it, such as the run's own folder.
         version: The rules that choose and split the data. A stored run has its own.
+        framing: How a picture becomes a square. A model's is `open_source(name).images.framing`.
+        label_field: The column of Parquet, or the field of a tar's .json, that holds the label.
     """
     if not 0 <= val_fraction <= 1:
         raise DataError(f"`val_fraction` must be between 0 and 1, not {val_fraction}.")
@@ -95,14 +112,18 @@ def load_images(
     if channels not in (None, 1, 3):
         raise DataError(f"`channels` must be 1 (grey) or 3 (colour), not {channels}.")
     to_train = val_data is not None or val_fraction < 1  # Otherwise it is only to be scored.
-    found = _read(data, val_data, files.resolved([*ignore, cache.cache_dir()]), version, to_train)
+    ignored = files.resolved([*ignore, cache.cache_dir()])
+    found = _read(data, val_data, ignored, version, to_train, label_field)
     sets, is_checked = found.splits, to_train and version >= versions.KEEPS_APART
     if is_checked and not found.train and not splits.parse(Path(data or "").name).sounds_held_out:
         raise DataError(f"{sets[0].source} is held-out data, and `data` has no other to train on.")
     size = image_size or min(sets[0].short_side, _LARGEST_DEFAULT_SIZE)
     channels = channels or (1 if sets[0].grey else 3)
     names = tuple(class_names or _class_names(sets))
-    sources = [ImageSource(_numbered(s, names), _reader(s, size, channels)) for s in sets]
+    sources = [
+        _source(s, _numbered(_by_name(s, names, bool(class_names)), names), size, channels, framing)
+        for s in sets
+    ]
 
     labels = sources[0].labels
     is_held = _evenly(labels, 0 if sets[1:] else val_fraction)
@@ -119,7 +140,8 @@ def load_images(
     details = _by_source(sets, len(train), len(val)) + messages.left_out_lines(found.left_out)
     if copies := len(labels) - len(kept) - len(held):
         details.append(f"Left out, as copies of held-out images: {copies:,}.")
-    return ImageData(train, val, names, size, channels, mean, std, fingerprint, tuple(details))
+    facts = names, size, channels, mean, std, fingerprint, tuple(details)
+    return ImageData(train, val, *facts, framing)
 
 
 def _read(
@@ -128,14 +150,16 @@ def _read(
     ignore: list[Path],
     version: int,
     to_train: bool,
+    label_field: str | None,
 ) -> Found:
+    read = functools.partial(labelled.read, label_field=label_field)
     data, val_data = (path and remote.local(path, labelled.labels_of) for path in (data, val_data))
     if val_data is None:
-        return labelled.read(data, "`data`", ignore, version, to_train)
+        return read(data, "`data`", ignore, version, to_train)
     val_path = Path(val_data).expanduser().resolve()
     skipped = val_path if version >= versions.SKIPS_VAL_DATA else None
-    own = labelled.read(data, "`data`", ignore, version, True, skipped)
-    given = labelled.read(val_data, "`val_data`", ignore, version, False)
+    own = read(data, "`data`", ignore, version, True, skipped)
+    given = read(val_data, "`val_data`", ignore, version, False)
     val = given.splits[-1]
     replaced = [split for split in own.splits[1:] if split.digest != val.digest]
     left_out = [item for item in own.left_out if item.path.resolve() != val_path]
@@ -182,6 +206,21 @@ def _class_names(sets: list[Labelled]) -> Sequence[str]:
     return [str(number) for number in range(largest + 1)]
 
 
+def _by_name(split: Labelled, names: tuple[str, ...], of_a_model: bool) -> Labelled:
+    """Shards that name their classes are matched by those names, and never by number.
+
+    The exception is a model that spells the same list in another way, such as LABEL_0 and LABEL_1.
+    """
+    own = split.class_names
+    if not (own and callable(split.images)) or set(own) <= set(names):
+        return split
+    known = set(names)
+    pairs = zip(own, names, strict=False)
+    if of_a_model and len(own) == len(names) and all(a == b or a not in known for a, b in pairs):
+        return split
+    return dataclasses.replace(split, labels=np.array(own)[split.labels])
+
+
 def _numbered(split: Labelled, names: tuple[str, ...]) -> np.ndarray:
     """Each label's place in `names`: by name where names can be matched, or else by number."""
     places = {name: place for place, name in enumerate(names)}
@@ -206,25 +245,33 @@ def _numbered(split: Labelled, names: tuple[str, ...]) -> np.ndarray:
     return np.array([places[str(label)] for label in found], np.int32)[inverse]
 
 
-def _reader(split: Labelled, size: int, channels: int) -> Callable[[np.ndarray], np.ndarray]:
+def _source(
+    split: Labelled, labels: np.ndarray, size: int, channels: int, framing: Framing
+) -> ImageSource:
     images = split.images
-    if isinstance(images, list):
 
-        def decode(indices: np.ndarray) -> np.ndarray:
-            with ThreadPoolExecutor() as pool:  # Pillow releases the GIL.
-                decoded = pool.map(lambda i: pixels.decode(images[i], size, channels), indices)
-                return np.stack(list(decoded))
+    def each(indices: np.ndarray, functions: Sequence[Callable]) -> np.ndarray:
+        stored = images(indices) if callable(images) else [images[i] for i in indices]
+        if isinstance(images, np.ndarray) and size < _WORTH_A_THREAD:
+            return np.stack(list(map(operator.call, functions, stored)))
+        with ThreadPoolExecutor() as pool:  # Pillow releases the GIL.
+            return np.stack(list(pool.map(operator.call, functions, stored)))
 
-        return decode
+    def read(indices: np.ndarray) -> np.ndarray:
+        return each(indices, [lambda x: pixels.decode(x, size, channels, framing)] * len(indices))
 
-    def resize(indices: np.ndarray) -> np.ndarray:
-        return np.stack([pixels.resize(images[i], size, channels) for i in indices])
+    def view(function: Callable, image: Any) -> np.ndarray:
+        return function(pixels.picture(image, channels, distortion.DETAIL * size), size)
 
-    if images.shape[1:] == (size, size, channels):
-        return images.__getitem__
-    if len(images) * size * size * channels <= _RESIZE_AHEAD:
-        return resize(np.arange(len(images))).__getitem__
-    return resize
+    def views(indices: np.ndarray, functions: Sequence[Callable]) -> np.ndarray:
+        return each(indices, [functools.partial(view, function) for function in functions])
+
+    if isinstance(images, np.ndarray):
+        if images.shape[1:] == (size, size, channels) and framing.crop in (None, 1):
+            return ImageSource(labels, images.__getitem__, views)
+        if len(images) * size * size * channels <= _RESIZE_AHEAD:
+            return ImageSource(labels, read(np.arange(len(images))).__getitem__, views)
+    return ImageSource(labels, read, views)
 
 
 def _evenly(labels: np.ndarray, fraction: float) -> np.ndarray:
@@ -255,31 +302,39 @@ def image_batches(
     """Endless training batches: `{"images", "labels"}`, normalized float32 NHWC and int32.
 
     Element k holds this process's rows of global batch k. "shift" moves each image by up to an
-    eighth of its size, and "flip" mirrors half of them. Like the order, both depend only on the
-    seed and the image's position in the run.
+    eighth of its size, and "flip" mirrors half of them. "imagenet" crops at random, flips, and
+    applies RandAugment and random erasing. Like the order, all depend only on the seed and the
+    image's position in the run.
     """
-    batches = pixel_batches(source, batch_size, seed, augment, shard)
-    return batches.map(lambda batch: augmentation.on_host(batch, mean, std))
+    rows_at = pixel_rows(source, seed, augment, mean, std)
+    rows = order.shard_rows(batch_size, shard)
+    return order.dataset(lambda k: augmentation.on_host(rows_at(k * batch_size + rows), mean, std))
 
 
-def pixel_batches(
-    source: ImageSource, batch_size: int, seed: int, augment: Augment, shard: order.Shard
-) -> grain.MapDataset:
-    """The batches of `image_batches` as uint8, with their moves drawn but not yet applied."""
+def pixel_rows(
+    source: ImageSource, seed: int, augment: Augment, mean: Sequence[float], std: Sequence[float]
+) -> Callable[[np.ndarray], order.Batch]:
+    """Gives the images at some positions of a run as uint8, with their moves not yet applied."""
     if augment not in get_args(Augment):
         raise DataError(f"`augment` must be one of {get_args(Augment)}, not {augment!r}.")
     if not len(source):
         raise DataError("No images are left to train on. Lower `val_fraction`.")
-    rows = order.shard_rows(batch_size, shard)
+    views = source.views if augment == "imagenet" else None
+    if augment == "imagenet" and views is None:
+        raise DataError("`augment` 'imagenet' needs whole pictures: a source from load_images.")
+    distort = functools.partial(distortion.distort, mean=mean, std=std)
 
-    def batch(k: int) -> order.Batch:
-        positions = k * batch_size + rows
+    def rows_at(positions: np.ndarray) -> order.Batch:
         _, chosen = order.shuffled(positions, len(source), seed)
-        images = source.read(chosen)
+        if views:
+            draws = order.random_bits(seed, "distort", positions).tolist()
+            images = views(chosen, [functools.partial(distort, bits=bits) for bits in draws])
+        else:
+            images = source.read(chosen)
         moves = augmentation.draw(augment, images.shape[1], seed, positions)
         return {"images": images, "labels": source.labels[chosen], **moves}
 
-    return order.dataset(batch)
+    return rows_at
 
 
 def image_eval_batches(

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import io
 import mimetypes
 import os
 import re
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 MAX_PIXELS = 80_000_000
+BILINEAR, BICUBIC = 2, 3  # Pillow's numbers for its filters.
 SUFFIXES = {
     *(".avif", ".bmp", ".gif", ".heic", ".heif", ".hif", ".jfif", ".jpe", ".jpeg", ".jpg"),
     *(".pbm", ".pgm", ".png", ".pnm", ".ppm", ".tif", ".tiff", ".webp"),
@@ -35,6 +37,35 @@ _UPRIGHT = {2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 4: "FLIP_TOP_BOTTOM", 5: "TRA
 _UPRIGHT |= {6: "ROTATE_270", 7: "TRANSVERSE", 8: "ROTATE_90"}
 _ORIENTATION_TAG = 0x0112
 _FAINT = 32  # Images whose brightest pixel is below this grey level have lost most of their detail.
+
+
+class Framing(NamedTuple):
+    """How a picture becomes a square, for training, scoring and predicting alike.
+
+    The shares are of any size of square, so they stay when a model is given another `image_size`.
+    """
+
+    crop: float | None = 1.0
+    """The share of the shorter side that is cut from the middle. None squeezes the whole image."""
+    resample: int = BILINEAR
+    squeeze: bool = False
+    """Whether the image is squeezed into a square before it is cut, as by DeiT's processor."""
+
+
+MIDDLE = Framing()
+
+
+class Packed(NamedTuple):
+    """An image file that came out of a shard. It opens and prints as a Path does."""
+
+    place: str
+    content: bytes
+
+    def open(self, _: str) -> io.BufferedReader:
+        return io.BufferedReader(io.BytesIO(self.content))
+
+    def __str__(self) -> str:
+        return self.place
 
 
 class Facts(NamedTuple):
@@ -88,7 +119,7 @@ def _strips(image: "Image") -> Iterator[np.ndarray]:
         yield np.asarray(strip.convert() if strip.mode == "P" else strip)
 
 
-def inspect(path: Path) -> Facts:
+def inspect(path: Path | Packed) -> Facts:
     """Checks that an image file can be decoded, so that it cannot stop a run midway."""
     with _opened(path) as image, path.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").digest()
@@ -102,10 +133,31 @@ def inspect(path: Path) -> Facts:
     return Facts(short_side, grey, digest, key, faint)
 
 
-def decode(path: Path, size: int, channels: int) -> np.ndarray:
-    with _opened(path) as image:
-        image.draft(None, (2 * size, 2 * size))
-        return _fit(_upright(image), size, channels)
+def refuse_faint(are_faint: Iterable[bool], name: object) -> None:
+    if all(are_faint):
+        raise DataError(
+            f"The images in {name} are 16-bit or float, and use so little of their range that they "
+            "would be almost black. Scale them so that white is 65535, or 1 for floats."
+        )
+
+
+def decode(
+    image: Path | Packed | np.ndarray, size: int, channels: int, framing: Framing = MIDDLE
+) -> np.ndarray:
+    """A file, or uint8 `[height, width, channels]`, as uint8 `[size, size, channels]`."""
+    # Other framings come from transformers' processors, which see every pixel.
+    return _fit(picture(image, channels, 2 * size if framing == MIDDLE else None), size, framing)
+
+
+def picture(image: Path | Packed | np.ndarray, channels: int, detail: int | None) -> "Image":
+    """Upright, and grey or RGB. A large JPEG is decoded smaller, down to `detail` a side."""
+    if isinstance(image, np.ndarray):
+        plain = image[..., 0] if image.shape[-1] == 1 else image
+        return _opaque(require("PIL.Image", "vision").fromarray(plain), channels)
+    with _opened(image) as opened:
+        if detail:
+            opened.draft(None, (detail, detail))
+        return _opaque(_upright(opened), channels)
 
 
 def prepare_image(
@@ -116,7 +168,8 @@ def prepare_image(
     std: Sequence[float],
     channels: int | None = None,
     crop: float | None = 1.0,
-    resample: int = 2,
+    resample: int = BILINEAR,
+    squeeze: bool = False,
 ) -> np.ndarray:
     """One image as a ViT takes it: normalized float32, `[size, size, channels]`.
 
@@ -131,20 +184,18 @@ def prepare_image(
         channels: 1 or 3. By default, the length of `mean`.
         crop: The share of the shorter side that is cut from the middle. None squeezes the image.
         resample: Pillow's filter: 2 is bilinear, and 3 bicubic.
+        squeeze: Squeezes the image into a square before `crop` cuts it.
     """
-    channels = channels or len(mean)
+    channels, framing = channels or len(mean), Framing(crop, resample, squeeze)
     if isinstance(image, str | os.PathLike):
-        with _opened(files.existing(image, "The image")) as opened:
-            if crop == 1:  # As `decode` does for training.
-                opened.draft(None, (2 * size, 2 * size))
-            square = _fit(_upright(opened), size, channels, crop, resample)
+        square = decode(files.existing(image, "The image"), size, channels, framing)
     elif hasattr(image, "getexif"):
-        square = _fit(_upright(image), size, channels, crop, resample)  # type: ignore[arg-type]
+        square = _fit(_opaque(_upright(image), channels), size, framing)  # type: ignore[arg-type]
     else:
         array = np.atleast_3d(to_uint8(np.asarray(image), "The image"))
         if array.ndim != 3 or array.shape[-1] > 4:
             raise DataError(f"An image must be [height, width, channels], not {list(array.shape)}.")
-        square = _fit(_as_image(array), size, channels, crop, resample)
+        square = decode(array, size, channels, framing)
     return ((square / 255 - np.asarray(mean)) / np.asarray(std)).astype(np.float32)
 
 
@@ -156,16 +207,6 @@ def _upright(image: "Image") -> "Image":
     except Exception:  # Broken EXIF raises errors of many types, and says nothing of the pixels.
         return image
     return image.transpose(require("PIL.Image", "vision").Transpose[method]) if method else image
-
-
-def resize(array: np.ndarray, size: int, channels: int) -> np.ndarray:
-    """As `decode`, for uint8 `[height, width, channels]`."""
-    return _fit(_as_image(array), size, channels)
-
-
-def _as_image(array: np.ndarray) -> "Image":
-    plain = array[..., 0] if array.shape[-1] == 1 else array
-    return require("PIL.Image", "vision").fromarray(plain)
 
 
 def to_uint8(array: np.ndarray, name: object) -> np.ndarray:
@@ -214,32 +255,41 @@ def _deep_to_uint8(image: "Image") -> np.ndarray:
     return _scaled(values, _white(values), f"mode {image.mode}", may_be_faint=not just_over_one)
 
 
-def _fit(
-    image: "Image", size: int, channels: int, crop: float | None = 1.0, resample: int = 2
-) -> np.ndarray:
-    """Scales the shorter side to `size` and keeps the middle. Transparency shows white."""
-    pillow, operations = require("PIL.Image", "vision"), require("PIL.ImageOps", "vision")
+def _opaque(image: "Image", channels: int) -> "Image":
+    """In 8-bit grey or RGB. Transparency shows white."""
+    pillow = require("PIL.Image", "vision")
     if _is_deep(image):  # Pillow's own conversion clips these.
         image = pillow.fromarray(_deep_to_uint8(image))
     if image.has_transparency_data:
         white = pillow.new("RGBA", image.size, "white")
         image = pillow.alpha_composite(white, image.convert("RGBA"))
-    image = image.convert("L" if channels == 1 else "RGB")
-    if crop is None:
-        image = image.resize((size, size), resample)
+    return image.convert("L" if channels == 1 else "RGB")
+
+
+def _fit(image: "Image", size: int, framing: Framing) -> np.ndarray:
+    if framing == MIDDLE:  # Its edges may lie between pixels. Stored runs were trained on these.
+        image = require("PIL.ImageOps", "vision").fit(image, (size, size), BILINEAR)
     else:
-        whole = round(size / crop)
-        edge = (whole - size) // 2
-        image = operations.fit(image, (whole, whole), resample)
-        image = image.crop((edge, edge, edge + size, edge + size))
-    return np.asarray(image).reshape(size, size, channels)
+        short = round(size / (framing.crop or 1))
+        # transformers scales the whole picture, rounds the longer side down, and then cuts.
+        width, height = (short * side // min(image.size) for side in image.size)
+        if framing.squeeze or framing.crop is None:
+            width = height = short
+        left, top = (width - size) // 2, (height - size) // 2
+        box = left, top, left + size, top + size
+        if width * height <= MAX_PIXELS or width == height:
+            image = image.resize((width, height), framing.resample).crop(box)
+        else:  # A thin strip would fill the memory.
+            middle = require("PIL.ImageOps", "vision").fit(image, (short, short), framing.resample)
+            return _fit(middle, size, framing)
+    return np.asarray(image).reshape(size, size, -1)
 
 
 @contextlib.contextmanager
-def _opened(path: Path) -> Iterator["Image"]:
+def _opened(path: Path | Packed) -> Iterator["Image"]:
     pillow = require("PIL.Image", "vision")
     pillow.init()
-    with files.reading(path), path.open("rb") as file:
+    with files.reading(path), path.open("rb") as file:  # type: ignore[arg-type]
         if _HEIF.match(file.peek(12)):
             require("pillow_heif", "vision").register_heif_opener()
         formats = [name for name in _FORMATS if name in pillow.OPEN]

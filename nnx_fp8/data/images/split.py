@@ -1,11 +1,12 @@
 """What every reader of labelled images returns."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
 
+from nnx_fp8.data.images.pixels import Packed
 from nnx_fp8.data.messages import LeftOut
 
 
@@ -14,8 +15,8 @@ class Labelled:
     """One split, as it was found."""
 
     source: str
-    images: np.ndarray | list[Path]
-    """uint8 `[count, height, width, channels]`, or files."""
+    images: np.ndarray | list[Path] | Callable[[np.ndarray], list[Packed]]
+    """uint8 `[count, height, width, channels]`, or files, or what fetches them from shards."""
     labels: np.ndarray
     """Class numbers or class names."""
     short_side: int

@@ -4,22 +4,26 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import grain
-import numpy as np
 
 from nnx_fp8.data import order, versions
-from nnx_fp8.data.images import augmentation
-from nnx_fp8.data.images.loading import image_eval_batches, load_images, pixel_batches
+from nnx_fp8.data.images import augmentation, blending, workers
+from nnx_fp8.data.images.loading import image_eval_batches, load_images, pixel_rows
+from nnx_fp8.data.images.pixels import BICUBIC, MIDDLE, Framing
 from nnx_fp8.data.options import ImageOptions
 from nnx_fp8.data.order import Shard
-from nnx_fp8.data.reading import Member, Rows
+from nnx_fp8.data.reading import Member
 from nnx_fp8.data.task import Task
+
+# Random crops enlarge what they show, so DeiT and timm also enlarge the pictures that they score.
+_AFTER_RANDOM_CROPS = Framing(0.875, BICUBIC)
 
 
 class ImageTask(Task):
     """Classifying images.
 
     `normalization` is the mean and the standard deviation that trained weights expect. By default
-    they are those of the data. The other keywords are those of `load_images`.
+    they are those of the data. `framing` is likewise the weights' own. The other keywords are
+    those of `load_images`.
     """
 
     options: ImageOptions
@@ -31,10 +35,13 @@ class ImageTask(Task):
         options: ImageOptions,
         *,
         normalization: tuple[Sequence[float], Sequence[float]] | None = None,
+        framing: Framing | None = None,
         version: int = versions.CURRENT,
         **more: Any,
     ) -> None:
         more |= {"val_data": options.val_data, "val_fraction": options.val_fraction}
+        framing = framing or (_AFTER_RANDOM_CROPS if options.augment == "imagenet" else MIDDLE)
+        more |= {"framing": framing, "label_field": options.label_field}
         self._images = images = load_images(options.data, version=version, **more)
         self._mean, self._std = normalization or (images.mean, images.std)
         self.options, self.class_names, self.channels = options, images.class_names, images.channels
@@ -43,31 +50,42 @@ class ImageTask(Task):
         counts = f"{len(images.train):,} images to train on and {len(images.val):,} held out"
         self.fingerprint = f"{counts}, {images.fingerprint[:16]}"
         self.members = [Member("images", None, images.fingerprint, images.fingerprint)]
-        self.settings = {"augment": options.augment}
+        recipe = "augment", "mixup", "cutmix", "label_smoothing"
+        self.settings = {name: getattr(options, name) for name in recipe}
+        described = {"class_names": self.class_names, "mean": self._mean, "std": self._std}
         self.metadata = {
-            "images": {"class_names": self.class_names, "mean": self._mean, "std": self._std},
-            "data": self._origin(version),
+            "images": described | ({} if framing == MIDDLE else framing._asdict()),
+            "data": self._origin(version, *["label_field"] * bool(options.label_field)),
         }
 
     def batches(self, batch_size: int, *, seed: int, shard: Shard = (0, 1)) -> grain.IterDataset:
-        source, augment = self._images.train, self.options.augment
-        pixel_batches(source, batch_size, seed, augment, shard)  # For its errors.
-
-        def rows_of(_: int, seed: int) -> Rows:
-            def rows(numbers: np.ndarray) -> order.Batch:
-                _, chosen = order.shuffled(numbers, len(source), seed)
-                images = source.read(chosen)
-                moves = augmentation.draw(augment, images.shape[1], seed, numbers)
-                return {"images": images, "labels": source.labels[chosen], **moves}
-
-            return rows
-
-        batches = self._reading(batch_size, seed).batches(rows_of, batch_size, shard)
         # Files are decoded as they are needed, so a few batches are kept under way.
-        return batches.to_iter_dataset(grain.ReadOptions(num_threads=2, prefetch_buffer_size=4))
+        batches = self.pixel_batches(batch_size, seed=seed, shard=shard)
+        return workers.ahead(batches, self.options.workers)
+
+    def pixel_batches(
+        self, batch_size: int, *, seed: int, shard: Shard = (0, 1)
+    ) -> grain.MapDataset:
+        """The training batches by their number: bytes, and how `on_device` is to change them."""
+        options, size = self.options, self._images.image_size
+        reading, rows = self._reading(batch_size, seed), len(order.shard_rows(batch_size, shard))
+        (member,) = reading.members
+        rows_at = pixel_rows(
+            self._images.train, member.seed, options.augment, self._mean, self._std
+        )
+        batches = reading.batches(lambda *_: rows_at, batch_size, shard)
+
+        def blended(k: int) -> order.Batch:
+            # By its first row, so that a run which goes on from another draws anew.
+            first = member.read + (k - reading.step) * batch_size
+            batch: Any = batches[k]
+            return batch | blending.draw(options, size, member.seed, first, rows)
+
+        return order.dataset(blended)
 
     def on_device(self, batch: Mapping[str, Any]) -> Mapping[str, Any]:
-        return augmentation.on_device(batch, self._mean, self._std)
+        batch = augmentation.on_device(batch, self._mean, self._std)
+        return blending.on_device(batch, len(self.class_names), self.options.label_smoothing)
 
     def held_out(self, batch_size: int, *, shard: Shard = (0, 1)) -> grain.MapDataset:
         return image_eval_batches(

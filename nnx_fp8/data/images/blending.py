@@ -1,0 +1,62 @@
+"""Mixup, CutMix and label smoothing, as timm does them for a whole batch.
+
+Each image is blended with the one that is as far from the batch's other end. The host draws how,
+once for each step, and the device does it.
+"""
+
+import math
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from nnx_fp8.data import order
+from nnx_fp8.data.options import ImageOptions
+
+
+def draw(options: ImageOptions, size: int, seed: int, position: int, rows: int) -> order.Batch:
+    """How the batch at this position of a run is blended. Each row has it, and so each microbatch.
+
+    "blend" is the other image's share of every pixel, and "box" the top, left, bottom and right of
+    what is pasted from it. Without mixup or CutMix there is neither.
+    """
+    if not (options.mixup or options.cutmix):
+        return {}
+    bits = int(order.random_bits(seed, "blend", np.array([position]))[0])
+    random = np.random.RandomState(np.random.PCG64(bits))
+    blend, box = 0.0, np.zeros(4)
+    if options.cutmix and (not options.mixup or random.rand() < 0.5):
+        side = int(size * math.sqrt(random.beta(options.cutmix, options.cutmix)))
+        corner = random.randint(size, size=2) - side // 2
+        box = np.concatenate([corner, corner + side]).clip(0, size)
+    else:
+        blend = random.beta(options.mixup, options.mixup)
+    return {
+        "blend": np.full(rows, blend, np.float32),
+        "box": np.tile(box.astype(np.int32), (rows, 1)),
+    }
+
+
+def on_device(
+    batch: Mapping[str, jax.Array], classes: int, smoothing: float
+) -> Mapping[str, jax.Array]:
+    """Blends normalized "images", and adds the "targets" to train on: `[images, classes]`.
+
+    A batch that is neither blended nor smoothed stays as it is.
+    """
+    if "blend" not in batch and not smoothing:
+        return batch
+    images, labels = batch["images"], batch["labels"]
+    targets = (1 - smoothing) * jax.nn.one_hot(labels, classes) + smoothing / classes
+    if "blend" in batch:
+        places, box = jnp.arange(images.shape[1])[None, None], batch["box"][..., None]
+        inside = (box[:, :2] <= places) & (places < box[:, 2:])
+        pasted = inside[:, 0, :, None] & inside[:, 1, None, :]
+        share = jnp.where(pasted, 1, batch["blend"][:, None, None])[..., None]
+        images = (1 - share) * images + share * images[::-1]
+        # Each label counts as much as its image shows, also where the edge has cut a box.
+        area = inside.mean(axis=2, dtype=jnp.float32).prod(axis=1)
+        shown = (batch["blend"] + area)[:, None]
+        targets = (1 - shown) * targets + shown * targets[::-1]
+    return {"images": images, "labels": labels, "targets": targets}
