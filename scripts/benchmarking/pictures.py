@@ -37,7 +37,9 @@ def reading(count: int = 400, size: int = 224, batch_size: int = 128) -> Iterato
         cases = [(name, path, recipe) for name, path in stored.items()]
         for name, path, own in [*cases, ("folders", stored["folders"], {})]:
             task = ImageTask(ImageOptions(str(path), val_fraction=0, **own), image_size=size)
-            batches, steps = task.pixel_batches(batch_size, seed=0), -(-2 * count // batch_size)
+            # In a set of real size, no two pictures of a batch share a row group.
+            rows = 1 if "Snappy" in name else batch_size
+            batches, steps = task.pixel_batches(rows, seed=0), -(-count // rows)
             start = time.process_time()  # It counts all threads.
             for step in range(steps):
                 batches[step]
@@ -45,7 +47,7 @@ def reading(count: int = 400, size: int = 224, batch_size: int = 128) -> Iterato
             yield {
                 "workload": f"JPEGs of {np.mean([*map(len, photos)]) / 1e3:.0f} kB, in {name}",
                 "contender": "the whole recipe" if own else "no augmentation",
-                "pictures_per_core_second": steps * batch_size / seconds,
+                "pictures_per_core_second": steps * rows / seconds,
             }
 
 

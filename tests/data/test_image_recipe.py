@@ -136,3 +136,11 @@ def test_workers_give_the_same_batches_and_take_the_same_position(data):
 def test_bad_settings_are_refused(bad):
     with pytest.raises(UserError, match=next(iter(bad))):
         ImageOptions(**bad)
+
+
+def test_the_benchmark_reads_every_kind_of_storage():
+    from nnx_fp8.scripts.benchmarking.pictures import reading
+
+    rows = list(reading(count=2, size=16, batch_size=4))
+    kinds = [row["workload"].partition(", in ")[2] for row in rows]
+    assert kinds == ["folders", "a tar shard", "Parquet", "Parquet with Snappy", "folders"]

@@ -31,6 +31,7 @@ _FACTS = [("label", "<i4"), ("key", "<u8"), ("short_side", "<i4"), ("grey", "?")
 _ROW = np.dtype([*_PLACE, *_FACTS, ("digest", "V32")])
 _INDEX = "index.bin"
 _BLOCK = 64
+_GROUPS_AT_A_TIME = 4
 _UNREADABLE = pixels.Facts(0, False, bytes(32), 0, False)
 
 
@@ -233,8 +234,10 @@ def _fetch(paths: list[Path], places: np.ndarray, indices: np.ndarray) -> list[p
             file.seek(start)
             place = f"The picture at byte {start:,} of {paths[shard]}"
             found[shard, group, start] = pixels.Packed(place, file.read(size))
-    for shard, rows in in_groups.items():
-        for (group, row), content in zip(rows, parquet.rows(paths[shard], rows), strict=True):
+    with ThreadPoolExecutor(_GROUPS_AT_A_TIME) as pool:
+        unpacked = pool.map(parquet.rows, [paths[shard] for shard in in_groups], in_groups.values())
+    for (shard, rows), contents in zip(in_groups.items(), unpacked, strict=True):
+        for (group, row), content in zip(rows, contents, strict=True):
             place = f"Row {row + 1:,} of group {group + 1:,} of {paths[shard]}"
             found[shard, group, row] = pixels.Packed(place, content)
     return [found[place[:3]] for place in wanted]
