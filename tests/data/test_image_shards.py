@@ -179,7 +179,7 @@ def test_one_of_several_columns_of_classes_has_to_be_chosen(tmp_path):
     [
         ("cls", [b"\xef\xbb\xbf1\r\n", b" 0.0"], ("0", "1")),
         ("cls", [b"dog\n", "cafe\u0301".encode()], ("café", "dog")),
-        ("json", [b'{"label": 1, "width": 3}', b'{"label": 0}'], ("0", "1")),
+        ("json", [b'{"label": 1, "width": 3}', b'{"label": "0"}'], ("0", "1")),
         ("output.cls", [b"1", b"0"], ("0", "1")),
     ],
 )
@@ -199,6 +199,7 @@ def test_labels_as_people_write_them(tmp_path, suffix, contents, names):
         ([("b.png", picture(1))], r"b\.png in .*x\.tar has no label"),
         ([("b.cls", b"1")], r"b\.cls in .*x\.tar is the label of no picture"),
         ([("b.png", picture(1)), ("b.cls", b"1 2")], "has the label '1 2'"),
+        ([("b.png", picture(1)), ("b.cls", b"n/a")], "such as 0, but also 'n/a'"),
         ([("b.png", picture(1)), ("b.cls", b"0.5")], "has the label 0.5"),
         ([("b.png", picture(1)), ("b.cls", "1".encode("utf-16"))], "not UTF-8"),
         ([("b.png", picture(1)), ("b.json", b"{")], r"b\.json in .* is not JSON"),

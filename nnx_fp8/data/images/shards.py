@@ -155,7 +155,12 @@ class _Index:
                 "field of a .json."
             )
         pixels.refuse_faint(self.rows["faint"], source)
-        labels = np.array(self.labels)[self.rows["label"]]  # Among names, a number is a name too.
+        if len(kinds := {type(label): label for label in self.labels}) > 1:
+            raise DataError(
+                f"{source} has numbers for labels, such as {kinds[int]}, but also {kinds[str]!r}. "
+                "Give every image a number, or every image a name."
+            )
+        labels = np.array(self.labels)[self.rows["label"]]
         names = self._class_names() if labels.dtype.kind != "U" else None
         if names and labels.max() >= len(names):
             raise DataError(

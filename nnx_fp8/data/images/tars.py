@@ -106,16 +106,17 @@ def _members(path: Path, file: BinaryIO) -> dict[PurePosixPath, tarfile.TarInfo]
 
 
 def _value(content: bytes, suffix: str, field: str | None, place: str) -> Any:
-    text = _text(content, place).strip()
-    if suffix != ".json":
-        return float(text) if re.fullmatch(r"-?[0-9]+(\.[0-9]*)?", text) else text
-    try:
-        value = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise DataError(f"{place} is not JSON: {error}.") from None
-    if not isinstance(value, dict):
-        return value
-    return next((value[name] for name in ([field] if field else _FIELDS) if name in value), None)
+    """The label in a file. A number counts as one also where it is written as text."""
+    value: Any = _text(content, place)
+    if suffix == ".json":
+        try:
+            value = json.loads(value)
+        except (ValueError, RecursionError) as error:
+            raise DataError(f"{place} is not JSON: {error}.") from None
+    if isinstance(value, dict):
+        value = next((value[x] for x in ([field] if field else _FIELDS) if x in value), None)
+    is_number = isinstance(value, str) and re.fullmatch(r"\s*-?[0-9]+(\.[0-9]*)?\s*", value)
+    return float(value) if is_number else value
 
 
 def _text(content: bytes, place: str) -> str:
