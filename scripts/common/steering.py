@@ -93,7 +93,7 @@ def settings(flags: Flags, task: Task, architecture: TransformerConfig) -> Setti
     balanced = architecture.experts and architecture.balance_weight
     # Images are blended with others of their microbatch.
     blended = values.get("mixup") or values.get("cutmix")
-    by_part = architecture.dropout or architecture.attention_dropout or balanced or blended
+    by_part = architecture.drops or balanced or blended
     free = _FREE | (set() if by_part else {"microbatches"})
     return Settings(values, defaults, values.keys() - amendable, free, scores_differ)
 
