@@ -24,7 +24,7 @@ class ViT(ZooModel):
     which has only `features`.
 
     A batch is `{"images": normalized NHWC, "labels": [batch]}`, and optionally a `"mask"` that
-    weighs the images.
+    weighs the images. The loss takes soft `"targets"`, `[batch, classes]`, if the batch has them.
     """
 
     config_class = ViTConfig
@@ -78,12 +78,14 @@ class ViT(ZooModel):
         """`loss`, and what a run logs beside it: the largest and the smallest expert's load."""
         _, weights = losses.labels_and_mask(batch, "labels", jnp.shape(batch["images"])[:1])
         logits, output = self._classify(batch["images"], weights != 0)
-        sums = _score(logits, batch)
-        return losses.mean_loss(sums["loss"], sums["count"]) + output.balance_loss, output.metrics
+        return losses.class_loss(logits, batch) + output.balance_loss, output.metrics
 
     def score(self, batch: losses.Batch) -> dict[str, jax.Array]:
-        """Sums that add up over batches: `"loss"` and `"correct"`, of `"count"` images."""
-        return _score(self(batch["images"]), batch)
+        """Sums that add up over batches: `"loss"` and `"correct"`, of `"count"` images.
+
+        With over five classes, `"in_top5"` counts the labels that are among the five likeliest.
+        """
+        return losses.class_scores(self(batch["images"]), batch)
 
     def _classify(
         self, images: jax.typing.ArrayLike, real: jax.Array | None = None
@@ -138,12 +140,3 @@ class ViT(ZooModel):
         grid = images.reshape(len(images), size // patch, patch, size // patch, patch * channels)
         patches = grid.swapaxes(2, 3).reshape(len(images), self.config.patches, patch**2 * channels)
         return patches.astype(self.config.dtype)
-
-
-def _score(logits: jax.Array, batch: losses.Batch) -> dict[str, jax.Array]:
-    labels, mask = losses.labels_and_mask(batch, "labels", logits.shape[:1])
-    return {
-        "loss": losses.cross_entropy(logits, labels, mask),
-        "correct": jnp.sum(jnp.where(logits.argmax(axis=-1) == labels, mask, 0)),
-        "count": mask.sum(),
-    }

@@ -44,7 +44,8 @@ def make_job(flags: Flags) -> "Job":
         return launch.adapt(model, flags, source, whole=whole)  # --exclude and LoRA
 
     model = create(flags, build, mesh=mesh)
-    chain = make_chain(flags.build(OptimizerConfig), flags.build(TrainConfig).steps)
+    steps = flags.build(TrainConfig).steps
+    chain = make_chain(flags.build(OptimizerConfig), steps, architecture.layers)
     optimizer = create(flags, lambda m: nnx.Optimizer(m, chain, wrt=nnx.Param), model, mesh=mesh)
 
     def loss(model: GPT, batch: Any) -> Any:

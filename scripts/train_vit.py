@@ -47,9 +47,8 @@ def make_job(flags: Flags) -> "Job":
         return launch.adapt(model, flags, source, task.class_names)  # --exclude and LoRA
 
     model = create(flags, build, mesh=mesh)
-    chain = make_chain(
-        flags.build(OptimizerConfig), flags.build(TrainConfig).steps, architecture.layers
-    )
+    steps = flags.build(TrainConfig).steps
+    chain = make_chain(flags.build(OptimizerConfig), steps, architecture.layers)
     optimizer = create(flags, lambda m: nnx.Optimizer(m, chain, wrt=nnx.Param), model, mesh=mesh)
 
     def loss(model: ViT, batch: Any) -> Any:

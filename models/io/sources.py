@@ -146,7 +146,7 @@ class Source(abc.ABC):
         if self.images is None:
             raise UserError(f"{self.name} does not say how images are prepared for it.")
         size, channels = image_size or self.config.image_size, self.config.channels
-        how = {name: getattr(self.images, name) for name in ("mean", "std", "crop", "resample")}
+        how = {"mean": self.images.mean, "std": self.images.std, **self.images.framing._asdict()}
         return data.prepare_image(image, size=size, channels=channels, **how)
 
     def origin_under(self, new_weights: Sequence[str]) -> str:

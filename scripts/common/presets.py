@@ -58,6 +58,7 @@ DEIT_RECIPE: Schedule = {
     "mixup": 0.8,
     "cutmix": 1.0,
     "label_smoothing": 0.1,
+    "drop_path": 0.1,
     "weight_decay": 0.05,
     "ema_decay": 0.99996,
 }

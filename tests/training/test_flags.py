@@ -138,7 +138,7 @@ def test_a_bad_config_file_is_named(read, file, named, capsys):
 )
 def test_every_architecture_has_a_schedule_made_of_flags(models, schedules, fine_tuning, data):
     assert models.keys() == schedules.keys()
-    groups = (RunOptions, TrainConfig, OptimizerConfig, data)
+    groups = (RunOptions, TrainConfig, OptimizerConfig, data, type(models["tiny"]))
     names = {field.name for group in groups for field in dataclasses.fields(group)}
     assert all(schedule.keys() <= names for schedule in (*schedules.values(), fine_tuning))
 

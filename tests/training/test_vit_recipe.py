@@ -1,5 +1,7 @@
 """Layer decay, the averaged weights, and DeiT's recipe as a whole."""
 
+import shutil
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -93,9 +95,9 @@ def test_the_whole_recipe_resumes_exactly_and_its_average_is_the_model(tmp_path)
         train_vit.main([*SMALL, *own, "--scan-layers", "--out", str(tmp_path / out), *flags])
 
     vit("whole")
-    vit("parts", "--stop-at=2")
-    vit("parts")
     run = tmp_path / "whole"
+    shutil.copytree(run, tmp_path / "parts", ignore=shutil.ignore_patterns("step-0000000[34]"))
+    vit("parts")
     assert records(tmp_path / "parts") == records(run)
     assert_same_bits(saved_arrays(tmp_path / "parts"), saved_arrays(run))
 
@@ -108,7 +110,7 @@ def test_the_whole_recipe_resumes_exactly_and_its_average_is_the_model(tmp_path)
     model, exported = load_run(run), open_source(tmp_path / "export")
     for read in (get_weights(model), get_weights(load_run(run, recipe=None)), exported.weights()):
         np.testing.assert_allclose(read("head.kernel"), expected, atol=1e-7)
-    assert exported.images.framing == open_source(run).images.framing
+    assert exported.images.framing == (8 / round(8 / 0.875), 3, False)
     scores = evaluation.evaluate(
         model, evaluation.held_out_batches(open_source(run), None, batch_size=8)
     )
@@ -130,8 +132,8 @@ def test_a_run_from_before_the_presets_recipe_resumes_without_it(tmp_path, monke
             del metadata["training"]["settings"][name]
 
     rewrite_metadata(tmp_path, forget)
-    train_vit.main([*flags, "--stop-at=2"])
     train_vit.main(flags)
+    train_vit.main(flags)  # Its settings are now stored whole, and are still not the preset's.
     had = read_metadata(tmp_path)["training"]["settings"]
     kept = {name: had[name] for name in presets.DEIT_RECIPE if had[name]}
     assert kept == {"augment": "shift-flip", "weight_decay": 0.1}
