@@ -1,5 +1,6 @@
 """Scoring a stored model on held-out data."""
 
+import dataclasses
 import functools
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -93,7 +94,7 @@ def _task(
         raise UserError(f"{source.name} does not say what its classes are, so it cannot be scored.")
     field = text_options.get("label_field", (source.data or {}).get("label_field"))
     return ImageTask(
-        ImageOptions(**origin | {"label_field": field}),
+        dataclasses.replace(ImageOptions(**origin), label_field=field),
         image_size=config.image_size,
         channels=config.channels,
         class_names=source.images.class_names,

@@ -170,7 +170,7 @@ def confusion(
     for cell in zip(*np.nonzero(matrix), strict=True):
         color = "white" if shares[cell] > 0.5 else "black"
         plot.text(*cell[::-1], matrix[cell], ha="center", va="center", color=color, fontsize=8)
-    names = [_short(class_names[i]) for i in shown]
+    names = [_short(class_names[i]) for i in shown.tolist()]
     across = names + ["(any other)"] * (count > most)
     slanted = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
     plot.set_xticks(range(len(across)), across, **slanted, **_LITERAL)

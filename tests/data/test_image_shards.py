@@ -89,7 +89,7 @@ def test_shards_give_the_batches_that_folders_give(tmp_path, write):
 
 
 def test_uncompressed_parquet_is_read_in_place(tmp_path, monkeypatch):
-    monkeypatch.delattr(parquet, "rows")
+    monkeypatch.setattr(parquet, "rows", None)
     monkeypatch.setattr(parquet, "MAX_GROUP_BYTES", 100)
     assert len(load_images(as_parquet(tmp_path / "a", samples(range(9)), compression="none")).train)
     with pytest.raises(UserError, match=r"b\.parquet has a compressed row group.*row_group_size"):

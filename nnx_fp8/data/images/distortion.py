@@ -82,6 +82,10 @@ def _moved(view: "Image", fill: tuple[int, ...], *matrix: float) -> "Image":
     return view.transform(view.size, affine, matrix, BICUBIC, fillcolor=fill)
 
 
+def _turned(view: "Image", fill: tuple[int, ...], degrees: float) -> "Image":
+    return view.rotate(degrees, _pillow("Image").Resampling.BICUBIC, fillcolor=fill)
+
+
 def _mapped(view: "Image", table: np.ndarray) -> "Image":
     return view.point(table.tolist() * len(view.getbands()))
 
@@ -99,7 +103,7 @@ OPERATIONS: dict[str, Operation] = {
     "autocontrast": lambda view, *_: _pillow("ImageOps").autocontrast(view),
     "equalize": lambda view, *_: _pillow("ImageOps").equalize(view),
     "invert": lambda view, *_: _pillow("ImageOps").invert(view),
-    "rotate": lambda view, x, fill: view.rotate(30 * x, BICUBIC, fillcolor=fill),
+    "rotate": lambda view, x, fill: _turned(view, fill, 30 * x),
     "posterize": lambda view, x, _: _mapped(view, _LEVELS & -(16 << int(4 * abs(x)))),
     "solarize": lambda view, x, _: _pillow("ImageOps").solarize(view, 256 - int(256 * abs(x))),
     "solarize_add": lambda view, x, _: _mapped(view, _LEVELS + (_LEVELS < 128) * int(110 * abs(x))),

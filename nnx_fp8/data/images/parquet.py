@@ -64,7 +64,7 @@ def samples(path: Path, field: str | None) -> Iterator[Sample]:
 
 def rows(path: Path, wanted: Sequence[tuple[int, int]]) -> list[bytes]:
     """The pictures at these row groups and rows. Each group is unpacked once."""
-    found = {}
+    found: dict[tuple[int, int], bytes] = {}
     with _opened(path) as file:
         image = _image_column(path, file)
         for group in {group for group, _ in wanted}:
