@@ -2,13 +2,11 @@
 
 import contextlib
 import datetime
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Annotated, Any
 
 import tyro
 
-from nnx_fp8 import buckets
 from nnx_fp8.diagnostics.logs import metrics_in, read_metrics, require_metrics, series
 from nnx_fp8.diagnostics.tables import as_text
 from nnx_fp8.errors import UserError, one_line, show
@@ -34,7 +32,6 @@ def compare(
     """
     if not runs:
         raise UserError("Name the runs to compare: nnx-fp8 compare RUN RUN...")
-    buckets.refuse_url(plot, "A plot")
     logs = {run: read_metrics(run) for run in runs}
     evaluated = [name for name in metrics_in(logs.values()) if name.startswith("val_")]
     metrics = metrics or ("loss", *evaluated)
@@ -42,7 +39,10 @@ def compare(
     tables = [*(_metric_rows(logs, name) for name in metrics), _setting_rows(logs)]
     show("\n\n".join(map(as_text, tables)))
     if plot is not None:
-        _draw(runs, metrics, Path(plot).expanduser())
+        from nnx_fp8.diagnostics import plots
+
+        plots.save(plots.compare(*runs, metrics=metrics), plot)
+        show(f"\nWrote {one_line(plot)}.")
 
 
 def _metric_rows(logs: Logs, metric: str) -> list[list[str]]:
@@ -108,18 +108,6 @@ def _settings(name: str) -> dict[str, str]:
         for name, value in config_file.read(run / "config.yaml").items():
             values.setdefault("data path" if name == "data" else name, [str(value)])
     return {name: ", then ".join(own) for name, own in values.items() if name != "out"}
-
-
-def _draw(runs: Sequence[str], metrics: Sequence[str], path: Path) -> None:
-    from nnx_fp8.diagnostics import plots
-
-    figure = plots.compare(*runs, metrics=metrics)
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        figure.savefig(path, format=path.suffix[1:] or "png")
-    except (OSError, ValueError) as error:
-        raise UserError(f"Cannot write --plot {path}: {error}") from error
-    show(f"\nWrote {one_line(str(path))}.")
 
 
 main = arguments.command(compare)

@@ -1,5 +1,4 @@
 import gzip
-import hashlib
 import io
 import os
 import shutil
@@ -56,12 +55,10 @@ def test_the_default_is_digits_with_a_tenth_of_each_class_held_out():
 
 
 @pytest.mark.skipif(not labelled.DEBIAN_FASHION_MNIST.exists(), reason="needs Debian's package")
-def test_fashion_mnist_comes_from_debian_and_matches_the_checksums():
+def test_fashion_mnist_comes_from_debian():
     data = load_images("fashion-mnist")
     assert (len(data.train), len(data.val), data.class_names[9]) == (60_000, 10_000, "Ankle boot")
-    for name, checksum in labelled.FASHION_MNIST_FILES.items():
-        with gzip.open(labelled.DEBIAN_FASHION_MNIST / f"{name}-ubyte.gz") as file:
-            assert hashlib.file_digest(file, "sha256").hexdigest() == checksum
+    assert np.bincount(data.val.labels).tolist() == [1000] * 10
 
 
 def test_class_folders_are_read_among_clutter(tmp_path):
