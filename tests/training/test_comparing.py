@@ -117,7 +117,7 @@ def test_users_text_stays_text(capsys):
     [
         (["a", "--metric", "los"], "No run has logged 'los'. Choose from: loss."),
         (["a", "nothing"], "Name a run's --out folder"),
-        (["a", "--plot", "a.xyz"], "Cannot write --plot a.xyz"),
+        (["a", "--plot", "a.xyz"], "Cannot write a.xyz"),
         ([], "Name the runs"),
     ],
 )
