@@ -90,6 +90,7 @@ JOBS = {
         published=14451,
     ),
     **_FAMILIES,
+    "qwen3.5-35b-a3b, kernels": _family("qwen3_5_moe_text", _LONG | _COMPACT | {"kernels": True}),
 }
 
 
