@@ -86,9 +86,11 @@ def describe(table: TensorTable, theirs: Mapping[str, Any], fp8: Fp8Format | Non
     if fit := [name for name in SERVERS if not faults[name]]:
         text = theirs.get("text_config", theirs)
         sizes = parallel_sizes(table, text, fp8.block[0] if fp8 and fp8.block else 1)
-        lines.append(f"It loads in {' and '.join(fit)}, at tensor-parallel size {_either(sizes)}.")
+        where = f"loads in {' and '.join(fit)}, at tensor-parallel size {_either(sizes)}"
+        lines.append(f"It {where if sizes else 'has layers that are no whole blocks of scales'}.")
         if more := [size for size in parallel_sizes(table, text, 1) if size not in sizes]:
-            lines.append(f"For {_either(more)} too, export with --scales channel.")
+            also = f"{_either(more)} too" if sizes else f"tensor-parallel size {_either(more)}"
+            lines.append(f"For {also}, export with --scales channel.")
     return " ".join(["From the servers' sources, and not run:", *lines])
 
 
@@ -115,4 +117,4 @@ def parallel_sizes(table: TensorTable, text: Mapping[str, Any], block: int) -> l
 
 
 def _either(sizes: list[int]) -> str:
-    return " or ".join(filter(None, [", ".join(map(str, sizes[:-1])), str(sizes[-1])]))
+    return " or ".join(filter(None, [", ".join(map(str, sizes[:-1])), *map(str, sizes[-1:])]))
