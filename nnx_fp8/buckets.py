@@ -45,15 +45,19 @@ def refuse_url(path: object, what: str) -> None:
         raise UserError(f"{what} cannot be in a bucket. Write it to a folder, and copy it there.")
 
 
-def _file_system(scheme: str) -> Any:
+def _file_system(scheme: str, shared: bool) -> Any:
     module, name = _CLIENTS[scheme]
-    return getattr(require(module, "buckets"), name)(use_listings_cache=False)
+    client = getattr(require(module, "buckets"), name)
+    return client(use_listings_cache=False, skip_instance_cache=not shared)
 
 
 class Bucket:
-    """The objects under one prefix. Their names are relative to it, and "" is the prefix itself."""
+    """The objects under one prefix. Their names are relative to it, and "" is the prefix itself.
 
-    def __init__(self, url: str | os.PathLike[str]) -> None:
+    Unless its connections are `shared`, its requests do not queue behind another's transfers.
+    """
+
+    def __init__(self, url: str | os.PathLike[str], *, shared: bool = True) -> None:
         match = _URL.fullmatch(str(url))
         assert match is not None
         self.scheme, self.root = match[1], match[2].rstrip("/")
@@ -61,7 +65,7 @@ class Bucket:
         if not _is_a_path(self.root):
             raise UserError(f"Cannot read {url}. Write it as in {self.scheme}://bucket/folder.")
         with self._asking("reach"):
-            self._files = _file_system(self.scheme)
+            self._files = _file_system(self.scheme, shared)
 
     def _key(self, name: str) -> str:
         return f"{self.root}/{name}" if name else self.root

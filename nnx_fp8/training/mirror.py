@@ -29,7 +29,7 @@ class Mirror:
     def __init__(self, url: str, names: Collection[str]) -> None:
         self._copy, self._names = RunCopy(url), names
         self._bucket, self.path = self._copy.bucket, self._copy.path
-        self._lease = Lease(self._bucket)
+        self._lease = Lease(buckets.Bucket(url, shared=False))  # It must beat during an upload.
         self._checkpoints: set[str] = set()  # that are whole in the bucket
         self._uploaded: dict[str, tuple[int, int]] = {}  # The size and time of each other file.
         self._failed = False

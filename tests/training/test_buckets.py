@@ -70,7 +70,7 @@ def new_machine(tmp_path, monkeypatch):
 @pytest.fixture
 def store(tmp_path, monkeypatch, new_machine):
     store = Store(tmp_path / "store")
-    monkeypatch.setattr(buckets, "_file_system", lambda scheme: store)
+    monkeypatch.setattr(buckets, "_file_system", lambda scheme, shared: store)
     monkeypatch.setattr(buckets, "RETRY_SECONDS", 0)
     monkeypatch.setattr(lease, "BEAT_SECONDS", 0.1)
     monkeypatch.chdir(tmp_path)
