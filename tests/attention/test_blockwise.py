@@ -82,6 +82,7 @@ def test_dropout_is_the_same_in_both_passes_whatever_the_blocks_and_the_mesh(mon
 @pytest.mark.parametrize(
     "config", [replace(GEMMA, scan_layers=True, remat="dots"), VIT], ids=["gemma", "vit"]
 )
+@pytest.mark.slow
 def test_a_model_has_plain_attentions_loss_and_gradients(config, small_blocks):
     batch = random_batch(config)
     if config is not VIT:
@@ -108,6 +109,7 @@ def test_a_long_prompt_fills_the_cache_block_by_block(small_blocks):
     np.testing.assert_allclose(in_two_parts(model), whole[:, 13], atol=2e-5)
 
 
+@pytest.mark.slow
 def test_four_times_the_tokens_take_under_six_times_the_scratch_memory():
     def scratch(tokens, implementation):
         changes = {"layers": 1, "context": tokens, "attention": implementation}

@@ -163,6 +163,7 @@ def test_a_hook_of_ones_own_module_is_converted_too():
 @every_recipe
 @pytest.mark.parametrize("target", ["cpu", "b200"])
 @pytest.mark.filterwarnings("ignore:.*only emulated")
+@pytest.mark.slow
 def test_built_and_converted_layers_give_the_same_bits_in_bfloat16(recipe, target):
     options = {"dtype": jnp.bfloat16, "bias_init": nnx.initializers.normal(1)}
     built = fp8.Fp8Linear(16, 8, recipe=recipe, rngs=nnx.Rngs(0), **options)

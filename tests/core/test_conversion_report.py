@@ -91,6 +91,7 @@ def test_the_shares_equal_a_count_of_the_fp8_matmuls_in_the_jaxpr(exclude):
     assert len(report.skipped) == (6 if exclude else 1) and "no matmul" in report.skipped["table"]
 
 
+@pytest.mark.slow
 def test_it_trains_like_the_plain_model():
     def final_loss(recipe):
         model = Model()

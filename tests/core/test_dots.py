@@ -30,6 +30,7 @@ def contractions(draw):
 @settings(max_examples=10, derandomize=True, deadline=None, database=None)
 @given(case=contractions(), dtype=st.sampled_from([jnp.float32, jnp.bfloat16, jnp.float16]))
 @every_recipe
+@pytest.mark.slow
 def test_any_contraction_matches_the_oracle(recipe, case, dtype):
     lhs, rhs, batch, contracted, sizes = case
     left, right = ("".join(n for n in side if n not in batch + contracted) for side in (lhs, rhs))

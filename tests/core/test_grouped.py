@@ -92,6 +92,7 @@ def test_bad_sizes_raise_or_give_nan_when_traced():
 
 @pytest.mark.parametrize("recipe", ["delayed", "rowwise", None])
 @pytest.mark.parametrize("how", ["explicit", "shard_map"])
+@pytest.mark.slow
 def test_on_a_mesh(recipe, how):
     expected = products(experts(recipe), X, DY, SIZES)
     kind = jax.sharding.AxisType.Explicit if how == "explicit" else jax.sharding.AxisType.Auto

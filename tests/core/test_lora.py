@@ -89,6 +89,7 @@ def test_stored_scales_are_never_chosen_again():
         fp8.compress(layer, "block")
 
 
+@pytest.mark.slow
 def test_compressing_every_kind_of_layer_equals_converting_it_and_exports():
     converted, compressed = Everything(), Everything()
     fp8.convert(converted, "current")

@@ -42,6 +42,7 @@ def unfused(mlp, x):
 
 
 @pytest.mark.parametrize(("recipe", "form"), CASES, ids=named)
+@pytest.mark.slow
 def test_equals_its_composition_on_one_device_and_on_a_mesh(recipe, form):
     expected = results(unfused, make(recipe, form), X)
     # The last bit of an activation can flip an FP8 rounding. Dropping FP8 would give 25 dB.

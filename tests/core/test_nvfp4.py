@@ -104,6 +104,7 @@ def test_the_hadamard_transform_tames_a_token_that_is_an_outlier_in_both_operand
     assert quality(True) > quality(False) + 3
 
 
+@pytest.mark.slow
 def test_random_bits_differ_by_step_layer_microbatch_and_shard_but_not_under_remat():
     dy = normal(0, 16, 32)
 
@@ -142,6 +143,7 @@ def test_random_bits_differ_by_step_layer_microbatch_and_shard_but_not_under_rem
     assert all_differ(*np.split(np.asarray(both), 2))
 
 
+@pytest.mark.slow
 def test_experts_einsums_and_convert():
     x, dy, sizes = normal(0, 40, 32), normal(2, 40, 16), np.array([16, 0, 24])
     experts = fp8.Fp8GroupedLinear(3, 32, 16, recipe=NEAREST, use_bias=False, rngs=nnx.Rngs(0))

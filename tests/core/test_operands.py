@@ -27,6 +27,7 @@ def matmul_of(recipe, device="cpu"):
 
 @every_recipe
 @pytest.mark.parametrize("device", ["cpu", "b200"])
+@pytest.mark.slow
 def test_a_quantized_kernel_or_input_is_multiplied_as_it_is(recipe, device):
     matmul, db = matmul_of(recipe, device), 48 if (recipe, device) == ("block", "b200") else 110
     qx, qw = fp8.quantize(X, recipe), fp8.quantize(W, recipe, axis=0, operand="kernel")

@@ -207,7 +207,7 @@ def test_nothing_else_is_overwritten(raw, monkeypatch):
         ("mine/notes", "byte", "holds something else"),
         ("mine/notes/below", "byte", "Cannot write to"),
         (raw, "byte", "cannot hold both"),
-        ("s3://bucket/out", "byte", "a folder of this machine"),
+        ("s3://bucket/out", "byte", "cannot be in a bucket"),
     ]:
         with pytest.raises(UserError, match=cause):
             prepare(raw, out, tokenizer=tokenizer)

@@ -99,6 +99,7 @@ def test_clipping_by_frozen_scales_is_counted_over_all_uses_and_no_state_changes
     assert model.layers[1].rngs.count[...] == 0
 
 
+@pytest.mark.slow
 def test_stacked_and_grouped_layers():
     keys = jax.random.split(jax.random.key(0), 2)
     stack = nnx.vmap(lambda key: fp8.Fp8GroupedLinear(2, 32, 32, rngs=nnx.Rngs(key)))(keys)
@@ -126,6 +127,7 @@ def test_a_loss_that_ignores_the_model_is_refused():
         fp8.diagnose(lambda m: jnp.float32(1), Planted())
 
 
+@pytest.mark.slow
 def test_layers_that_only_matter_more_than_others_get_no_proposal():
     model = nnx.Dict({name: linear(normal(2, 32, 32) / 6, "current") for name in "abcd"})
     weights = {"a": 1, "b": 0.01, "c": 0.01, "d": 0.01}

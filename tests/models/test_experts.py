@@ -114,7 +114,7 @@ def slow(*values):
     ("spec", "recipe"),
     [
         ("fsdp=4", None),
-        ("expert=4", "delayed"),
+        slow("expert=4", "delayed"),
         slow("data=2,expert=2,tensor=2", None),
         slow("fsdp=8", "block"),
         slow("fsdp=4", "mxfp8"),
@@ -156,6 +156,7 @@ def test_the_loads_are_those_of_the_whole_batch():
     assert 0 < found["even"]["[0][1].smallest_load"] < 1 < found["even"]["[0][1].largest_load"]
 
 
+@pytest.mark.slow
 def test_each_of_4_devices_takes_little_more_than_its_share_of_memory_and_arithmetic():
     config = replace(CONFIG, width=64, hidden=256, bias=False)
 
@@ -211,6 +212,7 @@ def chat_in_a_row_of(length, packed):
 
 
 @pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.slow
 def test_padding_is_no_load(packed):
     model = random_model(replace(MOE, context=180, balance_weight=1.0))
     step = nnx.jit(nnx.value_and_grad(GPT.loss_and_metrics, has_aux=True))

@@ -68,6 +68,7 @@ def test_each_step_records_one_amax_for_each_operand_of_four_layers_a_block():
     assert (recorded[..., :2] > 0).all() and not recorded[..., 2:].any()
 
 
+@pytest.mark.slow
 def test_blocks_start_from_different_weights():
     initial = two_steps(True, "full", False)[0]
     first, second = (initial[f"transformer.blocks.{i}.mlp.up.kernel"] for i in range(2))

@@ -18,6 +18,7 @@ class Reached(Exception):
 
 
 @pytest.mark.parametrize("kind", ["text", "chats", "images"])
+@pytest.mark.slow
 def test_it_lowers_the_very_program_that_the_run_does(kind, tmp_path, monkeypatch):
     row = {"prompt": "2 + 2 =", "completion": " 4"} if kind == "chats" else {"text": "abcdef" * 9}
     data = tmp_path / "rows.jsonl"

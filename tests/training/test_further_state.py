@@ -101,6 +101,7 @@ def drawn(out=None, model=None, **options):
     return [(x["step"], x["number"], x["draw"], x["square"]) for x in history], history
 
 
+@pytest.mark.slow
 def test_each_step_and_microbatch_has_its_own_key_also_when_redone_or_resumed(tmp_path):
     whole, _ = drawn()
     steps, numbers, means, squares = np.array(whole).T

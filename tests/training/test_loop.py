@@ -290,7 +290,7 @@ def test_mistakes_are_named():
         fit(Line(), evaluate=lambda model: 0.5)
     with pytest.raises(fp8.UserError, match="log_every must be at least 1"):
         TrainConfig(log_every=0)
-    with pytest.raises(fp8.UserError, match="on a file system"):
+    with pytest.raises(fp8.UserError, match="must be a folder, s3"):
         TrainConfig(out="store://bucket/run")
 
 

@@ -74,6 +74,7 @@ def update(model, optimizer, grads):
         ),
     ],
 )
+@pytest.mark.slow
 def test_each_projection_of_each_layer_and_expert_is_orthogonalized_by_itself(config, mesh):
     mesh, draw = sharding.make_mesh(mesh), np.random.default_rng(0).normal
     model = blank_model(config, None, mesh)

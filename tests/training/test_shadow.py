@@ -89,6 +89,7 @@ def test_its_figures_are_those_of_two_plain_gradients(tmp_path, capsys):
     assert drawn.get_xydata().tolist() == [[1, line[shadow.COSINE]]]
 
 
+@pytest.mark.slow
 def test_a_layer_that_is_multiplied_by_too_large_a_scale_is_named(monkeypatch, capsys):
     cast = Emulated.cast
 
@@ -110,6 +111,7 @@ def test_a_layer_that_is_multiplied_by_too_large_a_scale_is_named(monkeypatch, c
     assert "The worst layer is layers.1" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_so_is_one_that_is_cast_by_such_a_scale():
     """E4M3's range absorbs most of this fault, so other layers have larger errors."""
     model = Deep()

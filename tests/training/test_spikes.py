@@ -48,13 +48,9 @@ def run(out, model=None, **options):
 
 @pytest.mark.parametrize(
     "options",
-    [
-        {},
-        pytest.param(
-            {"one_pass": "always", "microbatches": 2, "mesh": "data=2"}, marks=pytest.mark.slow
-        ),
-    ],
+    [{}, {"one_pass": "always", "microbatches": 2, "mesh": "data=2"}],
 )
+@pytest.mark.slow
 def test_each_spike_is_skipped_and_blamed_on_its_cause_and_a_resume_agrees(
     tmp_path, capsys, options
 ):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import filelock
 
+from nnx_fp8 import buckets
 from nnx_fp8.data import cache, files, messages, versions
 from nnx_fp8.data.files import PathLike
 from nnx_fp8.data.messages import DataError
@@ -44,6 +45,7 @@ def prepare(
 
     The keywords are those of `load_text`. `processes` is by default the number of cores.
     """
+    buckets.refuse_url(out, "What `prepare` writes from Python")
     if processes is not None and processes < 1:
         raise DataError(f"`processes` must be at least 1, not {processes}.")
     folder, paths = Path(out).expanduser(), loading.locate(data, val_data, 0)
