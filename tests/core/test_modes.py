@@ -130,7 +130,7 @@ def test_training_a_layer_with_fixed_scales_with_stock_grad_warns_and_clips_no_k
 
 
 @pytest.mark.parametrize("recipe", ["delayed", "block", "mxfp8"])
-@pytest.mark.parametrize("op_by_op", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("op_by_op", [False, True])
 @pytest.mark.slow
 def test_debug_nans_stops_only_at_a_real_nan(recipe, op_by_op):
     layer, x = linear(W, recipe), X * (np.arange(8) > 0)[:, None]

@@ -119,6 +119,7 @@ def test_the_documented_table_is_the_librarys():
 
 @pytest.mark.compiled
 @pytest.mark.parametrize("gpu", ["A100", "L40S", "H100", "B200"])
+@pytest.mark.release
 def test_the_documented_table_is_what_the_compiler_emits(gpu):
     (row,) = (row for name, row in documented().items() if gpu in name)
     model = nnx.Sequential(*map(layer, row))

@@ -154,4 +154,5 @@ def test_experts_are_shared_out_too():
     flops = [m.flops for m in matmuls if m.runs_in_fp8 and "grouped_dot" in m.scope]
     rows = 8 * 1024 * config.experts_per_token
     assert len(flops) == 2 * 3
-    assert 1 <= 8 * sum(flops) / (6 * rows * 512 * 3 * 1024) <= 1.05  # with the padding
+    # The first round has room for a quarter more than an even share. Empty tiles are skipped.
+    assert 1 <= 8 * sum(flops) / (6 * rows * 512 * 3 * 1024) <= 1.25

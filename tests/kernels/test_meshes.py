@@ -140,6 +140,7 @@ def test_a_mixture_that_routes_on_each_device(recipe, mesh, calls):
     assert calls == {"fused_cast", "times_kernels", "sum_by_group"}
 
 
+@pytest.mark.release
 def test_the_benchmark_times_each_kernel_beside_xla_and_each_product_beside_cublas(calls):
     with fp8.hardware.target("h100"):
         rows = list(timed_alone(0, with_peers=False, shape=(256, 128, 128)))

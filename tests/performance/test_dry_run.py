@@ -89,6 +89,7 @@ def test_an_accelerator_gets_bfloat16_but_a_stored_run_keeps_its_dtype(tmp_path,
 
 
 @pytest.mark.compiled
+@pytest.mark.release
 def test_a_job_that_is_bound_by_links_is_told_so(capsys):
     flags = "--preset llama3-8b --layers 1 --vocab-size 256 --context 128 --mask-documents"
     figures, said = dry_run(capsys, f"{flags} --target h100")
@@ -102,6 +103,7 @@ def test_a_job_that_is_bound_by_links_is_told_so(capsys):
 
 
 @pytest.mark.compiled
+@pytest.mark.release
 def test_every_microbatch_is_counted_when_xla_pipelines_their_loop(capsys):
     flags = "--preset llama3-8b --layers 3 --width 256 --heads 2 --kv-heads 2 --hidden 512"
     flags += " --vocab-size 512 --context 128 --batch-size 48 --microbatches 6 --remat none"
@@ -118,6 +120,7 @@ def test_devices_that_repeat_each_others_work_are_noticed(capsys):
 
 
 @pytest.mark.compiled
+@pytest.mark.release
 def test_a_vit_that_does_not_fit_is_told_what_to_change(capsys):
     flags = "--preset l16 --scan-layers --batch-size 1024 --recipe none --target l4"
     figures, said = dry_run(capsys, flags, train_vit)

@@ -114,6 +114,7 @@ def python(code, **environment):
 
 
 @pytest.mark.slow
+@pytest.mark.release
 def test_the_command_for_a_new_gpu_is_rehearsed(tmp_path, monkeypatch, capfd):
     from nnx_fp8.scripts import check_gpu
 

@@ -135,6 +135,7 @@ def test_two_processes_train_on_a_mix_stop_together_and_amend_it_and_one_goes_on
     )
 
 
+@pytest.mark.release
 def test_two_processes_share_experts_are_killed_and_resume_bit_for_bit(tmp_path):
     flags = ["--preset=moe-tiny", "--hidden=32", "--mesh=expert=2", "--log-every=1", "--steps=20"]
     flags += ["--batch-size=16", "--context=64", "--checkpoint-every=3"]

@@ -51,6 +51,7 @@ def run(out, model=None, **options):
     [{}, {"one_pass": "always", "microbatches": 2, "mesh": "data=2"}],
 )
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Many steps miss")  # Rare dropouts make up this gradient.
 def test_each_spike_is_skipped_and_blamed_on_its_cause_and_a_resume_agrees(
     tmp_path, capsys, options
 ):
