@@ -37,7 +37,9 @@ class Lease:
         try:
             self._bucket.write(_name(self._number), secrets.token_hex().encode(), only_new=True)
         except BucketError:
-            if self._number in self._numbers():  # Servers have no common error for that.
+            # Servers have no common error for a lost race, and the winner may still be writing.
+            time.sleep(BEAT_SECONDS)
+            if self._number in self._numbers():
                 raise self._in_use() from None
             raise
         self.check()

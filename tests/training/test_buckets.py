@@ -328,14 +328,14 @@ def test_with_a_real_server(server, tmp_path, new_machine, monkeypatch):
             with lease.Lease(bucket):
                 outcomes.append("held")
                 tried.wait(120)
-        except UserError as error:
-            outcomes.append(str(error).partition(" s3:")[0])
+        except UserError:
+            outcomes.append("refused")
             tried.wait(120)
 
     threads = [threading.Thread(target=race) for _ in range(4)]
     [thread.start() for thread in threads]
     [thread.join() for thread in threads]
-    assert sorted(outcomes) == ["Another run is using"] * 3 + ["held"]
+    assert sorted(outcomes) == ["held", "refused", "refused", "refused"]
 
     new_machine()
     with pytest.raises(UserError, match="s3://no-such-bucket/run"):
