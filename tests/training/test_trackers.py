@@ -41,7 +41,7 @@ def as_dict(items):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_resume_continues_the_same_run_with_the_same_figures(tmp_path):
-    import wandb
+    wandb = pytest.importorskip("wandb")
 
     options = {"wandb": "team/fp8", "settings": {"width": 4}}
     try:
