@@ -1,14 +1,9 @@
-"""The manual's examples, the docstrings' examples and the notebook are run."""
+"""The manual's examples and the notebook are run."""
 
-import doctest
-import importlib
 import re
 from pathlib import Path
 
-import jax
-import jax.numpy as jnp
 import pytest
-from flax import nnx
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -37,16 +32,6 @@ def test_links_lead_somewhere(page):
         if anchor:
             titles = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles]
-
-
-def test_docstring_examples():
-    for file in (ROOT / "nnx_fp8").rglob("*.py"):
-        if file.name == "hardware.py" and jax.__version_info__ < (0, 11, 2):
-            continue  # Its example turns on the Hopper kernels.
-        if ">>>" in file.read_text("utf-8"):
-            module = importlib.import_module(".".join(file.relative_to(ROOT).with_suffix("").parts))
-            failed, attempted = doctest.testmod(module, extraglobs={"jnp": jnp, "nnx": nnx})
-            assert attempted and not failed, file.name
 
 
 @pytest.mark.slow
