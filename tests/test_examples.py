@@ -10,6 +10,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 from toy_training import assert_same_bits, records, saved_arrays
 
 import nnx_fp8 as fp8
@@ -29,6 +30,20 @@ def dying(read, batches=diffusion.batches):
 diffusion.batches = dying
 diffusion.main()
 """
+
+
+def test_the_minimal_example_learns_and_resumes_as_if_it_had_gone_on(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    minimal = DIFFUSION.with_name("minimal.py")
+    first, second = (runpy.run_path(str(minimal)) for _ in range(2))
+    assert (first["step"], second["step"]) == (100, 200) and second["loss"] < 0.02
+
+    for step in range(101, 201):
+        x = jax.random.normal(jax.random.key(step), first["x"].shape)
+        first["train_step"](first["model"], first["optimizer"], x)
+    unbroken, resumed = (nnx.state((run["model"], run["optimizer"])) for run in (first, second))
+    jax.tree.map(np.testing.assert_array_equal, unbroken, resumed)
+    assert len(minimal.read_text("utf-8").splitlines()) <= 45
 
 
 def test_the_diffusion_example_uses_public_names_and_names_its_recipe_once():

@@ -48,7 +48,7 @@ def test_public_names_are_pinned_and_documented(package):
     assert sorted(module.__all__) == sorted(PUBLIC[package].split())
     for name in module.__all__:
         assert getattr(module, name) is not None
-        assert re.search(rf"`{name}\b", manual), name
+        assert re.search(rf"^::: .*\b{name}\b", manual, re.M), name
 
 
 def test_the_library_loads_no_heavy_package():

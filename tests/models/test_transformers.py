@@ -217,7 +217,7 @@ def test_each_family_loads_generates_and_goes_back(transformers, tmp_path, monke
 
     if name == "ministral":  # The manual's example of adding a family.
         page, added = (Path(__file__).parents[2] / "docs/architecture.md").read_text("utf-8"), {}
-        exec(page.partition("```python")[2].partition("```")[0], added)
+        exec(page.rpartition("```python")[2].partition("```")[0], added)
         monkeypatch.setitem(configs.all_families(), name, added["FAMILY"])
 
     theirs = their_random_model(transformers, name)

@@ -5,6 +5,7 @@ import shutil
 import struct
 import threading
 
+import manual
 import numpy as np
 import pytest
 import s3_server
@@ -15,6 +16,7 @@ from toy_training import SMALL_GPT, Line, assert_same_bits, fit, records, saved_
 import nnx_fp8 as fp8
 from nnx_fp8 import UserError, buckets
 from nnx_fp8.data import load_images, load_text, remote
+from nnx_fp8.models import open_source
 from nnx_fp8.scripts import cli
 from nnx_fp8.training import TrainConfig, lease, read_metadata, read_metrics, restore, save
 
@@ -341,3 +343,8 @@ def test_with_a_real_server(server, tmp_path, new_machine, monkeypatch):
     with pytest.raises(UserError, match="s3://no-such-bucket/run"):
         fit(Line(), "s3://no-such-bucket/run")
     check(tmp_path, server, kills=1, seed=0)
+
+    buckets.Bucket(f"{s3_server.BUCKET}/raw").write("a.txt", str([*range(500)]).encode())
+    for command in manual.commands(manual.ROOT / "docs/buckets.md"):
+        manual.run_shrunk([word.replace("s3://team", s3_server.BUCKET) for word in command])
+    assert open_source(f"{s3_server.BUCKET}/model").config.vocab_size == 256

@@ -3,11 +3,11 @@
 import json
 import math
 import re
-import shlex
 import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import manual
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -19,18 +19,18 @@ from nnx_fp8.scripts import export, prepare, train_gpt
 from nnx_fp8.scripts.common.flags import Flags
 from nnx_fp8.training.usage import Usage
 
-PAGE = (Path(__file__).parents[2] / "docs/pretraining.md").read_text("utf-8")
+PAGE = manual.ROOT / "docs/pretraining.md"
 SHRUNK = "--layers 2 --width 32 --heads 4 --kv-heads 2 --hidden 64 --context 16 --tokenizer byte"
 SHRUNK += " --steps 30 --warmup-steps 2 --learning-rate 0.01 --eval-batches 4 --sample-tokens 0"
 SHRUNK += " --batch-size 16 --microbatches 2 --vocab-size 256"
-COMMANDS = [shlex.split(x)[2:] for x in re.findall("^nnx-fp8 .*", PAGE, re.M)]
+COMMANDS = [command[1:] for command in manual.commands(PAGE)]
 *PREPARING, DRY, TRIAL, STABLE, AMENDING, RESUMING, EXPORT = COMMANDS
 
 
 @pytest.fixture
 def job_file(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    Path("job.yaml").write_text(re.search("```yaml\n(.*?)```", PAGE, re.S)[1])
+    Path("job.yaml").write_text(re.search("```yaml\n(.*?)```", PAGE.read_text("utf-8"), re.S)[1])
 
 
 @pytest.mark.compiled

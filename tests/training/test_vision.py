@@ -1,9 +1,9 @@
 """The manual's vision job, shrunk."""
 
 import re
-import shlex
 from pathlib import Path
 
+import manual
 import numpy as np
 import pytest
 from PIL import Image
@@ -12,12 +12,14 @@ from zoo import DINOV2, random_model, replace
 from nnx_fp8.models import export, open_source
 from nnx_fp8.models.resampling import resample_positions
 from nnx_fp8.models.weights import weight_shapes
-from nnx_fp8.scripts import eval_model, predict, train_vit
+from nnx_fp8.scripts import eval_model, plot_batch, plot_confusion, predict, train_vit
 from nnx_fp8.scripts import export as export_script
 
-PAGE = (Path(__file__).parents[2] / "docs/vision.md").read_text("utf-8")
-LINES = re.findall("^nnx-fp8 .*", PAGE.replace("facebook/dinov2-small", "backbone"), re.M)
-PROBE, TUNE, SCORE, PREDICT, EXPORT, EMBED = (shlex.split(line)[2:] for line in LINES[:6])
+STAND_INS = {"facebook/dinov2-small": "backbone", "fashion-mnist": "photos"}
+PROBE, TUNE, SCORE, PREDICT, EXPORT, EMBED, BATCH, CONFUSION, SCRATCH = (
+    [STAND_INS.get(word, word) for word in command[1:]]
+    for command in manual.commands(manual.ROOT / "docs/vision.md")
+)
 SHRUNK = ["--batch-size=8", "--mesh=data=1", "--scan-layers"]
 
 
@@ -62,3 +64,9 @@ def test_the_manuals_job(tmp_path, monkeypatch, capsys):
     assert list(open_source("my-dinov2").images.class_names) == ["cats", "dogs"]
     predict.main(EMBED)
     assert np.load("features.npz")["features"].shape == (2, 16)
+
+    plot_batch.main([*BATCH, "--image-size=12"])
+    plot_confusion.main(CONFUSION)
+    assert all(Image.open(name).width > 100 for name in ("batch.png", "confusion.png"))
+    train_vit.main([*SCRATCH, *SHRUNK, "--layers=1", "--width=16", "--stop-at=2"])
+    assert open_source("runs/vit").config.hidden == 192
