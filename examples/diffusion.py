@@ -1,7 +1,8 @@
 """Trains a small diffusion model in FP8, with an averaged copy, and samples from that copy.
 
-The data is points in the plane, around 8 centres on a circle. Stop or kill the script at any time,
-and the same command resumes it.
+The data is points in the plane, around 8 centres on a circle. It shows `train` on a model of your
+own: `fit` converts and trains it, and `load_for_serving` restores the average and fixes its scales.
+Stop or kill the script at any time, and the same command resumes it.
 
     python examples/diffusion.py --out runs/diffusion
 """
@@ -35,6 +36,7 @@ class Denoiser(nnx.Module):
         self.head = nnx.Linear(WIDTH, 2, rngs=rngs)
 
     def __call__(self, points: jax.Array, times: jax.Array) -> jax.Array:
+        """Returns velocities `(batch, 2)` for points `(batch, 2)` at times `(batch, 1)`."""
         h = self.embed(jnp.concatenate([points, 4 * times - 2], axis=1))
         for block in self.blocks:
             h += block(nnx.gelu(h))
@@ -42,13 +44,14 @@ class Denoiser(nnx.Module):
 
 
 def batches(read: int) -> Iterator[np.ndarray]:
-    """The batches after the first `read`, so that a resumed run goes on where it was."""
+    """Yields the batches after the first `read`, so that a resumed run goes on where it was."""
     for index in itertools.count(read):
         rng = np.random.default_rng(index)
         yield np.float32(rng.choice(CENTRES, BATCH_SIZE) + rng.normal(0, 0.02, (BATCH_SIZE, 2)))
 
 
 def loss_fn(model: Denoiser, points: jax.Array, key: jax.Array) -> jax.Array:
+    """Returns the flow-matching loss. It names a `key`, so `train` gives it one each step."""
     noise_key, time_key = jax.random.split(key)
     noise = jax.random.normal(noise_key, points.shape)
     times = jax.random.uniform(time_key, (len(points), 1))
@@ -57,6 +60,7 @@ def loss_fn(model: Denoiser, points: jax.Array, key: jax.Array) -> jax.Array:
 
 
 def update_average(model: Denoiser, average: Denoiser, step: jax.Array) -> None:
+    """Moves `average` towards the model's weights. `train` runs this inside each step."""
     decay = jnp.minimum(AVERAGE_DECAY, step / (step + 9))  # The first weights are soon forgotten.
     new, old = nnx.state(model, nnx.Param), nnx.state(average, nnx.Param)
     nnx.update(average, optax.incremental_update(new, old, 1 - decay))
@@ -64,7 +68,7 @@ def update_average(model: Denoiser, average: Denoiser, step: jax.Array) -> None:
 
 @nnx.jit
 def sample(model: Denoiser, seed: int) -> jax.Array:
-    """Follows the velocity back from noise, by Euler's method."""
+    """Draws 512 points, by following the velocity back from noise with Euler's method."""
 
     def move(done: jax.Array, points: jax.Array) -> jax.Array:
         times = jnp.full((len(points), 1), 1 - done / SAMPLING_STEPS)
@@ -75,15 +79,17 @@ def sample(model: Denoiser, seed: int) -> jax.Array:
 
 
 def distance(points: jax.Array) -> float:
-    """The mean distance to the nearest centre. The data's is 0.025."""
+    """Returns the points' mean distance to their nearest centre. For the data it is 0.025."""
     return float(np.linalg.norm(np.asarray(points)[:, None] - CENTRES, axis=2).min(axis=1).mean())
 
 
 def evaluate(model: Denoiser, average: Denoiser) -> dict[str, float]:
+    """Scores samples from the averaged copy and from the model itself. Lower is better."""
     return {"distance": distance(sample(average, 0)), "unaveraged": distance(sample(model, 0))}
 
 
 def fit(out: Path, steps: int) -> None:
+    """Trains a new model into the folder `out`, or resumes the run that is there."""
     model = Denoiser(nnx.Rngs(0))
     fp8.convert(model, "delayed", include="blocks")
     every = max(steps // 4, 1)
@@ -109,7 +115,10 @@ def fit(out: Path, steps: int) -> None:
 
 
 def load_for_serving(out: Path) -> Denoiser:
-    """The best average, from the folder alone. No gradient has passed through it to set scales."""
+    """Restores the run's best averaged copy, with its recipes, and fixes its scales for sampling.
+
+    No gradient has passed through the copy to record amaxes, so `calibrate` records them.
+    """
     average = Denoiser(nnx.Rngs(0))
     restore(out, average, step="best", part="average", convert=True)
     average.eval()

@@ -1,4 +1,6 @@
-"""DPO on a model in FP8, with the trainer of tunix (pip install google-tunix).
+"""Runs DPO on a model in FP8, with the trainer of tunix (pip install google-tunix).
+
+It shows that a converted model with LoRA adapters trains in another library's loop.
 
     python examples/dpo.py MODEL OUT
 
@@ -25,7 +27,7 @@ PAIRS = [
 
 
 class ForTunix(nnx.Module):
-    """A GPT, called as tunix calls its own models."""
+    """Wraps a GPT in the call that tunix expects: ids and positions in, `(logits, cache)` out."""
 
     def __init__(self, gpt: GPT):
         self.gpt = gpt
@@ -36,7 +38,10 @@ class ForTunix(nnx.Module):
 
 
 def batch_of(pairs: list[tuple[str, str, str]], tokenizer) -> dpo_trainer.TrainingInput:
-    """Prompts are padded on the left, and answers on the right."""
+    """Tokenizes `(question, preferred, avoided)` texts into one batch of ids and masks for tunix.
+
+    Prompts are padded on the left, and answers on the right.
+    """
     template = ChatTemplate(tokenizer)
     rows = []
     for question, *answers in pairs:
@@ -52,9 +57,10 @@ def batch_of(pairs: list[tuple[str, str, str]], tokenizer) -> dpo_trainer.Traini
 
 
 def main(name: str, out: str, steps: int = 10) -> None:
+    """Trains LoRA adapters for the model `name` on `PAIRS`, and exports them to `out`."""
     source = open_source(name)
     model = source.load(None)
-    fp8.convert(model, "rowwise")  # It has no state, so tunix's own gradient will do.
+    fp8.convert(model, "rowwise")  # This recipe has no state, so tunix's own gradient will do.
     reference = nnx.clone(model)
     fp8.add_lora(model, 8, rngs=nnx.Rngs(0))
 

@@ -1,4 +1,8 @@
-"""A moving average of a model's weights, which is scored and exported in their place."""
+"""A moving average of a model's weights, which is evaluated and exported in their place.
+
+With `--ema-decay`, the scripts give one to `train` as further state. `models/io/loading.py` then
+loads a run's model from it.
+"""
 
 from typing import Any, TypeVar
 
@@ -8,7 +12,7 @@ from flax import nnx
 Model = TypeVar("Model", bound=nnx.Module)
 
 PART = "weight_average"
-"""Its name in `train`'s `state`. A zoo model that was saved with this part loads from it."""
+"""The average's name in `train`'s `state`. A zoo model saved with this part loads from it."""
 
 
 class WeightAverage(nnx.Pytree):
@@ -25,6 +29,7 @@ class WeightAverage(nnx.Pytree):
         self.updates = nnx.Variable(jnp.zeros((), jnp.int32))
 
     def update(self, model: nnx.Module, decay: float) -> None:
+        """Moves the average towards the model's Params by the share `1 - decay`, in place."""
         for own, param in self._pairs(model):
             new = param[...].astype(jnp.float32)
             moved = own[...] + (1 - decay) * (new - own[...])
@@ -38,6 +43,7 @@ class WeightAverage(nnx.Pytree):
         return model
 
     def _pairs(self, model: nnx.Module) -> list[tuple[Any, Any]]:
+        """Pairs each averaged Variable with the model's Param of the same path."""
         own = dict(nnx.to_flat_state(self.params))
         params = nnx.to_flat_state(nnx.state(model, nnx.Param, graph=True))
         return [(own[path], param) for path, param in params]

@@ -1,4 +1,8 @@
-"""From a dataset to arrays on the mesh, and back to the same place after a restart."""
+"""Reads a user's dataset as global batches on the mesh, and finds its place again after a restart.
+
+`train` wraps every dataset in `Batches`. One that cannot report its position gets a `Stream` from
+`streams.py`, and `checkpoint/positions.py` turns a position into JSON.
+"""
 
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
@@ -16,25 +20,46 @@ from nnx_fp8.training.streams import Stream, is_stream_state, require_batches
 
 Dataset: TypeAlias = grain.MapDataset | grain.IterDataset | grain.DataLoader
 Data: TypeAlias = Iterable[Any] | Callable[[int], Iterable[Any]]
-"""Batches, or a function from the number already read to the rest."""
+"""An iterable of batches, or a function from the number of batches already read to the rest."""
 
 TOO_SHORT = "Make it repeat, as `.repeat()` does in Grain, or lower `steps`."
 
 
 def _batch_axes(mesh: Mesh) -> tuple[str, ...]:
+    """Returns the names of the mesh axes over which a batch's rows are split."""
     return axes_for("batch", mesh.shape)
 
 
 def batch_splits(mesh: Mesh | None) -> int:
-    """Into how many parts a mesh cuts a batch."""
+    """Returns the number of parts into which the mesh splits a batch's rows."""
     return 1 if mesh is None else splits("batch", mesh)
 
 
 def data_shard(mesh: Mesh | None) -> tuple[int, int]:
-    """`(index, count)`: this process feeds the index-th of `count` equal runs of a batch's rows.
+    """Says which rows of each global batch this process must feed to `train`.
 
-    Processes that differ only along the tensor axis feed the same rows. Where a process's devices
-    are not neighbours in the mesh, the global batch has the same rows in another order.
+    Processes that differ only along the `tensor` axis feed the same rows. A mesh may have its axes
+    and devices in any order. Where a process's devices are not neighbours in it, the global batch
+    still has each row once, though in another order.
+
+    Args:
+        mesh: The mesh that the run trains on, or `None` for a single device.
+
+    Returns:
+        `(index, count)`. Cut the batch's rows into `count` equal, consecutive parts, and feed part
+        number `index`. With one process this is `(0, 1)`.
+
+    Raises:
+        UserError: If the processes would get unequal shares, or one has no device in the mesh.
+
+    Examples:
+        >>> from nnx_fp8.sharding import make_mesh
+        >>> from nnx_fp8.training.batches import data_shard
+        >>> index, count = data_shard(make_mesh("data=-1"))
+        >>> index, count
+        (0, 1)
+        >>> np.split(np.zeros((32, 8)), count)[index].shape  # This process's rows of a batch.
+        (32, 8)
     """
     if mesh is None:
         return 0, 1
@@ -61,7 +86,11 @@ def data_shard(mesh: Mesh | None) -> tuple[int, int]:
 
 
 def to_mesh(batch: Any, mesh: Mesh | None) -> Any:
-    """The global batch, from this process's rows of it."""
+    """Builds the global batch, sharded over the mesh, from this process's rows of it.
+
+    Each array is split on its first axis, and scalars are replicated. Without a mesh, the batch is
+    returned as it is.
+    """
     if mesh is None:
         return batch
 
@@ -81,7 +110,7 @@ def to_mesh(batch: Any, mesh: Mesh | None) -> Any:
 
 
 class Batches:
-    """An iterator over global batches, whose position can be saved."""
+    """Reads a user's dataset as global batches on the mesh, and can save and seek its position."""
 
     def __init__(self, dataset: Data, mesh: Mesh | None, steps: int) -> None:
         if isinstance(dataset, grain.MapDataset | list | tuple) and len(dataset) < steps:
@@ -101,17 +130,21 @@ class Batches:
         self._mesh = mesh
 
     def next(self) -> Any | None:
-        """The next batch, or None if there are no more."""
+        """Returns the next batch, on the mesh, or None if there are no more."""
         return to_mesh(next(self._iterator, None), self._mesh)
 
     def position(self) -> list[Any]:
-        """One state if all processes have the same, as those of a MapDataset do; else one each."""
+        """Returns the iterator's position as a JSON-able list. All processes must call this.
+
+        The list has one state if all processes have the same, as with a MapDataset, and otherwise
+        one for each process.
+        """
         state = self._iterator.get_state()
         states = processes.gather(positions.encode(state))
         return states[:1] if all(state == states[0] for state in states) else states
 
     def seek(self, position: list[Any], version: int) -> None:
-        """Goes to what `position()` gave when `positions.VERSION` was `version`."""
+        """Moves the iterator to a stored `position()`, whose encoding has that `version`."""
         if len(position) not in (1, jax.process_count()):
             raise UserError(
                 f"This run's dataset has a position of its own in each of {len(position)} "
@@ -121,6 +154,7 @@ class Batches:
         processes.together(lambda: self._set_state(state, version))
 
     def _set_state(self, state: Any, version: int) -> None:
+        """Decodes this process's stored state and gives it to the iterator, if it is its kind."""
         if is_stream_state(state) != isinstance(self._iterator, Stream):
             kind = "a plain iterable" if is_stream_state(state) else "data that stores its position"
             raise UserError(
@@ -133,5 +167,6 @@ class Batches:
             self._iterator.set_state(positions.decode(state))
 
     def close(self) -> None:
+        """Closes the iterator if it was opened here. One that the user passed in stays open."""
         if self._opened is not None and hasattr(self._opened, "close"):
             self._opened.close()

@@ -1,4 +1,7 @@
-"""`<out>/earlier/`, which keeps the files that a command is about to write over."""
+"""Keeps copies, in `<out>/earlier/`, of the files that a command is about to write over.
+
+A launch uses it for a run's log and config.yaml, and the benchmark for its results.
+"""
 
 import itertools
 import shutil
@@ -9,7 +12,7 @@ from nnx_fp8.processes import say
 
 
 def keep(out: Path, names: Iterable[str]) -> None:
-    """Copies those of the files that exist to a new numbered folder, with their modes."""
+    """Copies each named file that exists in `out` to a new `out/earlier/N/`, with its mode."""
     present = [name for name in names if (out / name).is_file()]
     if not present:
         return

@@ -1,4 +1,8 @@
-"""What a user's functions can ask for by name: the step, a key, and the run's further state."""
+"""Passes a user's functions what they ask for by name: the step, a key, and further state.
+
+`train` wraps the loss, `after_step` and `evaluate` in one `Extras`, which reads their signatures.
+The step and the loop then call those functions through it, always with the same arguments.
+"""
 
 import contextlib
 import dataclasses
@@ -14,14 +18,15 @@ from nnx_fp8.errors import UserError
 from nnx_fp8.layers.serving import evaluating
 from nnx_fp8.training.checkpoint import parts
 
-# `nnx.Rngs(seed)` draws `fold_in(key(seed), count)`. A step's key must be none of those.
+# This is folded into the seed first, so that a step's key differs from those of `nnx.Rngs(seed)`,
+# which are `fold_in(key(seed), count)`.
 _OWN_STREAM = 0xF8F8F8F8
 
 
 class _Numbered(NamedTuple):
-    """A batch with its step and its key.
+    """A batch, bundled with its step number and its random key.
 
-    They travel as one, so a step that is redone or replayed has the same, and microbatching splits
+    They travel as one, so a step that is redone or run again has the same, and microbatching splits
     the key along with the rows.
     """
 
@@ -31,7 +36,10 @@ class _Numbered(NamedTuple):
 
 
 class _Function:
-    """A user's function, which after its `positional` arguments takes any of `offered` by name."""
+    """Wraps a user's function, to pass it those `offered` names that its signature requires.
+
+    The first `positional` arguments are given by position. `role` names the function in errors.
+    """
 
     def __init__(
         self, role: str, function: Callable, positional: int, offered: Sequence[str]
@@ -39,10 +47,11 @@ class _Function:
         self._role, self._function, self._offered = role, function, offered
         required = _required_after(positional, function)
         self.takes = [name for name in required if name in offered]
-        # These are no error yet, since a decorator may supply them.
+        # Other required arguments are no error yet, since a decorator may supply them.
         self._unknown = [name for name in required if name not in offered]
 
     def __call__(self, args: tuple, values: Mapping[str, Any]) -> Any:
+        """Calls the function with `args`, and by name with the `values` that it takes."""
         try:
             return self._function(*args, **{name: values[name] for name in self.takes})
         except TypeError as error:
@@ -55,7 +64,7 @@ class _Function:
 
 
 def _required_after(positional: int, function: Callable) -> list[str]:
-    """The arguments without a default that are left once so many are given by position."""
+    """Returns the names of a function's required arguments, after the first `positional` ones."""
     try:
         signature = inspect.signature(function)
         given = signature.bind_partial(*[None] * positional).arguments
@@ -70,7 +79,7 @@ def _required_after(positional: int, function: Callable) -> list[str]:
 
 
 class Extras:
-    """A run's further state, and its user's functions in the form in which the loop calls them."""
+    """Holds a run's further state, and calls the user's functions with the arguments they name."""
 
     def __init__(
         self,
@@ -90,45 +99,52 @@ class Extras:
 
     @property
     def nodes(self) -> tuple:
+        """The objects of the further state, in the order of their names."""
         return tuple(self.state.values())
 
     @property
     def takes_key(self) -> bool:
+        """Whether the loss has a `key` argument."""
         return "key" in self._loss.takes
 
     @property
     def settings(self) -> dict[str, Any]:
-        """What may not change on a resume."""
+        """The settings that no resume may change: the state's names, and the seed if it is used."""
         seed = {"seed of the loss's key": self._seed} if self.takes_key else {}
         return {"further state": list(self.state), **seed}
 
     def feed(self, batch: Any, step: int) -> Any:
-        """What a step takes as its batch. Unless a function asks for more, that is `batch`."""
+        """Returns the batch argument of a step: `batch`, bundled with its step number and key.
+
+        If neither the loss nor `after_step` asks for those, it is `batch` alone.
+        """
         if not self._numbered:
             return batch
         key = _key(np.uint32(self._seed), np.uint32(step)) if self.takes_key else None
         return _Numbered(batch, np.int32(step), key)
 
     def _opened(self, fed: Any) -> dict[str, Any]:
+        """Unpacks what `feed` returned into a dict: "batch", and any "step" and "key"."""
         return fed._asdict() if self._numbered else {"batch": fed}
 
     def read_by_loss(self, nodes: Sequence[Any]) -> list[Any]:
-        """Those of `nodes`, which are the state or a copy of it, that `loss` takes last."""
+        """Picks the objects that the loss takes from `nodes`, the further state or a copy of it."""
         by_name = dict(zip(self.state, nodes, strict=True))
         return [by_name[name] for name in self._read]
 
     def loss(self, model: Any, fed: Any, *nodes: Any) -> Any:
-        """The user's loss, given what `feed` and `read_by_loss` gave."""
+        """Calls the user's loss. `fed` comes from `feed`, and `nodes` from `read_by_loss`."""
         values = self._opened(fed) | dict(zip(self._read, nodes, strict=True))
         return self._loss((model, values["batch"]), values)
 
     def weight(self, microbatch_weight: Callable | None) -> Callable | None:
-        """`microbatch_weight` as a function of what `feed` gave."""
+        """Wraps `microbatch_weight`, so that it takes what `feed` returns in place of a batch."""
         if microbatch_weight is None:
             return None
         return lambda fed: microbatch_weight(self._opened(fed)["batch"])
 
     def after_step(self, model: Any, nodes: Sequence[Any], fed: Any) -> None:
+        """Calls the user's `after_step`, if any. `nodes` is the further state inside the step."""
         if self._after is None:
             return
         values = self._opened(fed) | dict(zip(self.state, nodes, strict=True))
@@ -150,7 +166,7 @@ class Extras:
 
     @contextlib.contextmanager
     def out_of_reach(self) -> Iterator[None]:
-        """Makes it an error to read the state through a closure. Trace the step under this.
+        """Makes it an error to read the further state by a closure. Trace the step under this.
 
         The step would hold those values as constants, and never see them change.
         """
@@ -171,21 +187,25 @@ class Extras:
 
 @dataclasses.dataclass
 class _Unreadable:
+    """Stands in for a Variable's value during `out_of_reach`, and raises when it is read."""
+
     name: str
 
 
 def _refuse(value: _Unreadable) -> NoReturn:
+    """Raises the error for state read through a closure. It is `_Unreadable`'s flatten function."""
     raise UserError(
         f"A step reads the state {value.name!r} from outside, and would never see it change. Make "
         f"`{value.name}` an argument of the loss or of after_step, with no default."
     )
 
 
-# A Variable flattens its value whenever it is read.
+# A Variable flattens its value whenever it is read, so raising there catches every read.
 jax.tree_util.register_pytree_node(_Unreadable, _refuse, lambda *_: _Unreadable(""))
 
 
 @jax.jit
 def _key(seed: jax.Array, step: jax.Array) -> jax.Array:
+    """Returns the loss's random key for one step, which depends on the seed and the step alone."""
     stream = jax.random.fold_in(jax.random.key(seed), np.uint32(_OWN_STREAM))
     return jax.random.fold_in(stream, step)

@@ -1,4 +1,8 @@
-"""Ctrl-C, SIGTERM and SIGHUP as requests to save and stop."""
+"""Turns Ctrl-C, SIGTERM and SIGHUP into requests to save and stop.
+
+The loop installs these handlers once the step is compiled, looks at `received` between steps, and
+calls `deliver` after its last save.
+"""
 
 import contextlib
 import os
@@ -9,7 +13,10 @@ from typing import Any
 
 
 class Interrupts:
-    """Holds back the first signal until `deliver()`. A second Ctrl-C does not wait."""
+    """Catches the stopping signals, as a context manager, and holds them back until `deliver()`.
+
+    `received` is the signal's number, or None. A second Ctrl-C raises at once.
+    """
 
     def __init__(self) -> None:
         self.received: int | None = None
@@ -31,16 +38,18 @@ class Interrupts:
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def _receive(self, number: int, _: object) -> None:
+        """Handles a signal: notes it and tells the user, or on a second Ctrl-C raises."""
         if number == self.received == signal.SIGINT and not self._shielded:
             raise KeyboardInterrupt
-        if self.received is None:  # Not `print`, which the signal may have interrupted.
+        if self.received is None:
+            # `print` is not safe here, since the signal may have interrupted another `print`.
             with contextlib.suppress(OSError):  # After SIGHUP there is no terminal to write to.
                 os.write(2, b"\nStopping after this step. A second Ctrl-C stops without saving.\n")
         self.received = number
 
     @contextlib.contextmanager
     def shield(self) -> Iterator[None]:
-        """For the moments when an exception would lose the model's arrays."""
+        """Holds back even a second Ctrl-C, for code in which raising would lose the arrays."""
         self._shielded = True
         try:
             yield
@@ -48,7 +57,10 @@ class Interrupts:
             self._shielded = False
 
     def deliver(self) -> None:
-        """Raises what the signal stood for, so that a loop over runs ends too."""
+        """Raises KeyboardInterrupt or SystemExit for the signal that was held back, if any.
+
+        So a program that trains several runs in turn ends too.
+        """
         if self.received == signal.SIGINT:
             raise KeyboardInterrupt
         if self.received is not None:

@@ -1,4 +1,8 @@
-"""`launches.jsonl`: with which settings, versions and devices each launch of a run trained."""
+"""Writes and reads `launches.jsonl`: the settings, versions and devices of each launch of a run.
+
+A launch is one call of `train`. `Run.start` describes it, `settings.py` looks here for amendments,
+and `nnx-fp8 compare` shows what differs between runs.
+"""
 
 import datetime
 import importlib.metadata
@@ -20,14 +24,14 @@ FILE = "launches.jsonl"
 VERSION = 1
 
 _PACKAGES = ("nnx-fp8", "jax", "jaxlib", "flax", "optax", "grain")
-# These bear on the result, although a resume may change them.
+# The fields of TrainConfig that a line lists: they bear on the result, yet a resume may alter them.
 _FIELDS = ("steps", "one_pass", "skip_spikes")
 
 
 def describe(
     step: int, settings: Mapping[str, Any], config: TrainConfig, mesh: Mesh | None, device: Any
 ) -> dict[str, Any]:
-    """The line of a launch that starts after `step`. `device` is any one that it trains on."""
+    """Returns the line for a launch that starts after `step`. `device` is any that it trains on."""
     axes = {} if mesh is None else mesh.shape
     versions = {name: _version(name) for name in _PACKAGES}
     return {
@@ -43,6 +47,7 @@ def describe(
 
 
 def _version(package: str) -> str | None:
+    """Returns an installed package's version, or None if it is not installed."""
     try:
         return importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:  # It is run from its source.
@@ -50,16 +55,17 @@ def _version(package: str) -> str | None:
 
 
 def append(run: Path, launch: Mapping[str, Any]) -> None:
-    """Replaces the whole file, so that a kill leaves no half of a line."""
+    """Adds a line to the run's launches.jsonl, by replacing it, so a kill leaves no half line."""
     path = run / FILE
     earlier = read_lines(path) if path.exists() else []
     storage.write_atomically(path, "".join(json.dumps(x) + "\n" for x in [*earlier, launch]))
 
 
 def read(run: Path) -> list[dict[str, Any]]:
-    """The launches whose steps still count, oldest first.
+    """Returns the launches whose steps still count, oldest first.
 
-    A run without the file has the settings of its checkpoint.
+    A launch that ended before its first checkpoint is left out once a later one has replaced it. A
+    run without the file gets one entry, with the settings of its checkpoint.
     """
     if (run / FILE).exists():
         launches: list[dict[str, Any]] = []

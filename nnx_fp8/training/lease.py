@@ -1,8 +1,8 @@
-"""A lease on a run in a bucket, which has no locks.
+"""A lease that keeps a second run out of a run's place in a bucket, which has no locks.
 
-Each launch creates the next numbered object, which only one can do, and rewrites it every few
-seconds. The highest number holds the lease. A newcomer watches that object: if it changes, its run
-is alive. No clocks are compared, since machines do not agree on the time.
+`mirror.py` holds it for a launch. Each launch creates the next numbered object, which only one can
+do, and rewrites it every few seconds. The highest number holds the lease. A newcomer watches that
+object: if it changes, its run is alive. No clocks are compared, since machines disagree on time.
 """
 
 import contextlib
@@ -22,7 +22,7 @@ _RELEASED = b"released"
 
 
 class Lease:
-    """Held as a context manager."""
+    """The sole right to write to a run in a bucket. Entering raises if a live run holds it."""
 
     def __init__(self, bucket: Bucket) -> None:
         self._bucket, self._number = bucket, 0
@@ -54,7 +54,10 @@ class Lease:
             self._bucket.write(_name(self._number), _RELEASED)
 
     def check(self) -> None:
-        """Call this before each change, since a run that stalls for long can lose its lease."""
+        """Raises a UserError if this launch no longer holds the lease.
+
+        Call it before each change to the bucket, since a run that stalls for long can lose it.
+        """
         if max(self._numbers(), default=0) != self._number:
             raise UserError(
                 f"Another run has taken over {self._bucket.url}, or it was emptied, so this one "
@@ -62,10 +65,12 @@ class Lease:
             )
 
     def _numbers(self) -> list[int]:
+        """Returns the numbers of the lease objects that the bucket has."""
         names = (name.removeprefix(f"{FOLDER}/") for name in self._bucket.list(FOLDER))
         return [int(name) for name in names if name.isdecimal()]
 
     def _is_alive(self, number: int) -> bool:
+        """Watches a lease object for a few beats, and returns whether its holder renews it."""
         first = latest = self._bucket.read(_name(number))
         if first != _RELEASED:
             patience = _MISSED_BEATS * BEAT_SECONDS
@@ -77,6 +82,7 @@ class Lease:
         return latest not in (first, _RELEASED)
 
     def _beat(self) -> None:
+        """Rewrites the lease object every few seconds until the launch ends. Runs on a thread."""
         while not self._ended.wait(BEAT_SECONDS):
             with contextlib.suppress(BucketError):  # The next upload reports a lasting failure.
                 self._bucket.write(_name(self._number), secrets.token_hex().encode())

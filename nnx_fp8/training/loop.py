@@ -1,4 +1,9 @@
-"""The training loop."""
+"""The training loop: `train` sets a run up, and `_Loop` takes its steps.
+
+The scripts and users' own programs both call `train`. It builds on `step.py` for the step,
+`stepper.py` for running it in place, and `run.py` for resuming and saving. Evaluation, logging,
+callbacks and signals are handled here, between steps.
+"""
 
 import contextlib
 import dataclasses
@@ -37,16 +42,19 @@ from nnx_fp8.training.step import LossFn, Metrics
 from nnx_fp8.training.stepper import Stepper
 from nnx_fp8.training.usage import Usage, profiled
 
-# Several processes must stop at the same step, and asking each other makes them wait.
+# Several processes must stop at the same step. Asking each other makes them wait, so they vote only
+# once in this many steps.
 _STEPS_BETWEEN_VOTES = 10
 
 
 @dataclasses.dataclass(frozen=True)
 class TrainResult:
+    """What `train` returns: how far the run got, and what this call logged."""
+
     step: int
     """The step that the model has reached."""
     history: list[Record] = dataclasses.field(repr=False)
-    """The lines that this call added to metrics.jsonl."""
+    """The log lines of this call, oldest first, as they go to `metrics.jsonl`."""
 
 
 def train(
@@ -68,51 +76,131 @@ def train(
     metadata: Mapping[str, Any] | None = None,
     files: Mapping[str, str] | None = None,
 ) -> TrainResult:
-    """Trains `model` in place, from the newest checkpoint in `config.out` if there is one.
+    """Trains `model` in place, with logging, evaluation and checkpoints, and resumes if it can.
 
-    A step whose loss or gradient is not finite is skipped and counted, and a run that ends on one
-    is an error. Ctrl-C saves and then raises KeyboardInterrupt; SIGTERM and SIGHUP save and raise
-    SystemExit. The model stays usable after all of these.
+    If `config.out` holds a checkpoint, the model, the optimizer, `state` and the position in the
+    data come back from the newest whole one. A finished run is restored, and takes no step.
 
-    The loss, `after_step` and `evaluate` get `step`, counted from 1, and any part of `state`, by
-    having an argument of that name with no default. The loss can also have a `key`:
+    **Arguments by name.** Your functions get each of these by having an argument of that name,
+    *with no default*:
 
-        def loss_fn(model, batch, key): ...
+    | Argument | Of | Value |
+    |---|---|---|
+    | `step` | The loss, `after_step`, `evaluate` | The step's number, from 1. Skipped steps count |
+    | `key` | The loss | A random key that depends only on `seed`, the step and the microbatch |
+    | A name in `state` | The loss, `after_step`, `evaluate` | That object |
 
-        train(model, chain, loss_fn, dataset, config,
-              state={"ema": nnx.EMA(model, 0.999, only=nnx.Param)},
-              after_step=lambda model, ema: ema.update(model))
+    **What a resume checks.** It refuses other parameter shapes, other recipes or layers in FP8,
+    other names in `state`, and, in a single process, another first batch of a `MapDataset`. It
+    refuses other microbatches if the model has a random stream or batch statistics, or the loss
+    takes a `key`. It cannot see inside your optax chain, your loss or an `IterDataset`, so describe
+    those in `settings`. `config.amend` accepts and prints a change of the recipes, the microbatches
+    or `settings`, and stores it with the run. A new constant of `optax.inject_hyperparams` is taken
+    without `amend`. An unchanged one gives way to the stored value, which a callback may have set.
+
+    **Bad steps and signals.** A step whose loss or gradient is not finite is skipped and counted:
+    only the amax histories and the random streams move on. Ctrl-C, SIGTERM and SIGHUP let the step
+    end, save, and then raise. The model stays usable, as do arrays that you took from it earlier.
+
+    **Devices.** The mesh is `config.mesh`, or else the one that the model is already on. Batches
+    are split over its `data`, `fsdp` and `expert` axes. With several processes, all must call this,
+    each with its own rows of every batch: `nnx_fp8.training.batches.data_shard` says which.
 
     Args:
-        model: Any NNX model. Steps see it in `train()` mode; its own mode is left alone.
-        optimizer: An optax chain for all Params, or an `nnx.Optimizer`.
-        loss_fn: `loss_fn(model, batch)` gives the loss, or `(loss, dict of scalars to log)`.
-        dataset: Any iterable of batches. With several processes, each gives its own rows. On a
-            resume, a Grain dataset goes straight to its place. Any other is read up to there again,
-            and refused if it gives other batches than it did. To find the place yourself, give a
-            function from the number of batches already read to an iterable of the rest.
-        config: The length of the run, its folder, its mesh and its intervals.
-        evaluate: `evaluate(model)`, given the model in `eval()` mode, returns scalars, which are
-            logged as `val_<name>`. `config.best_metric` says which chooses the best checkpoint.
-        callback: Called with each line of metrics.jsonl, when the model and the optimizer may be
-            read or changed. Return True to save and stop.
-        state: Further NNX objects by name, such as an averaged copy. They are updated in place,
-            and saved and resumed with the model.
-        after_step: `after_step(model)` is compiled into the step, after the optimizer's update.
-            What it changes is undone if the step is skipped.
-        seed: Decides the loss's `key`, which is new for each step and microbatch.
-        microbatch_weight: `microbatch_weight(microbatch)`, such as its count of unmasked tokens.
+        model: Any NNX model. Steps see it in `train()` mode, and its own mode is left alone. To
+            keep a BatchNorm's statistics unchanged, call its `eval()` inside the loss. Without
+            `JAX_ENABLE_X64`, float64 values are rounded, and one beyond 32 bits' range is refused.
+        optimizer: An optax chain, which trains every `nnx.Param`, or an `nnx.Optimizer`, whose
+            `wrt=` chooses what trains. A chain that takes `value`, `grad` or `value_fn`, as
+            `optax.lbfgs` does, gets them; `value_fn` runs the whole batch at once. The learning
+            rate is logged if the chain is wrapped in `optax.inject_hyperparams`.
+        loss_fn: `loss_fn(model, batch)` returns the scalar loss, or `(loss, {name: scalar})` to log
+            more from each step.
+        dataset: The batches, each a pytree of arrays with the examples on the first axis. They are
+            read once, so data that ends with its epoch must be repeated. There are three kinds:
+
+            - A Grain dataset, or any iterable whose iterator has `get_state` and `set_state`. A
+              resume goes straight to the stored position. A `MapDataset` is read without threads,
+              and its position counts batches. For threads, or to be able to amend the batch size,
+              pass `rows.to_iter_dataset(...).batch(size)`.
+            - Any other iterable, such as a list, a generator or PyTorch's `DataLoader`. A resume
+              reads the earlier batches again and drops them, and is refused if the first or the
+              last of them has changed. Batches are copied, so a loader may reuse its buffer.
+            - A function from the number of batches already read to an iterable of the rest. Use it
+              to skip ahead quickly, or for a stream that never repeats.
+
+            Where the processes' positions differ, as with the last two kinds, a resume needs the
+            same number of processes.
+        config: The number of steps, the run's folder, the mesh, and how often to log, evaluate and
+            save.
+        evaluate: `evaluate(model)` gets a copy of the model in `eval()` mode, and returns a dict of
+            scalars, which are logged as `val_<name>`. `config.best_metric` says which of them
+            chooses the best checkpoint.
+        callback: Called with each log line, as a dict. It may read the model and the optimizer, and
+            change their values. If it returns `True`, the run saves and stops.
+        state: Further NNX objects by name, such as an `nnx.EMA` or a clone of the model. They are
+            updated in place, and saved and resumed with the model. The loss takes no gradient by
+            them, and `evaluate` gets copies. A step that reads one through a closure is refused.
+            Keep an average in float32, since bfloat16 would round its small updates away.
+        after_step: `after_step(model)` is compiled into the step, after the optimizer's update. It
+            changes its arguments in place and returns nothing. A skipped step undoes its changes.
+        seed: The seed of the loss's `key`, from 0 to `2**32 - 1`. A step that is redone or resumed
+            gets the same key again.
+        microbatch_weight: `microbatch_weight(microbatch)` returns that microbatch's weight in the
+            mean, such as its count of unmasked tokens. By default all weigh the same. A negative or
+            non-finite weight makes the loss NaN.
         throughput: A unit and its count in one step, such as `("tokens", 768)`. The log then has
-            "tokens", "tokens_per_second" and "peak_memory_mib".
-        step_flops: The FLOPs of one step. On a GPU whose peak is known, the log then has "mfu".
+            `tokens`, `tokens_per_second` and `peak_memory_mib`.
+        step_flops: The FLOPs of one step, over all devices. On a GPU whose peak is known, the log
+            then has `mfu`, the share of the BF16 peak that the run attains.
         settings: JSON-able values, such as hyperparameters, that a resume may change only with
-            `config.amend`.
-        metadata: JSON-able values to store in each checkpoint, as for `save`.
-        files: Texts to write to `config.out`, by file name, once the run is accepted.
+            `config.amend`. Include `"microbatches"` if the loss is no mean over rows, as a
+            contrastive loss is not.
+        metadata: JSON-able values to store in each checkpoint, for `read_metadata`. The commands
+            read a `GPT`'s tokenizer from `{"tokenizer": tokenizer.to_dict()}`.
+        files: Texts to write into `config.out`, by file name, once the run is accepted.
+
+    Returns:
+        A `TrainResult`. Its `step` is the step that the model has reached, and its `history` has
+        the log lines of this call, as dicts.
+
+    Raises:
+        UserError: If a resume is refused, the data runs out, `config.max_skipped_steps` steps in a
+            row are not finite, or the run ends on a step or a validation loss that is not finite.
+        KeyboardInterrupt: After Ctrl-C. A second Ctrl-C raises at once, without saving.
+        SystemExit: After SIGTERM or SIGHUP, with the status 143 or 129.
+
+    Examples:
+        Fit a layer to the identity, and keep a moving average of its weights:
+
+        >>> import optax
+        >>> from nnx_fp8.training import TrainConfig, read_metadata, train
+        >>> model = fp8.Fp8Linear(8, 8, rngs=nnx.Rngs(0))
+        >>> batches = list(np.random.default_rng(0).standard_normal((20, 16, 8), np.float32))
+        >>> def loss_fn(model, batch):
+        ...     return ((model(batch) - batch) ** 2).mean()
+        >>> result = train(
+        ...     model,
+        ...     optax.adam(0.05),
+        ...     loss_fn,
+        ...     batches,
+        ...     TrainConfig(steps=20, out="run"),
+        ...     state={"ema": nnx.EMA(model, 0.9, only=nnx.Param)},
+        ...     after_step=lambda model, ema: ema.update(model),
+        ... )
+        Compiling the first step...
+        step 10/20  loss ...
+        step 20/20  loss ...
+        Finished at step 20. Saved in run.
+        >>> first, last = result.history
+        >>> last["loss"] < first["loss"]
+        True
+        >>> read_metadata("run")["step"]
+        20
     """
     extras = Extras(loss_fn, state, after_step, seed)
     config.require_packages()
-    if config.shadow_every and not any(sites_in(model)):  # As after FP8 was switched off.
+    if config.shadow_every and not any(sites_in(model)):  # A resume may have turned FP8 off.
         say("No layer is in FP8, so there is nothing to shadow.")
         config = dataclasses.replace(config, shadow_every=None)
     if config.best_metric and evaluate is None:
@@ -129,7 +217,7 @@ def train(
     with contextlib.ExitStack() as stack:
         batches = stack.enter_context(contextlib.closing(Batches(dataset, mesh, config.steps)))
         compared = settings_of(model, dataset, config, extras, settings or {})
-        # So that what cannot be stored fails now, and not at the first checkpoint.
+        # A trial encoding: metadata that cannot be stored fails here, not at the first checkpoint.
         saving.encode_metadata(metadata or {}, step=0, optional={}, training=compared.values)
         saturation = None
         if config.saturation_every:
@@ -147,7 +235,7 @@ def train(
         )
         if not run.start(mesh):
             return TrainResult(run.step, [])
-        place(nodes, mesh)  # It copies, since steps destroy what they are given.
+        place(nodes, mesh)  # Copies every array, since a step donates the ones it is given.
         programs = Programs.build(
             model, optimizer, loss_fn, config, mesh, microbatch_weight, extras
         )
@@ -164,7 +252,10 @@ def train(
 def _placed_optimizer(
     model: nnx.Module, optimizer: nnx.Optimizer | optax.GradientTransformation, mesh: Mesh | None
 ) -> nnx.Optimizer:
-    """Moves the model to the mesh, and its optimizer, which is made there if need be."""
+    """Moves the model and its optimizer to the mesh, and returns that `nnx.Optimizer`.
+
+    An optax chain is wrapped in a new one, whose state is created straight into its shards.
+    """
     if not isinstance(optimizer, nnx.Optimizer):
         place(model, mesh)
         build = functools.partial(nnx.Optimizer, tx=optimizer, wrt=nnx.Param, graph=True)
@@ -174,17 +265,17 @@ def _placed_optimizer(
 
 
 class _Started(NamedTuple):
-    """A step that the devices may still be working on."""
+    """A step that has been dispatched, and that the devices may still be working on."""
 
     metrics: Metrics
     inputs: tuple
     measured: Record
-    """What was measured before it, to be logged with it."""
+    """The saturation and shadow metrics that were taken before the step, for its log line."""
 
 
 @dataclasses.dataclass
 class _Loop:
-    """The steps of one launch, and what happens between them."""
+    """Takes the steps of one launch, and logs, evaluates and saves between them."""
 
     run: Run
     config: TrainConfig
@@ -199,14 +290,15 @@ class _Loop:
     step_seconds: list[float] = dataclasses.field(default_factory=list)
     clock: float = 0.0
     first_step: int = 1
-    redone: int = 0  # since the last line of the log
+    redone: int = 0  # The steps that were redone since the last log line.
     stop_requested: bool = False
 
     def train(self, mesh: Mesh | None, throughput: tuple[str, int] | None) -> None:
+        """Compiles the step, trains until the end or a stop, saves, and raises any held signal."""
         run = self.run
         self.first_step = run.step + 1
         self.clock = time.perf_counter()
-        # Signals are held back only after this, since until then there is nothing to save.
+        # Signals are held back only after compiling, since until then there is nothing to save.
         say("Compiling the first step...")
         with using(mesh):
             batch = self._next_batch(self.first_step)
@@ -229,7 +321,7 @@ class _Loop:
         self.interrupts.deliver()
 
     def _run_steps(self, batch: Any | None, progress: Progress) -> bool:
-        """Starts with `batch`, and returns whether the data ran out.
+        """Takes this launch's steps, the first on `batch`. Returns whether the data ran out.
 
         A step's metrics are read only once the next step is queued, so that the device never waits
         for the host. The exceptions are a step after which the model itself is needed, and a run
@@ -252,7 +344,8 @@ class _Loop:
             if any(self.config.is_due(step, every) for every in intervals):
                 if running is not None:
                     running = self._finish_step(running, progress)
-                self._release()  # Before the step, whose amaxes would hide what it clipped.
+                # Measure before the step, whose new amaxes would hide what it clipped.
+                self._release()
                 measured = self._measure(step, batch)
             previous, running = running, self._start(self._inputs(batch), measured)
             if previous is not None:
@@ -264,11 +357,12 @@ class _Loop:
         return batch is None
 
     def _next_batch(self, step: int) -> Any | None:
+        """Returns the next batch, with any step number and key, or None if the data has ended."""
         batch = self.run.batches.next()
         return None if batch is None else self.run.extras.feed(batch, step)
 
     def _measure(self, step: int, batch: Any) -> Record:
-        """What FP8 is about to do to this step."""
+        """Returns the saturation and shadow metrics that are due, taken before the step runs."""
         measured: Record = {}
         if self.saturation and self.config.is_due(step, self.config.saturation_every):
             measured |= {name: float(value) for name, value in self.saturation(batch).items()}
@@ -280,13 +374,19 @@ class _Loop:
         return measured
 
     def _start(self, inputs: tuple, measured: Record) -> _Started:
+        """Dispatches a step without waiting for it."""
         with self.interrupts.shield():
             return _Started(self.stepper(*inputs), inputs, measured)
 
     def _inputs(self, batch: Any) -> tuple:
+        """Returns a step's arguments: the batch, and the spike limits if spikes are skipped."""
         return (batch, self.run.spikes.limits()) if self.config.skip_spikes else (batch,)
 
     def _must_stop(self, step: int) -> bool:
+        """Whether a signal, the callback or a failed save ends the run before `step`.
+
+        Several processes vote, only every few steps, and all stop if any one asks to.
+        """
         if jax.process_count() > 1 and (step - 1) % _STEPS_BETWEEN_VOTES:
             return False
         wish = self.stop_requested or bool(self.run.folder and self.run.folder.failed)
@@ -296,6 +396,7 @@ class _Loop:
         return any(wish or number for wish, number in votes)
 
     def _needs_model(self, step: int) -> bool:
+        """Whether an evaluation, a checkpoint or the callback reads the model after `step`."""
         config = self.config
         return (
             (self.evaluate is not None and config.is_due(step, config.eval_every))
@@ -304,6 +405,7 @@ class _Loop:
         )
 
     def _is_logged(self, step: int) -> bool:
+        """Whether `step` gets a log line, because logging, a measurement or evaluation is due."""
         config = self.config
         eval_every = None if self.evaluate is None else config.eval_every
         intervals = config.log_every, config.saturation_every, config.shadow_every, eval_every
@@ -312,9 +414,10 @@ class _Loop:
     def _finish_step(
         self, step: _Started, progress: Progress, queued: _Started | None = None
     ) -> _Started | None:
-        """Waits for a step, redoes it if it missed, and logs it. Returns the step that follows it.
+        """Waits for a step, redoes it if it missed, then logs, evaluates and saves as due.
 
-        After a miss the `queued` step has changed nothing, and so is started again.
+        Returns `queued`, the step that was dispatched behind it. After a miss that step has changed
+        nothing, so it is dispatched again.
         """
         run, metrics = self.run, step.metrics
         if self.stepper.can_miss and not metrics["finite"]:
@@ -342,7 +445,10 @@ class _Loop:
         return queued
 
     def _judge_spike(self, record: Record, batch: Any) -> None:
-        """If the step was skipped as a spike, finds out why and adds that to its record."""
+        """Shows the step to the spike detector, and adds the count of spikes to its log line.
+
+        If the step was skipped as a spike, its batch is run again without FP8 to find the cause.
+        """
         spikes = self.run.spikes
         if record.pop("spike"):
             self._release()
@@ -353,7 +459,7 @@ class _Loop:
         record["skipped_spikes"] = spikes.count
 
     def _read(self, metrics: Metrics) -> Record:
-        """Waits for a step, and counts it."""
+        """Waits for a step's metrics, counts the step, and returns the start of its log line."""
         values = {name: float(value) for name, value in metrics.items()}
         now = time.perf_counter()
         self.step_seconds.append(now - self.clock)
@@ -372,7 +478,7 @@ class _Loop:
         }
 
     def _report_step(self, record: Record, progress: Progress) -> None:
-        """Adds the evaluation to `record` if one is due, then shows and logs it."""
+        """Evaluates if due, and shows progress. If the step is logged, logs it and calls back."""
         step = self.run.step
         if self.evaluate is not None and self.config.is_due(step, self.config.eval_every):
             record |= as_logged(self.run.extras.evaluate(self.evaluate, self.run.model, step))
@@ -382,7 +488,7 @@ class _Loop:
             if (elapsed := self.run.elapsed_seconds) is not None:
                 record["elapsed_seconds"] = elapsed
         progress.show(record, logged=logged)
-        if logged or step == self.first_step:  # The first step's time is that of compiling.
+        if logged or step == self.first_step:  # The first step's time includes compiling.
             self.step_seconds.clear()
         if logged:
             self.redone = 0
@@ -393,10 +499,12 @@ class _Loop:
                 self.stop_requested = True
 
     def _release(self) -> None:
+        """Puts the stepper's current arrays into the model, safe from a second Ctrl-C."""
         with self.interrupts.shield():
             self.stepper.release()
 
     def _report_ending(self) -> None:
+        """Prints how the launch ended. Raises if the run finished on values that are not finite."""
         run = self.run
         finished = run.step == self.config.steps
         if finished:

@@ -1,7 +1,7 @@
-"""Keeping a run in a bucket: it trains in a local folder, whose changes are uploaded.
+"""Keeps a run in a bucket: the run trains in a local folder, whose changes are uploaded.
 
-The bucket is the truth. A launch first makes the folder agree with it, and so goes on from the same
-checkpoint on any machine.
+`RunFolder` uses it when `out` is a URL. The bucket's state is the one that counts. A launch first
+makes the folder agree with it, and so goes on from the same checkpoint on any machine.
 """
 
 import contextlib
@@ -19,26 +19,30 @@ from nnx_fp8.processes import warn
 from nnx_fp8.training.checkpoint.copies import CHECKPOINTS, MANIFEST, RunCopy, whole_checkpoints
 from nnx_fp8.training.lease import Lease
 
-# No launch reads what an earlier one put in these, so they only go up.
+# These folders are never downloaded, since no launch reads what an earlier one put in them.
 _ONLY_UPLOADED = ("tensorboard", "profile", "wandb")
 
 
 class Mirror:
-    """`names` are the run's files and folders beside its checkpoints, in the order of upload."""
+    """Keeps a run's local folder, `path`, and its place in a bucket in step with each other.
+
+    `names` are the run's files and folders beside its checkpoints, in the order of upload.
+    """
 
     def __init__(self, url: str, names: Collection[str]) -> None:
         self._copy, self._names = RunCopy(url), names
         self._bucket, self.path = self._copy.bucket, self._copy.path
-        self._lease = Lease(buckets.Bucket(url, shared=False))  # It must beat during an upload.
-        self._checkpoints: set[str] = set()  # that are whole in the bucket
+        # The lease has a client of its own, so that it can be renewed during an upload.
+        self._lease = Lease(buckets.Bucket(url, shared=False))
+        self._checkpoints: set[str] = set()  # The checkpoints that are whole in the bucket.
         self._uploaded: dict[str, tuple[int, int]] = {}  # The size and time of each other file.
         self._failed = False
         self.mark = f".launch-{secrets.token_hex(8)}"
-        """A file that shows that the local folder is the one which this launch prepared."""
+        """The name of an empty file that marks the local folder as the one this launch prepared."""
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
-        """Takes the lease and brings the folder up to date. In the end, uploads the last logs."""
+        """Takes the lease and updates the local folder. On exit, it uploads the last logs."""
         with contextlib.ExitStack() as stack:
             with self._copy.copying:
                 try:
@@ -56,6 +60,7 @@ class Mirror:
                 self._push_last_logs()
 
     def _prepare(self) -> None:
+        """Makes the local folder match the bucket, and deletes unfinished uploads there."""
         self._copy.refresh([CHECKPOINTS, *self._names])
         for name in _ONLY_UPLOADED:
             shutil.rmtree(self.path / name, ignore_errors=True)
@@ -70,7 +75,10 @@ class Mirror:
         self._uploaded = self._changed_files()
 
     def push(self) -> None:
-        """Uploads what is new, and only then deletes the checkpoints that were pruned."""
+        """Uploads what is new, and only then deletes the bucket's checkpoints that were pruned.
+
+        A failed upload is tried again for a while, and then raises a UserError.
+        """
         try:
             buckets.retried(self._push)
         except UserError as error:
@@ -82,7 +90,8 @@ class Mirror:
             raise UserError(f"The run stops, since its upload failed. {error} {kept}") from error
 
     def _push(self) -> None:
-        self._push_files()  # First, so that no checkpoint is ever ahead of the log.
+        """Makes one attempt at `push`. A manifest is uploaded last, and deleted first."""
+        self._push_files()  # The logs go first, so that no checkpoint is ever ahead of them.
         here = whole_checkpoints(buckets.files_in(self.path, CHECKPOINTS))
         for folder in sorted(here - self._checkpoints):  # A base sorts before its steps.
             manifest = f"{folder}/{MANIFEST}"
@@ -97,6 +106,7 @@ class Mirror:
             self._checkpoints.remove(folder)
 
     def _push_files(self) -> None:
+        """Uploads the changed files that are no part of a checkpoint, such as the logs."""
         self._check()
         for name, state in self._changed_files().items():
             # A log may grow during its upload, so it is read first.
@@ -104,6 +114,7 @@ class Mirror:
             self._uploaded[name] = state
 
     def _push_last_logs(self) -> None:
+        """Uploads the logs as a launch ends, unless an upload has failed. An error only warns."""
         try:
             if not self._failed:
                 self._push_files()
@@ -111,6 +122,7 @@ class Mirror:
             warn(f"The last lines of the logs are only in {self.path}. {error}")
 
     def _changed_files(self) -> dict[str, tuple[int, int]]:
+        """Returns the size and modification time of each file that changed since its upload."""
         tops = *self._names, *_ONLY_UPLOADED
         names = (name for top in tops for name in buckets.files_in(self.path, top))
         stats = ((name, (self.path / name).stat()) for name in names)
@@ -118,8 +130,10 @@ class Mirror:
         return {name: state for name, state in states.items() if self._uploaded.get(name) != state}
 
     def _check(self) -> None:
+        """Raises if the lease is lost or the local folder was emptied. Call it before a change."""
         self._lease.check()
-        if not (self.path / self.mark).exists():  # Its checkpoints would pass for pruned ones.
+        # An emptied folder's checkpoints would look pruned, and be deleted from the bucket too.
+        if not (self.path / self.mark).exists():
             raise UserError(
                 f"{self.path} was emptied while the run was using it. {self._bucket.url} is "
                 "unharmed, and the same command goes on from there."

@@ -1,4 +1,8 @@
-"""The optimizers that the scripts use."""
+"""Builds the scripts' optax chain and learning-rate schedule from an `OptimizerConfig`.
+
+The chain's parts come from optax and `nnx_fp8.optim`. `add_remainders` and `update` serve any
+optimizer that `train` is given, so that bfloat16 weights do not lose small updates.
+"""
 
 import functools
 import re
@@ -25,7 +29,10 @@ from nnx_fp8.training.config import OptimizerConfig
 
 
 def schedule(config: OptimizerConfig, steps: int) -> optax.Schedule:
-    """The learning rate as a function of the number of updates already made."""
+    """Returns the learning rate as a function of the number of updates already made.
+
+    It rises linearly over the warm-up, and then follows `config.decay` until the last of `steps`.
+    """
     start: float = config.warmup_steps
     if config.decay == "wsd":
         start = max(start, steps * (1 - config.decay_fraction))
@@ -45,9 +52,10 @@ def schedule(config: OptimizerConfig, steps: int) -> optax.Schedule:
 def make_chain(
     config: OptimizerConfig, steps: int, layers: int | None = None
 ) -> optax.GradientTransformation:
-    """Clipping, the optimizer's direction, weight decay, the schedule and the remainders.
+    """Builds the optax chain that `config` describes, for a run of so many `steps`.
 
-    `config.layer_decay` needs `layers`, the number of the zoo model's blocks.
+    In order: clipping, Adam's or Muon's direction, weight decay, the scheduled rate, and the
+    remainders of bfloat16 weights. `config.layer_decay` needs `layers`, the zoo model's depth.
     """
     weight_decay = optax.add_decayed_weights(config.weight_decay, mask=_decays)
     if config.layer_decay != 1:
@@ -59,30 +67,32 @@ def make_chain(
     if config.optimizer == "muon":
         direction = optax.partition({"muon": scale_by_muon(), "adam": direction}, _muon_or_adam)
     clip = _clip_by_one_factor if config.optimizer == "adamw8" else optax.clip_by_global_norm
-    # Spelled out so that only the rate is injected, where the loop can log it. Injected constants
-    # would be saved too, and would override the flags of a run that starts from this state.
+    # The chain is spelled out so that only the rate is injected, for the loop to log. Injected
+    # constants would be saved too, and override the flags of a run that starts from this state.
     parts = [
         clip(config.grad_clip) if config.grad_clip else optax.identity(),
         direction,
         weight_decay,
         optax.inject_hyperparams(optax.scale_by_learning_rate)(schedule(config, steps)),
     ]
-    # The stored state of the other two has a count of this step even in float32.
+    # Checkpoints of adamw8 and muon hold the remainders' count even for float32 weights, and
+    # those of adamw do not. So each keeps the form that its checkpoints have.
     remainders = keep_narrow_remainders() if config.optimizer == "adamw" else keep_remainders()
     return optax.chain(*map(_in_float32, parts), remainders)
 
 
 def restart_schedule(optimizer: nnx.Optimizer) -> None:
-    """Takes a chain of ours back to the start of its warm-up, and keeps its moments."""
+    """Resets an optimizer from `make_chain` to the start of its warm-up, and keeps its moments."""
     counts = nnx.state((optimizer.step, optimizer.opt_state[3]), graph=True)
     for _, variable in nnx.to_flat_state(counts):
         variable.set_value(variable[...] * 0)
 
 
 def add_remainders(model: nnx.Module, optimizer: nnx.Optimizer) -> None:
-    """Gives an optimizer of bfloat16 parameters their remainders, unless its chain has them.
+    """Adds state to an optimizer for what bfloat16 rounds off its weights, if it has none.
 
-    They lie beside the chain's state, whose stored names therefore stay. `update` keeps them up.
+    These remainders lie beside the chain's state, in `last_state`, so the chain's stored names do
+    not change. `update` maintains them. With only float32 weights, this does nothing.
     """
     params = jax.tree.leaves(nnx.state(model, optimizer.wrt, graph=True))
     if any(map(is_narrow, params)) and not list(remainders_in(optimizer)):
@@ -94,16 +104,19 @@ def add_remainders(model: nnx.Module, optimizer: nnx.Optimizer) -> None:
 
 
 def update(model: nnx.Module, optimizer: nnx.Optimizer, grads: Any, **extras: Any) -> None:
-    """`optimizer.update`, which also keeps up the remainders of `add_remainders`."""
+    """Calls `optimizer.update`, and also maintains any remainders that `add_remainders` added."""
     if hasattr(optimizer, "last_state"):
-        optimizer = nnx.merge(*nnx.split(optimizer, graph=True))  # It shares the Variables.
+        optimizer = nnx.merge(*nnx.split(optimizer, graph=True))  # A copy, with shared Variables.
         optimizer.tx = optax.chain(optimizer.tx, keep_narrow_remainders())
         optimizer.opt_state = nnx.data((optimizer.opt_state, optimizer.last_state))
     optimizer.update(model, grads, **extras)
 
 
 def _in_float32(inner: optax.GradientTransformation) -> optax.GradientTransformation:
-    """optax gives moments, norms and the rate the parameters' dtype, and bfloat16 is too coarse."""
+    """Wraps a transformation so that it sees updates and parameters widened to float32.
+
+    optax gives moments, norms and the rate the parameters' dtype, and bfloat16 is too coarse.
+    """
 
     def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
         return inner.update(widened(updates), state, widened(params))
@@ -114,7 +127,10 @@ def _in_float32(inner: optax.GradientTransformation) -> optax.GradientTransforma
 def _then_by_layer(
     inner: optax.GradientTransformation, decay: float, layers: int
 ) -> optax.GradientTransformation:
-    """Scales `inner`'s updates as timm's layer decay does. It adds nothing to the stored state."""
+    """Wraps `inner`, and multiplies its updates by `decay` once for each level below the head.
+
+    This is layer-wise rate decay, as in timm. It adds nothing to the stored state.
+    """
 
     def scaled(path: Any, update: jax.Array) -> jax.Array:
         keys = [str(getattr(key, "key", "")) for key in path]
@@ -129,7 +145,11 @@ def _then_by_layer(
 
 
 def _steps_below_the_head(keys: list[str], shape: tuple[int, ...], layers: int) -> Any:
-    """Of a parameter, or of each block in its stack. The final norm counts with the last block."""
+    """Returns how many levels a zoo model's parameter lies below the head, given its path `keys`.
+
+    The head is 0, the last block and the final norm are 1, and the embeddings `layers + 1`. For a
+    stack of scanned blocks it returns an array, with one number for each block.
+    """
     if keys[0] != "transformer":
         return 0 if "head" in keys[0] else layers + 1
     if keys[1] != "blocks":
@@ -142,7 +162,10 @@ def _steps_below_the_head(keys: list[str], shape: tuple[int, ...], layers: int) 
 
 
 def _clip_by_one_factor(limit: float) -> optax.GradientTransformation:
-    """Clips as optax does. Its division would make XLA store the gradients again, in float32."""
+    """Clips by global norm as optax does, but multiplies all gradients by a single factor.
+
+    optax divides each gradient by the norm, which makes XLA store the gradients again in float32.
+    """
 
     def clip(grads: Any, _: Any) -> Any:
         return optax.tree.scale(limit / jnp.maximum(optax.tree.norm(grads), limit), grads)
@@ -151,6 +174,8 @@ def _clip_by_one_factor(limit: float) -> optax.GradientTransformation:
 
 
 def _muon_or_adam(params: Any) -> Any:
+    """Labels the blocks' kernels "muon", except for routers, and every other parameter "adam"."""
+
     def label(path: Any, _: Any) -> str:
         keys = {getattr(key, "key", None) for key in path}
         return "muon" if {"blocks", "kernel"} <= keys and "router" not in keys else "adam"
@@ -160,7 +185,9 @@ def _muon_or_adam(params: Any) -> Any:
 
 
 def _decays(params: Any) -> Any:
-    # By name, not by rank: the biases of stacked layers and of experts are matrices too.
+    """Returns the weight decay's mask: True for kernels and embeddings, and False for the rest."""
+
+    # Go by name, not by rank: the biases of stacked layers and of experts are matrices too.
     def decays(path: Any, _: Any) -> bool:
         return any(getattr(key, "key", None) in ("kernel", "embedding") for key in path)
 

@@ -1,4 +1,8 @@
-"""The one place where a training step is jitted: for the loop, the dry run and the benchmark."""
+"""Jits the training step, with its donation, its output shardings and XLA's options.
+
+The loop, the dry run and the benchmark all get their step from `Programs`, so what is predicted and
+timed is what trains. The step itself is in `step.py`.
+"""
 
 import dataclasses
 import os
@@ -23,21 +27,23 @@ if jax.__version_info__ >= (0, 12):
     OVERLAP |= {
         # A loop over layers gathers the next layer's kernels while it computes with this one's.
         "xla_gpu_pipeline_all_gather": "COLLECTIVE_PIPELINING_MODE_ON",
-        # XLA overestimates the memory of such a loop, and would compute the head's logits thrice.
+        # XLA overestimates the memory of such a loop, and its own rematerialization would then
+        # compute the head's logits three times.
         "xla_disable_hlo_passes": "rematerialization",
     }
 
 
 @dataclasses.dataclass(frozen=True)
 class Programs:
-    """A run's jitted steps. Each takes `make_step`'s arguments, and destroys the first."""
+    """A run's jitted steps. Each is called like `make_step`'s, and donates its first argument."""
 
     usual: Any
+    """The step that every batch goes to first."""
     redo: Any | None
-    """The safe step, if the usual one casts in one pass and so can miss."""
+    """The step without one pass, for redoing a miss. None unless the usual one can miss."""
     mesh: Mesh | None
     replicated: jax.sharding.Sharding | None
-    """The layout of the metrics."""
+    """The sharding of the metrics: replicated on the mesh, or on the model's one device."""
 
     @classmethod
     def build(
@@ -50,7 +56,10 @@ class Programs:
         microbatch_weight: Callable[[Any], Any] | None = None,
         extras: Extras | None = None,
     ) -> "Programs":
-        """Compiles nothing yet. The model and the optimizer may hold shapes in place of arrays."""
+        """Jits the run's step, and a second one for redoing a miss if the first casts in one pass.
+
+        Nothing is compiled yet. The model and the optimizer may hold shapes in place of arrays.
+        """
         extras = extras or Extras(loss_fn)
         layouts = [array.sharding for array in state_arrays(model, optimizer, *extras.nodes)]
         replicated = jax.NamedSharding(mesh, jax.P()) if mesh else layouts[0]
@@ -72,19 +81,22 @@ class Programs:
         return cls(jitted(one_pass), jitted(False) if one_pass else None, mesh, replicated)
 
     def lower(self, arrays: Arrays, batch: Any, limits: Any = None) -> jax.stages.Lowered:
-        """The usual step, for these arrays or their shapes."""
+        """Lowers the usual step for these arguments, which may be arrays or only their shapes."""
         in_turn = self.redo and jax.ShapeDtypeStruct((), jnp.bool_, sharding=self.replicated)
         with using(self.mesh):
             return self.usual.lower(arrays, batch, limits, in_turn)
 
 
 def takes_one_pass(config: TrainConfig) -> bool:
-    """By default, only where casts take a large share of a step."""
+    """Whether delayed scaling should cast in one pass on the current device.
+
+    "auto" says yes only on a device with FP8 matmuls, where casts take a large share of a step.
+    """
     return hardware.current().fp8 if config.one_pass == "auto" else config.one_pass == "always"
 
 
 def _compiler_options(mesh: Mesh | None) -> dict[str, Any]:
-    """`OVERLAP` on several NVIDIA GPUs, unless XLA_FLAGS sets any of those options."""
+    """Returns `OVERLAP` on several NVIDIA GPUs, unless XLA_FLAGS sets any of it. Else nothing."""
     chosen = any(name in os.environ.get("XLA_FLAGS", "") for name in OVERLAP)
     several = mesh is not None and mesh.size > 1 and mesh.devices.flat[0].platform == "gpu"
     return OVERLAP if several and hardware.current().platform == "cuda" and not chosen else {}

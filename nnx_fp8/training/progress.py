@@ -1,4 +1,7 @@
-"""Progress on the screen: a bar on a terminal, and plain lines anywhere else."""
+"""Shows a run's progress on the screen: a bar on a terminal, and plain lines anywhere else.
+
+The loop calls `Progress.show` after every step. Only the leading process prints.
+"""
 
 import contextlib
 import datetime
@@ -12,6 +15,8 @@ from nnx_fp8.training.metrics import Record
 
 
 class Progress:
+    """The progress display for the steps after `start` up to `last`, as a context manager."""
+
     def __init__(self, start: int, last: int, throughput: tuple[str, int] | None) -> None:
         self._last = last
         self._unit, self._units_per_step = throughput or ("steps", 1)
@@ -37,7 +42,10 @@ class Progress:
                 self._bar.stop()
 
     def show(self, record: Record, *, logged: bool) -> None:
-        """Called after every step, with at least "step", "loss" and "step_seconds"."""
+        """Updates the bar with a step, or without a bar prints a line if the step is `logged`.
+
+        `record` is the step's log line, with at least "step", "loss" and "step_seconds".
+        """
         step = record["step"]
         # The first step includes compiling, so the pace is measured from its end.
         self._first = self._first or (step, time.monotonic())
@@ -53,6 +61,7 @@ class Progress:
             processes.say(status + scores)
 
     def _pace(self, record: Record) -> str:
+        """Returns the throughput and the time left as text, which is empty for the first step."""
         assert self._first is not None
         step, (first_step, first_time) = record["step"], self._first
         if step == first_step:

@@ -1,4 +1,8 @@
-"""A run across launches: whether it may resume, from where, and what it stores to that end."""
+"""A run across its launches: whether it may resume, from where, and what it stores to that end.
+
+A launch is one call of `train`. The loop tells `Run` about each step, and `Run` decides when to
+save. It compares settings through `settings.py`, and writes through `run_folder.py`.
+"""
 
 import dataclasses
 import math
@@ -28,7 +32,10 @@ from nnx_fp8.training.spikes import SpikeDetector
 
 @dataclasses.dataclass(kw_only=True)
 class Run:
-    """All that a run carries from one launch to the next. Without a folder, it only counts."""
+    """Saves and resumes all that a run carries from one launch to the next.
+
+    Without a `folder` nothing is saved, and it only counts steps.
+    """
 
     model: nnx.Module
     optimizer: nnx.Optimizer
@@ -39,10 +46,10 @@ class Run:
     settings: Settings
     metadata: Mapping[str, Any]
     units_per_step: int = 0
-    """The count of `throughput`, such as the tokens of a batch."""
+    """How many of `throughput`'s units one step has, such as the tokens of a batch."""
     step: int = 0
     units: int = 0
-    """Those of all steps so far, whose batches need not have had one size."""
+    """The units of all steps so far. It is a running sum, since the batch size can be amended."""
     skipped: int = 0
     skipped_in_a_row: int = 0
     val_loss_finite: bool = True
@@ -60,14 +67,14 @@ class Run:
 
     @property
     def elapsed_seconds(self) -> float | None:
-        """Over all launches. None for a run that began before checkpoints stored it."""
+        """The run's time so far, over all launches. None if its checkpoint did not store that."""
         if self._earlier_seconds is None:
             return None
         return self._earlier_seconds + time.monotonic() - self._launched
 
     @property
     def nodes(self) -> dict[str, Any]:
-        """The parts of its checkpoints."""
+        """The objects that a checkpoint holds, by their parts' names."""
         return parts.by_name(self.model, self.optimizer, self.extras.state)
 
     @property
@@ -77,10 +84,14 @@ class Run:
 
     @property
     def _best_by(self) -> str | None:
+        """`best_metric` in words, such as "the lowest val_fid", or None for the default."""
         return self.config.best and "the {} {}".format(*self.config.best)
 
     def start(self, mesh: Mesh | None) -> bool:
-        """Resumes from the newest whole checkpoint, if any. Returns whether a step is left."""
+        """Resumes from the newest whole checkpoint, if any, and opens the folder for this launch.
+
+        Returns whether a step is left to take. Raises a UserError if the settings forbid a resume.
+        """
         if self.folder is None:
             return True
         name, path = self.folder.name, self.folder.path
@@ -107,13 +118,18 @@ class Run:
             self._steer(stored, amended)
         if self._best_by:
             say(f"The best checkpoint will be that of {self._best_by}.")
-        self.batches.position()  # So that one that cannot be stored fails now, and not at a save.
+        self.batches.position()  # A position that cannot be stored fails here, not at a save.
         device, *_ = self.optimizer.step[...].sharding.device_set
         launch = launches.describe(self.step, self.settings.values, self.config, mesh, device)
         self.folder.begin(self.step, launch | ({"amended": amended} if amended else {}))
         return True
 
     def _choose_checkpoint(self, name: str, path: Path) -> str | None:
+        """Returns the newest whole checkpoint's folder, or None for a new run. Runs on the leader.
+
+        It raises if the settings or `best_metric` forbid a resume. Otherwise it sets aside any
+        newer checkpoints, which are damaged.
+        """
         steps = storage.saved_steps(path)
         if not steps:
             return None
@@ -135,6 +151,7 @@ class Run:
         return str(checkpoint)
 
     def _resume(self, stored: StoredRun, checkpoint: Path, quiet: bool) -> None:
+        """Loads the arrays, the position in the data and the run's counters from a checkpoint."""
         state, given = stored.state, hyperparameters.constants_of(self.optimizer)
         restoring.load(checkpoint, self.nodes, quiet=quiet)
         if stored.step < self.last_step:
@@ -154,7 +171,7 @@ class Run:
         self._best_step = min(scores, key=scores.__getitem__, default=None)
 
     def _units_of(self, stored: StoredRun) -> int:
-        """For a checkpoint that did not count them. All its batches had one size."""
+        """Works out `units` for a checkpoint that lacks it. All its batches had the stored size."""
         was, now = (x.get("batch_size") for x in (stored.state["settings"], self.settings.values))
         units = stored.step * self.units_per_step
         return (
@@ -162,7 +179,10 @@ class Run:
         )
 
     def _steer(self, stored: StoredRun, amended: Changes) -> None:
-        """Records an amendment, and forgets what the new settings cannot be measured against."""
+        """Prints and keeps an amendment, and forgets what the new settings cannot be compared with.
+
+        An amendment empties the spike detector's window. Other held-out data voids the best score.
+        """
         if amended:
             say(f"Amended after step {self.step}:{describe(amended)}")
             self._amendments = [*self._amendments, {"step": self.step, "amended": amended}]
@@ -176,13 +196,14 @@ class Run:
             self.best_score, self._scored_since = None, self.step
 
     def count_step(self, finite: bool) -> None:
+        """Advances the counters by one step, which counts as skipped unless it was `finite`."""
         self.step += 1
         self.units += self.units_per_step
         self.skipped += not finite
         self.skipped_in_a_row = 0 if finite else self.skipped_in_a_row + 1
 
     def save_if_due(self, record: Record) -> None:
-        """Saves at the checkpoint interval, and whenever `record` has the best score so far."""
+        """Saves at the checkpoint interval, and whenever this log line has the best score yet."""
         if "val_loss" in record:
             self.val_loss_finite = math.isfinite(record["val_loss"])
         score = self._score(record)
@@ -195,7 +216,11 @@ class Run:
             self.save(score if math.isfinite(score) else None)
 
     def _score(self, record: Record) -> float:
-        """Lower is better. NaN if the step has no score."""
+        """Returns a log line's score for choosing the best checkpoint, where lower is better.
+
+        It is NaN if the step was not evaluated. If the first evaluation lacks `best_metric`, the
+        run saves and raises.
+        """
         if self.config.best is None:
             return record.get("val_loss", -record.get("val_accuracy", math.nan))
         end, name = self.config.best
@@ -209,7 +234,7 @@ class Run:
         return record.get(name, math.nan) * (-1 if end == "highest" else 1)
 
     def save(self, score: float | None = None) -> None:
-        """Starts to write this step's checkpoint, unless it has one."""
+        """Starts to write this step's checkpoint, unless it has one. Refuses non-finite weights."""
         if self.folder is None or self.step == self._saved_step:
             return
         if not self._parameters_are_finite():
@@ -240,7 +265,7 @@ class Run:
         self._saved_step = self.step
 
     def check_ending(self) -> None:
-        """A run that has made all its steps is a success only if it ended on finite numbers."""
+        """Raises a UserError if the last step, the validation loss or a weight is not finite."""
         if self.skipped_in_a_row:
             first = self.step - self.skipped_in_a_row + 1
             what = f"The loss or its gradient has not been finite since step {first}"

@@ -1,4 +1,8 @@
-"""A run's folder: claiming it, and writing to it in the background."""
+"""A run's folder: claiming and locking it, and writing its logs and checkpoints.
+
+`Run` decides what to save, and `RunFolder` writes it on a background thread. For a run in a bucket
+the folder is a local copy, which `mirror.py` uploads.
+"""
 
 import concurrent.futures
 import contextlib
@@ -21,7 +25,10 @@ _CLAIM = "checkpoints/.nnx-fp8"
 
 
 class RunFolder:
-    """Holds a folder for one run, as a context manager. Every process calls every method."""
+    """Holds a folder for one run, as a context manager, and does all the writing to it.
+
+    Every process calls every method. `files` are texts to write there by name, such as config.yaml.
+    """
 
     def __init__(self, config: TrainConfig, files: Mapping[str, str]) -> None:
         assert config.out is not None
@@ -53,7 +60,10 @@ class RunFolder:
             self._writer.shutdown()  # Even after an error, a save under way is completed.
 
     def _claim(self) -> str | None:
-        """Returns the name of a mirror's mark."""
+        """Marks the folder as a run's, and locks it. Runs on the leader.
+
+        For a run in a bucket it returns the name of the mirror's mark, and otherwise None.
+        """
         claim = self.path / _CLAIM
         if self._mirror:
             self._cleanup.enter_context(self._mirror.held())
@@ -67,6 +77,7 @@ class RunFolder:
         return self._mirror.mark if self._mirror else None
 
     def _check_shared(self, mark: str) -> None:
+        """Raises unless this process sees the leader's `mark` file, and so shares its folder."""
         if not (self.path / mark).exists():
             raise UserError(
                 f"All processes write a checkpoint to one folder, from which it is uploaded to "
@@ -74,6 +85,7 @@ class RunFolder:
             )
 
     def _lock(self, path: Path) -> None:
+        """Locks the folder against a second run, or warns if the file system has no locks."""
         # The system releases this lock however its holder dies. A soft one would outlive a kill.
         try:
             lock = filelock.FileLock(path, blocking=False, fallback_to_soft=False)
@@ -91,6 +103,7 @@ class RunFolder:
             )
 
     def _refuse_to_replace_files(self) -> None:
+        """Raises if a folder with no run has files under the names that a run would write."""
         names = metrics.FILE, launches.FILE, *self._files
         if taken := [name for name in names if (self.path / name).exists()]:
             raise UserError(
@@ -99,7 +112,11 @@ class RunFolder:
             )
 
     def begin(self, step: int, launch: Mapping[str, Any]) -> None:
-        """Clears away what lies beyond `step`, and opens the log. Files that change are kept."""
+        """Prepares the folder for a launch that starts after `step`, and opens the logs.
+
+        It removes unfinished checkpoints and log lines beyond `step`, writes `files`, and adds
+        `launch` to launches.jsonl. A file that would lose content is first copied to `earlier/`.
+        """
 
         def prepare() -> None:
             with storage.writing(self.path):
@@ -117,6 +134,7 @@ class RunFolder:
         processes.on_leader(prepare)
 
     def _about_to_change(self, step: int) -> Iterator[str]:
+        """Yields the names of the files that a launch after `step` would cut or write over."""
         if metrics.goes_beyond(self.path, step):
             yield metrics.FILE
         for name, text in self._files.items():
@@ -125,6 +143,7 @@ class RunFolder:
                 yield name
 
     def log(self, record: metrics.Record) -> None:
+        """Writes a log line to metrics.jsonl and the trackers. Only the leader has them open."""
         if self._log is not None:
             self._log.write(record)
 
@@ -136,9 +155,10 @@ class RunFolder:
         *,
         best: int | None,
     ) -> None:
-        """Returns once the arrays are copied off their devices, and writes them meanwhile.
+        """Copies the arrays off their devices, and writes the checkpoint in the background.
 
-        Old checkpoints are then deleted, except that of the step `best`.
+        It first waits for the save before. After the write, old checkpoints are deleted, except
+        that of the step `best`, and a run in a bucket is uploaded.
         """
         self.wait()
         folder = storage.folder_of(self.path, step)
@@ -158,10 +178,11 @@ class RunFolder:
 
     @property
     def failed(self) -> bool:
-        """Whether `wait` would raise."""
+        """Whether the background save has ended in an error, which `wait` would raise."""
         return bool(self._saving and self._saving.done() and self._saving.exception())
 
     def wait(self) -> None:
+        """Blocks until the background save is done, and raises its error if it had one."""
         if self._saving is not None:
             processes.together(self._saving.result)
             self._saving = None

@@ -1,4 +1,8 @@
-"""A run's settings, and which of them a resume may change: freely, by an amendment, or never."""
+"""A run's settings, and which of them a resume may change: freely, by an amendment, or never.
+
+`train` gathers the current ones with `settings_of`, and `StoredRun` compares them with those in a
+checkpoint. The scripts add their flags through `scripts/common/steering.py`.
+"""
 
 import dataclasses
 import functools
@@ -32,19 +36,23 @@ _ADVICE = (
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """What a resume compares. Only an amendment changes a setting that is not `free`."""
+    """The values that a resume compares with the stored ones, and the rules for changing each.
+
+    A setting that is in neither `fixed` nor `free` may be changed only by an amendment.
+    """
 
     values: Mapping[str, Any]
     defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    """What a run had that was stored before a setting existed. Without one, any value passes."""
+    """The value to assume for a setting that the stored run lacks. Without one, any passes."""
     fixed: Collection[str] = ()
     """The settings that not even an amendment changes."""
     free: Collection[str] = ()
-    """Those that any resume may change, since they bear on nothing but the rounding."""
+    """The settings that any resume may change, since they bear on nothing but the rounding."""
     scores_differ: bool = False
-    """Whether the run is now evaluated on other data, so that its earlier scores do not count."""
+    """Whether this launch evaluates on other data, so that earlier scores do not count."""
 
     def changes_from(self, earlier: Mapping[str, Any]) -> Changes:
+        """Returns the settings that differ from the `earlier` values, leaving out free ones."""
         earlier = _as_stored({**self.defaults, **earlier})
         return {
             name: {"was": earlier[name], "now": value}
@@ -54,12 +62,12 @@ class Settings:
 
 
 def describe(changes: Changes) -> str:
-    """An indented line for each change, each after a line break."""
+    """Formats changes for a message: an indented line for each, after a line break."""
     return "".join(f"\n  {k}: was {x['was']!r}, is now {x['now']!r}" for k, x in changes.items())
 
 
 def _as_stored(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Settings as they come back from JSON. NaN becomes text, since it does not equal itself."""
+    """Returns settings as they come back from JSON. NaN becomes text, so that it equals itself."""
     return json.loads(json.dumps(settings), parse_constant=str)
 
 
@@ -68,18 +76,19 @@ class StoredRun:
     """The run in a folder, as one of its checkpoints describes it."""
 
     name: str
-    """Its folder, or its place in a bucket."""
+    """The run's folder, or its place in a bucket."""
     metadata: Mapping[str, Any]
 
     @classmethod
     def find(cls, out: str | None) -> "StoredRun | None":
-        """The run that training into `out` would resume, if any. No array is read."""
+        """Returns the run that training into `out` would resume, or None. No array is read."""
         if out is None or not storage.is_run(out):
             return None
         return cls.read(out, storage.find(out, quiet=True))
 
     @classmethod
     def read(cls, name: str, checkpoint: Path) -> "StoredRun":
+        """Reads a run from one checkpoint's metadata. Refuses one that `train` did not write."""
         metadata = storage.read_metadata(checkpoint)
         if "training" not in metadata:
             raise UserError(
@@ -90,7 +99,7 @@ class StoredRun:
 
     @functools.cached_property
     def path(self) -> Path:
-        """Where its launches and its config.yaml can be read."""
+        """A local folder from which the run's launches.jsonl and config.yaml can be read."""
         return storage.local_run(self.name, launches.FILE, "config.yaml")
 
     @property
@@ -99,11 +108,11 @@ class StoredRun:
 
     @property
     def state(self) -> Mapping[str, Any]:
-        """What `Run.save` stored."""
+        """The settings, counters and data position that `Run.save` stored in the checkpoint."""
         return self.metadata["training"]
 
     def latest_settings(self) -> Mapping[str, Any]:
-        """The checkpoint's settings, or those of an amendment that was made right after it.
+        """Returns the checkpoint's settings, or those of an amendment made right after it.
 
         An amendment counts from its launch, so the moment of a kill does not decide what resumes.
         """
@@ -113,6 +122,10 @@ class StoredRun:
         return self.state["settings"]
 
     def refuse_changes(self, settings: Settings, amend: bool, advice: str = _ADVICE) -> None:
+        """Raises a UserError that lists the changes, if `settings` cannot resume this run.
+
+        With `amend`, only a change of one in `settings.fixed` is refused. `advice` ends the text.
+        """
         changes = settings.changes_from(self.latest_settings())
         if fixed := {name: x for name, x in changes.items() if name in settings.fixed}:
             how = ", even with `amend`" if amend else ""
@@ -135,7 +148,11 @@ def settings_of(
     extras: Extras,
     given: Settings | Mapping[str, Any],
 ) -> Settings:
-    """The caller's settings, over those that can be seen in the model and the data."""
+    """Returns all that a resume compares: the `given` settings, and those that `train` can see.
+
+    It sees the recipes, the layers in FP8, the microbatches, the further state's names, the seed
+    and the first batch. Where both have a name, the given value wins.
+    """
     given = given if isinstance(given, Settings) else Settings(given)
     by_layer = parts.recipes_of(model)
     recipes: list[Recipe] = list(dict.fromkeys(by_layer.values()))
@@ -155,13 +172,14 @@ def settings_of(
     first_batch = None if "data" in given.values else _first_batch(dataset)
     if first_batch:
         values["first batch"] = first_batch
-    # Random draws and batch statistics depend on how a batch is cut.
+    # Random draws and batch statistics depend on how a batch is cut into microbatches.
     by_part = extras.takes_key or nnx.state(model, (nnx.RngState, nnx.BatchStat), graph=True)
     return dataclasses.replace(
         given,
         values={**values, **given.values},
         defaults={**defaults, **given.defaults},
-        # A MapDataset's position counts batches, so in other batches it would be another place.
+        # The first batch cannot be amended: a MapDataset's position counts batches, so with other
+        # batches it would point to another place.
         fixed={*given.fixed, *extras.settings, "first batch"},
         free={
             *given.free,
@@ -171,9 +189,10 @@ def settings_of(
 
 
 def _first_batch(dataset: Data) -> str | None:
-    """A hash of the first batch, which changes with the data, its order and the batch size.
+    """Returns a hash of the first batch, to notice other data, order or batch size.
 
-    None where a second look is costly or differs, or where the batch depends on the process count.
+    It returns None if there is no reliable one: for anything but a MapDataset, for one that gives
+    another batch at each look, and with several processes, whose number the batch depends on.
     """
     if not isinstance(dataset, grain.MapDataset) or jax.process_count() > 1:
         return None

@@ -1,4 +1,8 @@
-"""The shadow of a step: its gradient taken again without FP8, to show what FP8 costs a run."""
+"""The shadow of a step: its gradient taken again without FP8, to show what FP8 costs a run.
+
+The loop takes one every `shadow_every` steps, and after a loss spike. It builds on the taps of
+`diagnostics/taps.py`, which run each layer without FP8 and measure the error that FP8 would add.
+"""
 
 import dataclasses
 import functools
@@ -17,9 +21,11 @@ from nnx_fp8.training.metrics import Record
 from nnx_fp8.training.step import LossFn
 
 COSINE = "shadow_grad_cosine"
-# Sound runs stay well above these cosines, and within this factor of the right length.
+# In a sound run, the cosine between the two gradients stays well above these floors, and their
+# lengths stay within this factor of each other.
 _FLOOR, _FLOOR_FP4, _MOST_STRETCH = 0.95, 0.8, 1.25
-# A cosine has fallen if it is this many times as far from 1 as the median of the last few.
+# A cosine has fallen if it is _FALL times as far from 1 as the median of the last _RECENT, of which
+# there must be at least _FEWEST.
 _FALL, _FEWEST, _RECENT = 5, 3, 10
 _BROKEN = 0.3  # A relative error that no sound 8-bit product has.
 _NO_ROOM = (
@@ -29,23 +35,28 @@ _NO_ROOM = (
 
 
 class Comparison(NamedTuple):
-    """A step without FP8, and what FP8 does to each layer's products in it."""
+    """The loss and gradient norm of a step without FP8, and FP8's error in each of its layers."""
 
     loss: float
     grad_norm: float
     layers: list[LayerHealth]
     fp8_grad_norm: float
+    """The norm of the gradient that it was compared with."""
     dot: float
-    """Of the two gradients."""
+    """The inner product of the gradients with FP8 and without."""
 
 
 @dataclasses.dataclass
 class Shadow:
-    """Works on copies of the model's state, so the run is unchanged. It compiles at first use."""
+    """Compares a batch's gradient with FP8 and without it, and warns when the two drift apart.
+
+    It works on copies of the model's state, so the run is unchanged. It compiles at first use.
+    """
 
     loss_fn: LossFn
     model: nnx.Module
     wrt: Any
+    """The filter for the Variables that train."""
     grad_options: Mapping[str, Any]
     others: Sequence[Any]
     """NNX objects that the loss takes after the batch."""
@@ -55,12 +66,15 @@ class Shadow:
     _cosines: list[float] = dataclasses.field(default_factory=list)
 
     def remember(self, log: Sequence[Record]) -> None:
-        """Takes note of earlier cosines, against which a fall is judged."""
+        """Keeps the latest gradient cosines in these log lines, against which a fall is judged."""
         cosines = (line.get(COSINE, math.nan) for line in log)
         self._cosines = [*self._cosines, *filter(math.isfinite, cosines)][-_RECENT:]
 
     def record(self, batch: Any) -> tuple[Record, str | None]:
-        """What to log of the step that the model is about to take, and perhaps a warning."""
+        """Takes the batch's gradient with FP8 and without. Returns metrics, and a warning or None.
+
+        The metrics are the `shadow_` keys of the log line. There are none if memory runs out.
+        """
         try:
             # Two programs, so that the two passes' activations are never in memory together.
             fp8_loss, fp8_grads = self._with_fp8(*self._state(), batch)
@@ -88,12 +102,16 @@ class Shadow:
         return record, warning
 
     def without_fp8(self, batch: Any, fp8_grads: Any = None) -> Comparison:
+        """Takes the batch's loss and gradient without FP8, and measures each FP8 layer's error.
+
+        `fp8_grads` are the leaves of the gradient to compare with. By default that is its own.
+        """
         loss, (own, fp8, dot), found = self._without_fp8(*self._state(), batch, fp8_grads)
         layers = [x for path, tap in found.items() for x in measurements.read(path, tap, [None])]
         return Comparison(float(loss), math.sqrt(own), layers, math.sqrt(fp8), float(dot))
 
     def lower(self, batch: Any) -> list[jax.stages.Lowered]:
-        """The two programs of `record`, ready to compile. The model may hold only shapes."""
+        """Lowers the two programs that `record` runs. The model may hold only shapes."""
         first = self._with_fp8.lower(*self._state(), batch)
         weights = jax.tree.leaves(nnx.state(self.model, self.wrt, graph=True))
         return [first, self._without_fp8.lower(*self._state(), batch, weights)]
@@ -103,6 +121,8 @@ class Shadow:
 
     @functools.cached_property
     def _with_fp8(self) -> Any:
+        """The jitted function that returns a batch's loss and its gradient's leaves, in FP8."""
+
         def gradient(graphdef: nnx.GraphDef, state: nnx.State, batch: Any) -> tuple:
             model, *others = nnx.merge(graphdef, state)
             model.train()
@@ -114,6 +134,11 @@ class Shadow:
 
     @functools.cached_property
     def _without_fp8(self) -> Any:
+        """The jitted function that gives the loss without FP8, three inner products and the taps.
+
+        The inner products are of this gradient with itself, of FP8's with itself, and of the two.
+        """
+
         def measure(graphdef: nnx.GraphDef, state: nnx.State, batch: Any, fp8: Any) -> tuple:
             model, *others = nnx.merge(graphdef, state)
             model.train()
@@ -131,6 +156,8 @@ class Shadow:
 
 
 def _dot(first: Sequence[jax.Array], second: Sequence[jax.Array]) -> jax.Array:
+    """Returns the inner product of two gradients, each a list of arrays, in float32."""
+
     def product(a: jax.Array, b: jax.Array) -> jax.Array:
         wide = jnp.complex64 if jnp.iscomplexobj(a) else jnp.float32
         return jnp.sum(a.astype(wide).conj() * b.astype(wide)).real
@@ -139,15 +166,18 @@ def _dot(first: Sequence[jax.Array], second: Sequence[jax.Array]) -> jax.Array:
 
 
 def _on_every_process(results: Any) -> Any:
+    """Replicates results over the mesh, if there is one, so that every process can read them."""
     if jax.sharding.get_abstract_mesh().empty:
         return results
     return jax.lax.with_sharding_constraint(results, jax.P())
 
 
 def _badness(layer: LayerHealth) -> tuple[bool, bool, float]:
-    """A layer is judged by its own products, since one layer's fault turns every gradient.
+    """Returns a sort key by which the layer most harmed by FP8 is the greatest.
 
-    FP8's range is wide enough to hide a scale that is far too large, so that counts by itself.
+    A layer is judged by the error of its own products, since one layer's fault turns every
+    gradient. FP8's range is wide enough to hide a scale that is far too large, so a layer that
+    wastes its range ranks above all but the broken ones.
     """
     is_broken = layer.error > _BROKEN
     return is_broken, not is_broken and layer.wastes_range, layer.error
@@ -156,6 +186,11 @@ def _badness(layer: LayerHealth) -> tuple[bool, bool, float]:
 def _warning(
     record: Record, cosines: Sequence[float], worst: LayerHealth, floor: float
 ) -> str | None:
+    """Returns a warning if FP8's gradient points elsewhere or has another length, and else None.
+
+    The cosine in the log line `record` must reach `floor`, and not fall far below the earlier
+    `cosines`. The warning names the layer `worst`.
+    """
     cosine, stretch = record[COSINE], record["shadow_grad_norm_ratio"]
     usual = statistics.median(cosines) if len(cosines) >= _FEWEST else None
     # A fall that leaves the cosine this near to 1 is harmless.

@@ -1,4 +1,8 @@
-"""Loss spikes: telling one from the steps before it, and finding out whether FP8 caused it."""
+"""Loss spikes: telling one from the steps before it, and finding out whether FP8 caused it.
+
+With `skip_spikes`, the loop gives each step the detector's limits, and the step rejects its own
+update if it exceeds them. `shadow.py` then runs that batch again without FP8.
+"""
 
 import dataclasses
 import math
@@ -10,33 +14,45 @@ from nnx_fp8.diagnostics import remedies
 from nnx_fp8.training.metrics import Record
 from nnx_fp8.training.shadow import Comparison
 
-# The rule of OLMo-core and MaxText.
+# A spike lies SIGMAS standard deviations above the mean of the last WINDOW steps, which is the rule
+# of OLMo-core and MaxText. Nothing is a spike until FEWEST steps have been seen.
 WINDOW, FEWEST, SIGMAS = 128, 64, 6
 _MOST_LAYERS_NAMED = 5
 
 
 @dataclasses.dataclass
 class SpikeDetector:
-    """A checkpoint stores its fields."""
+    """Keeps the recent losses and gradient norms, and derives from them the limits for a spike.
+
+    A checkpoint stores its fields, so a resumed run judges as an unbroken one would.
+    """
 
     recent: list[list[float]] = dataclasses.field(default_factory=list)
     """The loss and the gradient norm of each recent step."""
     count: int = 0
+    """How many steps the run has skipped as spikes."""
 
     def limits(self) -> np.ndarray:
-        """The largest loss and gradient norm that are no spike."""
+        """Returns the largest loss and gradient norm that are no spike, with shape `(2,)`.
+
+        Both are infinite until `FEWEST` steps have been seen.
+        """
         if len(self.recent) < FEWEST:
             return np.full(2, np.inf, np.float32)
         return (np.mean(self.recent, 0) + SIGMAS * np.std(self.recent, 0)).astype(np.float32)
 
     def observe(self, loss: float, grad_norm: float) -> None:
-        """Spikes count too, so that a lasting change is soon accepted."""
+        """Adds a finite step to the window. Spikes count too, so a lasting change is accepted."""
         if math.isfinite(loss) and math.isfinite(grad_norm):
             self.recent = [*self.recent, [loss, grad_norm]][-WINDOW:]
 
 
 def find_cause(found: Comparison, limits: np.ndarray) -> dict[str, Any]:
-    """The cause is "fp8" if the same step is no spike without it, and otherwise "data"."""
+    """Returns a spike's entry for the log, given `found`, the same step taken without FP8.
+
+    The cause is "fp8" if that step is within the `limits`, and the worst layers are then named.
+    Otherwise the cause is "data".
+    """
     by_fp8 = bool(found.layers) and found.loss <= limits[0] and found.grad_norm <= limits[1]
     damaged = sorted(filter(remedies.is_damaged, found.layers), key=lambda x: -x.error)
     worst = damaged or sorted(found.layers, key=lambda x: -x.loss_noise)[:1]
@@ -49,6 +65,7 @@ def find_cause(found: Comparison, limits: np.ndarray) -> dict[str, Any]:
 
 
 def describe_spike(record: Record) -> str:
+    """Returns the message for a step that was skipped as a spike, from its log line."""
     spike = record["spike"]
     verdict = "So FP8 is not the cause: look at that batch, or at the learning rate."
     if spike["cause"] == "fp8":

@@ -1,4 +1,8 @@
-"""One training step, as a pure function."""
+"""One training step as a pure function: the gradient, the update, and whether to keep the result.
+
+`make_step` builds it on `autodiff/gradients.py`. `programs.py` jits it, and `stepper.py` runs it
+for the loop. Inside the step, a rejected update is undone by selecting the old arrays.
+"""
 
 import inspect
 from collections.abc import Callable
@@ -25,7 +29,10 @@ Step = Callable[..., tuple[Arrays, Metrics]]
 
 
 def state_arrays(model: nnx.Module, optimizer: nnx.Optimizer, *further: Any) -> Arrays:
-    """The first argument of a step. A flat list is the cheapest thing for `jax.jit` to take."""
+    """Returns all arrays of the model, the optimizer and any further state, as one flat list.
+
+    That is a step's first argument, since a flat list is the cheapest thing for `jax.jit` to take.
+    """
     return jax.tree.leaves(nnx.state((model, optimizer, *further), graph=True))
 
 
@@ -38,31 +45,35 @@ def make_step(
     extras: Extras | None = None,
     **grad_options: Any,
 ) -> Step:
-    """The bare step `(state_arrays, batch) -> (state_arrays, metrics)`, ready for `jax.jit`.
+    """Builds the training step as a pure function of a flat list of arrays, ready for `jax.jit`.
 
-    Only the structure of the model and the optimizer is read, so they may be abstract.
-    `grad_options` are those of `fp8.value_and_grad`. A step whose loss or gradient is not finite
-    changes nothing but the metas and the random streams, and reports `finite=False`.
+    The step is `step(arrays, batch, limits=None, in_turn=None) -> (arrays, metrics)`, where
+    `arrays` is what `state_arrays` gives. It rejects its own update in these cases:
 
-    `extras` are those that were made for `loss_fn`. The arrays then end with those of their state,
-    and a batch is what their `feed` gives.
+    - The loss or the gradient is not finite. It reports `finite=False`. Without `one_pass` the
+      metas and the random streams still move on, and with it nothing changes.
+    - With `one_pass`, a tensor misses its record. It reports `finite=False` too, and changes
+      nothing. The caller then redoes the step without `one_pass`.
+    - The loss or the gradient norm exceeds `limits`, which holds the largest of each to accept. It
+      reports `spike=True` and changes nothing, so that the batch can be run again from that state.
+    - `in_turn`, the `finite` of the one-pass step before, is false. It changes nothing, so a step
+      can be queued before the host knows whether the one before it missed.
 
-    With `one_pass`, delayed scaling casts each tensor without waiting for its amax. If a tensor
-    does not fit its record, the step reports `finite=False` too. It then changes nothing at all,
-    and the caller redoes it without `one_pass`.
-
-    A step may be given `limits` too: the largest loss and gradient norm to accept. One that exceeds
-    either changes nothing at all, so that it can be replayed, and reports `spike=True`.
-
-    A one-pass step may also be given `in_turn`, the `finite` of the step before. If that is false,
-    it changes nothing either. So it can be queued before anyone knows whether that step missed.
+    Args:
+        model: The model. Only its structure is read, so it may be abstract.
+        optimizer: Its optimizer, which may be abstract too.
+        loss_fn: The user's loss, as for `train`.
+        one_pass: Whether delayed scaling casts each tensor without waiting for its amax.
+        extras: The `Extras` that were made for `loss_fn`. The arrays then end with those of the
+            further state, and a batch is what `extras.feed` returns.
+        **grad_options: `microbatches` and `microbatch_weight`, as for `fp8.value_and_grad`.
     """
     extras = extras or Extras(loss_fn)
     given: Any = model, optimizer, *extras.nodes
     graphdef, state = nnx.split(given, graph=True)
     treedef = jax.tree.structure(state)
-    # After an overflow the scales must adapt, and the next step needs new dropout masks. An attempt
-    # that will be redone leaves no trace.
+    # These Variables move on even in a skipped step: after an overflow the scales must adapt, and
+    # the next step needs new dropout masks. A one-pass step will be redone, so it leaves no trace.
     always_updated = () if one_pass else (meta.Fp8Meta, nnx.RngState, RoundingSeed)
 
     def loss_and_logs(model: nnx.Module, batch: Any, *further: Any) -> tuple[jax.Array, Metrics]:
@@ -92,7 +103,8 @@ def make_step(
         finite = finite if in_turn is None else finite & in_turn
 
         def loss_at(params: nnx.State) -> jax.Array:
-            # From the state before this step, so that every trial draws the step's dropout masks.
+            """Returns this batch's loss at other parameters, for an optimizer's line search."""
+            # Each trial starts from the state before the step, so it draws the same dropout masks.
             trial, _, *others = nnx.merge(graphdef, jax.tree.unflatten(treedef, arrays))
             trial.train()
             nnx.update(trial, params)
@@ -117,14 +129,20 @@ def make_step(
 
 
 def _stored_as_its_weight(grad: jax.Array) -> jax.Array:
-    """Under FSDP some gradients arrive transposed, and XLA would turn them round in float32."""
+    """Pins the gradient of a bfloat16 matrix to row-major layout, which its weight has.
+
+    Under FSDP some gradients arrive transposed, and XLA would otherwise turn them round in float32.
+    """
     if grad.dtype != jnp.bfloat16 or grad.ndim < 2:
         return grad
     return jax.lax.optimization_barrier(row_major(grad))
 
 
 def _accepted(chain: optax.GradientTransformation, offered: dict[str, Any]) -> dict[str, Any]:
-    """The keywords that a chain's update takes. Plateau schedules and line searches need them."""
+    """Returns those `offered` keyword arguments that the chain's `update` takes.
+
+    Plateau schedules and line searches need extras such as the loss, which other chains may refuse.
+    """
     parameters = inspect.signature(chain.update).parameters
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         return offered
@@ -138,7 +156,11 @@ def _commit(
     exempt: tuple[type, ...],
     exempt_accepted: jax.Array | None,
 ) -> Arrays:
-    """The new state if `accepted`. The `exempt` types go by their own condition, or by none."""
+    """Returns the step's output arrays: those of `nodes` if `accepted`, and else those of `before`.
+
+    Variables of the `exempt` types go by `exempt_accepted` instead, and are always new if it is
+    None.
+    """
     after = dict(nnx.to_flat_state(nnx.state(nodes, graph=True)))
 
     def choose(path: tuple[Any, ...], old: Any) -> Arrays:
@@ -151,7 +173,7 @@ def _commit(
 
 
 def _learning_rate(optimizer: nnx.Optimizer) -> Metrics:
-    """The rate of the last update, where `optax.inject_hyperparams` has put it in the state."""
+    """Returns the last update's rate as a metric, if `optax.inject_hyperparams` holds just one."""
     found = optax.tree_utils.tree_get_all_with_path(
         nnx.as_pure(optimizer.opt_state), "learning_rate"
     )

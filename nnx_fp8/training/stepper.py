@@ -1,4 +1,8 @@
-"""A step bound to a model, which reuses the memory of the model's arrays from call to call."""
+"""Runs the jitted step on a model's arrays, and reuses their memory from one step to the next.
+
+The loop calls a `Stepper` in place of the `Programs` that it wraps. While steps run, the stepper
+holds the arrays as a flat list, and puts them into the model only when the loop asks.
+"""
 
 import collections
 from typing import Any
@@ -13,7 +17,8 @@ from nnx_fp8.sharding import copy_to
 from nnx_fp8.training.programs import Programs
 from nnx_fp8.training.step import Metrics
 
-# How many attempts are remembered. A redone step may take two: its own, and the one queued behind.
+# The number of recent attempts in which misses are counted. A redone step may take up two: its own,
+# and that of the step queued behind it.
 _RECENT = 100
 _OFTEN_REDONE = (
     "Many steps miss their amax records and are taken twice, as when the uses of a shared layer "
@@ -22,16 +27,16 @@ _OFTEN_REDONE = (
 
 
 class Stepper:
-    """Runs steps on a model's arrays in place.
+    """Runs training steps on a model's arrays in place.
 
-    Each step destroys the arrays of the one before, so the model and the optimizer are only valid
+    Each step donates the arrays of the one before, so the model and the optimizer are only valid
     between `release()` and the next step. If the user's code runs in that time, call `take_back()`.
     """
 
     def __init__(self, nodes: tuple, programs: Programs) -> None:
-        """`nodes` are the model, its optimizer and any further state.
+        """Takes over the arrays of `nodes`: the model, its optimizer and any further state.
 
-        Their arrays must be fresh from `place`, so that nothing else holds them.
+        The arrays must be fresh from `place`, so that nothing else holds them.
         """
         self._nodes, self._programs = nodes, programs
         self._arrays, self._treedef = jax.tree.flatten(nnx.state(self._nodes, graph=True))
@@ -43,7 +48,7 @@ class Stepper:
 
     @property
     def can_miss(self) -> bool:
-        """Whether a step that is not finite has changed nothing, and must be given to `redo`."""
+        """Whether steps cast in one pass, so that one with `finite=False` must go to `redo`."""
         return self._programs.redo is not None
 
     def compile(self, batch: Any, limits: Any = None) -> None:
@@ -59,7 +64,12 @@ class Stepper:
         return metrics
 
     def redo(self, batch: Any, limits: Any = None) -> Metrics:
-        """Takes a missed step in the safe way. Steps that were started after it did nothing."""
+        """Takes a missed step again without one pass, and returns its metrics.
+
+        Any step that was started after the miss has changed nothing. The host redoes a miss, a step
+        late, because both ways of doing so inside the step are slow: XLA copies the whole state
+        through a `cond`, and for a `while` it makes the host wait in every step.
+        """
         assert self._programs.redo is not None
         self._arrays, metrics = self._programs.redo(self._arrays, batch, limits)
         self._in_turn, self._released = self._no_miss(), False
@@ -69,9 +79,11 @@ class Stepper:
         return metrics
 
     def _no_miss(self) -> jax.Array | None:
+        """Returns the `in_turn` argument that lets a step count: True, or None if none can miss."""
         return jax.device_put(np.True_, self._programs.replicated) if self.can_miss else None
 
     def wait(self) -> None:
+        """Blocks until the devices have finished every step that was started."""
         jax.block_until_ready(self._arrays)
 
     def release(self) -> None:
@@ -81,7 +93,11 @@ class Stepper:
             self._released = True
 
     def take_back(self) -> None:
-        """Goes on from copies, since the user's code may have kept or replaced any array."""
+        """Copies the model's arrays for the next step, after the user's code has seen them.
+
+        That code may have replaced any array, or kept one that a step must then not destroy. The
+        model is invalid until the next `release()`.
+        """
         state = nnx.state(self._nodes, graph=True)
         current, treedef = jax.tree.flatten(state)
         if len(current) != len(self._arrays):

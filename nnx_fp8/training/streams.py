@@ -1,4 +1,7 @@
-"""Batches from an iterable that cannot say where it is, and how a resumed run finds its place."""
+"""Lets a run resume on data that cannot report its position, such as a list or a generator.
+
+`batches.py` wraps such data in a `Stream`, which counts the batches, and on a resume skips as many.
+"""
 
 import collections
 import hashlib
@@ -16,7 +19,7 @@ _COUNT = "batches_read"
 
 
 def fingerprint(batch: Any) -> str:
-    """The shapes of a batch's arrays, and a hash of their values."""
+    """Returns a text that identifies a batch: its arrays' shapes and a hash of their values."""
 
     def values(x: Any) -> np.ndarray:
         is_key = isinstance(x, jax.Array) and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
@@ -28,6 +31,7 @@ def fingerprint(batch: Any) -> str:
 
 
 def is_stream_state(state: Any) -> bool:
+    """Whether a stored position came from a `Stream`, and not from the user's own iterator."""
     return isinstance(state, dict) and state.keys() == {_COUNT, "first", "last"}
 
 
@@ -47,14 +51,14 @@ class Stream:
 
     def __next__(self) -> Any:
         batch = self._open() if self._iterator is None else next(self._iterator)
-        # A loader may fill the same buffer again, while the step before still reads it.
+        # Copy the batch, since a loader may refill its buffer while an earlier step still reads it.
         self._last = jax.tree.map(_copy, batch)
         self._first = self._first or fingerprint(self._last)
         self._count += 1
         return self._last
 
     def _open(self) -> Any:
-        """Calls the function, and returns its first batch."""
+        """Asks the user's function for the batches after those already read. Returns the first."""
         assert callable(self._source)
         batches = self._source(self._count)
         require_batches(batches)
@@ -71,6 +75,10 @@ class Stream:
         return {_COUNT: self._count, "first": self._first, "last": fingerprint(self._last)}
 
     def set_state(self, state: dict[str, Any]) -> None:
+        """Moves to a stored position, and raises if the data is not what the run has had.
+
+        An iterator is read up to there. A function is not checked, and is given the count later.
+        """
         self._count, self._first = state[_COUNT], state["first"]
         if self._iterator is None:
             return
@@ -83,6 +91,7 @@ class Stream:
         self._last = last[1]
 
     def _check(self, numbered: tuple[int, Any], number: int, expected: str) -> None:
+        """Raises unless a `(count, batch)` pair has this `number` and `expected` fingerprint."""
         if numbered[0] != number:
             problem = f"it ends after {numbered[0]} batches"
         elif fingerprint(numbered[1]) != expected:
@@ -97,7 +106,7 @@ class Stream:
 
 
 def require_batches(batches: Any) -> None:
-    """Refuses what cannot be iterated, and what is more likely one batch than several."""
+    """Raises a UserError for what cannot be iterated, or is more likely one batch than several."""
     is_iterable = isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
     if not is_iterable or isinstance(batches, str | bytes | dict | np.ndarray | jax.Array):
         raise UserError(
@@ -107,5 +116,6 @@ def require_batches(batches: Any) -> None:
 
 
 def _copy(x: Any) -> Any:
+    """Copies a host array, such as NumPy's or PyTorch's, to NumPy. Anything else is unchanged."""
     is_buffer = hasattr(x, "__array__") and not isinstance(x, jax.Array)
     return np.asarray(x).copy() if is_buffer else x

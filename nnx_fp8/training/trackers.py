@@ -1,6 +1,7 @@
-"""Copies of a run's log for TensorBoard and for Weights & Biases.
+"""Sends a run's log lines to TensorBoard and to Weights & Biases.
 
-metrics.jsonl is the record that counts, so a tracker that fails is reported, and training goes on.
+`RunFolder` passes on each line that it has written to metrics.jsonl. That file is the log that
+counts, so a tracker that fails is reported once, and training goes on.
 """
 
 import contextlib
@@ -16,7 +17,7 @@ from nnx_fp8.training.config import TrainConfig
 from nnx_fp8.training.metrics import Record
 
 WANDB_FILE = "wandb.json"
-_WANDB_SECONDS = 60  # The longest that its start, or its end, may hold up the run.
+_WANDB_SECONDS = 60  # The longest that W&B's start, or its end, may hold up the run.
 
 
 class _Tracker(Protocol):
@@ -25,7 +26,7 @@ class _Tracker(Protocol):
 
 
 class Trackers:
-    """Those that `config` asks for, in a launch that begins after the step `start`."""
+    """Writes to the trackers that `config` asks for, in a launch that begins after step `start`."""
 
     def __init__(
         self, folder: Path, name: str, start: int, config: TrainConfig, launch: Mapping[str, Any]
@@ -51,6 +52,7 @@ class Trackers:
 
     @contextlib.contextmanager
     def _surviving(self, title: str) -> Iterator[None]:
+        """Swallows any exception of the tracker `title`, and warns about its first."""
         try:
             yield
         except Exception as error:
@@ -63,10 +65,12 @@ class Trackers:
 
 
 class _TensorBoard:
+    """Writes each line's numbers to `tensorboard/`, and purges old events beyond step `start`."""
+
     def __init__(self, folder: Path, start: int) -> None:
         import tensorboardX
 
-        # Absolute, since tensorboardX takes a name that starts with "s3:" for a bucket.
+        # The path is absolute, since tensorboardX takes one that starts with "s3:" for a bucket.
         logs = str(folder.absolute() / "tensorboard")
         self._writer = tensorboardX.SummaryWriter(logs, purge_step=start + 1, flush_secs=10)
 
@@ -80,6 +84,8 @@ class _TensorBoard:
 
 
 class _Wandb:
+    """Sends each line to one Weights & Biases run, whose id is kept in the folder for a resume."""
+
     def __init__(self, folder: Path, name: str, project: str, launch: Mapping[str, Any]) -> None:
         import wandb
 
@@ -104,7 +110,7 @@ class _Wandb:
                 finish_timeout=_WANDB_SECONDS,
             ),
         )
-        # Their own step only rises, and would drop the steps that a resume takes again.
+        # Plot against our step. W&B's own only rises, and would drop steps that a resume repeats.
         self._run.define_metric("*", step_metric="step")
 
     def write(self, record: Record) -> None:

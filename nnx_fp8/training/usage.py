@@ -1,4 +1,7 @@
-"""How well a run uses its devices: its pace, its share of their peak, its memory, and a profile."""
+"""How well a run uses its devices: throughput, share of their peak, memory, and a profile.
+
+The loop adds `Usage.figures` to each log line, and with `profile` takes its steps from `profiled`.
+"""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -10,22 +13,24 @@ from jax.sharding import Mesh
 from nnx_fp8.diagnostics.compiled.gpus import GPUS, gpu_named
 from nnx_fp8.processes import say
 
-# The first steps compile, and fill the allocator.
+# The profile leaves out the first steps, which compile and fill the allocator.
 _STEPS_BEFORE_PROFILE, _PROFILED_STEPS = 2, 3
 
 
 class Usage:
+    """Computes a log line's throughput, peak memory and model FLOPs utilization (MFU)."""
+
     def __init__(
         self, throughput: tuple[str, int] | None, step_flops: float | None, mesh: Mesh | None
     ) -> None:
         self._throughput, self._step_flops = throughput, step_flops
         self._devices = mesh.local_devices if mesh else jax.local_devices()[:1]
         gpu = gpu_named(self._devices[0].device_kind)
-        # BF16's peak for every recipe, so that FP8's figure can be compared with the baseline's.
+        # Every recipe is measured against BF16's peak, so FP8's MFU compares with the baseline's.
         self._peak = gpu and GPUS[gpu].tflops["bf16"] * 1e12 * (mesh.size if mesh else 1)
 
     def figures(self, units: int, seconds: float) -> dict[str, float]:
-        """For a line of the log, given the units so far and the time that a step takes."""
+        """Returns those metrics that can be known, given the units so far and one step's time."""
         figures: dict[str, float] = {}
         if self._throughput:
             unit, count = self._throughput
@@ -37,7 +42,7 @@ class Usage:
         return figures
 
     def _peak_bytes(self) -> int:
-        """Of this process's fullest device. On a CPU, of the process itself."""
+        """Returns the peak memory of this process's fullest device, or on a CPU of the process."""
         if self._devices[0].platform != "cpu" or sys.platform == "win32":
             return max((d.memory_stats() or {}).get("peak_bytes_in_use", 0) for d in self._devices)
         import resource
@@ -47,7 +52,10 @@ class Usage:
 
 
 def profiled(steps: range, folder: Path, wait: Callable[[], object]) -> Iterator[int]:
-    """Yields the steps, and traces what happens during a few. `wait` lets the devices finish."""
+    """Yields the step numbers, and writes a profiler trace of three early steps to `folder`.
+
+    `wait` blocks until the devices are idle, so that the trace holds just those steps.
+    """
     first = min(_STEPS_BEFORE_PROFILE, len(steps) - 1)
     yield from steps[:first]
     wait()

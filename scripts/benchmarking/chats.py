@@ -1,4 +1,7 @@
-"""Times the preparing of chat data, as the chats grow in number and in turns."""
+"""Times the preparing of chat data, as the chats grow in number and in turns.
+
+This is the benchmark's `chats` suite. It runs `load_chats` on made-up files.
+"""
 
 import json
 import os
@@ -24,7 +27,7 @@ _TEMPLATE = (
 def preparing(
     sizes: Sequence[tuple[int, int]] = ((1000, 20), (10_000, 20), (1000, 200)),
 ) -> Iterator[Row]:
-    """The CPU time of `load_chats` on so many chats of so many turns, with an empty cache.
+    """Yields a row with the CPU time of an uncached `load_chats`, for each `(chats, turns)`.
 
     The tokenizer has one id for each word, so that nothing is downloaded.
     """
@@ -57,6 +60,7 @@ def preparing(
 
 
 def _write(path: Path, count: int, turns: int) -> None:
+    """Writes a JSON Lines file of `count` chats, each with so many `turns` of random words."""
     draw, roles = random.Random(0), ["user", "assistant"] * (turns // 2)
     with path.open("w") as file:
         for _ in range(count):

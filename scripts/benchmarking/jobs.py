@@ -1,4 +1,8 @@
-"""The jobs that people really run, as flags of train_gpt.py, and the dry run's figures for each."""
+"""Full-size training jobs, as flags of `train-gpt`, and the dry run's figures for each.
+
+This is the benchmark's `jobs` suite, which compiles each job for a GPU that need not be present.
+The `long` suite times a few layers of two of them.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -11,22 +15,25 @@ from nnx_fp8.scripts.common.prediction import Prediction
 
 
 class RealJob(NamedTuple):
+    """A full-size training job: a `preset` of `train-gpt`, and the flags that `changes` sets."""
+
     preset: str
     changes: Mapping[str, Any]
     published: float | None = None
     """The tokens a second on each H100 that others have timed for this job."""
 
     def predict(self, target: str = "h100", **changes: Any) -> Prediction:
+        """Compiles the job for the GPU `target`, with any further flags, as its dry run does."""
         given = {"target": target, **self.changes, **changes}
         with use_kernels(given.get("kernels", False)):
             return Prediction.of(job_of("gpt", self.preset, given))
 
 
-# Each has one row of 8,192 tokens on each of 8 GPUs, under FSDP, unless it says otherwise.
+# Each job has one row of 8,192 tokens on each of 8 GPUs, under FSDP, unless it says otherwise.
 _LONG = {"context": 8192}
 _PACKED = {**_LONG, "mask_documents": True}
 _BF16 = {"recipe": "none"}
-_UNROLLED = {"scan_layers": False, "remat": "none"}  # The fastest, and the largest.
+_UNROLLED = {"scan_layers": False, "remat": "none"}  # The fastest, with the most memory.
 _LLAMA2 = {"vocab_size": 32000, "kv_heads": 32, "hidden": 11008, "context": 4096}
 _MIXTURE = {"mesh": "fsdp=16", "remat": "dots"}  # One row of 4,096 tokens on each of 16.
 _ONE_GPU = {"mesh": "data=1", "batch_size": 1}
@@ -34,13 +41,16 @@ _COMPACT = {"param_dtype": "bfloat16", "optimizer": "adamw8"}
 
 
 def _family(model_type: str, changes: Mapping[str, Any] = _LONG, **sizes: int) -> RealJob:
-    """Llama's job for another family. The `sizes` are those that are not transformers' defaults."""
+    """Returns the Llama-3-8B job with the architecture of another Hugging Face `model_type`.
+
+    `sizes` are the config's fields that differ from transformers' defaults. `changes` are flags.
+    """
     config = from_hf({"model_type": model_type, **sizes})
     training = {"dtype": "bfloat16", "scan_layers": True, "remat": "full"}
     return RealJob("llama3-8b", {**vars(config), **training, **changes})
 
 
-# Each is also compiled in BF16, for its gain.
+# Each of these jobs is also compiled in BF16, to give FP8's gain over it.
 _FAMILIES = {
     "mixtral-8x7b": _family("mixtral", _LONG | _COMPACT),
     "phi-4": _family(
@@ -95,7 +105,7 @@ JOBS = {
 
 
 def predicted(target: str, names: Sequence[str] = ()) -> Iterator[Row]:
-    """A row for each of these jobs, or for all."""
+    """Yields a row of the dry run's figures on `target` for each named job, or for all jobs."""
     for name in names or JOBS:
         baseline = JOBS[name].predict(target, **_BF16) if name in _FAMILIES else None
         figures = JOBS[name].predict(target).figures(baseline)

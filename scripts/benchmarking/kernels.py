@@ -1,4 +1,8 @@
-"""Timing each Hopper kernel alone, beside what would do its work otherwise."""
+"""Times each of our Hopper GPU kernels alone, beside XLA, cuBLAS and PyTorch doing the same work.
+
+This is the benchmark's `kernels` suite, which needs a real H100 or H200. Its cases are those of
+`backends/hopper/first_use.py`.
+"""
 
 import dataclasses
 import functools
@@ -19,7 +23,11 @@ from nnx_fp8.scripts.benchmarking.measuring import Row, interleaved
 def timed_alone(
     seconds: float, with_peers: bool, shape: tuple[int, int, int] = (8192, 4096, 4096)
 ) -> Iterator[Row]:
-    """Each ratio is over XLA's time for the same cast or product. `shape` is rows x in x out."""
+    """Yields timing rows for each cast and product, by XLA and by our GPU kernel.
+
+    Products also get rows for plain matmuls of that size. Each ratio is over XLA's time. `shape` is
+    `(rows, inputs, outputs)`, and `seconds` is shared among all cases.
+    """
     device = dataclasses.replace(hardware.current(), kernels=True)
     backends = {"XLA": Xla(device), "our kernel": checked(device)}
     cases = list(first_use.cases(*shape, count=8))
@@ -37,7 +45,10 @@ def timed_alone(
 
 
 def _dense_products(shape: tuple[int, int, int], with_peers: bool) -> dict[str, Callable[[], Any]]:
-    """The same FLOPs as one plain product, with no blocks and no groups, and full accumulation."""
+    """Returns functions, by name, that each run one plain matmul of `shape` in BF16 or FP8.
+
+    They have the FLOPs of our products, but no scale blocks or groups, and accumulate in full.
+    """
     rows, inputs, outputs = shape
     options = PATHS["cublas"] if jax.default_backend() == "gpu" else None
     product = jax.jit(

@@ -1,4 +1,8 @@
-"""Timing a workload on this device, or reading its compiled program for another."""
+"""Times a workload's contenders on this device, or compiles and models them for an absent GPU.
+
+`suites.py` calls `timed`, or `compile_for` and then `modelled`. `diagnostics/compiled/` reads and
+prices the compiled programs.
+"""
 
 import collections
 import concurrent.futures
@@ -18,18 +22,21 @@ from nnx_fp8.diagnostics.compiled import cost, gpus, hlo, offline, ptx
 from nnx_fp8.scripts.benchmarking.workloads import KERNELS, Start, Workload, setting_of
 
 Row = dict[str, Any]
+"""One line of a results table, by column."""
 T = TypeVar("T")
 
 
 def interleaved(
     contenders: Mapping[str, Callable[[], Any]], seconds: float, min_rounds: int = 7
 ) -> dict[str, Row]:
-    """Times the contenders in turn, so that a noisy machine slows them all alike.
+    """Times functions in turn for about `seconds`, so that a noisy machine slows them all alike.
 
-    The ratio is the median, over rounds, of the time over that of the first contender.
+    Returns for each its median "ms", its "spread" (the interquartile range over the median) and its
+    "ratio": the median, over rounds, of its time over that of the first function.
     """
 
     def once(run: Callable[[], Any], calls: int = 1) -> float:
+        """Returns the mean seconds of so many calls, and waits only for the last one's result."""
         start = time.perf_counter()
         for _ in range(calls):
             result = run()
@@ -37,7 +44,7 @@ def interleaved(
         return (time.perf_counter() - start) / calls
 
     runs = list(contenders.values())
-    # Several calls a sample, so that a device works through a queue as it does in training.
+    # A sample is several calls, so that a device works through a queue as it does in training.
     calls = max(1, round(0.02 / min([once(run) for run in runs + runs])))
     rounds: list[np.ndarray] = []
     order, end = np.random.default_rng(0), time.perf_counter() + seconds
@@ -60,7 +67,11 @@ def timed(
     seconds: float,
     extra: Mapping[str, Callable[[], Any]],
 ) -> list[Row]:
-    """Times the contenders together, or beside the baseline one by one if memory is short."""
+    """Times a workload's step for each contender on this device, and returns a row for each.
+
+    The first contender is the baseline. `extra` has further functions to time, by name. If memory
+    is too short for all at once, each contender is timed alone with the baseline, without `extra`.
+    """
     rows = _timed_if_it_fits(workload, contenders, seconds, extra)
     if rows:
         return rows
@@ -74,6 +85,7 @@ def timed(
 
 
 def _timed_if_it_fits(*args: Any) -> list[Row]:
+    """Returns the rows of `_timed_together(*args)`, or no rows if the device runs out of memory."""
     try:
         return _timed_together(*args)
     except (jax.errors.JaxRuntimeError, ValueError) as error:
@@ -89,6 +101,7 @@ def _timed_together(
     seconds: float,
     extra: Mapping[str, Callable[[], Any]],
 ) -> list[Row]:
+    """Compiles every contender's step, and times them in turn with all their state in memory."""
     gpu, tokens = gpus.gpu_named(jax.devices()[0].device_kind), workload.tokens
     with ptx.without_persistent_cache():  # Once for all threads, since the setting is global.
         steps = _for_each(contenders, lambda name: ptx.compile_with_ptx(workload.lower(name), {}))
@@ -96,7 +109,7 @@ def _timed_together(
     runs = {name: _repeatable(steps[name][0], starts.pop(name)) for name in contenders}
     programs = {name: hlo.inspect(*step) for name, step in steps.items()}
     flops = programs[contenders[0]].flops
-    # Before and after, since a machine that is slow for a moment would flatter the utilization.
+    # The rate is measured before and after, since one slow moment would flatter the utilization.
     rate = _matmul_rate()
     results = interleaved({**runs, **extra}, seconds)
     rate = max(rate, _matmul_rate())
@@ -116,7 +129,10 @@ def _timed_together(
 
 
 def _for_each(contenders: Sequence[str], build: Callable[[str], T]) -> dict[str, T]:
-    """Builds those with the same setting side by side, since compiling takes most of the time."""
+    """Returns `build(contender)` for each contender, on threads, since compiling takes long.
+
+    Contenders with our GPU kernels and those without take turns, since that setting is global.
+    """
     built: dict[str, T] = {}
     for _, group in itertools.groupby(contenders, lambda name: name.endswith(KERNELS)):
         names = list(group)
@@ -126,6 +142,7 @@ def _for_each(contenders: Sequence[str], build: Callable[[str], T]) -> dict[str,
 
 
 def _repeatable(step: Callable, start: Start) -> Callable[[], Any]:
+    """Returns a function that takes one step at each call, and keeps the state for the next."""
     state, inputs = start
 
     def run() -> Any:
@@ -137,7 +154,7 @@ def _repeatable(step: Callable, start: Start) -> Callable[[], Any]:
 
 
 def _matmul_rate() -> float:
-    """The best FLOP/s of a large matmul in the baseline's dtype: what utilization is a share of."""
+    """Measures the best FLOP/s of a large matmul in the baseline's dtype: 100% utilization."""
     size, dtype = (2048, "float32") if jax.default_backend() == "cpu" else (8192, "bfloat16")
     a, b = jax.random.normal(jax.random.key(0), (2, size, size), dtype)
     seconds = timeit.repeat(lambda: jnp.matmul(a, b).block_until_ready(), number=1, repeat=10)
@@ -147,13 +164,21 @@ def _matmul_rate() -> float:
 def compile_for(
     target: str, workload: Workload, contender: str, paths: Sequence[str] = tuple(offline.PATHS)
 ) -> dict[str, hlo.Program]:
+    """Compiles a contender's step for the GPU `target`, and returns the program for each path.
+
+    A path is one of XLA's two kinds of matmul, "triton" or "cublas".
+    """
     with setting_of(contender), offline.with_cudnn(target):
         lowered = workload.lower(contender, target)
         return {path: ptx.compile_and_inspect(lowered, offline.PATHS[path]) for path in paths}
 
 
 def modelled(target: str, name: str, programs: Mapping[str, dict[str, hlo.Program]]) -> list[Row]:
-    """A row for each contender and path. The first contender is the baseline."""
+    """Returns a row of compiled counts and modelled time for each contender and path.
+
+    `programs` has `compile_for`'s result by contender, the baseline first. `name` is the
+    workload's.
+    """
     baseline = next(iter(programs.values()))
 
     def ms(program: hlo.Program) -> float:
@@ -181,7 +206,10 @@ def modelled(target: str, name: str, programs: Mapping[str, dict[str, hlo.Progra
 
 
 def heaviest(program: hlo.Program, count: int) -> list[Row]:
-    """The kernels outside matmuls that move the most, with those of equal shapes added up."""
+    """Returns rows for the `count` GPU kernels, other than matmuls, that move the most bytes.
+
+    GPU kernels whose operands and results have the same types are added up as one.
+    """
     groups = collections.defaultdict(list)
     for launch in program.launches:
         groups[launch.arrays].append(launch)

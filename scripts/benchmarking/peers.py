@@ -1,4 +1,8 @@
-"""Other libraries' FP8 matmuls, each in its own standard per-tensor form."""
+"""Other libraries' FP8 matmuls, each in its own standard per-tensor form, to compare ours with.
+
+`workloads.py` installs Flax's or Qwix's in the same model that our recipes get. PyTorch's are timed
+as bare matmuls.
+"""
 
 import importlib.util
 import types
@@ -16,11 +20,11 @@ PEERS = ("flax", "qwix")
 
 
 class Overwritten(nnx.Variable):
-    """Flax's scaling state, whose next value arrives as its gradient."""
+    """A Variable for Flax's scales and histories, whose next value arrives as its gradient."""
 
 
 class Overwriting(nnx.Pytree):
-    """An optimizer for the trainer's step that also takes Flax's state from its gradient."""
+    """Wraps an optimizer, so that its update also sets each `Overwritten` to its gradient."""
 
     wrt = (nnx.Param, Overwritten)
 
@@ -39,7 +43,10 @@ class Overwriting(nnx.Pytree):
 
 
 class FlaxDot(nnx.Module):
-    """Delayed scaling by `fp8_scaled_dot_general`, with a history as long as ours."""
+    """A `dot_general` with Flax's own delayed scaling, and histories as long as ours.
+
+    `stack` is the leading shape of a scanned layer's kernel, and `()` for a single layer.
+    """
 
     def __init__(self, stack: tuple[int, ...]):
         self.state: Any = nnx.Dict()
@@ -56,6 +63,7 @@ class FlaxDot(nnx.Module):
 
 
 def _qwix_dot(x: jax.Array, w: jax.Array, dimensions: Any, **_: Any) -> jax.Array:
+    """A `dot_general` with Qwix's per-tensor FP8: E4M3 for the operands, and E5M2 for gradients."""
     # The public API rewrites a whole model, attention included, which would be another workload.
     qt = importlib.import_module("qwix._src.core.dot_general_qt")
     config = qt.DotGeneralQtConfig(
@@ -69,6 +77,7 @@ def _qwix_dot(x: jax.Array, w: jax.Array, dimensions: Any, **_: Any) -> jax.Arra
 
 
 def installed() -> list[str]:
+    """Returns the names of the peers that can be imported."""
     return [name for name in PEERS if importlib.util.find_spec(name)]
 
 
@@ -83,9 +92,11 @@ def install(model: nnx.Module, peer: str) -> None:
 def torch_matmuls(
     shape: tuple[int, ...], fnuz: bool = False, device: str = "cuda", products: slice = slice(3)
 ) -> Callable[[], object] | None:
-    """Some or all of a layer's three `torch._scaled_mm` calls, if PyTorch has that device.
+    """Returns a function that runs a layer's three products by `torch._scaled_mm`, for timing.
 
-    The operands are cast and laid out beforehand, so this is a floor, not a layer.
+    It returns None if PyTorch or its `device` is missing. `shape` is `(rows, inputs, outputs)`, and
+    `products` picks from the output, the input's gradient and the kernel's gradient. The operands
+    are cast and laid out beforehand, so the time is a lower bound for a layer's.
     """
     if not importlib.util.find_spec("torch"):
         return None

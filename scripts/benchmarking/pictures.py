@@ -1,4 +1,7 @@
-"""Times the reading of training images, from each kind of storage."""
+"""Times the reading of training images, from each kind of storage.
+
+This is the benchmark's `pictures` suite. It runs `ImageTask` on made-up JPEGs.
+"""
 
 import contextlib
 import io
@@ -18,14 +21,15 @@ from nnx_fp8.errors import require
 from nnx_fp8.scripts.benchmarking.measuring import Row
 from nnx_fp8.scripts.common.presets import DEIT_RECIPE
 
-_SHAPE = 375, 500  # ImageNet's most common one.
-_GROUP = 100  # Rows in a row group, as `datasets` writes images.
+_SHAPE = 375, 500  # ImageNet's most common height and width.
+_GROUP = 100  # Rows in a Parquet row group, as `datasets` writes images.
 
 
 def reading(count: int = 400, size: int = 224, batch_size: int = 128) -> Iterator[Row]:
-    """Pictures for each second of CPU time, as `train-vit` reads them with DeiT's recipe.
+    """Yields rows of pictures read per CPU second, as `train-vit` reads them, for each storage.
 
-    The flip, the normalization and the blending are left to the device, as in training.
+    All use DeiT's augmentation, but for a last row without any. The flip, the normalization and the
+    blending are left to the device, as in training.
     """
     recipe = {name: x for name, x in DEIT_RECIPE.items() if hasattr(ImageOptions, name)}
     with (
@@ -37,7 +41,8 @@ def reading(count: int = 400, size: int = 224, batch_size: int = 128) -> Iterato
         cases = [(name, path, recipe) for name, path in stored.items()]
         for name, path, own in [*cases, ("folders", stored["folders"], {})]:
             task = ImageTask(ImageOptions(str(path), val_fraction=0, **own), image_size=size)
-            # In a set of real size, no two pictures of a batch share a row group.
+            # Compressed Parquet is read one picture to a batch, since in a data set of real size no
+            # two pictures of a batch share a row group.
             rows = 1 if "Snappy" in name else batch_size
             batches, steps = task.pixel_batches(rows, seed=0), -(-count // rows)
             start = time.process_time()  # It counts all threads.
@@ -52,7 +57,7 @@ def reading(count: int = 400, size: int = 224, batch_size: int = 128) -> Iterato
 
 
 def _photos(count: int) -> Iterator[bytes]:
-    """Smooth colours under noise, which makes a JPEG about as large as ImageNet's."""
+    """Yields JPEG files of smooth colours under noise, each about as large as one of ImageNet's."""
     pillow, random = require("PIL.Image", "vision"), np.random.default_rng(0)
     noise = random.normal(0, 16, (*_SHAPE, 1)).astype(np.int16)
     for _ in range(count):
@@ -64,6 +69,7 @@ def _photos(count: int) -> Iterator[bytes]:
 
 
 def _store(root: Path, photos: Sequence[bytes]) -> dict[str, Path]:
+    """Writes the photos under `root` as folders, a tar shard and Parquet. Returns paths by name."""
     labels = [number % 2 for number in range(len(photos))]
     stored = {"folders": root / "folders", "a tar shard": root / "shard.tar"}
     with tarfile.open(stored["a tar shard"], "w") as archive:

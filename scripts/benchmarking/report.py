@@ -1,4 +1,7 @@
-"""The benchmark's rows as tables, as a verdict and as a plot."""
+"""Shows the benchmark's rows as text tables, as a verdict on when FP8 pays, and as a plot.
+
+`scripts/benchmark.py` calls these on what `suites.py` yields.
+"""
 
 import itertools
 from collections.abc import Sequence
@@ -21,6 +24,8 @@ _TITLES = {
 
 
 def table(rows: Sequence[Row]) -> str:
+    """Formats rows as a text table. The last word of a column's key chooses its number format."""
+
     def cell(key: str, value: Any) -> str:
         if value is None or isinstance(value, str):
             return value or "-"
@@ -34,7 +39,10 @@ def table(rows: Sequence[Row]) -> str:
 
 
 def break_even(rows: Sequence[Row]) -> list[str]:
-    """For each contender, the shape of the sweep from which it always beats the baseline."""
+    """Returns a sentence for each contender: from which size on it always beats the baseline.
+
+    `rows` are those of the `linear` suite, from the smallest shape to the largest.
+    """
     lines = []
     for label in list(dict.fromkeys(map(_label, rows))):
         own = [row for row in rows if _label(row) == label]
@@ -46,7 +54,7 @@ def break_even(rows: Sequence[Row]) -> list[str]:
 
 
 def plot(rows: Sequence[Row], title: str, path: Path) -> None:
-    """One mark for each contender and workload: its time over the baseline's."""
+    """Saves a figure to `path`: each contender's time over the baseline's, for each workload."""
     names = list(dict.fromkeys(row["workload"] for row in rows))
     labels = list(dict.fromkeys(_label(row) for row in rows if row["contender"] != "baseline"))
     figure = require("matplotlib.figure", "plot").Figure(
@@ -69,4 +77,5 @@ def plot(rows: Sequence[Row], title: str, path: Path) -> None:
 
 
 def _label(row: Row) -> str:
+    """Returns a row's contender, followed by its matmul path if it has one."""
     return row["contender"] + (f" ({row['path']})" if "path" in row else "")

@@ -1,4 +1,7 @@
-"""A Llama block as a user would write it, from NNX's stock layers alone."""
+"""A Llama block as a user would write it, from NNX's stock layers alone.
+
+The `converted` suite passes it to `fp8.convert`, to measure what a model outside the zoo gains.
+"""
 
 import functools
 
@@ -8,6 +11,8 @@ from flax import nnx
 
 
 class Block(nnx.Module):
+    """A pre-norm transformer block: causal grouped-query attention with RoPE, then a SwiGLU MLP."""
+
     def __init__(
         self, width: int, heads: int, kv_heads: int, hidden: int, dtype: str, rngs: nnx.Rngs
     ):
@@ -24,7 +29,7 @@ class Block(nnx.Module):
         self.down = linear(hidden, width)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        """`[batch, tokens, width]` in and out."""
+        """Applies the block to `x` of shape `(batch, tokens, width)`, and returns that shape."""
         h = self.attention_norm(x)
         q, k, v = (
             layer(h).reshape(*x.shape[:2], -1, self.head_size)
@@ -37,6 +42,7 @@ class Block(nnx.Module):
 
 
 def _rotary(x: jax.Array) -> jax.Array:
+    """Applies rotary position embeddings to `x` of shape `(batch, tokens, heads, head_size)`."""
     _, tokens, _, size = x.shape
     rates = 500_000.0 ** -jnp.linspace(0, 1, size // 2, endpoint=False)
     angles = jnp.outer(jnp.arange(tokens, dtype=jnp.float32), rates)[None, :, None]

@@ -1,4 +1,7 @@
-"""Measurements that compare no libraries: overheads, memory kept, and accuracy."""
+"""The suites that compare no libraries: overheads, memory kept, attention and accuracy.
+
+Each function without an underscore is the suite of that name, and yields its rows to `suites.py`.
+"""
 
 import functools
 import time
@@ -25,6 +28,8 @@ from nnx_fp8.training.step import state_arrays
 
 
 class _ByHand(nnx.Module):
+    """A linear layer that computes `x @ kernel + bias` on its own Params, copied from `like`."""
+
     def __init__(self, like: Any):
         self.kernel, self.bias = nnx.clone((like.kernel, like.bias))
 
@@ -33,7 +38,7 @@ class _ByHand(nnx.Module):
 
 
 def eager(recipes: Sequence[str], seconds: float) -> Iterator[Row]:
-    """A layer's call and gradient without jit, beside `nnx.Linear`'s."""
+    """Times a layer's call and its gradient without jit, for each recipe, beside `nnx.Linear`'s."""
     x = jax.random.normal(jax.random.key(0), (64, 256))
     layers: dict[str, Any] = {"nnx.Linear": nnx.Linear(256, 256, rngs=nnx.Rngs(0))}
     layers |= {r: fp8.Fp8Linear(256, 256, recipe=r, rngs=nnx.Rngs(0)) for r in recipes}
@@ -55,9 +60,10 @@ def eager(recipes: Sequence[str], seconds: float) -> Iterator[Row]:
 
 
 def loop(steps: int = 10, turns: int = 120) -> Iterator[Row]:
-    """Steps of `train` on the tiny GPT, in turn with as many bare steps. This needs Grain.
+    """Times the overhead of `train`: its steps on the tiny GPT, in turn with as many bare steps.
 
-    The turns change in a callback, so each of `train`'s includes handing the model over once.
+    The bare steps run in a callback, so each turn of `train` includes handing the model over once.
+    This needs Grain.
     """
     from nnx_fp8 import data, training
 
@@ -91,7 +97,10 @@ def loop(steps: int = 10, turns: int = 120) -> Iterator[Row]:
 
 
 def shadow(target: str | None, seconds: float) -> Iterator[Row]:
-    """What --shadow-every adds to a step: modelled on the suite step's Llama, or run on `tiny`."""
+    """Measures the time of one `--shadow-every` comparison, beside that of a training step.
+
+    With a `target` it is modelled, on the `step` suite's Llama. Without, it is run on the tiny GPT.
+    """
     workload = workloads.llama() if target else workloads.gpt("tiny", 12, vocab_size=65)
     job = workload.job(workloads.ONE_PASS if target else "delayed", target, real=not target)
     batch = job.example()
@@ -121,7 +130,7 @@ def shadow(target: str | None, seconds: float) -> Iterator[Row]:
 
 
 def depth() -> Iterator[Row]:
-    """Tracing and compiling a step with scanned layers."""
+    """Times the tracing and compiling of a GPT's step with 4 and with 48 scanned layers."""
 
     def compile_step(layers: int) -> Any:
         workload = workloads.gpt("tiny", 12, layers=layers, scan_layers=True)
@@ -138,7 +147,10 @@ def depth() -> Iterator[Row]:
 
 
 def kept(target: str, recipes: Sequence[str], tokens: int = 8192) -> Iterator[Row]:
-    """The bytes of a 4096-wide input that a compiled forward pass hands to the backward pass."""
+    """Yields, for each recipe, the MiB that a layer keeps of its input for the backward pass.
+
+    The input is `(tokens, 4096)` in bfloat16, and the forward pass is compiled for `target`.
+    """
 
     def size(recipe: str) -> float:
         layer = nnx.eval_shape(
@@ -153,7 +165,8 @@ def kept(target: str, recipes: Sequence[str], tokens: int = 8192) -> Iterator[Ro
             memory: Any = offline.lower_for(target, residuals, layer, x).compile().memory_analysis()
             return memory.output_size_in_bytes
 
-        return 2 * (output_bytes(tokens) - output_bytes(tokens // 2)) / 2**20  # less the kernel's
+        # The difference between two sizes leaves out what is kept of the kernel.
+        return 2 * (output_bytes(tokens) - output_bytes(tokens // 2)) / 2**20
 
     sizes = {recipe: size(recipe) for recipe in ("none", *recipes)}
     for recipe, mib in sizes.items():
@@ -162,7 +175,7 @@ def kept(target: str, recipes: Sequence[str], tokens: int = 8192) -> Iterator[Ro
 
 
 def llama(target: str, recipes: Sequence[str]) -> Iterator[Row]:
-    """The memory of each of 8 GPUs in a Llama-3-8B step under FSDP."""
+    """Yields each recipe's compiled memory per GPU, for a Llama-3-8B step under 8-way FSDP."""
     for recipe in ("none", *recipes):
         job = job_of("gpt", "llama3-8b", {"target": target, "recipe": recipe})
         program = Prediction.of(job).program
@@ -177,7 +190,7 @@ def llama(target: str, recipes: Sequence[str]) -> Iterator[Row]:
 
 
 def attention(seconds: float) -> Iterator[Row]:
-    """Both passes of each attention that this device has, on short rows, long ones and packed."""
+    """Times each attention on this device, forward and backward, on short, long and packed rows."""
     device = fp8.hardware.current()
     on_cpu = device.platform == "cpu"
     heads, size, dtype = (4, 32, "float32") if on_cpu else (16, 128, "bfloat16")
@@ -203,12 +216,16 @@ def attention(seconds: float) -> Iterator[Row]:
 
 
 def accuracy(recipes: Sequence[str]) -> Iterator[Row]:
-    """A layer's three products against float64, as signal-to-noise ratios."""
+    """Yields the signal-to-noise ratios, in dB, of a layer's three products against float64.
+
+    There is a row for each recipe on each kind of input: Gaussian, heavy-tailed and with outliers.
+    """
     rng = np.random.default_rng(0)
     x, w, dy = (rng.standard_normal(s) for s in [(512, 1024), (1024, 256), (512, 256)])
     row, column = np.ones((512, 1)), np.ones(1024)
     row[7], column[7] = 1e5, 1e5
-    # An outlier's partner is as small as it is large, as after a norm, so the rest still counts.
+    # What multiplies an outlier is as small as the outlier is large, as after a norm, so that the
+    # other values still count in the product.
     cases = {
         "Gaussian": (x, w, dy),
         "heavy tails": (x * np.exp(2 * rng.standard_normal(x.shape)), w, dy),
@@ -228,5 +245,8 @@ def accuracy(recipes: Sequence[str]) -> Iterator[Row]:
 
 
 def _median_row_db(actual: jax.Array, expected: np.ndarray) -> float:
-    """Over a whole matrix, one huge row would hide the loss of all others."""
+    """Returns the median over a matrix's rows of their signal-to-noise ratios, in dB.
+
+    In one ratio for the whole matrix, a huge row would hide the errors of all others.
+    """
     return float(np.median(list(map(decibels, np.asarray(actual), expected))))

@@ -1,4 +1,8 @@
-"""Which workloads each suite runs, at sizes that suit the device."""
+"""Chooses the workloads and contenders of each benchmark suite, at sizes that suit the device.
+
+`scripts/benchmark.py` calls `run` once for each suite. The suites in `COMPARISONS` measure the
+steps of `workloads.py` through `measuring.py`, and most others are functions of `studies.py`.
+"""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -25,7 +29,11 @@ def run(
     heaviest: int,
     job_names: Sequence[str],
 ) -> Iterator[list[Row]]:
-    """Yields a table at a time, so that the caller can stop when its time is up."""
+    """Runs one suite, and yields its tables, each a list of rows.
+
+    They come one at a time, so that the caller can stop when its time is up. Each row's "basis"
+    says whether it was run, compiled or modelled. The options are the flags of `benchmark.py`.
+    """
     if suite == "kernels":
         from nnx_fp8.scripts.benchmarking.kernels import timed_alone  # Pallas is slow to import.
 
@@ -45,7 +53,7 @@ def run(
     dtype = "float32" if small else "bfloat16"
     ours = list(recipes)
     if "delayed" in recipes and not small:  # On a CPU, one pass saves nothing.
-        # Single layers are compared with the peers by the rule that those have.
+        # Single layers also get `assume_warm`, which is Flax's rule, and whole steps get one pass.
         ours.insert(ours.index("delayed") + 1, WARM if suite in ("linear", "mlp") else ONE_PASS)
     contenders = [BASELINE, *ours, *(name + KERNELS for name in ours if kernels)]
     if with_peers and (target or not device.fnuz):
@@ -60,7 +68,7 @@ def run(
         cases = [(workloads.mlp(rows, width, dtype, stock=s), None) for s in (False, True)]
     elif suite == "long":
         cases = [(workload, None) for workload in _long_rows(small)]
-        contenders = [BASELINE, ONE_PASS]  # Each one's state takes much of a GPU.
+        contenders = [BASELINE, ONE_PASS]  # Only two, since each fills much of a GPU.
     else:
         cases = [(_whole(suite, small, bool(target)), None)]
     for workload, shape in cases:
@@ -88,7 +96,10 @@ _NARROW = {"width": 128, "heads": 4, "kv_heads": 1, "hidden": 448, "vocab_size":
 
 
 def _long_rows(small: bool) -> Iterator[workloads.Workload]:
-    """Four layers of two of `jobs.JOBS`, so that both contenders fit one GPU together."""
+    """Yields the `long` suite's workloads: two of `jobs.JOBS`, cut to four layers.
+
+    Both contenders then fit on one GPU together. `small` cuts them to one narrow layer, for a CPU.
+    """
     cut = {"layers": 4, "vocab_size": 16032}
     if small:
         cut = {**_NARROW, "layers": 1, "context": 512}
@@ -99,6 +110,10 @@ def _long_rows(small: bool) -> Iterator[workloads.Workload]:
 
 
 def _whole(suite: str, small: bool, offline: bool) -> workloads.Workload:
+    """Returns the one workload of the suite `step`, `converted`, `vit` or `gpt`.
+
+    `small` chooses a size for a CPU. `offline` means that it is only compiled, and may be larger.
+    """
     if suite == "step":
         return (
             workloads.llama(**_NARROW, context=32, dtype="float32") if small else workloads.llama()
@@ -112,7 +127,7 @@ def _whole(suite: str, small: bool, offline: bool) -> workloads.Workload:
         return workloads.vit("tiny", 128) if small else workloads.vit("b16", 128, scan_layers=True)
     if small:
         return workloads.gpt("tiny", 12, vocab_size=65)
-    # Timed contenders are all in memory at once.
+    # A timed model must be smaller, since all its contenders are in memory at once.
     return (
         workloads.gpt("gpt2-xl", 2)
         if offline
@@ -121,6 +136,7 @@ def _whole(suite: str, small: bool, offline: bool) -> workloads.Workload:
 
 
 def _study(suite: str, recipes: Sequence[str], target: str | None, seconds: float) -> Iterator[Row]:
+    """Returns the rows of a suite that compares no libraries. Refuses an unfit `target`."""
     if suite == "shadow":
         return studies.shadow(target, seconds)
     if (suite in ("kept", "llama")) != bool(target):

@@ -1,4 +1,8 @@
-"""What is measured: a layer, an MLP block and whole models, each as one training step."""
+"""What the benchmark measures: a layer, an MLP block and whole models, each as one training step.
+
+`suites.py` picks a workload, and `measuring.py` asks it for each contender's step and arrays.
+`Layers` has a step of its own, as a user would write it, and `Training` has the trainer's.
+"""
 
 import contextlib
 import dataclasses
@@ -23,18 +27,22 @@ from nnx_fp8.training.step import state_arrays
 BASELINE = "baseline"
 WARM = "delayed, assume_warm"
 ONE_PASS = "delayed, one pass"
-KERNELS = ", kernels"  # after any FP8 contender of ours
+KERNELS = ", kernels"  # Appended to a contender of ours, this turns on the Hopper GPU kernels.
 
 
 class Start(NamedTuple):
-    """The first arguments of `step(state, *inputs) -> (state, results)`."""
+    """The initial arguments of a workload's `step(state, *inputs) -> (state, results)`."""
 
     state: list[jax.Array]
     inputs: tuple
 
 
 class Workload(Protocol):
-    """A contender is the baseline, a peer, a recipe, WARM or ONE_PASS. All get the same body."""
+    """A training step that can be built for each contender, with only its matmuls differing.
+
+    A contender is a name: `BASELINE`, a peer, a recipe, `WARM` or `ONE_PASS`. `tokens` is the
+    number of tokens, or rows, in one step.
+    """
 
     @property
     def name(self) -> str: ...
@@ -43,30 +51,36 @@ class Workload(Protocol):
     def tokens(self) -> int: ...
 
     def lower(self, contender: str, target: str | None = None) -> jax.stages.Lowered:
-        """The contender's step, for that GPU or else for this device."""
+        """Lowers the contender's step for the GPU `target`, or else for this device."""
 
     def start(self, contender: str) -> Start:
-        """Real arrays for it, in which delayed scaling has a record."""
+        """Builds real arrays for the contender's step, ready to be timed."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Layers:
-    """The loss and the gradients of a few layers, in a loop of the user's own."""
+    """A workload that takes the loss and gradients of a few layers, as a user's own loop would.
+
+    `make_model` builds the model for a contender. `make_batch` returns its input, and the gradient
+    of its output.
+    """
 
     name: str
     tokens: int
     make_model: Callable[[str], nnx.Module]
     make_batch: Callable[[], Any]
-    argnums: tuple[int, ...] = ()  # of the batch too, for a layer's input gradient
+    argnums: tuple[int, ...] = ()  # Further arguments to differentiate: (1,) for the input.
     chain: optax.GradientTransformation | None = None  # With one, the step applies the gradients.
 
     def model(self, contender: str) -> nnx.Module:
+        """Builds the contender's model, with a peer's matmuls if the contender is a peer."""
         model = self.make_model(contender)
         if contender in peers.PEERS:
             peers.install(model, contender)
         return model
 
     def _nodes(self, contender: str) -> tuple[nnx.Module, nnx.Optimizer | None]:
+        """Builds the contender's model and its optimizer, which is None without a `chain`."""
         model = self.model(contender)
         return model, self.chain and nnx.Optimizer(model, self.chain, wrt=nnx.Param)
 
@@ -98,7 +112,8 @@ class Layers:
     def start(self, contender: str) -> Start:
         def build() -> list[jax.Array]:
             nodes = self._nodes(contender)
-            # A one-pass step would miss a made-up record. Its first call makes a true one.
+            # Warm each history with a made-up amax. A one-pass step would miss that record, so its
+            # histories stay empty until its first call.
             for meta in () if contender.startswith(ONE_PASS) else metas_in(nodes):
                 meta[...] = meta[...].at[..., -1].set(1)
             return jax.tree.leaves(nnx.state(nodes))
@@ -108,7 +123,7 @@ class Layers:
 
 @dataclasses.dataclass(frozen=True)
 class Training:
-    """A training script's own step, on one device."""
+    """A workload that is a training script's own step: a `preset`, with `changes` to its flags."""
 
     name: str
     kind: str  # "gpt" or "vit"
@@ -121,11 +136,11 @@ class Training:
         return job.batch_size * job.tokens
 
     def job(self, contender: str, target: str | None = None, *, real: bool = False) -> Job:
-        """Its model holds only shapes, unless it is to be `real`."""
+        """Builds the script's `Job` for a contender. Its model holds only shapes, unless `real`."""
         given = {
             "recipe": _recipe(contender) or "none",
             "one_pass": "always" if contender.startswith(ONE_PASS) else "never",
-            # The one batch is never learned, so no tensor comes to miss its record.
+            # At this rate the one batch is never learned, so no tensor comes to miss its record.
             "learning_rate": 1e-9,
         }
         job = job_of(
@@ -150,6 +165,7 @@ class Training:
         return self.job(contender, target).lower()
 
     def start(self, contender: str) -> Start:
+        """Builds the step's real arrays. For one pass, a first step fills the empty histories."""
         job = self.job(contender, real=True)
         state, redo = state_arrays(job.model, job.optimizer), job.programs().redo
         batch = jax.device_put(job.example())
@@ -159,24 +175,27 @@ class Training:
 
 
 def _recipe(contender: str) -> str | None:
+    """Returns the name of a contender's recipe, or None for the baseline and the peers."""
     return None if contender in (BASELINE, *peers.PEERS) else contender.partition(",")[0]
 
 
 def setting_of(contender: str) -> contextlib.AbstractContextManager:
-    """The context in which to trace a contender's step."""
+    """Returns the context in which to trace a contender's step: our GPU kernels on or off."""
     return fp8.hardware.use_kernels(contender.endswith(KERNELS))
 
 
 def _normal(dtype: str, *shapes: tuple[int, ...]) -> list[jax.Array]:
+    """Returns one array of standard normal values for each shape."""
     return [jax.random.normal(jax.random.key(i), s, dtype) for i, s in enumerate(shapes)]
 
 
 def _weighted_sum(model: Any, x: jax.Array, dy: jax.Array) -> jax.Array:
+    """Returns `sum(model(x) * dy)`, a loss whose gradient by the model's output is `dy`."""
     return jnp.sum((model(x) * dy).astype(jnp.float32))
 
 
 def linear(rows: int, inputs: int, outputs: int, dtype: str) -> Layers:
-    """All three products of one layer."""
+    """Returns the workload of one linear layer, with all three of its products."""
 
     def make(contender: str) -> nnx.Module:
         recipe = _recipe(contender)
@@ -192,7 +211,10 @@ def linear(rows: int, inputs: int, outputs: int, dtype: str) -> Layers:
 
 
 def mlp(rows: int, width: int, dtype: str, *, stock: bool = False) -> Layers:
-    """LayerNorm, linear, GELU, linear: as an `Fp8NormMLP`, or from NNX's stock layers."""
+    """Returns the workload of an MLP: LayerNorm, linear to `4 * width`, GELU, and linear back.
+
+    The model is an `Fp8NormMLP`, or with `stock` NNX's own layers, converted.
+    """
 
     def make(contender: str) -> nnx.Module:
         options: dict[str, Any] = {"dtype": dtype, "rngs": nnx.Rngs(0)}
@@ -213,7 +235,7 @@ def mlp(rows: int, width: int, dtype: str, *, stock: bool = False) -> Layers:
 
 
 def converted_llama(batch_size: int, context: int, dtype: str, **sizes: int) -> Layers:
-    """Two of Llama-3-8B's blocks, written with `nnx.Linear` and then converted, under AdamW."""
+    """Returns the workload of two Llama-3-8B blocks of stock layers, converted, under AdamW."""
     sizes = {"width": 4096, "heads": 32, "kv_heads": 8, "hidden": 14336} | sizes
 
     def make(contender: str) -> nnx.Module:
@@ -228,20 +250,25 @@ def converted_llama(batch_size: int, context: int, dtype: str, **sizes: int) -> 
         batch_size * context,
         make,
         lambda: _normal(dtype, shape, shape),
-        chain=optax.adamw(1e-9),  # The one batch is never learned, so no tensor comes to miss.
+        chain=optax.adamw(1e-9),  # So low that the batch is never learned, and no tensor misses.
     )
 
 
 def gpt(preset: str, batch_size: int, **changes: Any) -> Training:
+    """Returns the workload of `train-gpt`'s step for a preset, with `changes` to its flags."""
     return Training(f"gpt {preset}", "gpt", preset, {"batch_size": batch_size, **changes})
 
 
 def llama(**changes: Any) -> Training:
-    """Two of Llama-3-8B's layers. The vocabulary shrinks with the depth, to keep its share."""
+    """Returns the workload of `train-gpt`'s step on two of Llama-3-8B's layers.
+
+    The vocabulary shrinks with the depth, so that the head keeps its share of the work.
+    """
     shape = {"layers": 2, "vocab_size": 8016, "context": 256, "scan_layers": False, "remat": "none"}
     workload = gpt("llama3-8b", 32, **shape | changes)
     return dataclasses.replace(workload, name=f"llama, width {changes.get('width', 4096)}")
 
 
 def vit(preset: str, batch_size: int, **changes: Any) -> Training:
+    """Returns the workload of `train-vit`'s step for a preset, with `changes` to its flags."""
     return Training(f"vit {preset}", "vit", preset, {"batch_size": batch_size, **changes})

@@ -1,1 +1,5 @@
-"""Checkpoints: their folders, their arrays, and restoring them into a model."""
+"""Checkpoints: saving a model to a folder, and restoring it into another layout or recipe.
+
+Start at `saving.py` and `restoring.py`. Beneath them, `entries.py` names a model's arrays,
+`arrays.py` passes those to Orbax, and `storage.py` commits, checks, chooses and prunes the folders.
+"""

@@ -1,4 +1,8 @@
-"""A checkpoint's arrays, written and read by Orbax in a folder of any name."""
+"""Writes and reads a checkpoint's arrays with Orbax, in a folder of any name.
+
+`saving.py` and `restoring.py` pass it flat dicts of arrays, one for each part. It also reads frozen
+weights from the base, and works around the paths that Orbax misreads.
+"""
 
 import collections
 import contextlib
@@ -17,14 +21,18 @@ from nnx_fp8 import processes
 from nnx_fp8.errors import UserError
 from nnx_fp8.training.checkpoint.storage import ARRAYS, base_of
 
-# Arrays, or things with their shape and dtype, by item (one for each part) and then by name.
+# Arrays, or stand-ins with their shape and dtype, by item and then by name. An item is Orbax's
+# folder for one part of the checkpoint.
 Items = Mapping[str, Mapping[str, Any]]
 
 _INDEX = "manifest.ocdbt"
 
 
 def start_writing(checkpoint: Path, items: Items) -> Callable[[], None]:
-    """Copies the arrays off their devices. The result waits until they are written and open."""
+    """Copies the arrays off their devices, and starts writing them in the background.
+
+    Returns a function that waits for the write, and then checks that every array opens again.
+    """
     shapes = _shapes(items)
     with contextlib.ExitStack() as stack, jax.set_mesh(None):
         folder = stack.enter_context(_plainly_named(checkpoint, in_all_processes=True))
@@ -47,7 +55,7 @@ def start_writing(checkpoint: Path, items: Items) -> Callable[[], None]:
 
 
 def describe(checkpoint: Path) -> Items:
-    """The shape and dtype of each stored array, those of the base included."""
+    """Returns the shape and dtype of each stored array, those of the base included."""
     with _readable(checkpoint) as path:
         items = _list(path)
     if not all(named is not None for named in items.values()):
@@ -59,7 +67,10 @@ def describe(checkpoint: Path) -> Items:
 
 
 def read(checkpoint: Path, targets: Items) -> dict[str, dict[str, Any]]:
-    """The arrays that `targets` names, each in the form of its target."""
+    """Reads the arrays that `targets` names, from the checkpoint or its base.
+
+    Each comes in the form of its target: a JAX array with that sharding, or a NumPy array.
+    """
     base = base_of(checkpoint)
     if base is None:
         return _read(checkpoint, targets)
@@ -81,6 +92,7 @@ class Reader:
         self._recent: collections.deque[dict[tuple[str, str], Any]] = collections.deque(maxlen=4)
 
     def __call__(self, item: str, name: str) -> np.ndarray:
+        """Returns one array of an item, from a recently read group if one has it."""
         group = next((group for group in self._recent if (item, name) in group), None)
         if group is None:
             group = self._read_from(item, name)
@@ -88,7 +100,10 @@ class Reader:
         return group[item, name]
 
     def _read_from(self, item: str, first: str) -> dict[tuple[str, str], Any]:
-        """Each call of Orbax is slow, so small arrays with similar names come along."""
+        """Reads the array `first`, and with it as many with similar names as fit in a group.
+
+        Each call of Orbax is slow, and the same array of the next block is likely to be wanted.
+        """
         names = sorted(self.stored[item], key=lambda name: re.sub(r"\d+", "", name))
         at, size = names.index(first), 0
         targets: dict[str, np.ndarray] = {}
@@ -103,6 +118,7 @@ class Reader:
 
 
 def _read(checkpoint: Path, targets: Items) -> dict[str, dict[str, Any]]:
+    """Reads the arrays that `targets` names from this one folder, and ignores any base."""
     if not any(targets.values()):
         return {}
     context = ocp.Context()
@@ -112,7 +128,7 @@ def _read(checkpoint: Path, targets: Items) -> dict[str, dict[str, Any]]:
 
 
 def _list(path: Path) -> Items:
-    """Opens every array without reading it. An item that does not open is None."""
+    """Lists each array's shape and dtype, without reading it. An unreadable item is None."""
     return ocp.checkpointables_metadata(path).metadata
 
 
@@ -125,13 +141,14 @@ def _shapes(items: Items) -> dict[tuple[str, str], tuple[int, ...]]:
 
 
 def _is_plain(path: Path) -> bool:
+    """Whether Orbax and TensorStore take every character of this path literally."""
     text = path.as_posix().removeprefix(path.drive)
     return re.fullmatch(r"[\w/. =,+@-]*", text) is not None and ".__lock" not in text
 
 
 @contextlib.contextmanager
 def _plainly_named(folder: Path, *, in_all_processes: bool = False) -> Iterator[Path]:
-    """`folder` under a name that Orbax takes literally: its own, or else that of a link to it.
+    """Yields `folder` under a name that Orbax takes literally: its own, or a temporary link's.
 
     Orbax uses a path as a glob pattern, where brackets match other names, and TensorStore takes
     a backslash for a slash. Neither reports it, and what they write then cannot be read.
@@ -156,10 +173,11 @@ def _plainly_named(folder: Path, *, in_all_processes: bool = False) -> Iterator[
 
 @contextlib.contextmanager
 def _readable(checkpoint: Path) -> Iterator[Path]:
-    """The path from which Orbax can read a checkpoint's arrays.
+    """Yields a path from which Orbax can read a checkpoint's arrays.
 
-    Orbax ends a save by joining the indexes of all processes. Some checkpoints of format 1 lack
-    that, under a path with brackets. One process's own index is complete, so links stand in for it.
+    Orbax ends a save by joining the indexes of all processes. Some checkpoints of format 1, written
+    under a path with brackets, lack the joint index. If one process wrote them, its own index is
+    complete, so a temporary tree of links puts that in the joint one's place.
     """
     arrays = checkpoint.resolve() / ARRAYS
     parts = list(arrays.glob("model/ocdbt.process_*"))

@@ -1,4 +1,8 @@
-"""A model's state as named arrays, in the form in which checkpoints store them, and back."""
+"""Flattens a model's state into named arrays, as checkpoints store them, and rebuilds its values.
+
+`saving.py` and `restoring.py` see a model only as such entries. The special cases are all here:
+random keys, Python numbers, 64-bit values, and amax histories of another length.
+"""
 
 import collections
 import dataclasses
@@ -20,14 +24,17 @@ Keys = tuple[str, ...]
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
-    """One array or Python number, or in an abstract model a shape, and the Variable holding it."""
+    """One leaf of a model's state: its path (`keys`), its `value` and its Variable (`owner`).
+
+    The value is an array, a Python number, or in an abstract model a shape and a dtype.
+    """
 
     keys: Keys
     value: Any
     owner: Any
 
     def stored(self) -> Any:
-        """The array to write."""
+        """Returns the value as an array to write. A random key becomes its uint32 data."""
         if _is_key(self.value):
             return jax.random.key_data(self.value)
         if isinstance(self.value, np.generic):
@@ -42,7 +49,7 @@ class Entry:
 
     @property
     def stored_type(self) -> Any:
-        """Something with the shape and the dtype of `stored()`."""
+        """An array or a struct with the shape and the dtype of `stored()`."""
         if _is_key(self.value):
             return jax.eval_shape(jax.random.key_data, self.value)
         return self.stored()
@@ -53,21 +60,28 @@ class Entry:
         axes = slice(-1 if isinstance(self.owner, Fp8Meta) else None)
         if own.shape[axes] != saved.shape[axes]:
             return False
-        if self._is_number and (_is_wide(own) or _is_wide(saved)):  # It has no width of its own.
+        if self._is_number and (_is_wide(own) or _is_wide(saved)):  # A number fits any width.
             return own.dtype.kind == saved.dtype.kind
         return own.dtype == saved.dtype
 
     def target(self, saved: Any) -> Any:
-        """What to ask Orbax for. JAX would cut a 64-bit array down to 32 bits, so NumPy gets it."""
+        """Returns what to ask Orbax for: the saved shape and dtype, with this entry's sharding.
+
+        A 64-bit array is asked for as NumPy's, since JAX would cut it down to 32 bits.
+        """
         if _is_wide(saved):
             return np.empty(saved.shape, saved.dtype)
         return jax.ShapeDtypeStruct(saved.shape, saved.dtype, sharding=self._sharding)
 
     def restored(self, loaded: Any | None) -> Any:
-        """The new value, given the stored array, or None if the checkpoint has none."""
+        """Returns this entry's value after a restore, given the array that was read for it.
+
+        `loaded` is None if the checkpoint has none. A history, or optimizer state that starts at
+        zero, is then zeroed, and anything else keeps its value.
+        """
         old = self.value
         if loaded is None and (isinstance(self.owner, Fp8Meta) or STARTS_AT_ZERO & {*self.keys}):
-            # What it holds belongs to the weights that are being replaced.
+            # The old values belong to the weights that are being replaced.
             return jnp.zeros(old.shape, old.dtype, device=self._sharding)
         if isinstance(self.owner, Fp8Meta) and loaded is not None:
             return loaded if loaded.shape == old.shape else _resize(loaded, old.shape[-1])
@@ -90,6 +104,7 @@ class Entry:
 
     @property
     def _sharding(self) -> jax.sharding.Sharding:
+        """The value's sharding, or the first local device if it has none on real devices."""
         sharding = getattr(self.value, "sharding", None)
         if sharding is None or isinstance(
             getattr(sharding, "mesh", None), jax.sharding.AbstractMesh
@@ -99,7 +114,7 @@ class Entry:
 
 
 def entries_of(node: Any) -> dict[str, Entry]:
-    """The arrays of a model or an optimizer by name, which is their keys joined by slashes.
+    """Returns a model's or an optimizer's entries by name: their keys, joined by slashes.
 
     The key "enc/proj" would share its name with the attribute `enc.proj`. Where a model has both,
     the slash inside the key is written as %2F.
@@ -119,7 +134,7 @@ def entries_of(node: Any) -> dict[str, Entry]:
 
 
 def map_entries(f: Callable[[Entry], Any], node: Any) -> nnx.State:
-    """A node's state, with each array replaced by `f(entry)`."""
+    """Returns a node's state, with each array that is not empty replaced by `f(entry)`."""
 
     def visit(path: Sequence[Any], owner: Any) -> Any:
         def apply(inner: Sequence[Any], value: Any) -> Any:
@@ -135,6 +150,7 @@ def map_entries(f: Callable[[Entry], Any], node: Any) -> nnx.State:
 
 
 def _resize(history: jax.Array, length: int) -> jax.Array:
+    """Cuts a history's last axis to `length`, or pads it with zeros. The newest entries stay."""
     padding = max(length - history.shape[-1], 0)
     return jnp.pad(history[..., :length], [(0, 0)] * (history.ndim - 1) + [(0, padding)])
 

@@ -1,4 +1,4 @@
-"""The constants of `optax.inject_hyperparams`, across a resume.
+"""Decides which constants of `optax.inject_hyperparams` a resumed run uses, for `training/run.py`.
 
 They lie in the optimizer's state, so a checkpoint would bring back the old ones. That is right
 where a callback changed them during the run, and wrong where the user has since given new ones. To
@@ -17,7 +17,7 @@ from nnx_fp8.training.checkpoint.entries import Entry, entries_of
 
 
 def constants_of(optimizer: nnx.Optimizer) -> dict[str, Entry]:
-    """The injected values that follow no schedule, by their names in a checkpoint."""
+    """Returns the injected hyperparameters that follow no schedule, by their stored names."""
     entries = entries_of(optimizer)
     scheduled = {
         (*entry.keys[:at], "hyperparams", entry.keys[at + 1])
@@ -39,9 +39,10 @@ def as_json(constants: Mapping[str, Entry]) -> dict[str, Any]:
 def take_new(
     optimizer: nnx.Optimizer, given: Mapping[str, Entry], stored: Mapping[str, Any] | None
 ) -> dict[str, Any]:
-    """Puts back into a restored optimizer those `given` constants that are not the `stored` ones.
+    """Sets the constants that the user has changed since the last launch in a restored optimizer.
 
-    Returns what to store from now on. `stored` is None for a run that did not store them.
+    `given` are this launch's constants, from before the restore. `stored` are those that the last
+    launch was given, or None if the run did not store them. Returns the ones to store next.
     """
     restored, values = constants_of(optimizer), as_json(given)
     for name, old in as_json(restored).items():

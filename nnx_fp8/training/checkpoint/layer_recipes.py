@@ -1,4 +1,7 @@
-"""A checkpoint's map from path to recipe: comparing a model with it, or applying it."""
+"""Compares a model's recipes with a checkpoint's, layer by layer, or applies the stored ones.
+
+`restoring.py` uses it to report the layers that differ, and for `restore(..., convert=True)`.
+"""
 
 import contextlib
 from collections.abc import Mapping
@@ -17,7 +20,7 @@ Stored = Mapping[str, Mapping[str, Any]]
 
 
 def differences(model: Any, stored: Stored) -> dict[str, tuple[str, str]]:
-    """For each layer whose recipe is not the stored one: that recipe and its own, in words."""
+    """Returns `(stored recipe, own recipe)`, in words, for each layer in which the two differ."""
     own, found = recipes_of(model), {}
     for path in {**stored, **own}:
         there, here = _with_defaults(stored.get(path)), recipe_to_json(own.get(path))
@@ -27,14 +30,14 @@ def differences(model: Any, stored: Stored) -> dict[str, tuple[str, str]]:
 
 
 def _with_defaults(recipe: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
-    """Fills in fields that are newer than the checkpoint, if the recipe can be built here."""
+    """Adds to a stored recipe the fields that are newer than it, if it can be built here."""
     with contextlib.suppress(UnknownRecipe, TypeError):
         return recipe_to_json(recipe_from_json(recipe))
     return recipe
 
 
 def _label(recipe: Mapping[str, Any] | None, other: Mapping[str, Any] | None) -> str:
-    """A recipe's name. Beside another of that name, also the fields in which they differ."""
+    """Returns a recipe's name, with the fields that differ if `other` has the same name."""
     if recipe is None:
         return "none"
     if other is None or other["name"] != recipe["name"]:

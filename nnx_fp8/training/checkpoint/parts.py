@@ -1,6 +1,7 @@
 """The parts of a checkpoint, and what is stored about each beside its arrays.
 
-A part is the model, its optimizer, or further state under a name of the user's.
+A part is the model, its optimizer, or further state under a name of the user's. `saving.py` writes
+each part's description into the metadata, and `restoring.py` checks an object against it.
 """
 
 from collections.abc import Mapping
@@ -25,17 +26,19 @@ FURTHER = "further_state"
 # State that a model may gain or lose between a save and a restore. All else must match.
 OPTIONAL: dict[str, Any] = {"meta": Fp8Meta, "rng": (nnx.RngState, RoundingSeed)}
 
-# `train` hands a user's functions what they name, so these are taken as well.
+# Names that further state cannot have. `train` passes it to a user's functions by name, and
+# already uses these for other arguments.
 _RESERVED = (*MAIN, "batch", "step", "key")
 
 
 def by_name(model: Any, optimizer: nnx.Optimizer | None, state: State | None) -> dict[str, Any]:
+    """Returns the model, any optimizer and any further state as one dict, by their parts' names."""
     main = {"model": model} if optimizer is None else {"model": model, "optimizer": optimizer}
     return main | checked_state(state)
 
 
 def checked_state(state: State | None) -> dict[str, Any]:
-    """Further state in the order of its names, so that the order given changes nothing."""
+    """Validates a user's `state=`, and returns it sorted by name, so its order cannot matter."""
     if state is None:
         return {}
     if not isinstance(state, dict):
@@ -57,12 +60,15 @@ def checked_state(state: State | None) -> dict[str, Any]:
 
 
 def item_of(part: str) -> str:
-    """A part's folder among the arrays. The prefix keeps it from the names that Orbax reserves."""
+    """Returns a part's folder name under `arrays/`. The prefix avoids names that Orbax reserves."""
     return part if part in MAIN else f"state_{part}"
 
 
 def describe(node: Any, entries: Mapping[str, Entry]) -> dict[str, Any]:
-    """What a restore must know of a model, or of further state, that its arrays do not say."""
+    """Returns the metadata that a restore needs about a model or further state, beside its arrays.
+
+    That is the names of its optional arrays, each layer's recipe, and each adapter's alpha.
+    """
     optional = {
         kind: [name for name, entry in entries.items() if isinstance(entry.owner, cls)]
         for kind, cls in OPTIONAL.items()
@@ -73,15 +79,15 @@ def describe(node: Any, entries: Mapping[str, Entry]) -> dict[str, Any]:
 
 
 def description_in(metadata: Mapping[str, Any], part: str) -> Mapping[str, Any]:
-    """What `describe` gave. An optimizer has its model's."""
+    """Returns what `describe` stored for a part. For the optimizer, that is the model's."""
     return metadata if part in MAIN else metadata[FURTHER][part]
 
 
 def recipes_of(node: Any) -> dict[str, Recipe]:
-    """The recipe of each layer that is in FP8, by its path."""
+    """Returns the recipe of each layer that is in FP8, by its path."""
     return {path: layer.recipe for path, layer in matmul_layers(node).items() if layer.recipe}
 
 
 def alphas_of(node: Any) -> dict[str, float]:
-    """Alpha scales an adapter's output but is not among its arrays, so it is stored apart."""
+    """Returns each LoRA adapter's alpha by path. It is no array, so the metadata stores it."""
     return {path: adapter.alpha for path, adapter in adapters_in(node).items()}

@@ -1,7 +1,8 @@
-"""The state of a Grain iterator as JSON, and back without any change of type.
+"""Encodes the state of a Grain iterator as JSON, and decodes it without any change of type.
 
 JSON alone would turn tuples into lists and integer keys into strings, and an iterator given such
 a state may go on with other batches. So those values are stored as {"$type": ..., "value": ...}.
+`training/batches.py` uses this for a run's position in its data.
 """
 
 import base64
@@ -16,6 +17,7 @@ _TYPE = "$type"
 
 
 def encode(state: Any) -> Any:
+    """Returns an iterator's state as JSON-able values, with a tag on each type that JSON lacks."""
     if isinstance(state, np.ndarray | np.generic):
         value = [state.dtype.str, list(state.shape), encode(state.ravel().tolist())]
         return _tagged("array" if isinstance(state, np.ndarray) else "scalar", value)
@@ -38,6 +40,7 @@ def encode(state: Any) -> Any:
 
 
 def decode(stored: Any) -> Any:
+    """Returns the iterator state that `encode` was given, with its original types."""
     if isinstance(stored, list):
         return [decode(item) for item in stored]
     if not isinstance(stored, dict):

@@ -1,7 +1,8 @@
 """Checkpoints as folders: naming, committing, checking, choosing and pruning them.
 
 A checkpoint is written under a temporary name and renamed once it is whole, so a crash at any
-moment leaves every `checkpoints/step-N` complete. docs/checkpoints.md describes the format.
+moment leaves every `checkpoints/step-N` complete. Saving, restoring and the run's folder all build
+on this module, which never decodes an array. docs/checkpoints.md describes the format.
 """
 
 import concurrent.futures
@@ -33,16 +34,17 @@ Step = int | Literal["latest", "best"]
 
 
 def folder_of(run: Path, step: int) -> Path:
+    """Returns the path that a step's checkpoint has in the run, whether or not it exists."""
     return run / "checkpoints" / f"step-{step:08d}"
 
 
 def run_of(checkpoint: Path) -> Path:
-    """The run's folder. A checkpoint that was copied out of its run stands for itself."""
+    """Returns the run folder of a checkpoint, or the checkpoint itself if it was copied out."""
     return checkpoint.parents[1] if checkpoint.parent.name == "checkpoints" else checkpoint
 
 
 def base_of(checkpoint: Path) -> Path | None:
-    """The folder that holds a checkpoint's frozen weights, unless it holds them itself."""
+    """Returns the base folder with a checkpoint's frozen weights, or None if it has no base."""
     name = json.loads((checkpoint / MANIFEST).read_bytes()).get("base")
     if not name:
         return None
@@ -52,7 +54,10 @@ def base_of(checkpoint: Path) -> Path | None:
 
 
 def base_damage(base: Path, verify: str) -> str | None:
-    """As `damage`. A base records its name, so another one cannot be put in its place."""
+    """Says what is wrong with a base's files, or returns None. `verify` is as for `damage`.
+
+    A base stores its own name, so that another one cannot be put in its place.
+    """
     if problem := damage(base, verify):
         return problem
     name = json.loads((base / METADATA).read_bytes()).get("name", base.name)
@@ -60,26 +65,39 @@ def base_damage(base: Path, verify: str) -> str | None:
 
 
 def unfinished(folder: Path) -> Path:
-    """The name that a checkpoint has while it is being written or deleted."""
+    """Returns the temporary path that a checkpoint has while it is being written or deleted."""
     return folder.with_name(folder.name + ".partial")
 
 
 def saved_steps(run: Path) -> list[int]:
-    """The steps that have a checkpoint, oldest first."""
+    """Returns the steps that have a checkpoint folder, damaged or not, oldest first."""
     names = (folder.name for folder in run.glob("checkpoints/step-*"))
     return sorted(int(name[5:]) for name in names if re.fullmatch(r"step-\d{8,}", name))
 
 
 def read_metadata(path: PathLike, step: Step | None = None) -> dict[str, Any]:
-    """What a checkpoint says about itself, without reading its arrays.
+    """Returns a checkpoint's metadata, without reading its arrays.
 
     Args:
         path: A run's folder or its place in a bucket, which may end in `@best` or `@1200`, or one
-            checkpoint's folder.
-        step: "latest" (the default), "best" or a number.
+            checkpoint's own folder.
+        step: `"latest"` (the default), `"best"` by validation, or a number.
 
     Returns:
-        The `metadata` given to `save` or `train`, along with "step".
+        The `metadata` that was given to `save` or `train`, beside the checkpoint's own keys. Among
+        those are `"step"`, `"layer_recipes"` with each FP8 layer's recipe by path, `"model"` with
+        a zoo model's config, and from `train`, `"training"` with what a resume needs.
+
+    Raises:
+        UserError: If there is no such checkpoint, or it is damaged.
+
+    Examples:
+        >>> from nnx_fp8.training import read_metadata, save
+        >>> model = nnx.Linear(8, 8, rngs=nnx.Rngs(0))
+        >>> folder = save("run", model, step=100, metadata={"note": "baseline"})
+        >>> metadata = read_metadata("run@100")
+        >>> metadata["step"], metadata["note"]
+        (100, 'baseline')
     """
     return json.loads((find(path, step) / METADATA).read_bytes())
 
@@ -87,11 +105,11 @@ def read_metadata(path: PathLike, step: Step | None = None) -> dict[str, Any]:
 def find(
     path: PathLike, step: Step | None = None, *, verify: str = METADATA, quiet: bool = False
 ) -> Path:
-    """The folder of the chosen checkpoint. "latest" passes over damaged ones.
+    """Returns the chosen checkpoint's folder, checked for damage. "latest" skips damaged ones.
 
-    Every file's size is checked, and the contents of those whose names start with `verify`.
-    With `quiet`, no warning names the checkpoints that were passed over. One in a bucket is copied
-    to the cache.
+    Every file's size is checked, and the checksums of those whose names start with `verify`.
+    With `quiet`, no warning names the checkpoints that were skipped. A checkpoint in a bucket is
+    copied to the cache, and that copy is returned.
     """
     run, step = parse(path, step)
     if not buckets.is_url(run):
@@ -99,6 +117,7 @@ def find(
     copy = RunCopy(str(run))
 
     def damage_once_fetched(folder: Path) -> str | None:
+        """Downloads a checkpoint and its base if the copy fails its check, and checks again."""
         if damage(folder, verify) is None:
             return None
         copy.fetch(folder)
@@ -114,7 +133,10 @@ def find(
 
 
 def local_run(path: PathLike, *names: str) -> Path:
-    """A run's folder. For one in a bucket, a copy with its metadata and these further files."""
+    """Returns a local folder from which a run's small files can be read.
+
+    For a run in a bucket that is a copy, with the checkpoints' metadata and the files in `names`.
+    """
     if not buckets.is_url(path):
         return Path(path).expanduser()
     copy = RunCopy(str(path))
@@ -129,6 +151,7 @@ def is_run(path: PathLike) -> bool:
 
 
 def _first_whole(candidates: list[Path], check: Callable[[Path], str | None], quiet: bool) -> Path:
+    """Returns the first folder in which `check` finds no damage, and warns of those before it."""
     reports: list[str] = []
     for folder in candidates:
         if (problem := check(folder)) is None:
@@ -140,10 +163,10 @@ def _first_whole(candidates: list[Path], check: Callable[[Path], str | None], qu
 
 
 def parse(path: PathLike, step: Step | None) -> tuple[Path, Step]:
-    """The run and the step that a name such as RUN@best stands for."""
+    """Splits a name such as `RUN@best` into run and step, unless a folder has that very name."""
     run = Path(path).expanduser()
     named = re.fullmatch(r"(.+)@(latest|best|\d+)", str(run))
-    if buckets.is_url(run):  # There, one checkpoint is opened through its run, which has its base.
+    if buckets.is_url(run):  # In a bucket, a checkpoint is opened by its run, for its base.
         named = named or re.fullmatch(r"(.+)/checkpoints/step-(\d+)", str(run))
     if named and not run.exists():
         chosen: Any = int(named[2]) if named[2].isdecimal() else named[2]
@@ -154,6 +177,7 @@ def parse(path: PathLike, step: Step | None) -> tuple[Path, Step]:
 
 
 def _candidates(run: Path, step: Step, name: str) -> list[Path]:
+    """Returns the checkpoint folders to try for `step`, in order. Errors call the run `name`."""
     if (run / MANIFEST).is_file() and (run / ARRAYS).is_dir():
         return [run]
     if not (steps := saved_steps(run)):
@@ -170,7 +194,10 @@ def _candidates(run: Path, step: Step, name: str) -> list[Path]:
 
 
 def _best_step(run: Path, name: str) -> int:
-    """Each checkpoint records the best score so far, so a lost best one is noticed."""
+    """Returns the step with the best validation score. Raises if it is lost, or none has a score.
+
+    Each checkpoint stores the best score so far, which is how a lost best one is noticed.
+    """
     states, scores = _training_states(run), read_scores(run)
     best = min(scores, key=scores.__getitem__, default=None)
     newest = max((step for step, state in states.items() if state), default=-1)
@@ -195,7 +222,7 @@ def _best_step(run: Path, name: str) -> int:
 
 
 def read_scores(run: Path) -> dict[int, float]:
-    """The validation score of each checkpoint that has one. Lower is better.
+    """Returns the validation score of each checkpoint that has one, by step. Lower is better.
 
     Scores from before the held-out data changed count only until there is a later one.
     """
@@ -206,11 +233,15 @@ def read_scores(run: Path) -> dict[int, float]:
 
 
 def _training_states(run: Path) -> dict[int, dict[str, Any] | None]:
+    """Returns the `_training_state` of each of a run's checkpoints, by step."""
     return {step: _training_state(folder_of(run, step)) for step in saved_steps(run)}
 
 
 def _training_state(folder: Path) -> dict[str, Any] | None:
-    """What `train` stored in a checkpoint. It is empty for one from `save`, and None if damaged."""
+    """Returns the "training" entry of a checkpoint's metadata, which `train` writes.
+
+    It is empty for a checkpoint from `save`, and None if the metadata is damaged.
+    """
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         content = (folder / METADATA).read_bytes()
         entry = json.loads((folder / MANIFEST).read_bytes())["files"][METADATA]
@@ -225,7 +256,11 @@ def was_trained(run: Path) -> bool:
 
 
 def damage(folder: Path, verify: str) -> str | None:
-    """What is wrong with a checkpoint's files, if anything."""
+    """Says what is wrong with a checkpoint's files or its base's, or returns None if nothing is.
+
+    Every file's size is compared with the manifest. So are the checksums of the metadata, and of
+    the files whose names start with `verify`.
+    """
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
         if manifest["version"] > VERSION:
@@ -246,7 +281,7 @@ def damage(folder: Path, verify: str) -> str | None:
             return f"in {base}, which holds its frozen weights, {problem}"
     except FileNotFoundError as error:
         return f"{Path(error.filename).relative_to(folder)} is missing"
-    except OSError as error:  # Such as a permission: the checkpoint itself may well be whole.
+    except OSError as error:  # A missing permission, say, is no sign of damage.
         raise UserError(f"Cannot read the checkpoint {folder}: {error}.") from error
     except UserError:
         raise
@@ -256,6 +291,8 @@ def damage(folder: Path, verify: str) -> str | None:
 
 
 def _checksums(folder: Path, names: list[str]) -> list[int]:
+    """Returns the CRC-32 of each named file in `folder`, read on several threads."""
+
     def crc32(name: str) -> int:
         checksum = 0
         with (folder / name).open("rb") as file:
@@ -268,7 +305,10 @@ def _checksums(folder: Path, names: list[str]) -> list[int]:
 
 
 def commit(folder: Path, metadata: str, base: Path | None = None, version: int = 1) -> None:
-    """Completes the checkpoint whose arrays are in `unfinished(folder)`."""
+    """Completes the checkpoint whose arrays are in `unfinished(folder)`.
+
+    It writes the metadata and a manifest of sizes and checksums, and then renames it to `folder`.
+    """
     partial = unfinished(folder)
     write_atomically(partial / METADATA, metadata)
     names = sorted(p.relative_to(partial).as_posix() for p in partial.rglob("*") if p.is_file())
@@ -282,7 +322,7 @@ def commit(folder: Path, metadata: str, base: Path | None = None, version: int =
 
 
 def prune(run: Path, keep: int, best: int | None) -> None:
-    """Deletes the run's own checkpoints, but for the newest `keep` and that of the step `best`.
+    """Deletes the checkpoints that `train` wrote, but for the newest `keep` and the step `best`.
 
     One whose metadata is damaged stays too, since it may be the best or come from `save`.
     """
@@ -293,18 +333,20 @@ def prune(run: Path, keep: int, best: int | None) -> None:
 
 
 def set_aside(folder: Path) -> Path:
-    """Renames a damaged checkpoint, so that it is neither used nor deleted."""
+    """Renames a damaged checkpoint, so it is neither used nor deleted. Returns the new path."""
     names = (folder.with_name(f"{folder.name}.damaged-{n}") for n in itertools.count(1))
     return folder.rename(next(name for name in names if not name.exists()))
 
 
 def remove_unfinished(run: Path) -> None:
+    """Deletes the `.partial` folders that a killed save or deletion left behind."""
     for folder in run.glob("checkpoints/*.partial"):
         if re.fullmatch(r"(step-\d{8,}|base-\w+)\.partial", folder.name):
             shutil.rmtree(folder)
 
 
 def write_atomically(path: Path, text: str) -> None:
+    """Writes a text file by renaming a temporary one, so that a crash leaves the old or the new."""
     temporary = path.with_name(f".{path.name}.partial")
     with temporary.open("w", encoding="utf-8") as file:
         if path.exists():  # A file that the user made private stays so.
@@ -317,7 +359,7 @@ def write_atomically(path: Path, text: str) -> None:
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Reports a full disk or a missing permission as such."""
+    """Turns the system's errors in its body, such as a full disk, into a UserError about `path`."""
     try:
         yield
     except (OSError, ValueError) as error:
