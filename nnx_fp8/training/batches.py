@@ -47,7 +47,7 @@ def data_shard(mesh: Mesh | None) -> tuple[int, int]:
 
     Returns:
         `(index, count)`. Cut the batch's rows into `count` equal, consecutive parts, and feed part
-        number `index`. With one process this is `(0, 1)`.
+            number `index`. With one process this is `(0, 1)`.
 
     Raises:
         UserError: If the processes would get unequal shares, or one has no device in the mesh.

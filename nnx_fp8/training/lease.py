@@ -88,9 +88,11 @@ class Lease:
                 self._bucket.write(_name(self._number), secrets.token_hex().encode())
 
     def _in_use(self) -> UserError:
+        """Returns the error for a lease that another run holds."""
         url = self._bucket.url
         return UserError(f"Another run is using {url}. Stop it, or choose another `out`.")
 
 
 def _name(number: int) -> str:
+    """Returns the name of the lease object with this number, within the run."""
     return f"{FOLDER}/{number}"

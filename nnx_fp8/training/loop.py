@@ -162,7 +162,7 @@ def train(
 
     Returns:
         A `TrainResult`. Its `step` is the step that the model has reached, and its `history` has
-        the log lines of this call, as dicts.
+            the log lines of this call, as dicts.
 
     Raises:
         UserError: If a resume is refused, the data runs out, `config.max_skipped_steps` steps in a

@@ -117,6 +117,7 @@ class Shadow:
         return [first, self._without_fp8.lower(*self._state(), batch, weights)]
 
     def _state(self) -> tuple[nnx.GraphDef, nnx.State]:
+        """Splits the model and `others` into the graphdef and state that the jitted passes take."""
         return nnx.split((self.model, *self.others), graph=True)
 
     @functools.cached_property

@@ -72,6 +72,7 @@ class Stream:
         return batch
 
     def get_state(self) -> dict[str, Any]:
+        """Returns the count of batches read, with fingerprints of the first and the last."""
         return {_COUNT: self._count, "first": self._first, "last": fingerprint(self._last)}
 
     def set_state(self, state: dict[str, Any]) -> None:

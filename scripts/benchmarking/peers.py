@@ -37,6 +37,7 @@ class Overwriting(nnx.Pytree):
         return getattr(self.inner, name)
 
     def update(self, model: nnx.Module, grads: nnx.State, **options: Any) -> None:
+        """Sets each `Overwritten` to its gradient, and updates the Params by the optimizer."""
         grads, overwritten = nnx.split_state(grads, nnx.Param, ...)
         nnx.update(model, overwritten)
         self.inner.update(model, grads, **options)

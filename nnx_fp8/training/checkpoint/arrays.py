@@ -133,6 +133,7 @@ def _list(path: Path) -> Items:
 
 
 def _shapes(items: Items) -> dict[tuple[str, str], tuple[int, ...]]:
+    """Returns each array's shape by `(item, name)`, leaving out items that did not open."""
     return {
         (item, name): tuple(array.shape)
         for item, named in items.items()

@@ -33,6 +33,7 @@ def constants_of(optimizer: nnx.Optimizer) -> dict[str, Entry]:
 
 
 def as_json(constants: Mapping[str, Entry]) -> dict[str, Any]:
+    """Returns the constants' values as Python numbers or lists, by name."""
     return {name: np.asarray(entry.value).tolist() for name, entry in constants.items()}
 
 

@@ -100,7 +100,7 @@ def restore(
 
     Returns:
         A `Restored`. It has the checkpoint's `step`, the names of the arrays that were `created`,
-        `dropped` and `resized`, and in `other_recipes` the layers whose recipe differs.
+            `dropped` and `resized`, and in `other_recipes` the layers whose recipe differs.
 
     Raises:
         UserError: If the checkpoint is missing or damaged, if a parameter or any other state is on

@@ -85,8 +85,8 @@ def read_metadata(path: PathLike, step: Step | None = None) -> dict[str, Any]:
 
     Returns:
         The `metadata` that was given to `save` or `train`, beside the checkpoint's own keys. Among
-        those are `"step"`, `"layer_recipes"` with each FP8 layer's recipe by path, `"model"` with
-        a zoo model's config, and from `train`, `"training"` with what a resume needs.
+            those are `"step"`, `"layer_recipes"` with each FP8 layer's recipe by path, `"model"`
+            with a zoo model's config, and from `train`, `"training"` with what a resume needs.
 
     Raises:
         UserError: If there is no such checkpoint, or it is damaged.
