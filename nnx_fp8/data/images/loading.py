@@ -1,4 +1,8 @@
-"""From what `data` names to labelled images of one size, and batches of them."""
+"""`load_images`, and batches of its result: labelled images of one size.
+
+`labelled.py` finds the splits. This module numbers the classes, holds out a part and wraps each
+split in an `ImageSource`, which decodes on demand. `ImageTask` calls it for the scripts.
+"""
 
 import dataclasses
 import functools
@@ -29,16 +33,46 @@ _MOST_CLASSES_NAMED = 40
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class ImageSource:
+    """Labelled images of one size that are read by index, as `image_batches` takes them.
+
+    `load_images` makes one for each split. Build your own to batch images that you read yourself.
+
+    Examples:
+        >>> from nnx_fp8 import data
+        >>> pixels = np.zeros((4, 8, 8, 3), np.uint8)
+        >>> source = data.ImageSource(np.array([0, 1, 0, 1], np.int32), pixels.__getitem__)
+        >>> len(source), source.read(np.array([0, 3])).shape
+        (4, (2, 8, 8, 3))
+        >>> source.subset(np.array([1, 3])).labels.tolist()
+        [1, 1]
+    """
+
     labels: np.ndarray
+    """The class number of each image, as int32 `(images,)`."""
     read: Callable[[np.ndarray], np.ndarray]
-    """Gives the images at some indices, as uint8 `[count, size, size, channels]`."""
+    """A function from an array of indices to those images: uint8 `(count, size, size, channels)`.
+
+    It must return a new array, since flipping overwrites it.
+    """
     views: Callable[[np.ndarray, Sequence[Callable]], np.ndarray] | None = None
-    """As `read`, but each is what its function makes of the whole Pillow image and of `size`."""
+    """A function like `read` that crops from whole pictures. Only `augment="imagenet"` needs it.
+
+    It takes indices and one function for each. It calls each with the uncropped Pillow image and
+    `size`, and stacks the results.
+    """
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def subset(self, indices: np.ndarray) -> "ImageSource":
+        """Selects some of the images, without reading any.
+
+        Args:
+            indices: The images to keep, as integers `(count,)`.
+
+        Returns:
+            A source whose image `i` is image `indices[i]` of this one.
+        """
         read, views = self.read, self.views
         return ImageSource(
             self.labels[indices],
@@ -49,21 +83,45 @@ class ImageSource:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class ImageData:
+    """Labelled images, split into a training and a held-out part. `load_images` returns it.
+
+    Examples:
+        >>> from nnx_fp8 import data
+        >>> pixels = np.arange(20 * 4 * 4 * 3).reshape(20, 4, 4, 3) % 251
+        >>> np.savez("pets.npz", images=pixels, labels=["cat", "dog"] * 10)
+        >>> images = data.load_images("pets.npz")
+        >>> images.class_names, images.image_size, images.channels
+        (('cat', 'dog'), 4, 3)
+        >>> images.val.labels.tolist()
+        [0, 1]
+    """
+
     train: ImageSource
+    """The images to train on. Pass them to `image_batches`."""
     val: ImageSource
+    """The held-out images. Pass them to `image_eval_batches`."""
     class_names: tuple[str, ...]
+    """The name of each class, in the order of the labels."""
     image_size: int
+    """The height and the width of every image, in pixels."""
     channels: int
+    """1 for grey, or 3 for RGB."""
     mean: tuple[float, ...]
-    """Per channel, where white is 1, from a sample of the training images. `std` likewise."""
+    """The mean of each channel, where white is 1, over up to 512 training images."""
     std: tuple[float, ...]
+    """The standard deviation of each channel, over the same images as `mean`."""
     fingerprint: str
-    """A digest of the images, labels, split and size. Where the files lie plays no part."""
+    """A digest of the images, labels, split and size. Moving the files does not change it."""
     _details: tuple[str, ...] = ()
     framing: Framing = MIDDLE
+    """How each picture is cropped and resized into a square."""
 
     def summary(self) -> list[str]:
-        """Lines for the user that say what was read, held out and left out, and the classes."""
+        """Describes how many images are trained on, held out and left out, and lists the classes.
+
+        Returns:
+            Lines to print. The first has the totals, and the last up to 40 classes.
+        """
         counts = np.bincount(self.train.labels, minlength=len(self.class_names))
         classes = [f"{name} ({n:,})" for name, n in zip(self.class_names, counts, strict=True)]
         lines = [
@@ -88,22 +146,54 @@ def load_images(
     framing: Framing = MIDDLE,
     label_field: str | None = None,
 ) -> ImageData:
-    """Opens labelled images. Files are checked now, and decoded when a batch needs them.
+    """Opens labelled images, and splits them into a training part and a held-out part.
+
+    The first call decodes every file once, so that a broken one is named before training. After
+    that, files are decoded when a batch needs them. IDX and `.npz` arrays are held in memory. Image
+    files, resizing and the default set need the `vision` extra, and Parquet the `data` extra.
+
+    The held-out part is `val_data`, or else the validation or test split that comes with `data`, or
+    else `val_fraction` of each class. No image with the same pixels as a held-out one is trained
+    on. The split involves no random seed.
 
     Args:
-        data: A folder with a folder of images per class, an .npz file, an IDX file or a folder of
-            them, or "fashion-mnist". Or Parquet files or tar shards: one, a folder or a glob. None
-            is scikit-learn's handwritten digits.
-        val_data: Held-out images of the same kinds. By default, the validation or test split
-            that comes with `data`, or else `val_fraction` of each class. No copy is trained on.
-        image_size: Height and width. By default, the median shorter side, up to 224.
-        channels: 1 or 3. By default, 1 if every image is grey.
-        val_fraction: How much of `data` to hold out, where there is no other held-out data.
-        class_names: The classes in the order of their labels, as for a model already trained.
-        ignore: Paths inside the data that are no part of it, such as the run's own folder.
-        version: The rules that choose and split the data. A stored run has its own.
-        framing: How a picture becomes a square. A model's is `open_source(name).images.framing`.
-        label_field: The column of Parquet, or the field of a tar's .json, that holds the label.
+        data: A folder with a folder of images for each class, which may lie under `train/` and
+            `val/`; Hugging Face's Parquet files or WebDataset's tar shards, as a file, a folder or
+            a glob; an IDX file or a folder of them; an `.npz` file with `images` and `labels`, or
+            `x_train` and `y_train`; or `"fashion-mnist"`. Files may lie in a bucket. None is
+            scikit-learn's 1,797 handwritten digits, which need no network.
+        val_data: Held-out images, of the same kinds as `data`. Classes are matched by name.
+        image_size: The height and the width to resize to, in pixels. None is the median shorter
+            side of the training images, up to 224.
+        channels: 1 for grey, or 3 for RGB. None is 1 if every training image is grey.
+        val_fraction: The share of each class to hold out, from 0 to 1, where there is no other
+            held-out data.
+        class_names: The classes in the order of their labels, such as those of a trained model.
+            None takes them from the data.
+        ignore: Paths inside the data to pass over, such as the run's own folder.
+        version: The version of the rules that choose and split the data. Leave it, unless you are
+            rebuilding the data of a run that stored an earlier one.
+        framing: How a picture becomes a square. By default it is scaled by its shorter side and
+            cropped to the middle. A stored model's is `open_source(name).images.framing`.
+        label_field: The column of Parquet, or the field of a tar shard's `.json` files, that holds
+            the label. None looks for `label`, the only column of classes, or `.cls` files.
+
+    Returns:
+        Both parts, with the class names and the training images' mean and standard deviation.
+
+    Raises:
+        UserError: If a picture is broken or has over 80 million pixels, if a folder could be either
+            a class or a split, or if the held-out data has a class that training lacks.
+
+    Examples:
+        >>> from nnx_fp8 import data
+        >>> pixels = np.random.default_rng(0).integers(256, size=(20, 8, 8), dtype=np.uint8)
+        >>> np.savez("noise.npz", images=pixels, labels=np.arange(20) % 2)
+        >>> images = data.load_images("noise.npz")
+        >>> images.summary()[0]
+        '18 images to train on and 2 held out, in 2 classes.'
+        >>> images.train.read(np.arange(4)).shape
+        (4, 8, 8, 1)
     """
     if not 0 <= val_fraction <= 1:
         raise DataError(f"`val_fraction` must be between 0 and 1, not {val_fraction}.")
@@ -111,7 +201,7 @@ def load_images(
         raise DataError(f"`image_size` must be at least 1, not {image_size}.")
     if channels not in (None, 1, 3):
         raise DataError(f"`channels` must be 1 (grey) or 3 (colour), not {channels}.")
-    to_train = val_data is not None or val_fraction < 1  # Otherwise it is only to be scored.
+    to_train = val_data is not None or val_fraction < 1  # Otherwise the data is only evaluated.
     ignored = files.resolved([*ignore, cache.cache_dir()])
     found = _read(data, val_data, ignored, version, to_train, label_field)
     sets, is_checked = found.splits, to_train and version >= versions.KEEPS_APART
@@ -152,6 +242,7 @@ def _read(
     to_train: bool,
     label_field: str | None,
 ) -> Found:
+    """Reads the splits of `data`. If `val_data` is given, it replaces the held-out one."""
     read = functools.partial(labelled.read, label_field=label_field)
     data, val_data = (path and remote.local(path, labelled.labels_of) for path in (data, val_data))
     if val_data is None:
@@ -173,7 +264,10 @@ def _read(
 def _without_copies(
     found: Found, labels: np.ndarray, names: Sequence[str], fraction: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Which images of the first split to train on, and which to hold out if there is no second."""
+    """Returns the indices in the first split to train on and to hold out, with no copy in both.
+
+    None are held out if `found` has a held-out split of its own.
+    """
     keys, *others = (split.keys for split in found.splits)
     kept, held = holding_out.not_among(keys, [*found.unused, *others]), np.arange(0)
     if not others:
@@ -188,6 +282,7 @@ def _without_copies(
 
 
 def _by_source(sets: list[Labelled], train: int, held_out: int) -> list[str]:
+    """Returns the summary's lines on how many images each source gives to each part."""
     if len(sets) == 1:
         share = f"{train:,} to train on, and {held_out:,} held out evenly from the classes"
         return [f"{sets[0].source}: {share}"]
@@ -195,6 +290,7 @@ def _by_source(sets: list[Labelled], train: int, held_out: int) -> list[str]:
 
 
 def _class_names(sets: list[Labelled]) -> Sequence[str]:
+    """Returns the training split's class names: those it lists, its labels, or else numbers."""
     train = sets[0]
     if train.class_names:
         return train.class_names
@@ -207,9 +303,10 @@ def _class_names(sets: list[Labelled]) -> Sequence[str]:
 
 
 def _by_name(split: Labelled, names: tuple[str, ...], of_a_model: bool) -> Labelled:
-    """Shards that name their classes are matched by those names, and never by number.
+    """Replaces a shard's label numbers by its own class names, unless `names` has all of those.
 
-    The exception is a model that spells the same list in another way, such as LABEL_0 and LABEL_1.
+    That stops `_numbered` from matching different classes by number. The exception is where `names`
+    are a model's, and only spell the same list in another way, such as LABEL_0 and LABEL_1.
     """
     own = split.class_names
     if not (own and callable(split.images)) or set(own) <= set(names):
@@ -222,7 +319,7 @@ def _by_name(split: Labelled, names: tuple[str, ...], of_a_model: bool) -> Label
 
 
 def _numbered(split: Labelled, names: tuple[str, ...]) -> np.ndarray:
-    """Each label's place in `names`: by name where names can be matched, or else by number."""
+    """Returns each image's index in `names`, matched by name if possible and else by number."""
     places = {name: place for place, name in enumerate(names)}
     if split.labels.dtype.kind == "U" and len(places) < len(names):
         for name in set(split.labels.tolist()):
@@ -248,6 +345,10 @@ def _numbered(split: Labelled, names: tuple[str, ...]) -> np.ndarray:
 def _source(
     split: Labelled, labels: np.ndarray, size: int, channels: int, framing: Framing
 ) -> ImageSource:
+    """Wraps a split in an `ImageSource` that gives its images at this size.
+
+    Files are decoded on threads at each read. Arrays are resized once, if the result is small.
+    """
     images = split.images
 
     def each(indices: np.ndarray, functions: Sequence[Callable]) -> np.ndarray:
@@ -275,7 +376,10 @@ def _source(
 
 
 def _evenly(labels: np.ndarray, fraction: float) -> np.ndarray:
-    """Marks evenly spaced images of each class. The seed plays no part, so runs compare."""
+    """Returns a mask of the images to hold out: an evenly spaced `fraction` of each class.
+
+    No seed is involved, so that runs with different seeds are scored on the same images.
+    """
     held = np.zeros(len(labels), bool)
     quota = np.floor(np.arange(len(labels) + 1) * fraction + 0.5)
     held[np.argsort(labels, kind="stable")] = np.diff(quota) > 0
@@ -283,6 +387,7 @@ def _evenly(labels: np.ndarray, fraction: float) -> np.ndarray:
 
 
 def _statistics(source: ImageSource) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """Returns each channel's mean and standard deviation, with white as 1, from a fixed sample."""
     _, sample = order.shuffled(np.arange(min(len(source), _STATISTICS_SAMPLE)), len(source), 0)
     planes = np.moveaxis(source.read(sample), -1, 0)
     mean = tuple(round(float(plane.mean()) / 255, 4) for plane in planes)
@@ -299,12 +404,41 @@ def image_batches(
     augment: Augment = "none",
     shard: order.Shard = (0, 1),
 ) -> grain.MapDataset:
-    """Endless training batches: `{"images", "labels"}`, normalized float32 NHWC and int32.
+    """Makes an endless, shuffled dataset of training batches of normalized images.
 
-    Element k holds this process's rows of global batch k. "shift" moves each image by up to an
-    eighth of its size, and "flip" mirrors half of them. "imagenet" crops at random, flips, and
-    applies RandAugment and random erasing. Like the order, all depend only on the seed and the
-    image's position in the run.
+    An epoch takes every image once. Batch `k`, with its augmentation, is computed from the seed and
+    `k` alone: a run can resume at any step, and the global batch is the same for any number of
+    processes.
+
+    Args:
+        source: The images, such as `load_images(...).train`.
+        batch_size: The number of images in the global batch, over all processes.
+        seed: Decides the order and the augmentation.
+        mean: What to subtract from each channel, where white is 1, such as `ImageData.mean`.
+        std: What to divide each channel by after that, such as `ImageData.std`.
+        augment: `"shift"` moves an image by up to an eighth of its size each way, repeating its
+            edge. `"flip"` mirrors half of the images, and `"shift-flip"` does both. `"imagenet"` is
+            DeiT's random resized crop, flip, RandAugment and random erasing.
+        shard: This process's index and the number of processes, which must divide `batch_size`.
+            Each process gets its own consecutive rows of every global batch.
+
+    Returns:
+        A dataset whose element `k` is a dict of NumPy arrays: float32 `"images"`,
+        `(rows, size, size, channels)`, and int32 `"labels"`, `(rows,)`. `rows` is this process's
+        share of `batch_size`.
+
+    Raises:
+        UserError: If the source is empty, or has no `views` and `augment` is `"imagenet"`.
+
+    Examples:
+        >>> from nnx_fp8 import data
+        >>> white = np.full((4, 8, 8, 1), 255, np.uint8)
+        >>> source = data.ImageSource(np.arange(4, dtype=np.int32), white.__getitem__)
+        >>> batch = data.image_batches(source, batch_size=4, seed=0, mean=[0.5], std=[0.25])[0]
+        >>> batch["images"].shape, float(batch["images"].max())
+        ((4, 8, 8, 1), 2.0)
+        >>> sorted(batch["labels"].tolist())
+        [0, 1, 2, 3]
     """
     rows_at = pixel_rows(source, seed, augment, mean, std)
     rows = order.shard_rows(batch_size, shard)
@@ -314,7 +448,12 @@ def image_batches(
 def pixel_rows(
     source: ImageSource, seed: int, augment: Augment, mean: Sequence[float], std: Sequence[float]
 ) -> Callable[[np.ndarray], order.Batch]:
-    """Gives the images at some positions of a run as uint8, with their moves not yet applied."""
+    """Returns a function from positions in the shuffled order to a batch of uint8 images.
+
+    The batch has "images", "labels" and the shifts and flips of `augmentation.draw`, which are not
+    yet applied. The crops and distortions of "imagenet" are applied, with `mean` and `std` for the
+    colours that they fill in.
+    """
     if augment not in get_args(Augment):
         raise DataError(f"`augment` must be one of {get_args(Augment)}, not {augment!r}.")
     if not len(source):
@@ -345,7 +484,33 @@ def image_eval_batches(
     std: Sequence[float],
     shard: order.Shard = (0, 1),
 ) -> grain.MapDataset:
-    """Every image once, in order. A float32 `"mask"` is 0 on the padding of the last batch."""
+    """Makes a finite dataset of evaluation batches, which takes every image once and in order.
+
+    Nothing is augmented. The last batch is padded with repeated images, so weight the loss and the
+    accuracy by `"mask"`.
+
+    Args:
+        source: The images, such as `load_images(...).val`.
+        batch_size: The number of images in the global batch, over all processes.
+        mean: What to subtract from each channel, where white is 1. Use the same as in training.
+        std: What to divide each channel by after that.
+        shard: This process's index and the number of processes, which must divide `batch_size`.
+
+    Returns:
+        A dataset of dicts of NumPy arrays: float32 `"images"`, `(rows, size, size, channels)`,
+        int32 `"labels"`, `(rows,)`, and a float32 `"mask"`, `(rows,)`, that is 0 on padding.
+
+    Raises:
+        UserError: If the source is empty.
+
+    Examples:
+        >>> from nnx_fp8 import data
+        >>> black = np.zeros((3, 8, 8, 1), np.uint8)
+        >>> source = data.ImageSource(np.arange(3, dtype=np.int32), black.__getitem__)
+        >>> batches = data.image_eval_batches(source, batch_size=2, mean=[0.5], std=[0.25])
+        >>> [batches[k]["mask"].tolist() for k in range(len(batches))]
+        [[1.0, 1.0], [1.0, 0.0]]
+    """
     if not len(source):
         raise DataError(
             "Too few images to hold any out, with copies counted once. Raise `val_fraction`, or "

@@ -1,4 +1,8 @@
-"""Any picture, as a square of 8-bit grey or RGB pixels."""
+"""Decodes a picture, from a file or an array, into a square of 8-bit grey or RGB pixels.
+
+Training, evaluation and `prepare_image` all decode here, so a model sees the same pixels in each.
+The readers call `inspect` once for each file, to check it and to hash it. It builds on Pillow.
+"""
 
 import contextlib
 import hashlib
@@ -25,10 +29,12 @@ SUFFIXES = {
     *(".avif", ".bmp", ".gif", ".heic", ".heif", ".hif", ".jfif", ".jpe", ".jpeg", ".jpg"),
     *(".pbm", ".pgm", ".png", ".pnm", ".ppm", ".tif", ".tiff", ".webp"),
 }
-# Pillow goes by content, not by suffix, and would hand a PostScript file to Ghostscript to run.
+# The formats that Pillow may open. It goes by content and not by suffix, so without this list it
+# would hand a PostScript file to Ghostscript to run.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "PPM", "WEBP", "AVIF", "HEIF")
 _HEIF = re.compile(rb"....ftyp(he[iv].|m[is]f1)", re.DOTALL)
-# A camera's raw file opens as a TIFF, which is only its thumbnail. So TIFF is not among these.
+# The first bytes that mark a file as a picture, whatever its suffix. TIFF's are left out, since a
+# camera's raw file opens as a TIFF that is only its thumbnail.
 _SIGNATURES = re.compile(
     rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|....ftyp(hei|avif)", re.DOTALL
 )
@@ -40,14 +46,15 @@ _FAINT = 32  # Images whose brightest pixel is below this grey level have lost m
 
 
 class Framing(NamedTuple):
-    """How a picture becomes a square, for training, scoring and predicting alike.
+    """How a picture is resized and cropped into a square, for training, scoring and predicting.
 
-    The shares are of any size of square, so they stay when a model is given another `image_size`.
+    It holds no size in pixels, so it still applies when a model is given another `image_size`.
     """
 
     crop: float | None = 1.0
-    """The share of the shorter side that is cut from the middle. None squeezes the whole image."""
+    """The share of the shorter side that the central crop keeps. None squeezes the whole image."""
     resample: int = BILINEAR
+    """Pillow's number for the filter that resizes."""
     squeeze: bool = False
     """Whether the image is squeezed into a square before it is cut, as by DeiT's processor."""
 
@@ -56,7 +63,7 @@ MIDDLE = Framing()
 
 
 class Packed(NamedTuple):
-    """An image file that came out of a shard. It opens and prints as a Path does."""
+    """The bytes of an image file from a shard. Like a `Path`, it can be opened and printed."""
 
     place: str
     content: bytes
@@ -69,17 +76,23 @@ class Packed(NamedTuple):
 
 
 class Facts(NamedTuple):
+    """What `inspect` learns about one image file."""
+
     short_side: int
     grey: bool
     digest: bytes
+    """The SHA-256 of the file's bytes."""
     key: int
-    """The `key_of` its pixels."""
+    """The `key_of` its pixels, which its copies share."""
     faint: bool
     """Whether it is a 16-bit or float image that would be almost black in 8 bits."""
 
 
 def pictures_among(paths: Sequence[Path]) -> list[Path]:
-    """The files that are pictures. It refuses any that may be one, but cannot be read."""
+    """Returns the paths that are pictures, by their suffix or their first bytes.
+
+    It raises `DataError` for a file that may be a picture but is in no format that is read.
+    """
     found = {path for path in paths if path.suffix.lower() in SUFFIXES}
     stems, unreadable = {path.with_suffix("") for path in found}, []
     for path in paths:
@@ -90,7 +103,7 @@ def pictures_among(paths: Sequence[Path]) -> list[Path]:
         kind = mimetypes.guess_type(path.name)[0] or ("image" if b"\0" in head else "text")
         if _SIGNATURES.match(head):
             found.add(path)
-        # A raw file is not missed where its JPEG lies beside it.
+        # An unreadable picture, such as a raw file, is passed over if its JPEG lies beside it.
         elif kind.startswith("image") and path.with_suffix("") not in stems:
             unreadable.append(str(path))
     if unreadable:
@@ -102,9 +115,10 @@ def pictures_among(paths: Sequence[Path]) -> list[Path]:
 
 
 def key_of(strips: Iterable[np.ndarray]) -> int:
-    """A 64-bit hash that a picture has in any file or array that holds exactly its pixels.
+    """Returns a 64-bit hash of a picture's pixels, which is the same in any file or array.
 
-    It takes the rows in strips of any height, so that a large picture need not be copied whole.
+    Copies are found by this key. The picture comes in horizontal strips of any height, so that a
+    large one need not be copied whole.
     """
     digest, width = hashlib.sha256(), 0
     for strip in strips:
@@ -114,13 +128,14 @@ def key_of(strips: Iterable[np.ndarray]) -> int:
 
 
 def _strips(image: "Image") -> Iterator[np.ndarray]:
+    """Yields an image's pixels in strips of 512 lines, with any palette resolved to colours."""
     for top in range(0, image.height, 512):
         strip = image.crop((0, top, image.width, min(top + 512, image.height)))
         yield np.asarray(strip.convert() if strip.mode == "P" else strip)
 
 
 def inspect(path: Path | Packed) -> Facts:
-    """Checks that an image file can be decoded, so that it cannot stop a run midway."""
+    """Decodes an image file and returns its `Facts`. A broken one raises here, before training."""
     with _opened(path) as image, path.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").digest()
         image.verify()  # It compares a PNG's checksums, and leaves the image unusable.
@@ -134,6 +149,7 @@ def inspect(path: Path | Packed) -> Facts:
 
 
 def refuse_faint(are_faint: Iterable[bool], name: object) -> None:
+    """Raises `DataError` if every image of the set `name` would be almost black in 8 bits."""
     if all(are_faint):
         raise DataError(
             f"The images in {name} are 16-bit or float, and use so little of their range that they "
@@ -144,13 +160,20 @@ def refuse_faint(are_faint: Iterable[bool], name: object) -> None:
 def decode(
     image: Path | Packed | np.ndarray, size: int, channels: int, framing: Framing = MIDDLE
 ) -> np.ndarray:
-    """A file, or uint8 `[height, width, channels]`, as uint8 `[size, size, channels]`."""
-    # Other framings come from transformers' processors, which see every pixel.
+    """Decodes and resizes a picture into uint8 `(size, size, channels)`.
+
+    `image` is a file, or a uint8 array of `(height, width, channels)`.
+    """
+    # Only the default framing decodes a large JPEG at a reduced size. The others have to match
+    # transformers' processors, which see every pixel.
     return _fit(picture(image, channels, 2 * size if framing == MIDDLE else None), size, framing)
 
 
 def picture(image: Path | Packed | np.ndarray, channels: int, detail: int | None) -> "Image":
-    """Upright, and grey or RGB. A large JPEG is decoded smaller, down to `detail` a side."""
+    """Opens a file or an array as an upright, uncropped Pillow image in grey or RGB.
+
+    A large JPEG is decoded at a reduced size, with at least `detail` pixels a side. None keeps all.
+    """
     if isinstance(image, np.ndarray):
         plain = image[..., 0] if image.shape[-1] == 1 else image
         return _opaque(require("PIL.Image", "vision").fromarray(plain), channels)
@@ -171,20 +194,39 @@ def prepare_image(
     resample: int = BILINEAR,
     squeeze: bool = False,
 ) -> np.ndarray:
-    """One image as a ViT takes it: normalized float32, `[size, size, channels]`.
+    """Turns one picture into a ViT's input: a resized, cropped and normalized square.
 
-    By default it is prepared as in training. `open_source(name).prepare_image(image)` fills in the
-    other arguments for a stored model.
+    The picture is turned upright by its EXIF tag, and any transparency is laid over white. The
+    defaults then frame it as `load_images` does. For a stored model,
+    `open_source(name).prepare_image(image)` fills in the other arguments. It needs the `vision`
+    extra.
 
     Args:
-        image: A file, a Pillow image, or an array of `[height, width]` or `[height, width, 1-4]`.
-        size: The height and the width.
-        mean: For each channel, of pixels from 0 to 1.
-        std: Likewise.
-        channels: 1 or 3. By default, the length of `mean`.
-        crop: The share of the shorter side that is cut from the middle. None squeezes the image.
-        resample: Pillow's filter: 2 is bilinear, and 3 bicubic.
-        squeeze: Squeezes the image into a square before `crop` cuts it.
+        image: A file, a Pillow image, or an array of `(height, width)` or
+            `(height, width, channels)` with 1 to 4 channels. An array holds numbers from 0 to 255,
+            floats from 0 to 1, or uint16.
+        size: The height and the width of the result, in pixels.
+        mean: What to subtract from each channel, where white is 1.
+        std: What to divide each channel by after that.
+        channels: 1 for grey, or 3 for RGB. None is the length of `mean`.
+        crop: The share of the shorter side that the central crop keeps. None crops nothing, and
+            squeezes the whole picture into the square.
+        resample: Pillow's filter for resizing: 2 is bilinear, and 3 bicubic.
+        squeeze: Whether to squeeze the picture into a square before `crop` applies, as DeiT's
+            processor does.
+
+    Returns:
+        A float32 array of `(size, size, channels)`. Add a batch axis before calling a model.
+
+    Raises:
+        UserError: If the file is missing or broken, or the array is normalized already.
+
+    Examples:
+        >>> from nnx_fp8 import data
+        >>> white = np.full((30, 40, 3), 255, np.uint8)
+        >>> image = data.prepare_image(white, size=16, mean=[0.5] * 3, std=[0.5] * 3)
+        >>> image.shape, image[0, 0].tolist()
+        ((16, 16, 3), [1.0, 1.0, 1.0])
     """
     channels, framing = channels or len(mean), Framing(crop, resample, squeeze)
     if isinstance(image, str | os.PathLike):
@@ -200,7 +242,10 @@ def prepare_image(
 
 
 def _upright(image: "Image") -> "Image":
-    """Pillow's `exif_transpose` also writes the EXIF back, which fails on many cameras' tags."""
+    """Rotates or mirrors an image as its EXIF orientation says.
+
+    Pillow's `exif_transpose` also writes the EXIF back, which fails on many cameras' tags.
+    """
     image.load()  # This turns a TIFF upright by itself, and drops its tag.
     try:
         method = _UPRIGHT.get(image.getexif().get(_ORIENTATION_TAG, 1))
@@ -210,7 +255,10 @@ def _upright(image: "Image") -> "Image":
 
 
 def to_uint8(array: np.ndarray, name: object) -> np.ndarray:
-    """A whole set of images in 8 bits. It is refused if that would leave few grey levels."""
+    """Rescales pixels of any numeric type to uint8, with one value of white for the whole array.
+
+    It refuses values outside black to white, and arrays that would keep few grey levels.
+    """
     if array.dtype == np.uint8:
         return array
     if array.dtype.kind not in "biuf":
@@ -221,13 +269,17 @@ def to_uint8(array: np.ndarray, name: object) -> np.ndarray:
 
 
 def _white(array: np.ndarray) -> int:
-    """65535 for uint16, 1 for floats up to 1, and 255 for anything else."""
+    """Returns the value that means white: 65535 for uint16, 1 for floats up to 1, and else 255."""
     if array.dtype.kind == "u" and array.dtype.itemsize == 2:
         return 65535
     return 1 if array.dtype.kind in "bf" and float(array.max()) * 255 < 255.5 else 255
 
 
 def _scaled(array: np.ndarray, white: int, name: object, *, may_be_faint: bool) -> np.ndarray:
+    """Scales pixels to uint8 so that `white` becomes 255, and refuses any that fall outside.
+
+    Unless `may_be_faint`, it also refuses to round a dark array down to a few grey levels.
+    """
     levels = array * np.float32(255 / white)
     rounded = np.rint(levels)
     # Comparing after rounding forgives the small errors of a resize, such as a white of 1.000001.
@@ -243,6 +295,7 @@ def _scaled(array: np.ndarray, white: int, name: object, *, may_be_faint: bool) 
 
 
 def _is_deep(image: "Image") -> bool:
+    """Whether an image has 16-bit, 32-bit or float pixels."""
     return image.mode == "F" or image.mode.startswith("I")
 
 
@@ -256,7 +309,7 @@ def _deep_to_uint8(image: "Image") -> np.ndarray:
 
 
 def _opaque(image: "Image", channels: int) -> "Image":
-    """In 8-bit grey or RGB. Transparency shows white."""
+    """Converts an image to 8-bit grey or RGB, with any transparency laid over white."""
     pillow = require("PIL.Image", "vision")
     if _is_deep(image):  # Pillow's own conversion clips these.
         image = pillow.fromarray(_deep_to_uint8(image))
@@ -267,7 +320,8 @@ def _opaque(image: "Image", channels: int) -> "Image":
 
 
 def _fit(image: "Image", size: int, framing: Framing) -> np.ndarray:
-    if framing == MIDDLE:  # Its edges may lie between pixels. Stored runs were trained on these.
+    """Resizes and crops an image as `framing` says, into uint8 `(size, size, channels)`."""
+    if framing == MIDDLE:  # This crop may cut between pixels. Stored runs were trained on it.
         image = require("PIL.ImageOps", "vision").fit(image, (size, size), BILINEAR)
     else:
         short = round(size / (framing.crop or 1))
@@ -279,7 +333,7 @@ def _fit(image: "Image", size: int, framing: Framing) -> np.ndarray:
         box = left, top, left + size, top + size
         if width * height <= MAX_PIXELS or width == height:
             image = image.resize((width, height), framing.resample).crop(box)
-        else:  # A thin strip would fill the memory.
+        else:  # Enlarging a thin strip whole would fill the memory, so its middle is cut first.
             middle = require("PIL.ImageOps", "vision").fit(image, (short, short), framing.resample)
             return _fit(middle, size, framing)
     return np.asarray(image).reshape(size, size, -1)
@@ -287,6 +341,7 @@ def _fit(image: "Image", size: int, framing: Framing) -> np.ndarray:
 
 @contextlib.contextmanager
 def _opened(path: Path | Packed) -> Iterator["Image"]:
+    """Opens an image file with Pillow, and turns any failure in the block into a `DataError`."""
     pillow = require("PIL.Image", "vision")
     pillow.init()
     with files.reading(path), path.open("rb") as file:  # type: ignore[arg-type]

@@ -1,4 +1,9 @@
-"""From what `data` names to token ids, prepared once and memory-mapped."""
+"""`load_text`: from a path or a name to training and held-out token ids.
+
+It tells what the path holds: a prepared folder, token files, or text to tokenize into the cache. It
+then has `holding_out.py` split the ids and remove copies. `TextTask` calls it for the scripts, and
+`windows.py` makes batches of the result.
+"""
 
 import dataclasses
 import hashlib
@@ -27,21 +32,43 @@ TINY_SHAKESPEARE = (
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class TextData:
+    """A tokenized corpus, split into training and held-out ids. `load_text` returns it.
+
+    Examples:
+        >>> from pathlib import Path
+        >>> from nnx_fp8 import data
+        >>> _ = Path("pangram.txt").write_text("Sphinx of black quartz, judge my vow")
+        >>> text = data.load_text("pangram.txt", tokenizer="byte")
+        >>> text.tokenizer.decode(text.train), text.tokenizer.decode(text.val)
+        ('Sphinx of black quartz, judge my', ' vow')
+    """
+
     train: np.ndarray
-    """The ids. Over 16 million in several stretches are a `Spliced`, which is indexed alike."""
+    """The ids to train on, `(tokens,)`, as unsigned integers. Pass them to `text_batches`.
+
+    Over 16 million ids that lie in several stretches on disk are not a NumPy array, but an object
+    that has a length and reads an index, a slice or an array of indices in the same way.
+    """
     val: np.ndarray
+    """The held-out ids, in the same form as `train`. Pass them to `text_eval_batches`."""
     tokenizer: Tokenizer
+    """The tokenizer that the ids belong to."""
     fingerprint: str
-    """A digest of the ids, the split and the tokenizer. Where the files lie plays no part."""
+    """A digest of the ids, the split and the tokenizer. Moving the files does not change it."""
     _details: tuple[str, ...] = ()
     train_starts: np.ndarray | None = None
-    """With `find_documents`, the index at which each document starts. `val_starts` likewise."""
+    """The index in `train` at which each document starts. None without `find_documents=True`."""
     val_starts: np.ndarray | None = None
+    """The index in `val` at which each document starts. None without `find_documents=True`."""
     _splits: Sequence[Tokens] = ()
     """The training text, and then each held-out one."""
 
     def summary(self) -> list[str]:
-        """Lines for the user that say what was read, held out and left out, by source."""
+        """Describes how many tokens of each file are trained on, held out and left out.
+
+        Returns:
+            Lines to print. The first has the totals.
+        """
         total = (
             f"{len(self.train):,} tokens to train on and {len(self.val):,} held out, "
             f"from a vocabulary of {self.tokenizer.vocab_size:,}."
@@ -61,24 +88,55 @@ def load_text(
     find_documents: bool = False,
     version: int = versions.CURRENT,
 ) -> TextData:
-    """Tokenizes a corpus as a stream, or finds that already done, and holds out a part of it.
+    """Tokenizes a corpus, and splits its ids into a training part and a held-out part.
+
+    The text is streamed, so it may be larger than memory. Its ids are written once to the cache
+    (`$NNX_FP8_CACHE`, by default `~/.cache/nnx-fp8`) and memory-mapped from there. Between
+    documents stands the tokenizer's end-of-text token, or a blank line if it has none.
+
+    The held-out part is `val_data`, or else the validation or test split in the folder `data`, or
+    else `val_fraction` of each file. No document or long passage ends up in both parts: exact
+    copies are cut from one side. The split involves no random seed.
 
     Args:
-        data: A text, JSON Lines, Parquet or CSV file, which may be compressed; a folder or a glob
-            of them; a folder that `nnx-fp8 prepare` wrote; token ids, as nanoGPT, llm.c and
-            Megatron store them or in Parquet; or "tinyshakespeare". None is Python's language
-            reference. Files may be in a bucket.
-        val_data: Held-out data of the same kinds. By default, the validation or test split
-            in the folder `data`, or else a part of each file. No copy of it is trained on.
-        tokenizer: "char" for the characters in the data, or anything `load_tokenizer` takes.
-            A prepared folder brings its own.
-        val_fraction: How much of `data` to hold out, where there is no other held-out data.
-        encoding: The files' encoding, UTF-8 by default. A file's byte order mark overrides it.
-        text_field: The field of JSON Lines, or the column of a table, that holds the text.
-            By default, "text".
-        ignore: Paths inside the data that are no part of it, such as the run's own folder.
-        find_documents: Also note where each document starts, for `text_batches` to keep them apart.
-        version: The rules that choose and split the data. A stored run has its own.
+        data: A text file, which is one document; a JSON Lines, JSON, Parquet or CSV file, with a
+            document in each row; a folder or a glob of such files; a folder that `nnx-fp8 prepare`
+            wrote; token ids, as nanoGPT, llm.c and Megatron store them or in Parquet; or
+            `"tinyshakespeare"`, which is downloaded once. Files may be compressed, and may lie in a
+            bucket. None is Python's language reference: half a megabyte that needs no network, but
+            differs between Python versions.
+        val_data: Held-out data, of the same kinds as `data`.
+        tokenizer: `"char"` for one id per character of the data, or anything that `load_tokenizer`
+            takes. Under `"char"`, a prepared folder brings its own tokenizer, and so does nanoGPT's
+            `meta.pkl`.
+        val_fraction: The share of `data` to hold out, from 0 to 1, where there is no other held-out
+            data. Of a single file, its end is held out.
+        encoding: The files' encoding. None is UTF-8. A byte order mark overrides it, and nothing
+            else is guessed.
+        text_field: The field or column that holds a row's text. None is `"text"`.
+        ignore: Paths inside the data to pass over, such as the run's own folder.
+        find_documents: Whether to fill in `train_starts` and `val_starts`, with which
+            `text_batches` keeps the documents of a row apart.
+        version: The version of the rules that choose and split the data. Leave it, unless you are
+            rebuilding the data of a run that stored an earlier one.
+
+    Returns:
+        The ids of both parts, and their tokenizer.
+
+    Raises:
+        UserError: If a file is missing, damaged or holds chats, if a name in the folder may or may
+            not mean held-out data, or if all of the training text is also held out.
+
+    Examples:
+        >>> from pathlib import Path
+        >>> from nnx_fp8 import data
+        >>> _ = Path("numbers.txt").write_text(" ".join(map(str, range(100))))
+        >>> text = data.load_text("numbers.txt")
+        >>> print(*text.summary(), sep="\\n")
+        260 tokens to train on and 29 held out, from a vocabulary of 11.
+          numbers.txt: 260 to train on, and 29 held out
+        >>> text.tokenizer.decode(text.train[:9])
+        '0 1 2 3 4'
     """
     paths = locate(data, val_data, val_fraction)
     given = None if tokenizer == "char" else load_tokenizer(tokenizer)
@@ -99,6 +157,8 @@ def load_text(
     if data is None:
         splits[0] = dataclasses.replace(splits[0], names=["Python's language reference"])
 
+    # The fingerprint is that of the plain split, unless the rules further down change the split.
+    # So data that they leave alone has the same fingerprint under every version.
     if len(splits) == 2:
         train, val = splits
     else:
@@ -110,7 +170,7 @@ def load_text(
         plain = train.digest, val.digest
         if len(splits) == 1:
             train, val = holding_out.split_text(splits[0], val_fraction)
-        elif val_data is not None or val_fraction < 1:  # Otherwise it is only to be scored.
+        elif val_data is not None or val_fraction < 1:  # Otherwise the data is only evaluated.
             unused = list(others)
             train = holding_out.without_copies(train, [val, *unused])
         if (train.digest, val.digest) != plain:
@@ -132,7 +192,7 @@ def load_text(
 
 
 def apart_from(text: TextData, others: Sequence[TextData]) -> TextData:
-    """`text`, with nothing left to train on that one of the `others` holds out."""
+    """Returns `text` with everything that the `others` hold out cut from its training ids."""
     whole, *held_out = text._splits
     train = holding_out.without_copies(whole, [s for other in others for s in other._splits[1:]])
     if len(train) == len(whole):
@@ -149,7 +209,7 @@ def apart_from(text: TextData, others: Sequence[TextData]) -> TextData:
 
 
 def _read_prepared(paths: list[Path], given: Tokenizer | None, layout: Layout) -> Encoded:
-    """A prepared folder. Held-out data that is named beside it replaces the folder's own."""
+    """Opens the prepared folder `paths[0]`. A second path replaces the folder's held-out split."""
     folder = prepared.read(paths[0])
     parts, unused = [(split, folder.tokenizer) for split in folder.splits], folder.unused
     layout.left_out += folder.left_out
@@ -171,7 +231,10 @@ def _read_prepared(paths: list[Path], given: Tokenizer | None, layout: Layout) -
 
 
 def locate(data: PathLike | None, val_data: PathLike | None, val_fraction: float) -> list[Path]:
-    """The path or the glob of the training data, and of the held-out data if that is given."""
+    """Returns the local path or glob of `data`, followed by that of `val_data` if it is given.
+
+    Data in a bucket, or known by name, is fetched first. `val_fraction` is only range-checked.
+    """
     if not 0 <= val_fraction <= 1:
         raise DataError(f"`val_fraction` must be between 0 and 1, not {val_fraction}.")
     paths = [_language_reference() if data is None else _locate(data, "`data`")]
@@ -179,6 +242,7 @@ def locate(data: PathLike | None, val_data: PathLike | None, val_fraction: float
 
 
 def _locate(data: PathLike, keyword: str) -> Path:
+    """Resolves one name, URL, Megatron prefix, glob or path. Errors name the argument `keyword`."""
     if data == "tinyshakespeare" and not Path(data).exists():
         return cache.download(*TINY_SHAKESPEARE)
     data = remote.local(data, token_files.read_beside)
@@ -192,7 +256,7 @@ def _locate(data: PathLike, keyword: str) -> Path:
 
 
 def _language_reference() -> Path:
-    """Real text that every Python has, as a file."""
+    """Writes the default corpus, Python's language reference, to the cache and returns its path."""
     from pydoc_data.topics import topics
 
     text = "\n".join(topics[name] for name in sorted(topics))

@@ -1,4 +1,8 @@
-"""Batches of next-token windows over an array of ids."""
+"""Cuts an array of token ids into batches for next-token prediction.
+
+A window is `context + 1` consecutive ids, which give one row of inputs and one of targets. The ids
+come from `load_text`, and the shuffle from `order.py`.
+"""
 
 import grain
 import numpy as np
@@ -9,18 +13,22 @@ from nnx_fp8.data.spliced import indexable
 
 # Multiples of the golden ratio, modulo 1, spread evenly and never repeat.
 _GOLDEN = (5**0.5 - 1) / 2
-# A shuffle's cost is that of its many NumPy calls, so this many batches share one.
+# This many batches are shuffled in one call, since a shuffle's cost is mostly NumPy's overhead.
 _BATCHES_PER_SHUFFLE = 64
 
 
 def windows_in(tokens: np.ndarray, context: int) -> int:
-    """How many an epoch has. One is given up, to leave room for the offset."""
+    """Returns the number of windows in an epoch. One is given up to leave room for the offset."""
     _check_context(context)
     return max(len(tokens) // context - 1, 1)
 
 
 class Windows:
-    """The windows of one text, in endless shuffled epochs."""
+    """The windows of one text, as an endless sequence of shuffled epochs.
+
+    A window's running number is its position in that sequence. Each epoch cuts the text at another
+    offset.
+    """
 
     def __init__(self, tokens: np.ndarray, context: int, seed: int, starts: np.ndarray | None):
         _check_context(context)
@@ -36,17 +44,18 @@ class Windows:
         self._phase = order.uniform(seed, "offset", np.zeros(1))
 
     def firsts(self, numbers: np.ndarray) -> np.ndarray:
-        """Where the windows with these running numbers begin."""
+        """Returns the index of each window's first token, given its running number."""
         epochs, chosen = order.shuffled(numbers, self._count, self._seed)
         room = len(self._tokens) - self._count * self._context
         offsets = (self._phase + epochs * _GOLDEN) % 1 * room
         return chosen * self._context + offsets.astype(np.int64)
 
     def shuffled(self, numbers: np.ndarray) -> order.Batch:
-        """The windows with these running numbers."""
+        """Returns a batch of the windows with these running numbers."""
         return self.batch(self.firsts(numbers))
 
     def batch(self, firsts: np.ndarray) -> order.Batch:
+        """Returns a batch of the windows that begin at the token indices `firsts`."""
         return _cut(self._tokens, firsts[:, None] + np.arange(self._context + 1), self._starts)
 
 
@@ -60,24 +69,52 @@ def text_batches(
     starts: np.ndarray | None = None,
     skip: int = 0,
 ) -> grain.MapDataset:
-    """Endless training batches: `{"inputs", "targets"}`, int32 `[rows, context]`.
+    """Makes an endless, shuffled dataset of training batches for next-token prediction.
 
-    An epoch cuts the text into windows and takes each once, in shuffled order. The next one cuts
-    at another offset, so a token is seen at many places in the context. Element k holds this
-    process's rows of global batch k. The first `skip` windows of that order are passed over.
+    An epoch cuts the text into windows of `context` tokens and takes each once, which covers all
+    but less than two windows at the ends. The next epoch cuts at another offset, so a token is seen
+    at many places in the context. Batch `k` is computed from the seed and `k` alone: a run can
+    resume at any step, and the global batch is the same for any number of processes.
 
-    Given the `starts` of the documents, a batch also has `"positions"` that begin again with each,
-    and a `"mask"` that leaves out each one's first token.
+    Args:
+        tokens: The ids, `(tokens,)`, such as `load_text(...).train`.
+        context: The number of tokens in a row.
+        batch_size: The number of rows in the global batch, over all processes.
+        seed: Decides the order of the windows and the offsets of the epochs.
+        shard: This process's index and the number of processes, which must divide `batch_size`.
+            Each process gets its own consecutive rows of every global batch.
+        starts: The sorted indices at which documents start, such as `TextData.train_starts`. Give
+            them to keep the documents in a row apart.
+        skip: The number of windows to pass over at the start of the shuffled order.
+
+    Returns:
+        A dataset whose element `k` is a dict of NumPy arrays, each `(rows, context)`, where `rows`
+        is this process's share of `batch_size`. `"inputs"` and `"targets"` are int32, and the
+        targets are one token ahead. With `starts` it also has int32 `"positions"`, which restart at
+        0 with each document, and a float32 `"mask"`, which is 0 where the target is the first token
+        of a document.
+
+    Raises:
+        UserError: If there are fewer than `context + 1` tokens.
+
+    Examples:
+        >>> from nnx_fp8 import data
+        >>> batches = data.text_batches(np.arange(100), context=8, batch_size=4, seed=0)
+        >>> batch = batches[1_000_000]
+        >>> batch["inputs"].shape
+        (4, 8)
+        >>> (batch["targets"] - batch["inputs"])[0].tolist()
+        [1, 1, 1, 1, 1, 1, 1, 1]
     """
     windows, rows = Windows(tokens, context, seed, starts), order.shard_rows(batch_size, shard)
 
     def firsts_of(group: int) -> np.ndarray:
-        """Where the windows of a group of batches begin: `[batches, rows]`."""
+        """Returns where each window of a group of batches begins, as `(batches, rows)`."""
         batches = group * _BATCHES_PER_SHUFFLE + np.arange(_BATCHES_PER_SHUFFLE)
         numbers = skip + batches[:, None] * batch_size + rows
         return windows.firsts(numbers.ravel()).reshape(numbers.shape)
 
-    # Not `functools.lru_cache`, which Grain could not send to its worker processes.
+    # Caches the latest group. Grain could not send a `functools.lru_cache` to its worker processes.
     latest: dict[int, np.ndarray] = {}
 
     def batch(k: int) -> order.Batch:
@@ -100,10 +137,37 @@ def text_eval_batches(
     shard: order.Shard = (0, 1),
     starts: np.ndarray | None = None,
 ) -> grain.MapDataset:
-    """Consecutive windows in which every token after the first is a target once.
+    """Makes a finite dataset of evaluation batches, which takes the text once and in order.
 
-    All batches have one shape: a float32 `"mask"` is 0 on the padding at the end.
-    `max_batches` keeps only the first so many. `starts` is as for `text_batches`.
+    The windows are consecutive, so every token after the first is a target exactly once. The last
+    batch is padded to the shape of the others, so weight the loss by `"mask"`.
+
+    Args:
+        tokens: The ids, `(tokens,)`, such as `load_text(...).val`.
+        context: The number of tokens in a row.
+        batch_size: The number of rows in the global batch, over all processes.
+        max_batches: Keeps only the first so many batches. None keeps all.
+        shard: This process's index and the number of processes, which must divide `batch_size`.
+        starts: The sorted indices at which documents start, such as `TextData.val_starts`. With
+            them, batches also have `"positions"`, and the first token of a document is masked.
+
+    Returns:
+        A dataset of dicts of NumPy arrays, each `(rows, context)`, where `rows` is this process's
+        share of `batch_size`: int32 `"inputs"` and `"targets"`, and a float32 `"mask"` that is 1 on
+        the targets to score and 0 on padding.
+
+    Raises:
+        UserError: If there are fewer than 2 tokens.
+
+    Examples:
+        >>> from nnx_fp8 import data
+        >>> batches = data.text_eval_batches(np.arange(7), context=4, batch_size=2)
+        >>> len(batches)
+        1
+        >>> batches[0]["targets"].tolist()
+        [[1, 2, 3, 4], [5, 6, 6, 6]]
+        >>> batches[0]["mask"].tolist()
+        [[1.0, 1.0, 1.0, 1.0], [1.0, 1.0, 0.0, 0.0]]
     """
     _check_context(context)
     if len(tokens) < 2:
@@ -129,6 +193,11 @@ def _check_context(context: int) -> None:
 
 
 def _cut(tokens: np.ndarray, places: np.ndarray, starts: np.ndarray | None) -> order.Batch:
+    """Gathers the ids at `places`, `(rows, context + 1)`, into a batch of inputs and targets.
+
+    Places past the end repeat the last id. With `starts`, it adds positions that restart with each
+    document, and a mask that is 0 where the target opens a new one.
+    """
     windows = tokens[np.minimum(places, len(tokens) - 1)].astype(np.int32)
     batch = {"inputs": windows[:, :-1], "targets": windows[:, 1:]}
     if starts is None:
