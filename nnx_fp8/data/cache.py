@@ -1,10 +1,17 @@
-"""Work that is done once: prepared data and downloads.
+"""The disk cache for work that is done once: token ids, checks of images, and downloads.
 
-An entry of prepared data is a folder of files and a manifest. It is built aside and renamed under a
-lock, so a process that is killed leaves no half entry, and two that start together build it once.
-A shared disk's locks may not reach other hosts. Then each builds aside, and the first to end wins.
-Its files are compared with their checksums whenever they have been touched since the last check.
-Only its owner can open it, since it holds the user's data in another form.
+Every reader goes through `cached`. An entry is a folder of files with a manifest, under `data-v1/`
+in `cache_dir()`. It has a key and a state. The key, such as a corpus's path and tokenizer, names
+the folder. The state, usually the `files.signature` of the sources, is kept in the manifest, so an
+edited source replaces its entry and does not add one.
+
+An entry is built in a temporary folder and renamed, under a file lock. So a killed process leaves
+no half entry, and processes that start together build it once. Where a shared disk's locks do not
+reach other hosts, each builds its own, and all use the first that is finished.
+
+An entry's files are compared with their SHA-256 whenever their signature has changed since the last
+check, and a damaged entry is built again. Only its owner can open an entry, since it holds the
+user's data in another form.
 """
 
 import contextlib
@@ -31,12 +38,13 @@ _RESERVE = 256 << 20  # Bytes that a growing entry leaves free on its disk.
 _DAY = 24 * 60 * 60
 
 Info = dict[str, Any]
+"""What a `build` function returns, and the manifest stores. JSON must be able to hold it."""
 Checksums = Callable[[Info], dict[str, str]]
-"""Gives the SHA-256 that each file of an entry should have, by name."""
+"""A function from an entry's `Info` to the SHA-256 that each of its files should have, by name."""
 
 
 def cache_dir() -> Path:
-    """$NNX_FP8_CACHE, else `nnx-fp8` in the user's cache folder."""
+    """Returns the cache's folder: $NNX_FP8_CACHE, or else `nnx-fp8` in the user's cache folder."""
     from platformdirs.unix import Unix  # ~/.cache on every system, as for Hugging Face's files.
 
     chosen = os.environ.get("NNX_FP8_CACHE") or Unix("nnx-fp8").user_cache_dir
@@ -44,7 +52,7 @@ def cache_dir() -> Path:
 
 
 def digest(*parts: Any) -> str:
-    """A SHA-256 of values that JSON can hold, and of paths."""
+    """Returns the hex SHA-256 of the arguments, which are paths or values that JSON can hold."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=os.fspath).encode()).hexdigest()
 
 
@@ -55,10 +63,15 @@ def cached(
     build: Callable[[Path], Info],
     checksums: Checksums = lambda _: {},
 ) -> tuple[Path, Info]:
-    """Returns the folder that `build` filled and what it returned, building only if need be.
+    """Returns a cache entry's folder and `Info`, and builds it if it is missing, stale or damaged.
 
-    `key` says which entry is meant and `state` what it is made from. A new state replaces the
-    entry, so editing a corpus does not pile up copies of it. So does damage to the entry.
+    Args:
+        kind: The start of the folder's name, such as "text".
+        key: Says which entry is meant.
+        state: A digest of what the entry is made from. A new state replaces the entry, so editing a
+            corpus does not pile up copies of it.
+        build: Fills the empty folder that it is given, and returns the entry's `Info`.
+        checksums: Names the files to check for damage, with their SHA-256.
     """
     folder = cache_dir() / f"data-v{VERSION}" / f"{kind}-{digest(key)[:24]}"
     try:
@@ -74,25 +87,28 @@ def cached(
             f"Cannot write to the cache in {cache_dir()}: {error.strerror or error}. "
             "Set NNX_FP8_CACHE to a writable folder with enough room."
         ) from error
-    with contextlib.suppress(OSError):  # Older entries were open to all. One may not be ours.
+    with contextlib.suppress(OSError):  # The entry may belong to another user.
+        # Earlier releases left their entries readable by all.
         if folder.stat().st_mode & 0o077:
             _make_private(folder)
     return folder, info
 
 
 def require_room(folder: Path) -> None:
-    """Stops a `build` before it fills the disk."""
+    """Raises `OSError` if the disk has under 256 MiB free, to stop a `build` before it is full."""
     if shutil.disk_usage(folder).free < _RESERVE:
         raise OSError(errno.ENOSPC, f"under {_RESERVE >> 20} MiB would be left on its disk")
 
 
 def _make_private(folder: Path) -> None:
+    """Lets only the owner open an entry's folder and files."""
     folder.chmod(0o700)
     for path in folder.iterdir():
         path.chmod(0o600)
 
 
 def _manifest(folder: Path) -> Info:
+    """Returns an entry's manifest, or an empty dict if it cannot be read."""
     try:
         return dict(json.loads((folder / "manifest.json").read_bytes()))
     except (OSError, ValueError, TypeError):
@@ -100,7 +116,7 @@ def _manifest(folder: Path) -> Info:
 
 
 def _read(folder: Path, state: str, checksums: Checksums) -> Info | None:
-    """The entry's information, or None if it is missing, stale or damaged."""
+    """Returns an entry's `Info`, or None if the entry is missing, stale or damaged."""
     manifest = _manifest(folder)
     try:
         info = manifest["info"]
@@ -116,7 +132,11 @@ def _read(folder: Path, state: str, checksums: Checksums) -> Info | None:
 
 
 def _is_intact(folder: Path, checksums: dict[str, str]) -> bool:
-    """Whether the files have their checksums. A note of the last check spares reading much data."""
+    """Whether an entry's files match their checksums.
+
+    A file named `checked` keeps their signature as of the last match, so that large files are read
+    again only once they have been touched.
+    """
     if not checksums:
         return True
     note = folder / "checked"
@@ -132,18 +152,27 @@ def _is_intact(folder: Path, checksums: dict[str, str]) -> bool:
 
 
 def checksum(path: Path) -> str:
+    """Returns the hex SHA-256 of a file's content."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def sync(folder: Path) -> None:
-    """Call it before a rename marks the files as whole, which could outlive them in a power cut."""
+    """Flushes a folder's files to the disk.
+
+    Call it before the rename that marks them as whole, or a power cut could keep the rename and
+    lose the files.
+    """
     for path in files.children(folder):
         with path.open("r+b") as file:
             os.fsync(file)
 
 
 def _write(folder: Path, state: str, build: Callable[[Path], Info], checksums: Checksums) -> Info:
+    """Builds an entry in a temporary folder, renames it into place, and returns its `Info`.
+
+    It first removes the temporary folders that dead processes left for this entry.
+    """
     for other in folder.parent.glob(f"{folder.name}*.partial"):
         with contextlib.suppress(OSError):  # Its owner may be removing it too.
             if _is_abandoned(other):
@@ -161,7 +190,8 @@ def _write(folder: Path, state: str, build: Callable[[Path], Info], checksums: C
         with contextlib.suppress(OSError):  # This fails if an entry is there.
             partial.rename(folder)
             return info
-        # Another host may be reading that entry, so its files stay if they will do.
+        # Another host may be reading the existing entry. So that is kept if it is valid, and only
+        # its manifest is replaced if its files are the same as ours.
         if (theirs := _read(folder, state, checksums)) is not None:
             return theirs
         if checksums(info) and _read(folder, _manifest(folder).get("state", ""), checksums) == info:
@@ -175,11 +205,12 @@ def _write(folder: Path, state: str, build: Callable[[Path], Info], checksums: C
 
 
 def _host() -> str:
+    """Returns a short hash of this host's name, for the names of temporary folders."""
     return digest(socket.gethostname())[:8]
 
 
 def _is_abandoned(partial: Path) -> bool:
-    """Whether its process has ended. One on another host has, if it wrote nothing for a day."""
+    """Whether a temporary folder's builder has ended, or has written nothing for a day."""
     _, *owner = partial.name.split(".")
     if owner[0] == _host() and os.name == "posix":
         try:
@@ -190,7 +221,7 @@ def _is_abandoned(partial: Path) -> bool:
 
 
 def download(url: str, sha256: str) -> Path:
-    """Fetches a file, unless the cache has it under that name and with that checksum."""
+    """Returns the cached copy of a URL, and fetches it if that is missing or fails `sha256`."""
     import pooch
 
     name, entries = url.rpartition("/")[2], cache_dir() / f"data-v{VERSION}"

@@ -1,8 +1,13 @@
 """Finds the documents and passages that a held-out text and a training text have in common.
 
-The held-out text is indexed by the hashes of its short documents, and of a block of tokens at
-every 16th place. The training text is then hashed at every place, in one pass. So a common passage
-is always found if it is 15 tokens longer than a block, and memory follows the held-out text alone.
+`holding_out.py` calls `shared`, and cuts the spans that it returns. Only exact copies of ids are
+found, by a rolling hash. Here a block is a run of tokens, 16 shorter than the passages sought.
+
+The held-out text is indexed by the hash of a block at every 16th position, and of each document
+that is too short to be sure to hold such a block. The training text is then hashed at every
+position, in one pass, and looked up in that index. So a common passage is always found if it is 15
+tokens longer than a block, and may be found down to the length of one. Memory grows only with the
+held-out text: about 4 bytes for each token.
 """
 
 import dataclasses
@@ -18,20 +23,22 @@ from nnx_fp8.data.spliced import Spans, merged
 _STRIDE = 16
 _CHUNK = 1 << 16
 _LONGEST_PASSAGE = 1 << 10
-_BASE = 0x9E3779B97F4A7C15  # Odd, so that it has an inverse modulo 2^64.
+_BASE = 0x9E3779B97F4A7C15  # The hash's base. It is odd, so that it has an inverse modulo 2^64.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Text:
+    """A sequence of token ids, `(tokens,)`, with the boundaries of its documents."""
+
     ids: Any
     starts: np.ndarray
-    """Where each document starts."""
+    """The index at which each document starts."""
     gap: int
     """The number of ids that separate a document from the next."""
 
 
 class _Hashed(NamedTuple):
-    """The hashes of some stretches, and where each begins and ends."""
+    """The hashes of some spans of a text, with the indices at which each span begins and ends."""
 
     hashes: np.ndarray
     begins: np.ndarray
@@ -39,7 +46,10 @@ class _Hashed(NamedTuple):
 
 
 class _Index:
-    """Looks up hashes. A table of their first bits turns most away before the slower search."""
+    """A sorted set of hashed spans, which remembers those that a lookup has matched.
+
+    A table of the hashes' top bits rejects most lookups before the slower binary search.
+    """
 
     def __init__(self, parts: list[_Hashed]):
         hashes, begins, ends = map(np.concatenate, zip(*parts, strict=True))
@@ -51,7 +61,10 @@ class _Index:
         self._table[self.hashes >> self._shift] = True
 
     def find(self, hashes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Which of `hashes` it holds, and the first entry for each. Those are marked as seen."""
+        """Looks up `hashes`, and marks the matches as seen.
+
+        Returns the indices of the `hashes` that match, and the first entry that each matches.
+        """
         likely = np.flatnonzero(self._table.take((hashes >> self._shift).view(np.int64)))
         entries = np.searchsorted(self.hashes, hashes[likely]).clip(max=len(self.hashes) - 1)
         found = self.hashes[entries] == hashes[likely]
@@ -59,13 +72,17 @@ class _Index:
         return likely[found], entries[found]
 
     def found(self) -> tuple[np.ndarray, np.ndarray]:
-        """Where the stretches with a hash that was seen begin and end."""
+        """Returns the begins and the ends of all indexed spans whose hash `find` has matched."""
         seen = self.seen[np.searchsorted(self.hashes, self.hashes)]
         return self.begins[seen], self.ends[seen]
 
 
 def shared(held_out: Text, train: Text, passage: int) -> tuple[Spans, Spans]:
-    """The spans of each text that are copies: whole documents, and passages of this length."""
+    """Finds what two texts have in common. Returns its spans in `held_out`, and those in `train`.
+
+    That is every identical document, and every identical run of at least `passage` tokens. Some
+    runs that are up to 16 tokens shorter count too.
+    """
     block = passage - _STRIDE
     blocks, documents = map(_Index, map(list, zip(*_hash(held_out, block, _STRIDE), strict=True)))
     passages, whole = [], []
@@ -80,7 +97,7 @@ def shared(held_out: Text, train: Text, passage: int) -> tuple[Spans, Spans]:
             bar.advance(task, _CHUNK * train.ids.dtype.itemsize)
     in_train = [_at_document_edges(merged(*np.concatenate(passages).T), train), *whole]
 
-    # A passage may reach almost a stride beyond the blocks that were found.
+    # Held-out spans are padded, since a passage may reach almost a stride beyond its blocks.
     (begins, ends), (firsts, lasts) = blocks.found(), documents.found()
     begins, ends = np.append(begins - _STRIDE + 1, firsts), np.append(ends + _STRIDE - 1, lasts)
     in_held_out = merged(begins.clip(min=0), ends.clip(max=len(held_out.ids)))
@@ -89,13 +106,16 @@ def shared(held_out: Text, train: Text, passage: int) -> tuple[Spans, Spans]:
 
 @functools.cache
 def _powers(base: int) -> np.ndarray:
+    """Returns `base`, its square, its cube and so on, modulo 2^64, for one chunk of ids."""
     return np.cumprod(np.full(_CHUNK + _LONGEST_PASSAGE, base, np.uint64))
 
 
 def _hash(text: Text, block: int, stride: int) -> Iterator[tuple[_Hashed, _Hashed]]:
-    """Chunk by chunk: a block at every `stride`, and the documents too short to hold one for sure.
+    """Hashes a text, and yields `(blocks, short documents)` for each chunk of it.
 
-    The hash is a polynomial in the ids, so that of any stretch is a difference of running sums.
+    The blocks have `block` tokens, and begin at every `stride`. The documents are those too short
+    to be sure to hold an indexed block. The hash is a polynomial in the ids, so the hash of any
+    span is a difference of two running sums.
     """
     up, down = _powers(_BASE), _powers(pow(_BASE, -1, 1 << 64)) * np.uint64(_BASE**2 % (1 << 64))
     for at in range(0, len(text.ids), _CHUNK):
@@ -117,11 +137,16 @@ def _hash(text: Text, block: int, stride: int) -> Iterator[tuple[_Hashed, _Hashe
 
 
 def _widened(ids: Any, begins: np.ndarray, other: Any, theirs: np.ndarray, block: int) -> Spans:
-    """The blocks at `begins`, which equal those of `other` at `theirs`, as far as the two agree."""
+    """Extends runs of matching blocks at both ends, while the two texts still agree.
+
+    The blocks of `ids` at `begins` equal those of `other` at `theirs`. The result is spans of
+    `ids`, each extended by less than a stride on either side.
+    """
     if not len(begins):
         return np.zeros((0, 2), np.int64)
 
     def agreeing(which: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        """Counts how many of the offsets `steps` from each chosen block match, up to a mismatch."""
         here, there = begins[which, None] + steps, theirs[which, None] + steps
         inside = (np.minimum(here, there) >= 0) & (here < len(ids)) & (there < len(other))
         return (inside & (ids[here * inside] == other[there * inside])).cumprod(1).sum(1)
@@ -133,12 +158,12 @@ def _widened(ids: Any, begins: np.ndarray, other: Any, theirs: np.ndarray, block
 
 
 def _at_document_edges(spans: Spans, text: Text) -> Spans:
-    """Moves ends that lie near a document's edge onto it, so that its neighbours stay whole."""
+    """Snaps span ends that lie near a document's edge onto it, so that neighbours stay whole."""
     begins, ends = spans.T
     starts = text.starts
     after = starts[np.searchsorted(starts, begins).clip(max=len(starts) - 1)]
     is_whole = (begins <= after) & (after <= begins + _STRIDE)
     before = starts[np.searchsorted(starts, ends + text.gap, side="right") - 1]
-    # Where only the end of a document goes, its separator stays.
+    # If only the tail of a document is cut, the separator after it is kept.
     ends = np.where(before >= ends - _STRIDE, before - text.gap * ~is_whole, ends)
     return merged(np.where(is_whole, after, begins), ends)

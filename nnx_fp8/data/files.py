@@ -1,4 +1,9 @@
-"""Finding and opening the user's files, and telling when they have changed."""
+"""Finding and opening the user's files, and telling when they have changed.
+
+Every reader lists and opens files through this module. So they all skip the same clutter, see files
+in the same order, unpack the same compressions and name an unreadable file in the same way.
+`signature` is what tells the cache that an entry is stale.
+"""
 
 import contextlib
 import glob
@@ -16,13 +21,13 @@ PathLike = str | os.PathLike[str]
 
 _CLUTTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir", "icon\r"}
 _HEAD = 8192
-_MOST_GROWTH = 200  # Text packs to a fifth or so, and logs to a fiftieth.
-_SMALL = 32 << 20  # Bytes that are read too quickly to be worth a shortcut.
+_MOST_GROWTH = 200  # The highest compression ratio allowed. Text has about 5, and logs 50.
+_SMALL = 32 << 20  # Up to this many bytes are always unpacked, and are compared by content.
 _PACKINGS = {"gz": "gzip", "xz": "xz", "bz2": "bzip2", "zst": "zstd"}  # By their suffixes.
 
 
 class _Bounded(io.RawIOBase):
-    """What unpacks from `packed`, until it is out of all proportion to what was read."""
+    """A stream of decompressed bytes that raises once they far outnumber the compressed ones."""
 
     def __init__(self, path: Path, packed: BinaryIO, unpacked: Any):
         self._path, self._packed, self._unpacked, self._count = path, packed, unpacked, 0
@@ -40,7 +45,10 @@ class _Bounded(io.RawIOBase):
 
 
 def check_growth(path: Path, packed: int, unpacked: int) -> None:
-    """Refuses a file whose few bytes would fill the memory or the disk."""
+    """Refuses a decompression bomb: `packed` bytes that unpack to over 200 times as many.
+
+    Up to 32 MiB always passes.
+    """
     if unpacked > max(_SMALL, _MOST_GROWTH * packed):
         raise DataError(
             f"{path} unpacks to over {_MOST_GROWTH} times its size, which is the limit. If it is "
@@ -49,6 +57,10 @@ def check_growth(path: Path, packed: int, unpacked: int) -> None:
 
 
 def existing(path: PathLike, keyword: str) -> Path:
+    """Returns `path` with `~` expanded, or raises unless it is a regular file or a folder.
+
+    `keyword` names the argument in the error.
+    """
     found = Path(path).expanduser()
     if not os.fspath(path) or not os.path.exists(found):  # noqa: PTH110 (never raises)
         raise DataError(f"{keyword}: there is no file or folder '{path}'.")
@@ -69,23 +81,24 @@ def is_file(path: Path) -> bool:
 
 
 def is_pattern(path: PathLike) -> bool:
-    """Whether this is a glob. A file that exists under such a name is none."""
+    """Whether `path` is a glob: it has wildcards, and no file has that very name."""
     return glob.escape(os.fspath(path)) != os.fspath(path) and not os.path.exists(path)  # noqa: PTH110
 
 
 def top_of(path: Path) -> Path:
-    """`path`, or the folder in which a glob starts to look."""
+    """Returns the folder in which a glob starts to look. Any other path is returned as it is."""
     return top_of(path.parent) if is_pattern(path) else path
 
 
 def matches(pattern: Path) -> list[Path]:
+    """Returns the paths that a glob matches, in the same order on every system."""
     top = top_of(pattern)
     found = glob.glob(str(pattern.relative_to(top)), root_dir=top, recursive=True)  # noqa: PTH207
     return sorted((top / name for name in found), key=lambda path: list(map(_composed, path.parts)))
 
 
 def children(folder: Path, ignore: Sequence[Path] = ()) -> list[Path]:
-    """What a folder holds, in the same order on every system.
+    """Lists a folder's files and sub-folders, in the same order on every system.
 
     Hidden files, clutter, the folders of training runs and the paths in `ignore` are left out.
     """
@@ -95,15 +108,18 @@ def children(folder: Path, ignore: Sequence[Path] = ()) -> list[Path]:
 
 
 def folders(parent: Path, ignore: Sequence[Path]) -> list[Path]:
+    """Lists the sub-folders among `children(parent, ignore)`."""
     return [path for path in children(parent, ignore) if path.is_dir()]
 
 
 def _visible(folder: Path) -> list[Path]:
+    """Lists a folder's entries, unsorted, without hidden files and clutter such as Thumbs.db."""
     with reading(folder):
         return [p for p in folder.iterdir() if p.name[0] != "." and p.name.lower() not in _CLUTTER]
 
 
 def _is_ignored(path: Path, ignore: Sequence[Path]) -> bool:
+    """Whether a path is in `ignore`, is a run's folder, or is a folder that holds only those."""
     if not path.is_dir():
         # Resolving is slow, so it is done only for the few files whose name matches.
         return any(path.name == other.name and path.resolve() == other for other in ignore)
@@ -117,14 +133,14 @@ def _is_ignored(path: Path, ignore: Sequence[Path]) -> bool:
 
 
 def _is_run(folder: Path) -> bool:
-    """Every run leaves a hidden marker. A copy that lacks it is known by its checkpoints."""
+    """Whether a folder is a training run's, by its hidden marker or else by its checkpoints."""
     inside = folder / "checkpoints"
     marks = (".nnx-fp8", "step-*/metadata.json")
     return inside.is_dir() and any(any(inside.glob(mark)) for mark in marks)
 
 
 def name_of(path: Path) -> str:
-    """A file's name, with accents composed: macOS stores them as separate characters."""
+    """Returns a file's name with its accents composed, since macOS stores them separately."""
     return _composed(path.name)
 
 
@@ -133,7 +149,10 @@ def _composed(name: str) -> str:
 
 
 def walk(path: Path, ignore: Sequence[Path] = (), _parents: tuple[Path, ...] = ()) -> list[Path]:
-    """The files at or under `path`. Links are followed, except those that lead in a circle."""
+    """Lists the files that a file, a folder or a glob stands for, at any depth and in order.
+
+    It skips what `children` skips. Links are followed, except those that lead in a circle.
+    """
     if not _parents and is_pattern(path):
         top = top_of(path)
 
@@ -144,7 +163,7 @@ def walk(path: Path, ignore: Sequence[Path] = (), _parents: tuple[Path, ...] = (
         found = (file for match in matches(path) if is_data(match) for file in walk(match, ignore))
         return list(dict.fromkeys(found))
     if not path.is_dir():
-        is_file(path)  # A broken link stays, for its reader to name.
+        is_file(path)  # This refuses a pipe. A broken link is kept, for its reader to report.
         return [path]
     if (real := path.resolve()) in _parents:
         return []
@@ -155,6 +174,7 @@ def walk(path: Path, ignore: Sequence[Path] = (), _parents: tuple[Path, ...] = (
 
 
 def check_not_ignored(folder: Path, ignore: Sequence[Path]) -> None:
+    """Raises `DataError` if the data's folder is itself in `ignore`, as when a run writes there."""
     if folder.resolve() in ignore:
         raise DataError(
             f"{folder} cannot hold both the data and what the run writes, since that would be "
@@ -168,7 +188,7 @@ def resolved(paths: Sequence[PathLike]) -> list[Path]:
 
 @contextlib.contextmanager
 def reading(path: Path) -> Iterator[None]:
-    """Turns a failure to read `path` into a message that names it."""
+    """A context that turns an `OSError` into a `DataError` that names `path`."""
     try:
         yield
     except OSError as error:
@@ -178,7 +198,10 @@ def reading(path: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def open_binary(path: Path, watch: Callable[[Any], Any] = lambda file: file) -> Iterator[Any]:
-    """Opens a file, unpacking it if need be. `watch` wraps the raw file, to count its bytes."""
+    """Opens a file to read its bytes, decompressed if need be.
+
+    `watch` wraps the raw file, so that a progress bar can count the bytes on disk.
+    """
     from xopen import xopen
 
     with (
@@ -194,7 +217,7 @@ def open_binary(path: Path, watch: Callable[[Any], Any] = lambda file: file) -> 
 
 
 def head(path: Path) -> tuple[bytes, str]:
-    """Enough of a file's start, unpacked, to tell its format; and its compression's name or ""."""
+    """Returns a file's first 8 KiB once decompressed, and the name of its compression or ""."""
     with reading(path), path.open("rb") as file:
         start = file.read(_HEAD)
     if (packing := _packing(start)) is None:
@@ -204,7 +227,10 @@ def head(path: Path) -> tuple[bytes, str]:
 
 
 def _packing(start: bytes) -> str | None:
-    """By content. xopen would go by the name, and browsers unpack a download but keep its .gz."""
+    """Returns the compression that a file's first bytes show, as a suffix such as "gz", or None.
+
+    xopen would go by the file's name, but browsers unpack a download and keep its .gz.
+    """
     import filetype
 
     if start.startswith(b"BZh") and not start.startswith((b"1AY&SY", b"\x17rE8P"), 4):
@@ -214,7 +240,7 @@ def _packing(start: bytes) -> str | None:
 
 
 def unpacked_path(path: Path) -> Path:
-    """`path` without a suffix such as .gz."""
+    """Returns `path` without a compression suffix such as .gz."""
     packed = path.suffix.lower()[1:] in ("zstd", *_PACKINGS)
     return path.with_suffix("") if packed else path
 
@@ -224,16 +250,17 @@ def total_size(paths: Sequence[Path]) -> int:
 
 
 def signature(paths: Sequence[Path]) -> str:
-    """A digest that changes whenever one of the files does.
+    """Returns a digest that changes whenever one of the files does.
 
-    Much data is judged by sizes and times, the change time included, which no tool can set back.
-    A little is judged by content, since it can be rewritten within one tick of the clock.
+    It covers names and sizes. For under 100 files of under 32 MiB in all it also covers their
+    content, since a small file can be rewritten within one tick of the clock. For more it covers
+    the modification time and the change time, which no tool can set back.
     """
     return running_signatures(paths)[-1]
 
 
 def running_signatures(paths: Sequence[Path]) -> list[str]:
-    """The signature of none of the files, of the first, of the first two, and so on."""
+    """Returns a signature for each prefix of `paths`: no file, the first, the first two, etc."""
     digest = hashlib.sha256()
     small, found = len(paths) < 100 and total_size(paths) < _SMALL, [digest.hexdigest()]
     for path in paths:

@@ -1,4 +1,7 @@
-"""What the readers tell the user. It quotes their files, so control characters are spelled out."""
+"""The errors, notes and progress bars with which the readers of data address the user.
+
+Messages quote the user's files, so their control characters are escaped before they are printed.
+"""
 
 import contextlib
 import sys
@@ -15,7 +18,7 @@ _QUICK = 32 << 20  # Bytes that are read too quickly to be worth a message.
 
 
 class DataError(UserError):
-    """A `UserError` that is safe to print, whatever the names and values in it."""
+    """A `UserError` about the data. Its message is one line, with control characters escaped."""
 
     def __init__(self, message: str) -> None:
         super().__init__(one_line(message))
@@ -23,7 +26,7 @@ class DataError(UserError):
 
 @contextlib.contextmanager
 def about(name: object) -> Iterator[None]:
-    """Puts `name`, unless it is None, before the message of a mistake."""
+    """A context that puts "name: " before the message of a `DataError`, unless `name` is None."""
     try:
         yield
     except DataError as error:
@@ -31,6 +34,7 @@ def about(name: object) -> Iterator[None]:
 
 
 def notify(message: str) -> None:
+    """Prints one line to standard error, with control characters escaped."""
     print(one_line(message), file=sys.stderr, flush=True)
 
 
@@ -42,7 +46,7 @@ class LeftOut(NamedTuple):
 
 
 def left_out_lines(left_out: Sequence[LeftOut]) -> list[str]:
-    """One line for each reason, however many files it applies to."""
+    """Returns the summary's lines on the files that were left out, one line for each reason."""
     by_reason: dict[str, list[str]] = {}
     for path, reason in left_out:
         by_reason.setdefault(reason, []).append(str(path))
@@ -52,14 +56,17 @@ def left_out_lines(left_out: Sequence[LeftOut]) -> list[str]:
 
 
 def some(names: Sequence[str], limit: int) -> str:
-    """The first few of `names`, and how many more there are."""
+    """Joins the first `limit` names with commas, and adds "and N more" for the rest."""
     more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
     return ", ".join(names[:limit]) + more
 
 
 @contextlib.contextmanager
 def progress(description: str, size: int) -> Iterator[tuple["Progress", "TaskID"]]:
-    """A bar over `size` bytes and its task. Where there is no terminal, one line instead."""
+    """Shows a progress bar over `size` bytes, and yields Rich's `Progress` and the bar's task.
+
+    Without a terminal it prints one line instead, or for under 32 MiB nothing.
+    """
     from rich.console import Console
     from rich.filesize import decimal
     from rich.progress import Progress
@@ -69,5 +76,5 @@ def progress(description: str, size: int) -> Iterator[tuple["Progress", "TaskID"
     if size >= _QUICK and not console.is_terminal:
         notify(description)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
-        console.show_cursor()  # Ctrl-C ends a script at once, which would leave it hidden.
+        console.show_cursor()  # Rich hides it, and Ctrl-C ends a script before it is restored.
         yield bar, bar.add_task(description, total=size)

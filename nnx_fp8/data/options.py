@@ -1,4 +1,8 @@
-"""The options of each kind of data. The scripts make flags of them, so nothing here is heavy."""
+"""The options that choose and split each kind of data, as plain dataclasses.
+
+The training scripts turn their fields into flags, and the fields' docstrings into the help. A
+`Task` is opened from them. This module imports neither JAX nor Grain, so that `--help` is quick.
+"""
 
 import dataclasses
 import glob
@@ -16,20 +20,20 @@ Augment = Literal["none", "shift", "flip", "shift-flip", "imagenet"]
 
 @dataclasses.dataclass(frozen=True)
 class DataOptions:
-    """What the options of every Task have."""
+    """The options that text and images share: where the data is, and what is held out."""
 
     data: str | None = None
     val_data: str | None = None
     val_fraction: float = 0.1
 
     def with_absolute_paths(self) -> Self:
-        """The same options, for use from any working directory."""
+        """Returns the options with absolute paths, so that they work from any folder."""
         data, val_data = (path and absolute(path) for path in (self.data, self.val_data))
         return dataclasses.replace(self, data=data, val_data=val_data)
 
 
 def absolute(path: str) -> str:
-    """A path for use from any folder. A name such as `tinyshakespeare` stays as it is."""
+    """Makes a local path or a glob absolute. A URL or a name such as `tinyshakespeare` stays."""
     if buckets.is_url(path := os.fspath(path)):
         return path
     is_relative_glob = glob.escape(path) != path and not path.startswith("~")
@@ -38,7 +42,10 @@ def absolute(path: str) -> str:
 
 
 class MixEntry(NamedTuple):
-    """One corpus of a mix: PATH=WEIGHT, with @N after it if the run's Nth addition brought it."""
+    """One corpus of a mix, which is written as PATH=WEIGHT or PATH=WEIGHT@N.
+
+    N, or `joined`, is 0 for the corpora that a run began with, 1 for the first ones added, etc.
+    """
 
     path: str | None
     weight: str = "1"
@@ -104,15 +111,18 @@ class TextOptions(DataOptions):
             raise UserError("The weights in `mix` must have a positive, finite sum.")
 
     def entries(self) -> list[MixEntry]:
-        """The corpora of `mix`, or else `data` as the only one."""
+        """Returns the parsed entries of `mix`, or else one entry for `data`."""
         return [MixEntry.parse(text) for text in self.mix] or [MixEntry(self.data)]
 
     def corpora(self) -> list[tuple[str | None, float]]:
-        """The path and the weight of each."""
+        """Returns the path and the weight of each corpus."""
         return [(entry.path, float(entry.weight)) for entry in self.entries()]
 
     def for_reading(self, **instead: Any) -> dict[str, Any]:
-        """The keywords of `load_text` and `load_chats`, under those of `instead` that are set."""
+        """Returns these options as keywords for `load_text` or `load_chats`.
+
+        Keywords in `instead` are added or override them, unless they are None.
+        """
         names = "val_data", "val_fraction", "tokenizer", "encoding", "text_field"
         own = {name: getattr(self, name) for name in names}
         return own | {name: value for name, value in instead.items() if value is not None}

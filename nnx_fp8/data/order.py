@@ -1,7 +1,8 @@
-"""Which examples make up batch k: a pure function of the seed and k.
+"""Decides which examples make up batch k, as a pure function of the seed and k.
 
-Nothing is carried from one batch to the next, so resuming at any step costs one batch, and the
-global batch is the same however many processes share it.
+Nothing is carried from one batch to the next. So resuming at any step costs one batch, the shuffle
+needs no memory, and the global batch is the same however many processes share it. The batches of
+text, chats and images all take their order and their random numbers from here.
 """
 
 import hashlib
@@ -23,7 +24,7 @@ _ROUNDS = 4
 
 
 def shard_rows(batch_size: int, shard: Shard) -> np.ndarray:
-    """The rows of each global batch that this process reads."""
+    """Returns the indices of the rows that this process reads of each global batch."""
     index, count = shard
     if not 0 <= index < count:
         raise DataError(f"A shard is (index, count) with 0 <= index < count, not {shard}.")
@@ -36,13 +37,16 @@ def shard_rows(batch_size: int, shard: Shard) -> np.ndarray:
 
 
 def random_bits(seed: int, purpose: str, counters: np.ndarray) -> np.ndarray:
-    """64 random bits for each counter, the same on every machine and NumPy version."""
+    """Returns a random uint64 for each counter, the same on every machine and NumPy version.
+
+    Each `purpose`, such as "flip", gives an independent stream from the same seed.
+    """
     key = hashlib.sha256(f"{seed} {purpose}".encode()).digest()[:8]
     return _mix(counters.astype(np.uint64) + np.frombuffer(key, "<u8"))
 
 
 def uniform(seed: int, purpose: str, counters: np.ndarray) -> np.ndarray:
-    """A random number in [0, 1) for each counter."""
+    """Returns a random float in [0, 1) for each counter, from `random_bits`."""
     return (random_bits(seed, purpose, counters) >> 11) / 2**53
 
 
@@ -54,11 +58,12 @@ def _mix(bits: np.ndarray) -> np.ndarray:
 
 
 def shuffled(positions: np.ndarray, size: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    """The epoch and the example at each position, in endless shuffled passes over the examples.
+    """Maps positions in an endless series of shuffled epochs to `(epochs, example indices)`.
 
-    The permutation is computed, not stored: a Feistel network permutes the smallest square that
-    holds `size`, and what lands outside goes through again. (Grain's `index_shuffle` takes one
-    index a call, needs milliseconds for small sizes, and repeats an example at size 65,537.)
+    Each epoch is another permutation of `size` examples, which is computed and not stored: a
+    Feistel network permutes the smallest square that holds `size`, and an index that lands outside
+    goes through again. (Grain's `index_shuffle` takes one index a call, needs milliseconds for
+    small sizes, and repeats an example at size 65,537.)
     """
     epochs, examples = np.divmod(positions.astype(np.uint64), size)
     keys, side = random_bits(seed, "shuffle", epochs), math.isqrt(size - 1) + 1
@@ -73,12 +78,12 @@ def shuffled(positions: np.ndarray, size: int, seed: int) -> tuple[np.ndarray, n
 
 
 def dataset(batch: Callable[[int], Batch], length: int = sys.maxsize) -> grain.MapDataset:
-    """The dataset whose element k is `batch(k)`. To Grain, the default length means endless."""
+    """Returns a Grain dataset whose element k is `batch(k)`. By default it is endless."""
     return grain.MapDataset.source(range(length)).map(batch)
 
 
 def first(batches: grain.MapDataset, count: int | None) -> grain.MapDataset:
-    """At most so many of the held-out batches. None takes all."""
+    """Returns the first `count` evaluation batches, or all if `count` is None."""
     if count is not None and count < 1:
         raise DataError(f"Evaluation needs at least one batch, not {count}.")
     return batches[:count]
@@ -87,7 +92,10 @@ def first(batches: grain.MapDataset, count: int | None) -> grain.MapDataset:
 def first_rows(
     batches: grain.MapDataset, count: int | None, batch_size: int, shard: Shard
 ) -> grain.MapDataset:
-    """At most so many rows of held-out tokens. The rest of the last batch is masked."""
+    """Limits evaluation batches of tokens to their first `count` rows. None keeps all.
+
+    Rows are counted over all processes. Those of the last batch that are past `count` are masked.
+    """
     if count is None:
         return batches
     rows, needed = shard_rows(batch_size, shard), first(batches, -(-count // batch_size))

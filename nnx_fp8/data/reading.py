@@ -1,4 +1,9 @@
-"""How far a run has read each of its data sets, so that it goes on there after any change."""
+"""A run's position in each of its corpora, from which its batches are computed.
+
+Checkpoints store a `Reading`. It counts the rows read and not the steps, so a run can change its
+batch size or its mix and neither skip nor repeat a row. A `Task` makes its batches through it, and
+`mixing.py` says whose turn each row is.
+"""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
@@ -14,25 +19,29 @@ from nnx_fp8.data.mixing import PERIOD, Turns
 VERSION = 1
 
 Rows = Callable[[np.ndarray], order.Batch]
-"""Gives a set's training rows by their running numbers."""
+"""A function from running numbers in one corpus's shuffled order to a batch of those rows."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Member:
-    """One data set of a run. A Task describes it, and a `Reading` sets the last three fields."""
+    """One corpus of a run: its identity, its share of the mix, and how far it has been read.
+
+    A `Task` describes it, and a `Reading` sets the last three fields.
+    """
 
     name: str
-    """What the log calls it. It keeps that when its files move."""
+    """Its name in the log, which stays the same when its files move."""
     path: str | None
     fingerprint: str
-    """Of the set by itself."""
+    """The fingerprint of the corpus as it loads by itself. A resumed run recognizes it by this."""
     trained: str
-    """Its fingerprint without what the other sets hold out. With the seed, it decides the order."""
+    """Its fingerprint once what other corpora hold out is cut. Its order holds while this does."""
     share: int = PERIOD
-    """The rows that it gives in a period of the mix."""
+    """How many of every `PERIOD` rows of the mix it gives."""
     joined: int = 0
-    """0 if the run began with it. Each amendment that adds sets gives them the next number."""
+    """0 if the run began with it. Each amendment that adds corpora gives them the next number."""
     seed: int = 0
+    """The seed of its shuffle."""
     read: int = 0
     """How many of its rows have been trained on."""
     scored: int | None = None
@@ -41,7 +50,7 @@ class Member:
 
 @dataclasses.dataclass(frozen=True)
 class Reading:
-    """A run's place in its data after `step`, and how it reads on. Checkpoints store it."""
+    """A run's position in its data after `step`, with the settings that decide its next batches."""
 
     members: Sequence[Member]
     batch_size: int
@@ -49,7 +58,7 @@ class Reading:
     eval_batches: int | None
     step: int = 0
     rows: int = 0
-    """How many the run has had, not counting those of a run that it started from."""
+    """How many rows the run has trained on, not counting those of a run that it started from."""
 
     @classmethod
     def fresh(
@@ -62,9 +71,13 @@ class Reading:
         eval_batches: int | None,
         eval_batch_size: int,
     ) -> Self:
-        """At the start of every set. Each has its own shuffle, and its share of `eval_batches`."""
+        """Returns the reading of a new run, at the start of every corpus.
+
+        Each corpus gets a seed of its own, and a share of `eval_batches` by its weight.
+        """
 
         def scored(member: Member) -> int | None:
+            """Returns how many of a member's held-out rows to evaluate, or None for all."""
             if eval_batches is None:
                 return None
             if eval_batches < 1:
@@ -90,11 +103,11 @@ class Reading:
 
     @property
     def shares(self) -> str:
-        """The mix in words, such as "web=0.8 code=0.2"."""
+        """The mix as text, such as "web=0.8 code=0.2"."""
         return " ".join(f"{member.name}={member.share / PERIOD:g}" for member in self.members)
 
     def at(self, step: int) -> Self:
-        """The same, once `step` has been taken."""
+        """Returns this reading advanced to just after `step`."""
         rows = (step - self.step) * self.batch_size
         members = [
             dataclasses.replace(member, read=read)
@@ -103,15 +116,19 @@ class Reading:
         return dataclasses.replace(self, members=members, step=step, rows=self.rows + rows)
 
     def continued(self, earlier: "Reading") -> dict[str, Member]:
-        """The members of `earlier` that have the same rows here, by name."""
+        """Returns, by name, the members of `earlier` whose position carries over to this reading.
+
+        Those have the same name, the same training data and the same context, and so the same rows.
+        """
         own = {(member.name, member.trained) for member in self.members}
         same = (member for member in earlier.members if (member.name, member.trained) in own)
         return {member.name: member for member in same if earlier.context == self.context}
 
     def after(self, earlier: "Reading", *, same_run: bool) -> Self:
-        """Each set goes on where `earlier` left it, in the order that it had.
+        """Returns this reading, with each corpus at the position and seed it had in `earlier`.
 
-        In the `same_run` it is also scored on the same rows, unless `eval_batches` has changed.
+        A corpus that is new or has changed stays at its start. With `same_run`, the counts of steps
+        and rows carry over too, and so do the rows to evaluate unless `eval_batches` has changed.
         """
         continued = self.continued(earlier)
         scores_alike = same_run and earlier.eval_batches == self.eval_batches
@@ -128,9 +145,9 @@ class Reading:
     def batches(
         self, rows_of: Callable[[int, int], Rows], batch_size: int, shard: order.Shard
     ) -> grain.MapDataset:
-        """Endless batches, of which element k is that of step k + 1.
+        """Returns the run's endless training batches, in which element k is for step k + 1.
 
-        `rows_of(index, seed)` gives a member's rows. A member without a share is not asked.
+        `rows_of(index, seed)` gives the `Rows` of one member. It is not called for a share of 0.
         """
         parts = {i: rows_of(i, x.seed) for i, x in enumerate(self.members) if x.share}
         rows, turns, first = order.shard_rows(batch_size, shard), self._turns(), self.step

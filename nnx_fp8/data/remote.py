@@ -1,4 +1,8 @@
-"""Local copies of files that lie in a bucket: data, and models in Hugging Face's format."""
+"""Keeps local copies of data and Hugging Face models that lie in a bucket, and uploads results.
+
+The readers take only local paths, so each loader first passes its argument through `local`. The
+copies lie under `buckets/` in the cache. `nnx_fp8/buckets.py` does the transfers.
+"""
 
 import contextlib
 import glob
@@ -18,7 +22,10 @@ from nnx_fp8.data.messages import DataError
 
 
 def place_of(bucket: Bucket, kind: str) -> Path:
-    """Where in the cache this prefix is copied to. Only its owner can open that."""
+    """Returns the local path that mirrors a bucket's prefix, in a folder only its owner can open.
+
+    `kind` names the sub-folder, such as "files" or "uploads".
+    """
     top = cache.cache_dir() / "buckets"
     try:
         (top / "locks").mkdir(parents=True, exist_ok=True)
@@ -32,14 +39,16 @@ def place_of(bucket: Bucket, kind: str) -> Path:
 
 
 def lock_of(place: Path, purpose: str = "copying") -> filelock.BaseFileLock:
+    """Returns the file lock that guards one mirrored path for one `purpose`."""
     name = f"{cache.digest(place.parts[len(cache.cache_dir().parts) :])[:24]}.{purpose}"
     return filelock.FileLock(cache.cache_dir() / "buckets" / "locks" / name)
 
 
 def local(path: PathLike, beside: Callable[[str], Iterable[str]] = lambda _: ()) -> PathLike:
-    """For an object, a prefix or a glob in a bucket, its up-to-date copy. Other paths stay.
+    """Copies an object, a prefix or a glob from a bucket, and returns the local path for it.
 
-    Given the name at the end of `path`, `beside` names the files next to it that are read too.
+    Only what has changed is copied, and a local path is returned as it is. Given the name at the
+    end of `path`, `beside` names the files next to it that must be copied too.
     """
     if not buckets.is_url(path):
         return path
@@ -55,7 +64,7 @@ def local(path: PathLike, beside: Callable[[str], Iterable[str]] = lambda _: ())
 
 
 def _copy(bucket: Bucket, pattern: str) -> bool:
-    """Brings the copy of what the glob finds up to date. Returns whether it finds anything."""
+    """Updates the local copy of the objects that match `pattern`. Returns whether there are any."""
     folder = place_of(bucket, "files")
     with lock_of(folder):
         listed = _without_runs(bucket.list())
@@ -74,7 +83,7 @@ def _copy(bucket: Bucket, pattern: str) -> bool:
 
 
 def _matches(name: str, pattern: str) -> bool:
-    """Whether the glob finds this object, or a folder that it lies in."""
+    """Whether a glob matches this object, or a folder that it lies in. "" matches everything."""
     from fsspec.utils import glob_translate
 
     places = name, *map(str, PurePosixPath(name).parents[:-1])
@@ -82,7 +91,7 @@ def _matches(name: str, pattern: str) -> bool:
 
 
 def _without_runs(objects: dict[str, Object]) -> dict[str, Object]:
-    """A run may lie among its data, and its checkpoints are large."""
+    """Drops the objects of any training run that lies among the data, as checkpoints are large."""
     found = (re.match(r"(.+/)checkpoints/(\.nnx-fp8|step-\d{8,}/)", name) for name in objects)
     runs = tuple({match[1] for match in found if match})
     return {name: x for name, x in objects.items() if not name.startswith(runs)}
@@ -90,10 +99,10 @@ def _without_runs(objects: dict[str, Object]) -> dict[str, Object]:
 
 @contextlib.contextmanager
 def uploading(out: PathLike, last: str, *, resumes: bool = False) -> Iterator[Path]:
-    """The folder to write `out` to. For a bucket it is a local one, which is then uploaded.
+    """Yields a local folder to write `out` to. If `out` is in a bucket, uploads it at the end.
 
-    The file `last` goes up after the others, so that the result counts only once it is whole. Work
-    that `resumes` finds the local folder as an earlier attempt left it.
+    The file `last` goes up after the others, so that the result counts only once it is whole. With
+    `resumes`, the local folder keeps what an earlier attempt left in it.
     """
     if not buckets.is_url(out):
         if not str(out) or "://" in str(out):

@@ -1,9 +1,12 @@
-"""Which sets make up a mix, given those that its run has had, and how they are kept apart.
+"""Assembles the corpora of a mix, given those that its run has had, and keeps them apart.
 
-A set's order of rows holds only while its training data stays as it is. So a set that is dropped
-stays on the roster with a weight of 0, and what it holds out stays cut from the others. And a set
-that joins later takes nothing from the earlier ones: its held-out data gives way instead, since
-the model may have learned theirs already.
+`TextTask` and `ChatTask` call `assemble`. A corpus's order of rows holds only while its training
+data stays the same, which leads to two rules:
+
+- A corpus that is dropped stays on the roster with a weight of 0, so what it holds out stays cut
+  from the others.
+- A corpus that joins later takes nothing from the earlier ones. What they train on is cut from its
+  held-out data instead, since the model may have learned that already.
 """
 
 import dataclasses
@@ -21,31 +24,38 @@ from nnx_fp8.data.reading import Member
 
 
 class Past(NamedTuple):
-    """The sets of a run that is resumed, or of one that a new run starts from."""
+    """The corpora of the run being resumed (`same_run`), or of one that a new run starts from."""
 
     members: Sequence[Member] = ()
     same_run: bool = False
 
 
 class Kind(NamedTuple):
-    """How one kind of set, which has a `fingerprint`, is read and cut."""
+    """The functions that load and cut one kind of corpus: `TextData`, or `ChatData`."""
 
     load: Callable[[list[str | None]], list[Any]]
+    """Loads a corpus from each path."""
     apart_from: Callable[[Any, list[Any]], Any]
-    """Cuts from a set's training data what the other sets hold out."""
+    """Cuts from a corpus's training data what the other corpora hold out."""
     unseen_by: Callable[[Any, list[Any]], Any]
-    """Cuts from a set's held-out data what the other sets train on."""
+    """Cuts from a corpus's held-out data what the other corpora train on."""
 
 
 class Roster(NamedTuple):
+    """The corpora of a run: a `Member` for each, and in `sets` its loaded and cut data."""
+
     members: list[Member]
     sets: list[Any]
     options: TextOptions
-    """With the `mix` that gives this roster again, with no `Past`."""
+    """The options, with a `mix` that gives this roster again without a `Past`."""
 
 
 def assemble(options: TextOptions, kind: Kind, past: Past, cuts_first_sets: bool = True) -> Roster:
-    """The past's sets come first, in their order. They are recognized by their content."""
+    """Loads the corpora that `options` name, and cuts each one's held-out data from the others.
+
+    Those that `past` had come first, in their old order, and are recognized by their content. With
+    `cuts_first_sets=False`, for early data versions, a run's first corpora are not cut.
+    """
     entries, sets = _load(options, kind, past)
     places: list[int] = []
     names: list[str] = []
@@ -82,7 +92,7 @@ def assemble(options: TextOptions, kind: Kind, past: Past, cuts_first_sets: bool
 
 
 def _load(options: TextOptions, kind: Kind, past: Past) -> tuple[list[MixEntry], list[Any]]:
-    """The sets that the options name, and then any that a resumed run has dropped."""
+    """Loads the corpora that `options` name, and at weight 0 any that a resumed run has dropped."""
     entries = options.entries()
     sets = kind.load([entry.path for entry in entries])
     found = {own.fingerprint for own in sets}
@@ -92,7 +102,7 @@ def _load(options: TextOptions, kind: Kind, past: Past) -> tuple[list[MixEntry],
         for member in past.members
         if member.path and member.fingerprint not in found and member.path not in named
     ]
-    # A mix has no `val_data`, and no name for the built-in text.
+    # Keeping a dropped corpus makes a mix, which can have neither `val_data` nor the built-in text.
     if not (past.same_run and dropped) or options.val_data or None in named:
         return entries, sets
     entries += [MixEntry(path, "0") for path in dropped]
@@ -107,7 +117,10 @@ def _load(options: TextOptions, kind: Kind, past: Past) -> tuple[list[MixEntry],
 
 
 def _name(path: str | None, others: Sequence[str | None], taken: Collection[str]) -> str:
-    """The shortest end of a path that tells it from the `others`, such as web for web/*.parquet."""
+    """Names a corpus by the shortest end of its path that tells it from the `others`.
+
+    So web/*.parquet is "web". If every end is shared or `taken`, a number is added.
+    """
 
     def ends(path: str | None) -> list[str]:
         parts = PurePath(absolute(path) if path else "default").parts

@@ -1,17 +1,21 @@
-"""Stretches of a long array of ids, read as one array without being copied."""
+"""Reads several spans of a long array of ids as one array, without copying them.
+
+Cutting held-out text and its copies from a memory-mapped corpus leaves many spans, which may not
+fit in memory. `holding_out.py` joins them with `splice`, and `text/windows.py` indexes the result.
+"""
 
 from typing import Any
 
 import numpy as np
 
 Spans = np.ndarray
-"""`[count, 2]`: where each stretch begins and ends. They are sorted, and do not overlap."""
+"""`(count, 2)`: where each span begins and ends (exclusive). They are sorted and do not overlap."""
 
 _SMALL = 1 << 24  # Up to this many ids are simply copied.
 
 
 def merged(begins: np.ndarray, ends: np.ndarray) -> Spans:
-    """The spans that cover all of these stretches, which may overlap and come in any order."""
+    """Returns the union of the intervals from `begins` to `ends`, which may be in any order."""
     order = np.argsort(begins, kind="stable")
     order = order[begins[order] < ends[order]]
     begins, ends = begins[order], np.maximum.accumulate(ends[order])
@@ -21,12 +25,12 @@ def merged(begins: np.ndarray, ends: np.ndarray) -> Spans:
 
 
 def between(spans: Spans, length: int) -> Spans:
-    """All of an array of this length that `spans` leave out."""
+    """Returns the complement of `spans` within an array of this length."""
     return merged(np.append(0, spans[:, 1]), np.append(spans[:, 0], length))
 
 
 def splice(ids: Any, spans: Spans) -> Any:
-    """The stretches end to end: a NumPy array, or a `Spliced` where a copy would be large."""
+    """Joins the `spans` of `ids` into a NumPy array, or into a `Spliced` if a copy is large."""
     if len(spans) < 2:
         begin, end = spans[0] if len(spans) else (0, 0)
         if isinstance(ids, np.ndarray) or end - begin <= _SMALL:
@@ -36,12 +40,15 @@ def splice(ids: Any, spans: Spans) -> Any:
 
 
 def indexable(ids: Any) -> Any:
-    """Any ids as something that an array of indices reads quickly. Nothing large is copied."""
+    """Returns `ids` as a plain NumPy array for quick indexing, but leaves a `Spliced` uncopied."""
     return ids if isinstance(ids, Spliced) else np.asarray(ids)
 
 
 class Spliced:
-    """Takes an index, a slice or an array of indices. `np.asarray` copies the whole."""
+    """A read-only view of some `spans` of `ids`, as if they were one array.
+
+    It takes an index, a slice or an array of indices. `np.asarray` copies the whole of it.
+    """
 
     def __init__(self, ids: Any, spans: Spans):
         self._ids, self._spans, self.dtype = ids, spans, ids.dtype
@@ -64,6 +71,7 @@ class Spliced:
         return np.asarray(self[:], dtype)
 
     def _stretch(self, begin: int, end: int) -> np.ndarray:
+        """Returns `self[begin:end]`, read as one slice from each span that it crosses."""
         first, last = np.searchsorted(self._ends, [begin, end - 1], side="right")
         spans = self._spans[first : last + 1].copy()
         spans[0, 0] = spans[0, 1] - (self._ends[first] - begin)

@@ -1,4 +1,8 @@
-"""Tells from a name whether it is a training or a held-out split. Every reader asks here."""
+"""Tells from a file's or a folder's name whether it is a training, validation or test split.
+
+The readers of text, chats and images all parse names here, so the same words count for each. They
+decide for themselves what to do with a name that is unclear, such as `the-test-of-time`.
+"""
 
 import re
 from collections.abc import Collection
@@ -19,19 +23,22 @@ _WORD = re.compile(r"(?i:t10k|h[eo]ld[-_ ]out)|[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[^\W
 
 
 class Name(NamedTuple):
+    """A name, parsed into its split word and its other words."""
+
     role: Role | None
-    """What the name's split word stands for, if it has one."""
+    """The split that the name's split word stands for, or None if it has no such word."""
     rest: tuple[str, ...]
     """Its other words, without numbers, hashes, single letters and filler such as "set"."""
     plain: bool
-    """Whether the split word stands alone, as in `TestSet-01` or `wiki.test`."""
+    """Whether the split word stands alone or between dots, as in `TestSet-01` or `wiki.test`."""
 
     @property
     def sounds_held_out(self) -> bool:
+        """Whether the name has a word for a validation or a test split."""
         return self.role in ("validation", "test")
 
     def has_twin(self, neighbours: Collection["Name"]) -> bool:
-        """Whether the training split of this name lies beside it: `x_train` or `x` for `x_val`."""
+        """Whether `neighbours` has a training split for it: x_train, x or train for x_val."""
         return (
             Name("train", (), True) in neighbours
             or any(Name("train", self.rest, plain) in neighbours for plain in (True, False))
@@ -43,7 +50,7 @@ NO_SPLIT = Name(None, (), False)
 
 
 def parse(name: str) -> Name:
-    """Reads a name without its suffix. A held-out word counts before a training word."""
+    """Parses a name that has no file suffix. A held-out word wins over a training word."""
     found = (re.sub("[-_ ]", "", word.lower()) for word in _WORD.findall(_HASH.sub(" ", name)))
     stems = (word.removesuffix("set").removesuffix("data") for word in found)
     words = [word for word in stems if word not in _FILLER and len(word.encode()) > 1]

@@ -1,8 +1,14 @@
-"""The migration of runs whose data was chosen and split by earlier rules.
+"""The versions of the rules that choose and split data, so that old runs can still resume.
 
-A run stores the version of the rules, and resumes under them: other rules would give it other
-batches, and would score it on data that it has learned. This file says when each rule came, and
-has what the earlier ones did otherwise with names.
+A run stores its version and resumes under it. Other rules would give it other batches, and could
+score it on data that it has learned. A new run takes `CURRENT`, also with `--init-from`. Readers
+compare their `version` with the constants here. This file also has the way that versions 1 and 2
+read the names of splits, and `chat/earlier.py` has how versions 1 to 3 read chat rows.
+
+- Version 1 knew no splits in a folder of text, and read no Parquet or CSV.
+- Versions 1 and 2 did not look for copies, so they could train on held-out data.
+- Versions 1 to 3 could pass over parts of a chat row, such as its reasoning or its weights.
+- Versions 1 to 4 took one token file for each split, in nanoGPT's or llm.c's format.
 """
 
 import re
@@ -18,7 +24,7 @@ T = TypeVar("T")
 
 CURRENT = 5
 
-# The version that brought each rule. A reader asks, for one, whether `version >= KEEPS_APART`.
+# The version that brought each rule. A reader tests for one with `version >= KEEPS_APART`.
 KNOWS_FORMATS = 2
 """Tables and more kinds of compression are read, and a text gets its opening tokens only once."""
 SKIPS_VAL_DATA = 2
@@ -35,6 +41,7 @@ KNOWS_SHARDS = 5
 """Token ids may come in many files, with Megatron's index, or as Parquet. A start-of-text token
 among them opens a document."""
 
+# The split words and the suffixes of versions 1 and 2. Stored runs rely on them as they are.
 TRAIN = ("train", "training")
 VALIDATION = ("val", "valid", "validation")
 HELD_OUT = (*VALIDATION, "test", "testing", "t10k")
@@ -49,10 +56,11 @@ _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[^\W\d_]+")
 
 
 def reopen(open: Callable[..., T], origin: Mapping[str, Any], fingerprint: str | None) -> T:
-    """A run's Task, from `open(version=)` and what its checkpoint says of its data.
+    """Opens a stored run's `Task` by calling `open(version=...)` with the run's data version.
 
-    Versions 1 and 2 were not stored, so the run's fingerprint tells them apart. If the data has
-    changed, so that neither fits, the caller finds another fingerprint and says so.
+    `origin` is what the checkpoint says of its data. Versions 1 and 2 were not stored there, so
+    both are tried, and the one that gives the run's `fingerprint` is taken. If neither does, the
+    data has changed: the first that opened is returned, for the caller to report the mismatch.
     """
     if "version" in origin:
         if origin["version"] > CURRENT:
@@ -73,7 +81,7 @@ def reopen(open: Callable[..., T], origin: Mapping[str, Any], fingerprint: str |
 
 
 def notes(version: int) -> list[str]:
-    """A line for the summary."""
+    """Returns a warning for the summary if this version may train on held-out data, or else []."""
     note = (
         f"  The run keeps the split that it began with (version {version}), which may train on "
         "held-out data. A new run would not."
@@ -82,6 +90,7 @@ def notes(version: int) -> list[str]:
 
 
 def chat_notes(version: int) -> list[str]:
+    """Returns a warning for the summary if this version may misread chat rows, or else []."""
     note = (
         f"The run reads its rows as it began to (version {version}), which may pass over "
         "reasoning, weights and labels, and garble tools. A new run would not."
@@ -90,7 +99,11 @@ def chat_notes(version: int) -> list[str]:
 
 
 def text_roles(version: int, routes: list[tuple[str, ...]]) -> Iterator[Role]:
-    """The role of each file. In version 1 there were no splits, and in 2 most needed a twin."""
+    """Yields each text file's split by the rules of version 1 or 2.
+
+    A route is the parts of a file's path below the data's folder. Version 1 trains on everything.
+    In version 2, most held-out names count only beside a matching training name.
+    """
     folders = {route[:depth] for route in routes for depth in range(1, len(route))}
     names = {place: _parse(place[-1]) for place in folders}
     names |= {route: _parse_file(route[-1]) for route in routes if route}
@@ -111,7 +124,10 @@ def text_roles(version: int, routes: list[tuple[str, ...]]) -> Iterator[Role]:
 
 
 def picture_folders(version: int, root: Path, ignore: Sequence[Path]) -> tuple[Path, Path | None]:
-    """The folder of the training classes, and that of the held-out ones if there is one."""
+    """Returns the folders of the training and the held-out classes, as versions 1 and 2 chose.
+
+    The second is None if there is no held-out split.
+    """
 
     def inside(folder: Path) -> dict[str, Path]:
         return {path.name.lower(): path for path in files.folders(folder, ignore)}
@@ -130,7 +146,7 @@ def picture_folders(version: int, root: Path, ignore: Sequence[Path]) -> tuple[P
 
 
 def _parse(name: str) -> tuple[str | None, tuple[str, ...]]:
-    """The last split word of a name, and its other words."""
+    """Returns a name's last split word and its other words, as version 2 read them."""
     words = [word.lower().removesuffix("set") for word in _WORD.findall(name)]
     words = [word for word in words if word not in ("", "data", "split", "of")]
     for index in reversed(range(len(words))):
@@ -140,6 +156,7 @@ def _parse(name: str) -> tuple[str | None, tuple[str, ...]]:
 
 
 def _parse_file(name: str) -> tuple[str | None, tuple[str, ...]]:
+    """Applies `_parse` to a file's name. Source code and the like have no split word."""
     path = files.unpacked_path(Path(name))
     if _parse(path.suffix)[0]:
         return _parse(path.name)

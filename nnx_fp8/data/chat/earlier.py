@@ -1,4 +1,8 @@
-"""How rows were read before `versions.HEEDS_ROWS`. Only the runs that began then use this."""
+"""Reads chat rows as data versions 1 to 3 did, so that the runs that began then can resume.
+
+`prepared.py` uses it in place of `rows.py` below `versions.HEEDS_ROWS`. It does not check that the
+template writes every part of a row, and it ignores weights and labels.
+"""
 
 import functools
 from typing import Any
@@ -15,7 +19,7 @@ _MARGIN = 1024
 
 
 class EarlierEncoder:
-    """Gives one example for each row, from its messages and tools as they stand."""
+    """Tokenizes a row into one example, from its messages and tools as they stand."""
 
     def __init__(self, tokenizer: Tokenizer, text_field: str):
         self._tokenizer, self._text_field = tokenizer, text_field
@@ -42,6 +46,7 @@ class EarlierEncoder:
     def _conversation(
         self, row: dict[str, Any], given: list[Message], learned: list[Message]
     ) -> masks.Example:
+        """Tokenizes `given` and then `learned`, and trains on the answers in the latter."""
         template, messages, variables = self._template, given + learned, {"tools": row.get("tools")}
         turns = [i for i, m in enumerate(learned, len(given)) if m["role"] == "assistant"]
         text = template.render(messages, False, **variables)
@@ -53,7 +58,10 @@ class EarlierEncoder:
 
 
 def _checked(row: dict[str, Any], field: str) -> list[Message]:
-    """The run began on this data, so a row that fails here has been changed since."""
+    """Returns the messages in a row's `field`, each with a string as its content.
+
+    The run began on this data, so a row that fails here has been changed since.
+    """
     try:
         messages = list(map(without_nulls, row[field]))
         for message in messages:

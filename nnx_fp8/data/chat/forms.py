@@ -1,4 +1,9 @@
-"""The forms that a row of chat data comes in, each read as one conversation or continuation."""
+"""Parses a row of chat data, in any of its forms, into a `Conversation` or a `Continuation`.
+
+The forms are `messages`, ShareGPT, Alpaca, a prompt with its completion, and plain text. This is
+the first step of `rows.py`, and knows nothing of templates. Each function named `_take_` removes
+the fields that it reads from the row, so what remains can be reported as unused.
+"""
 
 import dataclasses
 import json
@@ -21,17 +26,19 @@ _TEXT_PARTS = (None, "text", "input_text", "output_text")
 
 @dataclasses.dataclass
 class Conversation:
+    """A chat in one standard form, whichever form its row had."""
+
     messages: list[Message]
     """Each has a string as its `content`, and may have `reasoning_content` and `tool_calls`."""
     taught: list[int]
-    """The indices of the answers to train on."""
+    """The indices of the messages to train on, all of them the assistant's."""
     variables: dict[str, Any] = dataclasses.field(default_factory=dict)
     """What else the template is given, such as `tools`."""
 
 
 @dataclasses.dataclass
 class Continuation:
-    """Text that needs no template."""
+    """A prompt and the completion to train on, as plain strings that use no chat template."""
 
     prompt: str
     completion: str
@@ -40,7 +47,10 @@ class Continuation:
 def read(
     row: dict[str, Any], text_field: str
 ) -> tuple[Conversation | Continuation | None, list[str]]:
-    """What the row teaches, or None if it says not to learn it; and the fields left unread."""
+    """Parses a row. Returns what it holds, and the names of the fields that were not used.
+
+    The first is None if the row's label is false or its weight is 0.
+    """
     row = without_nulls(row)
     check_size(list(row.values()))
     found = _take_form(row, text_field)
@@ -65,7 +75,7 @@ def read(
 
 
 def _take_form(row: dict[str, Any], text_field: str | None) -> Conversation | Continuation | None:
-    """Reads the first form that the row has, and removes its fields from the row."""
+    """Parses the first form that the row has and removes its fields, or returns None for none."""
     for field in ("messages", "conversations", "conversation"):
         # Under the other two names, a string may be a chat's id.
         if field in row and (field == "messages" or _is_list(row[field])):
@@ -84,6 +94,7 @@ def _take_form(row: dict[str, Any], text_field: str | None) -> Conversation | Co
 
 
 def _alpaca(row: dict[str, Any]) -> Conversation:
+    """Parses an Alpaca row: any `history`, then `instruction` and `input`, answered by `output`."""
     history = _parsed(row.pop("history", []), "'history'")
     if not (
         isinstance(history, list) and all(isinstance(h, list) and len(h) == 2 for h in history)
@@ -99,6 +110,7 @@ def _alpaca(row: dict[str, Any]) -> Conversation:
 
 
 def _conversation(given: list[Message], learned: list[Message]) -> Conversation:
+    """Joins context messages and `learned` ones, whose answers train unless their weight is 0."""
     messages, taught = given + learned, []
     for index, message in enumerate(messages):
         is_answer = message["role"] == "assistant" and index >= len(given)
@@ -112,19 +124,21 @@ def _conversation(given: list[Message], learned: list[Message]) -> Conversation:
 
 
 def _put_first(conversation: Conversation, message: Message) -> None:
+    """Inserts a message at the start of a conversation, unless it starts with that already."""
     if conversation.messages[0] != message:
         conversation.messages.insert(0, message)
         conversation.taught = [index + 1 for index in conversation.taught]
 
 
 def _last_answer(found: Conversation | Continuation) -> str:
+    """Returns the text of the completion or of the last message, stripped."""
     if isinstance(found, Continuation):
         return found.completion.strip()
     return found.messages[-1]["content"].strip()
 
 
 def _other_answer(rest: dict[str, Any]) -> str | None:
-    """The answer of a second form, or of half of one, in the fields that the first form left."""
+    """Returns any second answer among the fields that the first form left, or else None."""
     if other := _take_form(dict(rest), None):
         return _last_answer(other)
     if isinstance(answer := rest.get("completion", rest.get("output")), list) and answer:
@@ -133,7 +147,10 @@ def _other_answer(rest: dict[str, Any]) -> str | None:
 
 
 def _is_wanted(row: dict[str, Any]) -> bool:
-    """Preference data gives a bad answer the `label` false. A row's `weight` is like a turn's."""
+    """Whether to train on a row: not if its `label` is false or its `weight` is 0.
+
+    Preference data marks a bad answer with that label. Both fields are removed once they are read.
+    """
     label, weight = row.get("label"), row.pop("weight", 1)
     if weight not in (0, 1):
         raise DataError(f"the row has the weight {weight!r}. Make it 0, to leave it out, or 1.")
@@ -148,6 +165,7 @@ def _is_wanted(row: dict[str, Any]) -> bool:
 
 
 def _take_variables(row: dict[str, Any]) -> dict[str, Any]:
+    """Removes and returns a row's template variables: tools, documents, `chat_template_kwargs`."""
     settings = _parsed(row.pop("chat_template_kwargs", ""), "'chat_template_kwargs'") or {}
     if not isinstance(settings, dict):
         raise DataError('\'chat_template_kwargs\' is no object, such as {"name": "value"}.')
@@ -164,6 +182,7 @@ def _take_variables(row: dict[str, Any]) -> dict[str, Any]:
 
 
 def _tool(tool: dict[str, Any]) -> dict[str, Any]:
+    """Returns a tool's definition, with its `parameters` parsed if they are a string of JSON."""
     function = function_of(tool)
     if isinstance(function, dict) and isinstance(function.get("parameters"), str):
         return with_function(tool, parameters=_parsed(function["parameters"], "'parameters'") or {})
@@ -171,12 +190,14 @@ def _tool(tool: dict[str, Any]) -> dict[str, Any]:
 
 
 def _take_text(row: dict[str, Any], field: str) -> str:
+    """Removes and returns a field that must be a string, or returns "" if it is absent."""
     if not isinstance(text := row.pop(field, ""), str):
         raise DataError(f"'{field}' is {text!r:.40}, not a string. Put it in quotes.")
     return text
 
 
 def _messages(value: Any, field: str) -> list[Message]:
+    """Parses the value of `field` as a list of messages, each in the standard form."""
     try:
         messages = _objects(value, field)
     except DataError:
@@ -189,6 +210,10 @@ def _messages(value: Any, field: str) -> list[Message]:
 
 
 def _message(fields: dict[str, Any], name: str) -> Message:
+    """Returns a message in the standard form, which `Conversation.messages` describes.
+
+    It translates ShareGPT's and OpenAI's older spellings. `name` is the message's, for errors.
+    """
     message = without_nulls(fields)
     if "role" not in message and "from" in message:  # ShareGPT
         speaker = message.pop("from")
@@ -220,6 +245,7 @@ def _message(fields: dict[str, Any], name: str) -> Message:
 
 
 def _call(call: dict[str, Any], name: str) -> dict[str, Any]:
+    """Checks a tool call, and parses its `arguments` if they are a string of JSON."""
     call = without_nulls(call)
     function = function_of(call)
     if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
@@ -234,16 +260,17 @@ def _call(call: dict[str, Any], name: str) -> dict[str, Any]:
 
 
 def function_of(call: dict[str, Any]) -> Any:
-    """The fields of a call or a tool. They are under "function", or in the object itself."""
+    """Returns the dict that names a call or a tool: its "function", or else the object itself."""
     return call.get("function", call)
 
 
 def with_function(call: dict[str, Any], **changes: Any) -> dict[str, Any]:
+    """Returns a copy of a call or a tool, with `changes` made to its `function_of`."""
     return call | ({"function": call["function"] | changes} if "function" in call else changes)
 
 
 def _objects(value: Any, name: str) -> list[dict[str, Any]]:
-    """A list of objects. The list, or each object, may be written as a string of JSON."""
+    """Returns `value` as a list of dicts. The list, or each dict, may be a string of JSON."""
     value = _parsed(value, name) or []
     items = [_parsed(item, name) for item in (value if isinstance(value, list) else [value])]
     if not all(isinstance(item, dict) for item in items):
@@ -252,6 +279,7 @@ def _objects(value: Any, name: str) -> list[dict[str, Any]]:
 
 
 def _parsed(value: Any, name: str) -> Any:
+    """Parses a string as JSON. A blank string gives "", and other values stay as they are."""
     if not isinstance(value, str):
         return value
     try:
@@ -261,18 +289,22 @@ def _parsed(value: Any, name: str) -> Any:
 
 
 def _is_list(value: Any) -> bool:
+    """Whether a value is a list, or a string that looks like a JSON list."""
     return isinstance(value, list) or (isinstance(value, str) and value.lstrip().startswith("["))
 
 
 def _is_text_in_parts(content: Any) -> bool:
-    """Some APIs write a content as `[{"type": "text", "text": "..."}]`."""
+    """Whether a content is a list of only text parts, as in `[{"type": "text", "text": "..."}]`."""
     if not (isinstance(content, list) and content and all(isinstance(p, dict) for p in content)):
         return False
     return all(isinstance(p.get("text"), str) and p.get("type") in _TEXT_PARTS for p in content)
 
 
 def check_size(values: list[Any]) -> None:
-    """Refuses too much text in nested lists and objects. Any other value counts as a character."""
+    """Raises if the values, with all that is nested in them, have over `MAX_CHARACTERS` of text.
+
+    A value that is no string counts as one character. The list `values` is extended in place.
+    """
     total = 0
     for value in values:  # The list grows on the way.
         total += len(value) if isinstance(value, str) else 1
@@ -285,5 +317,5 @@ def check_size(values: list[Any]) -> None:
 
 
 def without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
-    """A table gives every row the fields of all the others."""
+    """Drops the fields that are None, since a table gives each row the fields of all others."""
     return {name: value for name, value in fields.items() if value is not None}

@@ -1,7 +1,8 @@
-"""Hands each part of a message to a template in the form that this template reads.
+"""Rewrites each message into the form that a particular chat template reads.
 
-Templates differ in where they look for reasoning, and in what they expect of a call. Each habit
-is found once, by rendering a small conversation.
+Templates differ in where they look for reasoning, in whether they know the `developer` role, and in
+what they expect of a tool call. Each such habit is found once, by rendering a small probe
+conversation. `lessons.py` passes every message through `Habits.spelled` before it renders.
 """
 
 import functools
@@ -20,11 +21,13 @@ _THOUGHT = re.compile(r"\s*<think>(.*?)</think>(.*)", re.DOTALL)
 
 
 class Habits:
+    """What one template expects of messages, found by probing it when first needed."""
+
     def __init__(self, template: ChatTemplate):
         self._template = template
 
     def spelled(self, message: Message, is_last: bool) -> Message:
-        """A message of a `Conversation`, as the template is to be given it."""
+        """Rewrites a message of a `Conversation` into the form that the template reads."""
         if message["role"] == "developer" and not self._knows_developer:
             return message | {"role": "system"}
         if message["role"] == "assistant":
@@ -32,6 +35,7 @@ class Habits:
         return _with_calls(message, *self._call_form) if "tool_calls" in message else message
 
     def _with_reasoning(self, message: Message, is_last: bool) -> Message:
+        """Moves an answer's reasoning to the field that the template reads, or into think tags."""
         reasoning, answer = message.pop("reasoning_content", None), message["content"]
         is_inline = reasoning is None
         if is_inline:
@@ -41,7 +45,8 @@ class Habits:
         if self._reasoning_field:
             return message | {self._reasoning_field: reasoning, "content": answer}
         if is_last and self._opened_thought:
-            # The template asks for reasoning, and would cut it from any finished turn.
+            # The template's prompt opens a <think>, but it cuts reasoning from any finished turn.
+            # So the closing tag is disguised, and the template leaves the text alone.
             text = f"{self._opened_thought}{reasoning}\n</think{UNSEEN}>\n\n{answer}"
             return message | {"content": text}
         if is_inline:
@@ -50,16 +55,18 @@ class Habits:
 
     @functools.cached_property
     def _knows_developer(self) -> bool:
+        """Whether the template writes a message with the role `developer`."""
         return _WORD in self._text([{"role": "developer", "content": _WORD}, QUESTION])
 
     @functools.cached_property
     def _reasoning_field(self) -> str | None:
+        """The field of a message from which the template reads reasoning, or None."""
         shown = (f for f in REASONING if _WORD in self._text([QUESTION, _ANSWER | {f: _WORD}]))
         return next(shown, None)
 
     @functools.cached_property
     def _opened_thought(self) -> str:
-        """The `<think>` with which the prompt ends, if the template also cuts what follows it."""
+        """The `<think>` that ends the prompt, if the template cuts all reasoning, or else ""."""
         if _WORD in self._text([QUESTION, _ANSWER | {"content": f"<think>{_WORD}</think>b"}]):
             return ""
         opened = re.search(r"<think>\s*\Z", self._text([QUESTION], prompt=True))
@@ -67,7 +74,7 @@ class Habits:
 
     @functools.cached_property
     def _call_form(self) -> tuple[str | None, bool]:
-        """The content of a turn that only calls, and whether arguments must be JSON text."""
+        """How the template takes tool calls, as the last two arguments of `_with_calls`."""
         arguments = {"a": _WORD}
         function = {"name": "f", "arguments": arguments}
         call = {"id": "123456789", "type": "function", "function": function}
@@ -79,6 +86,7 @@ class Habits:
         return "", False
 
     def _text(self, messages: list[Message], prompt: bool = False) -> str:
+        """Renders a probe conversation, or returns "" if the template refuses it."""
         try:
             return self._template.render(messages, prompt, tools=[])
         except DataError:
@@ -86,6 +94,10 @@ class Habits:
 
 
 def _with_calls(message: Message, no_content: str | None, as_text: bool) -> Message:
+    """Returns a message that has tool calls, with `no_content` in place of an empty content.
+
+    With `as_text`, the calls' arguments become strings of JSON.
+    """
     calls = message["tool_calls"]
     if as_text:
         texts = (json.dumps(function_of(c).get("arguments", {}), ensure_ascii=False) for c in calls)

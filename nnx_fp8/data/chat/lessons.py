@@ -1,4 +1,9 @@
-"""A conversation as the texts to train on, in which every part has its effect or is refused."""
+"""Renders a conversation into lessons: texts, each with the spans of it that are trained on.
+
+This is the second step of `rows.py`. A template may silently drop a system message, a tool call or
+reasoning, so `tracing.py` checks what it writes. Any such part that it drops is refused, or if it
+is the reasoning of an earlier answer, gets a lesson in which that answer comes last.
+"""
 
 import bisect
 import contextlib
@@ -22,9 +27,11 @@ _REMEDIES = {
 
 
 class Lesson(NamedTuple):
+    """A rendered conversation, and the parts of it that are trained on."""
+
     text: str
     spans: list[Span]
-    """The stretches of the text that are trained on."""
+    """The `(start, end)` character ranges of the text that are trained on."""
 
 
 class _Frame(NamedTuple):
@@ -35,23 +42,25 @@ class _Frame(NamedTuple):
     opening: str
     """What the model writes before the answer's first part."""
     closing: str
+    """What follows the answer's last part, such as the end-of-turn token."""
 
 
 class Teacher:
-    """Turns conversations into lessons, under one template."""
+    """Renders conversations under one template, and finds the spans to train on."""
 
     def __init__(self, template: ChatTemplate):
         self._template, self._habits = template, Habits(template)
         self._read: set[str] = set()
         self.unused: set[str] = set()
-        """What it has met that changes no token, and that no row is to teach."""
+        """Describes the parts met so far that the template ignores harmlessly, for the summary."""
         self._last_variables: dict[str, Any] | None = None
 
     def lessons(self, chat: Conversation) -> tuple[Lesson, list[int]]:
-        """The whole conversation, and the answers of which it does not show everything.
+        """Returns the lesson of the whole conversation, and the answers that it cannot train on.
 
-        Templates cut the reasoning of earlier turns, as is right for the answers after them. Each
-        such answer needs a lesson of its own, from `lesson_for`.
+        Those are the indices of the answers that the template shows only in part. Templates cut the
+        reasoning of earlier turns, as is right for the answers after them. So each such answer
+        needs a lesson of its own, from `lesson_for`.
         """
         if unread := chat.variables.keys() - self._template.variables:
             raise _unused_variable(min(unread))
@@ -60,14 +69,17 @@ class Teacher:
         return lesson, sorted({part.turn for part in dropped})
 
     def lesson_for(self, chat: Conversation, turn: int) -> Lesson:
-        """The conversation up to one answer, which alone is trained on."""
+        """Returns a lesson that ends with message `turn`, and trains on that answer alone."""
         lesson, dropped = self._lesson(chat, turn + 1, [turn])
         if dropped:
             raise _refusal(chat, dropped[0])
         return lesson
 
     def _lesson(self, chat: Conversation, end: int, turns: list[int]) -> tuple[Lesson, list[Part]]:
-        """It teaches those of the `turns` that it shows whole, and names what the others lack."""
+        """Renders the first `end` messages, to train on those `turns` that the text shows whole.
+
+        Returns the lesson, and the parts that the template dropped from the other `turns`.
+        """
         messages, variables = self._spelled(chat.messages[:end]), chat.variables
         text = self._template.render(messages, **variables)
         trace, taught = Trace(self._template, messages, variables), set(chat.taught)
@@ -90,21 +102,24 @@ class Teacher:
         return Lesson(text, spans), [part for part in trace.dropped if part.turn in incomplete]
 
     def _spelled(self, messages: Sequence[Message]) -> list[Message]:
+        """Rewrites the messages into the form that the template reads."""
         return [self._habits.spelled(m, i == len(messages)) for i, m in enumerate(messages, 1)]
 
     def _spans(
         self, messages: list[Message], turns: list[int], text: str, trace: Trace, variables: Any
     ) -> list[Span]:
-        """For each turn, from the end of its header through its closing token."""
+        """Returns each turn's span in `text`, from after its header through its closing token."""
         if trace.text == text:
             with contextlib.suppress(DataError):
                 return list(self._traced_spans(messages, turns, trace, variables))
-        # The template acts on what a message says, or takes no answer by itself. This is slower.
+        # The marks changed the text, or the template cannot render an answer by itself. So the
+        # conversation is rendered again for each turn, which is slower.
         return [self._template.span(messages, turn, text, variables) for turn in turns]
 
     def _traced_spans(
         self, messages: list[Message], turns: list[int], trace: Trace, variables: Any
     ) -> Iterator[Span]:
+        """Yields each turn's span, by widening its traced parts to take in the answer's frame."""
         text, edges = trace.text, sorted([0, *itertools.chain(*trace.places.values())])
         for turn in turns:
             header, opening, closing = self._frame(messages[turn], variables)
@@ -119,7 +134,10 @@ class Teacher:
             yield first, last + len(closing[:closed].rstrip())
 
     def _frame(self, answer: Message, variables: dict[str, Any]) -> _Frame:
-        """Bare answers share a frame. Any other is rendered by itself to find its own."""
+        """Returns what the template writes around an answer.
+
+        Answers of plain text share a cached frame. Any other is rendered by itself to find its own.
+        """
         if variables != self._last_variables:
             self._prompt = self._template.render([QUESTION], True, **variables)
             unprompted = self._template.render([QUESTION], **variables)
@@ -131,6 +149,7 @@ class Teacher:
         return self._bare if is_bare else self._own_frame(answer, variables)
 
     def _own_frame(self, answer: Message, variables: dict[str, Any]) -> _Frame:
+        """Finds an answer's frame, by tracing it as the reply to a one-letter question."""
         trace = Trace(self._template, [QUESTION, answer], variables)
         if not (places := trace.places[1]):
             raise DataError("the chat template does not write this answer by itself.")
@@ -138,14 +157,18 @@ class Teacher:
         return _Frame(self._header, opening, trace.text[max(places) :])
 
     def _check_the_rest(self, chat: Conversation, text: str, dropped: set[str]) -> None:
-        """Looks at the parts that take no marks, by rendering the conversation without each."""
+        """Checks the parts that a trace cannot mark, by rendering without each and comparing.
+
+        Tools, documents and calls' arguments that change nothing are refused. Other fields of
+        messages that change nothing are added to `unused`.
+        """
 
         def is_same(messages: list[Message], variables: dict[str, Any]) -> bool:
             with contextlib.suppress(DataError):
                 return self._template.render(self._spelled(messages), **variables) == text
             return False
 
-        # Not the settings: one that has its default value changes nothing, and is no mistake.
+        # Other variables are not checked: one at its default value changes nothing, and is fine.
         for name in ("tools", "documents"):
             if name in chat.variables and is_same(chat.messages, chat.variables | {name: None}):
                 raise _unused_variable(name)
@@ -166,11 +189,13 @@ class Teacher:
 
 
 def _with_other_arguments(message: Message) -> Message:
+    """Returns a message with dummy arguments in its calls, to see if a template writes those."""
     calls = [with_function(c, arguments={"\0": ""}) for c in message.get("tool_calls", ())]
     return message | {"tool_calls": calls} if calls else message
 
 
 def _unused_variable(name: str) -> DataError:
+    """Returns the error for a row's variable, such as `tools`, that the template ignores."""
     return DataError(
         f"the chat template does not use '{name}', so the model would learn the answers without "
         f"it. Remove it from the row, {_OTHER_TEMPLATE}."
@@ -178,6 +203,7 @@ def _unused_variable(name: str) -> DataError:
 
 
 def _refusal(chat: Conversation, part: Part) -> DataError:
+    """Returns the error for a part of a message that the template does not write."""
     what = "'tool_calls'" if part.kind == "tool_calls" else f"the {part.kind}"
     return DataError(
         f"the chat template does not write {what} of message {part.turn + 1} "
@@ -187,7 +213,7 @@ def _refusal(chat: Conversation, part: Part) -> DataError:
 
 
 def _overlapping(spans: list[Span], others: list[Span]) -> list[Span]:
-    """The `spans` that meet one of the `others`. Both lists are in order."""
+    """Returns the `spans` that overlap one of the `others`. Both lists are sorted."""
     ends = [end for _, end in others]
     nexts = (bisect.bisect(ends, start) for start, _ in spans)
     return [s for s, i in zip(spans, nexts, strict=True) if i < len(ends) and others[i][0] < s[1]]

@@ -1,4 +1,8 @@
-"""A text as token ids, and which of them lie in the stretches that are trained on."""
+"""Tokenizes a text, and turns the character spans to train on into a flag for each token.
+
+This is the last step of `rows.py`. The text is tokenized whole, as it will be in serving, since
+tokenizing its turns one by one could give other tokens at their edges.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -15,6 +19,8 @@ MARGIN = 256  # Characters before a place that could bear on the tokens after it
 
 
 class Example(NamedTuple):
+    """One sequence to train on: int32 ids and a flag for each, both `(tokens,)`."""
+
     ids: np.ndarray
     trained: np.ndarray
     """For each id, whether it is a target."""
@@ -23,9 +29,11 @@ class Example(NamedTuple):
 def masked(
     encode: Encode, text: str, spans: list[Span], most: int | None = None, margin: int = MARGIN
 ) -> Example:
-    """The text is tokenized whole. A token that lies across the start of a span is trained on.
+    """Tokenizes `text`, and flags the tokens within the character `spans` as trained on.
 
-    Past the `most` ids that a row holds it keeps one more, as a target if any of the rest is one.
+    A token that straddles the start of a span is flagged, and the text's first token never is. With
+    `most`, a longer text is cut to that many ids and one more. The extra id is flagged if anything
+    from there on is, which shows that the cut lost trained tokens.
     """
     corpus.check_characters(text, "the row")
     # Enough of the text is read that its end cannot change the ids that are kept.
@@ -51,7 +59,10 @@ def continued(
     most: int | None = None,
     margin: int = MARGIN,
 ) -> Example:
-    """The completion is trained on, and an end-of-text token after it."""
+    """Tokenizes a prompt and its completion together, and flags the completion as trained on.
+
+    An end-of-text token is added and trained on too, if the tokenizer has one.
+    """
 
     def encode(text: str) -> list[int]:
         return tokenizer.encode(text).tolist()
@@ -66,10 +77,11 @@ def continued(
 def _tokens_before(
     encode: Encode, text: str, ids: list[int], places: list[int], margin: int
 ) -> dict[int, int]:
-    """For each place in the text, how many of `ids` the text up to there gives by itself.
+    """Maps each character position in `places` to the number of `ids` that lie wholly before it.
 
-    Tokenizing all of that for each turn would take time by the square of the chat's length. So it
-    starts a little before the last place that lay between two tokens.
+    It tokenizes the text up to that position, and counts the ids that agree. Doing so from the
+    start each time would take quadratic time, so it starts `margin` characters before the last
+    position that lay between two tokens.
     """
     counts, edge, at_edge = {len(text): len(ids)}, 0, 0
     for place in (place for place in places if place < len(text)):

@@ -59,7 +59,7 @@ class Examples:
     def rows(self) -> list[list[int]]:
         """The packing: for each row, the indices of the examples in it.
 
-        Examples are taken in a fixed shuffled order, and each goes to the fullest row with room for
+        Examples are taken in one shuffled order, and each goes to the fullest row with room for
         it (best fit). Those with no trained token are left out. The run's seed plays no part.
         """
         useful = np.flatnonzero(self.targets)

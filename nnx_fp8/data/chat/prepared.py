@@ -1,4 +1,9 @@
-"""Chat rows in the cache: tokenized once, and memory-mapped."""
+"""Tokenizes chat rows into the cache once, and memory-maps the examples from there.
+
+`load_chats` calls `prepare`, which has `rows.py` encode each row. An entry takes 5 bytes a token.
+Its key has the paths, the tokenizer's fingerprint and the context. Its state has the files'
+signature and the tokenizer's config, so that an edited chat template replaces the entry.
+"""
 
 import contextlib
 import dataclasses
@@ -25,7 +30,7 @@ _EARLIER_FILES = ("ids", "trained", "lengths")
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Split:
-    """Chats, each with one example or more. A chat is trained on or held out whole."""
+    """The chats of one split, each with one example or more. A chat's examples stay together."""
 
     examples: Examples
     sizes: np.ndarray
@@ -37,24 +42,30 @@ class Split:
         return len(self.keys)
 
     def __getitem__(self, chats: np.ndarray) -> "Split":
-        """The chats with these indices, which are in order."""
+        """Selects chats, with all of their examples, by a sorted array of indices."""
         chosen = np.repeat(np.isin(np.arange(len(self)), chats), self.sizes)
         return Split(self.examples[chosen], self.sizes[chats], self.keys[chats])
 
 
 class Prepared(NamedTuple):
+    """What `prepare` returns: a `Split` for each corpus, and `notes` for the summary."""
+
     splits: list[Split]
     digests: Any
-    """They change with what the chats teach, and not with the context."""
+    """Values for the fingerprint. They change with what is trained on, but not with the context."""
     file_of: np.ndarray
-    """The file of each chat in the first split."""
+    """For each chat in the first split, the index of its file."""
     notes: Sequence[str]
 
 
 def prepare(
     corpora: list[Corpus], tokenizer: Tokenizer, layout: Layout, context: int, longest: int | None
 ) -> Prepared:
-    """Without `longest`, nothing is kept of an example beyond `context`."""
+    """Returns the tokenized chats of each corpus, from the cache if it has them.
+
+    Without `longest`, examples are stored only as far as `context` needs. With it they are stored
+    whole, so that the context can grow afterwards.
+    """
     is_earlier = layout.version < versions.HEEDS_ROWS
     names = _EARLIER_FILES if is_earlier else tuple(_DTYPES)
     reach = max(context, longest or 0), longest is not None
@@ -77,7 +88,8 @@ def prepare(
     signatures = [files.signature(split.watched) for split in corpora]
     state = cache.digest(signatures, getattr(tokenizer, "config", None))
     folder, info = cache.cached("chat", key, state, build, checksums)
-    # The oldest entries have no counts. An entry under the second key has them.
+    # Entries from the first releases lack each file's count of chats. Where that is needed, an
+    # entry under a second key is used, which always has it.
     if "counts" not in info and corpora[0].sources[1:] and layout.version >= versions.KEEPS_APART:
         folder, info = cache.cached("chat", [*key, "counts"], state, build, checksums)
     splits = [_read(folder / str(i), context, names) for i in range(len(corpora))]
@@ -91,7 +103,10 @@ def prepare(
 def _write(
     split: Corpus, encode: Callable[[Any], Encoded | None], stem: Path, names: Sequence[str]
 ) -> tuple[list[int], str]:
-    """Returns the number of chats in each file, and a digest of what they teach."""
+    """Encodes a corpus's rows into a file `stem.name` for each of `names`.
+
+    Returns the number of chats in each source, and a digest of their content.
+    """
 
     def chats_of(source: Source, binary: BinaryIO) -> Iterator[Encoded | None]:
         if source.records is None:
@@ -128,6 +143,10 @@ def _write(
 
 
 def _read(stem: Path, context: int, names: Sequence[str]) -> Split:
+    """Memory-maps the files that `_write` wrote, as a `Split`.
+
+    In the earlier layout each chat is one example, and its key is a hash of its ids.
+    """
     ids, trained, lengths, *of_chats = (
         np.asarray(np.memmap(stem.with_suffix(f".{name}"), _DTYPES[name], mode="r"))
         for name in names

@@ -1,4 +1,8 @@
-"""One row of chat data as the examples to train on."""
+"""Turns one row of a chat file into the tokenized examples to train on.
+
+It ties together `forms.py` (parsing), `lessons.py` (rendering) and `masks.py` (tokenizing), and
+counts what the summary reports. `prepared.py` calls it for each row, and stores the result.
+"""
 
 import collections
 import hashlib
@@ -20,15 +24,21 @@ _KEPT_NULLS = "Rows with a null among a call's arguments, which is trained on as
 
 
 class Encoded(NamedTuple):
+    """The examples of one row, with what identifies the row."""
+
     examples: list[Example]
     key: bytes
-    """Eight bytes that copies of a row share."""
+    """An 8-byte hash of the row's rendered text, which its copies share."""
     content: bytes
-    """Changes with all that the row teaches. Like `key`, it does not depend on the context."""
+    """The parsed row, for the fingerprint. Like `key`, it does not depend on the context."""
 
 
 class RowEncoder:
-    """It stops tokenizing at `context`. With `whole`, it only stops adding examples there."""
+    """Tokenizes rows of chat data into examples, and keeps counts for the summary.
+
+    Examples are cut just past `context`, unless `whole` is set. Either way, a chat gets no further
+    examples for single answers once those begin past `context`.
+    """
 
     def __init__(
         self,
@@ -44,7 +54,7 @@ class RowEncoder:
         self._counts: collections.Counter[str] = collections.Counter()
 
     def __call__(self, row: dict[str, Any]) -> Encoded | None:
-        """None for a row that says it is not to be learned."""
+        """Returns a row's examples, or None if its label is false or its weight is 0."""
         written = row.as_written() if isinstance(row, TableRow) else row
         found, unread = forms.read(written, self._text_field)
         self._unused.update(f"'{field}'" for field in unread)
@@ -72,12 +82,12 @@ class RowEncoder:
                 break
         if whole.spans or not examples:
             examples.append(self._example(whole))
-        # Not the text, since a template may write today's date into it.
+        # The fingerprint takes the messages, since the rendered text may hold today's date.
         said = [sorted(message.items()) for message in found.messages]
         return _encoded(examples, whole.text, (said, found.taught, found.variables))
 
     def notes(self) -> list[str]:
-        """Lines for the summary, on all the rows so far."""
+        """Returns the summary's lines on what was left out, split off or unused so far."""
         lines = [f"{what}: {count:,}." for what, count in self._counts.items() if count]
         if unused := self._unused.union(*(t.unused for t in self._teachers.values())):
             lines.append(f"Not used: {messages.some(sorted(unused), 20)}.")
@@ -89,12 +99,16 @@ class RowEncoder:
 
 
 def _has_null_argument(chat: forms.Conversation) -> bool:
-    """JSON that was saved from a table has its filling too, and only the user can tell."""
+    """Whether any tool call has an argument that is null.
+
+    The summary counts these: a table may have filled the null in, and only the user can tell.
+    """
     calls = (call for message in chat.messages for call in message.get("tool_calls", ()))
     arguments = (forms.function_of(call).get("arguments") for call in calls)
     return any(isinstance(given, dict) and None in given.values() for given in arguments)
 
 
 def _encoded(examples: list[Example], text: str, taught: Any) -> Encoded:
+    """Bundles a row's examples with a key made from `text`, and content made from `taught`."""
     key = hashlib.sha256(text.encode(errors="surrogatepass")).digest()[:8]
     return Encoded(examples, key, ascii(taught).encode())

@@ -1,7 +1,8 @@
 """Jinja's immutable sandbox, with limits on the time and the text that one rendering may take.
 
-Jinja's own sandbox stops a template from reaching Python, but not from looping for ever or
-doubling a string. So every loop, call and piece of text is passed through a meter.
+`template.py` compiles chat templates with it, since they come with downloaded models. Jinja's own
+sandbox stops a template from reaching Python, but not from looping for ever or doubling a string.
+So the template's syntax tree is rewritten to pass every loop, call and piece of text by a meter.
 """
 
 import contextvars
@@ -17,18 +18,21 @@ MAX_SECONDS = 2
 MAX_SIZE = 1 << 25
 """The most characters in the output, and the most characters or items in any one value."""
 
-_DEAR = 1000  # A number's bit, or a step of padding, may cost as much as so many characters.
+_DEAR = 1000  # One bit of a number, or one step of padding, counts as this many characters.
 _LONG_NUMBER = re.compile(r"[%{][^%{}\s]{0,20}?\d{9}")  # A format's width, as in %1000000000s.
 _PADDING = {"center", "ljust", "rjust", "zfill", "expandtabs", "indent", "batch", "slice", "tojson"}
 
 
 class _Meter:
+    """The CPU-time deadline of one rendering, and the number of characters that it has written."""
+
     def __init__(self) -> None:
         self._deadline, self._ticks, self.written = time.thread_time() + MAX_SECONDS, 0, 0
 
     def tick(self) -> None:
+        """Raises `OverflowError` past the deadline. It reads the slow clock on every 16th call."""
         self._ticks += 1
-        if not self._ticks % 16 and time.thread_time() > self._deadline:  # The clock is slow.
+        if not self._ticks % 16 and time.thread_time() > self._deadline:
             raise OverflowError(f"it runs for longer than the limit of {MAX_SECONDS} seconds")
 
 
@@ -36,12 +40,13 @@ _meter: contextvars.ContextVar[_Meter] = contextvars.ContextVar("meter")
 
 
 def render(template: jinja2.Template, variables: dict[str, Any]) -> str:
+    """Renders a template from `Sandbox.metered`. Past a limit it raises `OverflowError`."""
     _meter.set(_Meter())
     return template.render(variables)
 
 
 class Sandbox(sandbox.ImmutableSandboxedEnvironment):
-    """Its templates are rendered with `render`."""
+    """A Jinja environment with limits. Compile with `metered`, and render with `render`."""
 
     intercepted_binops = frozenset({"*", "**", "%"})
 
@@ -51,10 +56,12 @@ class Sandbox(sandbox.ImmutableSandboxedEnvironment):
         self.filters |= {"_each": _each, "_value": _value, "_width": _width, "_written": _written}
 
     def metered(self, source: str) -> jinja2.Template:
+        """Compiles a template's source, with the checks of time and size inserted."""
         tree = _Metering().visit(self.parse(source))
         return self.from_string(tree.set_environment(self))
 
     def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
+        """Evaluates `*`, `**` or `%`, after checking that the result would not be huge."""
         if isinstance(left, int) and isinstance(right, int):
             bits = left.bit_length() * right if operator == "**" else (left | right).bit_length()
             _check(bits * _DEAR)
@@ -67,6 +74,8 @@ class Sandbox(sandbox.ImmutableSandboxedEnvironment):
 
 
 class _Metering(visitor.NodeTransformer):
+    """Rewrites a template's syntax tree, so that loops, output and widths pass through checks."""
+
     def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
         node = super().generic_visit(node)
         if isinstance(node, nodes.For):
@@ -85,7 +94,7 @@ class _Metering(visitor.NodeTransformer):
         return node
 
     def visit_Assign(self, node: nodes.Assign) -> nodes.Node:
-        """A value can grow step by step only if it is assigned, or handed to a macro."""
+        """Checks an assigned value. Only by assignment or as an argument can one grow in steps."""
         node.node = _through("_value", self.visit(node.node))
         return node
 
@@ -98,12 +107,14 @@ class _Metering(visitor.NodeTransformer):
 
 
 def _through(name: str, node: Any) -> nodes.Filter:
+    """Wraps a node of the syntax tree in the filter `name`."""
     return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
 
 
 # Taking the context keeps Jinja from running these filters while it compiles.
 @jinja2.pass_context
 def _each(_: Any, items: Iterable[Any]) -> Iterator[Any]:
+    """A filter that checks the time at each item of a loop."""
     meter = _meter.get()
     for item in items:
         meter.tick()
@@ -112,6 +123,7 @@ def _each(_: Any, items: Iterable[Any]) -> Iterator[Any]:
 
 @jinja2.pass_context
 def _value(_: Any, value: Any) -> Any:
+    """A filter that checks the time, and the length of a string or a list."""
     _meter.get().tick()
     if isinstance(value, str | list | tuple):
         _check(len(value))
@@ -120,6 +132,7 @@ def _value(_: Any, value: Any) -> Any:
 
 @jinja2.pass_context
 def _width(_: Any, value: Any) -> Any:
+    """A filter that refuses a padding width, or a format string, that would make a huge text."""
     if isinstance(value, int):
         _check(value * _DEAR)
     elif isinstance(value, str) and _LONG_NUMBER.search(value):
@@ -129,6 +142,7 @@ def _width(_: Any, value: Any) -> Any:
 
 @jinja2.pass_context
 def _written(_: Any, value: Any) -> str:
+    """A filter that adds a piece of output to the meter's total, and checks that and the time."""
     meter, text = _meter.get(), str(value)
     meter.tick()
     meter.written += len(text)
@@ -137,5 +151,6 @@ def _written(_: Any, value: Any) -> str:
 
 
 def _check(size: int) -> None:
+    """Raises `OverflowError` if `size` is over `MAX_SIZE`."""
     if size > MAX_SIZE:
         raise OverflowError(f"it makes more than the limit of {MAX_SIZE:,} characters")

@@ -1,4 +1,8 @@
-"""The Task of chat data, and the choice between it and plain text."""
+"""The `Task` of chat data, and the choice between it and plain text.
+
+`train-gpt` and `eval-model` call `open_language_task`. `ChatTask` loads each corpus with
+`load_chats`, and leaves the mixing to its base class in `text/task.py`.
+"""
 
 import dataclasses
 import functools
@@ -22,7 +26,10 @@ from nnx_fp8.data.text.task import LanguageTask, TextTask
 def open_language_task(
     options: TextOptions, *, longest: int | None = None, **keywords: Any
 ) -> LanguageTask:
-    """A `TextTask`, or a `ChatTask` if the rows turn out to be chats. It takes their keywords."""
+    """Opens the data as a `TextTask`, or as a `ChatTask` if its rows turn out to be chats.
+
+    `keywords` go to either. `longest` is for chats only, as in `load_chats`.
+    """
     try:
         return TextTask(options, **keywords)
     except ChatRowError:
@@ -31,9 +38,10 @@ def open_language_task(
 
 
 class ChatTask(LanguageTask):
-    """Predicting the assistant's turns, in rows that are packed with whole conversations.
+    """The task of predicting the assistant's turns, in rows packed with whole conversations.
 
-    The keywords are those of `load_chats`, and take the place of the options of their names.
+    `past` has the corpora of the run that is resumed or started from. Further keywords go to
+    `load_chats`, and override the options of the same names.
     """
 
     masks_attention = True
@@ -78,7 +86,7 @@ class ChatTask(LanguageTask):
 
 
 def _unseen_by(chats: ChatData, others: Sequence[ChatData]) -> ChatData:
-    """`chats`, with nothing left held out that one of the `others` trains on."""
+    """Returns `chats` without the held-out chats that one of the `others` trains on."""
     whole = chats._splits[1]
     seen = np.isin(whole.keys, np.concatenate([other._splits[0].keys for other in others]))
     if not seen.any():

@@ -1,4 +1,8 @@
-"""A model's chat template: rendering conversations, and finding the assistant's turns in them."""
+"""Renders conversations by a model's chat template, and finds the assistant's turns in the text.
+
+It gives the template the variables, filters and functions that transformers does, and runs it in
+`sandbox.py`. `lessons.py` uses it for training, and the models use it for prompts.
+"""
 
 import bisect
 import datetime
@@ -19,12 +23,15 @@ Span = tuple[int, int]
 # Noncharacters, which no text should hold. They mark places in what a template writes.
 _CONTENT, _BEGIN, _END = "\ufdd0", "\ufdd1", "\ufdd2"
 UNSEEN = "\ufdd3"
-"""Hides a tag in a message from the template. It is taken out of the text afterwards."""
+"""A character to put inside a tag so that a template misses it. Rendering removes it afterwards."""
 _GENERATION_TAG = re.compile(r"(\{%-?\s*)(end)?generation(\s*-?%\})")
 
 
 class ChatTemplate:
-    """A template is a program from the model's folder, so it runs in a sandbox."""
+    """A tokenizer's Jinja chat template, compiled in a sandbox since it is untrusted code.
+
+    With `with_tools`, it is the tokenizer's `tool_use` template, if there is one.
+    """
 
     def __init__(self, tokenizer: Tokenizer, with_tools: bool = False):
         source = getattr(tokenizer, "config", {}).get("chat_template")
@@ -39,7 +46,8 @@ class ChatTemplate:
             )
         self._variables = getattr(tokenizer, "special_tokens", {})
         self.has_tags = bool(_GENERATION_TAG.search(source))
-        # A tag of transformers' own becomes a filter block, which treats white space alike.
+        # {% generation %} is transformers' own tag. It is rewritten as a filter block, which
+        # treats white space in the same way, and marks the text inside it.
         source = _GENERATION_TAG.sub(
             lambda tag: tag[1] + ("endfilter" if tag[2] else "filter generation") + tag[3], source
         )
@@ -57,28 +65,29 @@ class ChatTemplate:
             raise DataError(f"The tokenizer's chat template is not valid Jinja: {error}") from None
         names = {node.name for node in environment.parse(source).find_all(jinja.nodes.Name)}
         self.variables = names - {"messages", "add_generation_prompt", "prompt", "self"}
-        """The names that it reads, and that a row may set."""
+        """The names that the template uses, which are those that a row may set."""
 
     def render(self, messages: Sequence[Message], prompt: bool = False, **variables: Any) -> str:
-        """With `prompt`, the text ends where the assistant's next turn begins."""
+        """Returns the messages as text. `prompt` adds the header of the assistant's next turn."""
         return self._marked(messages, prompt, variables).replace(_BEGIN, "").replace(_END, "")
 
     def tagged_spans(self, messages: Sequence[Message], variables: Any) -> list[Span]:
-        """Where in the text its `{% generation %}` blocks lie."""
+        """Returns the character ranges of the rendered text that `{% generation %}` tags mark."""
         parts = re.split(f"[{_BEGIN}{_END}]", self._marked(messages, False, variables))
         edges = list(itertools.accumulate(map(len, parts)))
         return list(zip(edges[::2], edges[1::2], strict=False))
 
     def end_of_turn(self) -> str:
-        """What the template writes after an assistant's last words."""
+        """Returns the text that the template writes after an answer, such as "<|im_end|>"."""
         messages = [{"role": "user", "content": "a"}, {"role": "assistant", "content": _CONTENT}]
         return self.render(messages).partition(_CONTENT)[2].strip()
 
     def span(self, messages: Sequence[Message], turn: int, text: str, variables: Any) -> Span:
-        """From the end of the turn's header through its closing token.
+        """Returns the character range of message `turn` in `text`, the rendered conversation.
 
-        The text around a turn is found by rendering it with a mark for its content. A template may
-        trim or rewrite the content, and may write the last turn in another way than earlier ones.
+        It runs from the end of the turn's header through its closing token. The text around the
+        turn is found by rendering with a mark in place of its content. A search would not do, since
+        a template may rewrite the content, or write the last turn differently from others.
         """
         marked = [*messages[:turn], messages[turn] | {"content": _CONTENT}]
         head, mark, tail = self.render([*marked, *messages[turn + 1 :]], **variables).partition(
@@ -102,6 +111,7 @@ class ChatTemplate:
         return start, len(text) - len(tail) + len(_common(closing, tail).rstrip())
 
     def _marked(self, messages: Sequence[Message], prompt: bool, variables: Any) -> str:
+        """Renders the messages, with marks left around what `{% generation %}` blocks write."""
         given = {"tools": None, "documents": None} | self._variables | variables
         try:
             text = self._render(given | {"messages": messages, "add_generation_prompt": prompt})
@@ -114,17 +124,18 @@ class ChatTemplate:
 
 
 def common_length(a: Sequence, b: Sequence) -> int:
-    """How many items both start with."""
+    """Returns the length of the common prefix of two sequences."""
     # By bisection, since slices compare far faster than a loop over their items.
     return bisect.bisect(range(1, min(len(a), len(b)) + 1), False, key=lambda n: a[:n] != b[:n])
 
 
 def _common(a: str, b: str) -> str:
+    """Returns the common prefix of two strings."""
     return a[: common_length(a, b)]
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter would escape the text for HTML."""
+    """The `tojson` filter for templates. Jinja's own would escape the text for HTML."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 

@@ -1,7 +1,8 @@
 """Finds where a template writes each part of a conversation, and which parts it drops.
 
-The conversation is rendered a second time, with numbered marks around every text in it. So the
-cost is two renderings, however many turns there are.
+The conversation is rendered a second time, with numbered marks around every text in it. So the cost
+is two renderings, however many turns there are. `lessons.py` uses the marks' positions to find the
+spans to train on, and refuses rows by the marks that are missing.
 """
 
 import collections
@@ -12,22 +13,25 @@ from typing import Any, NamedTuple
 from nnx_fp8.data.chat.forms import REASONING, function_of, with_function
 from nnx_fp8.data.chat.template import ChatTemplate, Message
 
-# Letters and digits, which no template escapes. Part n lies between the marks 2n and 2n + 1.
+# Marks are letters and digits, which no template escapes. Part n lies between marks 2n and 2n + 1.
 _STEM = "q7zx9k"
 _MARK = re.compile(rf"{_STEM}(\d+)k")
 _THINK_TAG = re.compile(r"(</?think>)")
 
 
 class Part(NamedTuple):
-    """A text in a message."""
+    """One piece of text in the message with index `turn`."""
 
     turn: int
     kind: str
-    """Its "content", its "reasoning", or the name in one of its "tool_calls"."""
+    """Which piece it is: "content", "reasoning", or "tool_calls" for the name in a call."""
 
 
 class Trace:
-    """One rendering with marks. `text` is what remains without them."""
+    """Renders a conversation with marks around its parts, to find where each lands in the text.
+
+    `text` is the rendering with the marks removed. `places` and `dropped` have the findings.
+    """
 
     def __init__(self, template: ChatTemplate, messages: Sequence[Message], variables: Any):
         self._parts: list[Part] = []
@@ -43,7 +47,7 @@ class Trace:
         self.dropped: list[Part] = []
         """The parts that the text lacks, wholly or at one end."""
         self.places: dict[int, list[int]] = collections.defaultdict(list)
-        """For each turn, where its other parts begin and end."""
+        """For each turn, the positions in `text` at which its written parts begin and end."""
         for number, part in enumerate(self._parts):
             if 2 * number in found and 2 * number + 1 in found:
                 self.places[part.turn] += [found[2 * number], found[2 * number + 1]]
@@ -51,6 +55,7 @@ class Trace:
                 self.dropped.append(part)
 
     def _marked(self, message: Message, turn: int) -> Message:
+        """Returns a copy of a message with marks around its reasoning, content and calls' names."""
         marked, content = dict(message), message["content"]
         for field in REASONING:
             if message.get(field, "").strip():
@@ -76,7 +81,10 @@ class Trace:
         return marked
 
     def _around(self, text: str, part: Part) -> str:
-        """The marks go inside any white space, which a template may trim."""
+        """Registers a part, and returns its text between two numbered marks.
+
+        The marks go inside any outer white space, which a template may trim.
+        """
         number, core = 2 * len(self._parts), text.strip()
         self._parts.append(part)
         start = len(text) - len(text.lstrip())

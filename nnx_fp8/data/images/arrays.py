@@ -1,4 +1,8 @@
-"""Reads the arrays of IDX and .npz files, without taking their headers' word for their size."""
+"""Reads the arrays of IDX (MNIST's format) and .npz files into memory, for `labelled.py`.
+
+A header's shape is checked against the bytes that the file really holds, so that a damaged file
+cannot make us allocate a huge array. Nothing is ever unpickled.
+"""
 
 import contextlib
 import math
@@ -15,6 +19,7 @@ _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
 
 
 def read_idx(path: Path) -> np.ndarray:
+    """Returns the array in an IDX file, which may be compressed."""
     with files.open_binary(path) as file, in_memory(path):
         magic = file.read(4)
         if len(magic) < 4 or magic[:2] != b"\0\0" or magic[2] not in _IDX_TYPES or magic[3] > 4:
@@ -30,7 +35,7 @@ def read_idx(path: Path) -> np.ndarray:
 
 
 def read_npz(path: Path) -> dict[str, np.ndarray]:
-    """The arrays, by their names in lower case."""
+    """Returns the arrays of an .npz file, by their names in lower case."""
     with files.reading(path), path.open("rb") as file, in_memory(path):
         try:
             with zipfile.ZipFile(file) as archive:
@@ -53,6 +58,7 @@ def read_npz(path: Path) -> dict[str, np.ndarray]:
 
 
 def _read_npy(path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> np.ndarray:
+    """Reads one array of an .npz, after checking that its header promises no more than it holds."""
     npy = np.lib.format
     with archive.open(member) as file:
         is_first = npy.read_magic(file) == (1, 0)
@@ -71,6 +77,7 @@ def _read_npy(path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> 
 
 @contextlib.contextmanager
 def in_memory(name: object) -> Iterator[None]:
+    """A context that turns a `MemoryError` into a `DataError` that says `name` is too large."""
     try:
         yield
     except MemoryError:

@@ -1,6 +1,7 @@
-"""From stored pixels to a model's input: shifted, mirrored and normalized.
+"""Shifts, mirrors and normalizes a batch of uint8 images, into a model's input.
 
-`on_host` and `on_device` give the same images, to float32's rounding. Training uses the second,
+`draw` chooses the moves on the host. `on_host` and `on_device` then apply them, and give the same
+images to float32's rounding. `image_batches` uses the first. The training scripts use the second,
 since for large images the first takes a CPU several times as long as a GPU's whole step.
 """
 
@@ -15,10 +16,10 @@ from nnx_fp8.data.options import Augment
 
 
 def draw(augment: Augment, size: int, seed: int, positions: np.ndarray) -> order.Batch:
-    """How the images at these positions of a run are moved.
+    """Draws the random shift and flip of the images at these positions in a run's order.
 
-    "offsets" is `[images, 2]`: how far down and across the visible square lies. "flipped" is
-    `[images]`. Each is present only if `augment` asks for it.
+    "offsets" is `(images, 2)`: how many pixels down and across the visible square moves. "flipped"
+    is a boolean `(images,)`. Each is present only if `augment` asks for it.
     """
     moves = {}
     if "shift" in augment:
@@ -30,7 +31,11 @@ def draw(augment: Augment, size: int, seed: int, positions: np.ndarray) -> order
 
 
 def on_host(batch: order.Batch, mean: Sequence[float], std: Sequence[float]) -> order.Batch:
-    """Moves and normalizes the uint8 "images" of a batch. It may overwrite the given ones."""
+    """Applies a batch's "offsets" and "flipped" to its uint8 "images", and normalizes them.
+
+    The images are `(rows, size, size, channels)`, and come back as float32, beside the batch's
+    other keys. The given images may be overwritten.
+    """
     rest = dict(batch)
     images = rest.pop("images")
     if "offsets" in rest:
@@ -42,7 +47,8 @@ def on_host(batch: order.Batch, mean: Sequence[float], std: Sequence[float]) -> 
     if "flipped" in rest:
         flipped = rest.pop("flipped")
         images[flipped] = images[flipped, :, ::-1]
-    # Spelled out along a row, since NumPy broadcasts slowly over an axis as short as the channels.
+    # The statistics are tiled to `(size, channels)`, since NumPy broadcasts slowly over an axis as
+    # short as the channels.
     shift, scale = (np.full(images.shape[2:], values, np.float32) * 255 for values in (mean, std))
     result = images.astype(np.float32)
     result -= shift
@@ -53,7 +59,7 @@ def on_host(batch: order.Batch, mean: Sequence[float], std: Sequence[float]) -> 
 def on_device(
     batch: Mapping[str, jax.Array], mean: Sequence[float], std: Sequence[float]
 ) -> dict[str, jax.Array]:
-    """The same as `on_host`, for use inside a compiled step."""
+    """Shifts, flips and normalizes a batch's uint8 "images" in JAX, as `on_host` does in NumPy."""
     rest = dict(batch)
     images = rest.pop("images")
     if "offsets" in rest:
@@ -65,12 +71,12 @@ def on_device(
 
 
 def _shift(image: jax.Array, offsets: jax.Array) -> jax.Array:
-    """Moves one image. Clipping the indices repeats its edge."""
+    """Shifts one image by `offsets`, down and across. Clipping the indices repeats its edge."""
     for axis in (0, 1):
         image = jnp.take(image, jnp.arange(image.shape[axis]) + offsets[axis], axis, mode="clip")
     return image
 
 
 def _reach(size: int) -> int:
-    """The furthest that an image is moved, in pixels."""
+    """Returns the furthest that an image of this size is shifted, in pixels."""
     return max(size // 8, 1)

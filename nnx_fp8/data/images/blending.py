@@ -1,7 +1,7 @@
 """Mixup, CutMix and label smoothing, as timm does them for a whole batch.
 
-Each image is blended with the one that is as far from the batch's other end. The host draws how,
-once for each step, and the device does it.
+Each image is blended with its opposite in the batch: the first with the last, and so on. For each
+step, `ImageTask` calls `draw` on the host to choose how, and `on_device` in the step to apply it.
 """
 
 import math
@@ -16,10 +16,11 @@ from nnx_fp8.data.options import ImageOptions
 
 
 def draw(options: ImageOptions, size: int, seed: int, position: int, rows: int) -> order.Batch:
-    """How the batch at this position of a run is blended. Each row has it, and so each microbatch.
+    """Draws the mixup share or the CutMix box for the batch at this position in a run's order.
 
-    "blend" is the other image's share of every pixel, and "box" the top, left, bottom and right of
-    what is pasted from it. Without mixup or CutMix there is neither.
+    "blend", `(rows,)`, is the other image's share of every pixel. "box", `(rows, 4)`, is the top,
+    left, bottom and right of what is pasted from it. All rows have the same values, so that every
+    microbatch gets them. Without mixup or CutMix the result is empty.
     """
     if not (options.mixup or options.cutmix):
         return {}
@@ -41,9 +42,10 @@ def draw(options: ImageOptions, size: int, seed: int, position: int, rows: int) 
 def on_device(
     batch: Mapping[str, jax.Array], classes: int, smoothing: float
 ) -> Mapping[str, jax.Array]:
-    """Blends normalized "images", and adds the "targets" to train on: `[images, classes]`.
+    """Blends a batch's normalized "images", and adds soft "targets" of `(images, classes)`.
 
-    A batch that is neither blended nor smoothed stays as it is.
+    The targets are the labels, smoothed and then blended as the images are. A batch that is neither
+    blended nor smoothed stays as it is.
     """
     if "blend" not in batch and not smoothing:
         return batch

@@ -1,4 +1,9 @@
-"""Reads a folder of class folders, after telling its classes from its splits."""
+"""Reads images that lie in a folder for each class, and tells class folders from split folders.
+
+`labelled.py` calls `read`. A folder named `train` or `test` may be either, so its content and its
+neighbours decide, and a layout that could mean two things is refused. Every file is decoded once to
+check it, and the cache keeps the findings.
+"""
 
 import contextlib
 import functools
@@ -20,7 +25,11 @@ from nnx_fp8.data.messages import DataError, LeftOut
 def read(
     root: Path, ignore: Sequence[Path], given: Path | None, version: int, to_train: bool
 ) -> Found:
-    """`given` is held-out data that is read elsewhere, so it is no class and no part of one."""
+    """Finds the training and held-out images under `root`, and checks every file.
+
+    `given` is held-out data that is read elsewhere, so it is no class and no part of one.
+    `to_train` is False if the images are only evaluated, which skips the guards against leaks.
+    """
     files.check_not_ignored(root, ignore)
     if version >= versions.READS_SPLIT_WORDS:
         train, scored, unlabelled = _split_folders(root, ignore, given)
@@ -44,7 +53,11 @@ def read(
 def _split_folders(
     root: Path, ignore: Sequence[Path], given: Path | None
 ) -> tuple[Path, list[Path], list[Path]]:
-    """The folder of the training classes, and the held-out splits with labels and without."""
+    """Sorts the folders in `root` into splits, and raises if one may be a split or a class.
+
+    Returns the folder that holds the training classes, the held-out splits that have labels, and
+    those that have none.
+    """
     names = {path: splits.parse(path.name) for path in files.folders(root, ignore)}
     inside = {path: _names_in(_unwrapped(path, ignore), ignore) for path in names}
     named = [path for path in names if names[path].sounds_held_out]
@@ -82,20 +95,23 @@ def _split_folders(
 
 
 def _is_vouched(folder: Path) -> bool:
-    """Whether its name says which split a folder is. Names inside it then count for less."""
+    """Whether a folder's own name says which split it is, so names inside it may be classes."""
     name = splits.parse(folder.absolute().name)
     return name.plain or name.role == "train"
 
 
 def _is_twin(name: splits.Name, train: splits.Name) -> bool:
+    """Whether `name` is the held-out counterpart of `train`, as seg_test is of seg_train."""
     return name.sounds_held_out and train.role == "train" and name.rest == train.rest
 
 
 def _names_in(folder: Path, ignore: Sequence[Path]) -> set[str]:
+    """Returns the names of a folder's sub-folders, in lower case."""
     return {path.name.lower() for path in files.folders(folder, ignore)}
 
 
 def _advice(root: Path) -> str:
+    """Returns the end of an error message, which shows an unambiguous layout."""
     return (
         f"Lay images out like {root}/train/cat/1.jpg and {root}/val/cat/2.jpg, "
         "or name the two folders with `data` and `val_data`."
@@ -103,7 +119,7 @@ def _advice(root: Path) -> str:
 
 
 def _refuse_held_out_names(split: Labelled) -> None:
-    """Within a class, as in cat/test/1.jpg or cat/val_1.jpg, a split cannot be told for sure."""
+    """Raises if a training image is named like held-out data: cat/test/1.jpg or cat/val_1.jpg."""
     root, parse = Path(split.source), functools.cache(splits.parse)
     is_vouched = _is_vouched(root)
     for path in cast(list[Path], split.images):
@@ -118,6 +134,7 @@ def _refuse_held_out_names(split: Labelled) -> None:
 def _labelled(
     root: Path, ignore: Sequence[Path], left_out: list[LeftOut], version: int
 ) -> Labelled:
+    """Reads one split, in which each folder of `root` is a class. Other files go to `left_out`."""
     root, is_thorough = _unwrapped(root, ignore), version >= versions.MISSES_NOTHING
     paths, labels, loose = [], [], []
     for entry in files.children(root, ignore):
@@ -145,14 +162,20 @@ def _labelled(
 
 
 def _unwrapped(root: Path, ignore: Sequence[Path]) -> Path:
-    """Unpacking an archive into a folder of its name gives test_set/test_set/cats."""
+    """Returns the inner folder of a doubled one, such as test_set/test_set, and else `root`.
+
+    Unpacking an archive into a folder of its own name gives such a layout.
+    """
     inner = root / root.name
     is_doubled = inner.is_dir() and files.folders(root, ignore) == [inner]
     return inner if is_doubled and files.folders(inner, ignore) else root
 
 
 def _keys_in(folder: Path, ignore: Sequence[Path]) -> np.ndarray:
-    """The keys of a split that is not scored. A broken image there is no reason to stop."""
+    """Returns the pixel hashes of a split that is not scored, so that its copies can be left out.
+
+    A broken image there is no reason to stop, and gets the key 0.
+    """
     paths = [path for path in files.walk(folder, ignore) if path.suffix.lower() in pixels.SUFFIXES]
 
     def key(path: Path) -> int:
@@ -169,13 +192,17 @@ def _keys_in(folder: Path, ignore: Sequence[Path]) -> np.ndarray:
 
 
 def _facts(root: Path, paths: list[Path]) -> cache.Info:
+    """Returns what `_inspect` finds about these files, from the cache if they are unchanged."""
     state = cache.digest(files.signature(paths), "keys")
     _, facts = cache.cached("images", root.resolve(), state, lambda _: _inspect(root, paths))
     return facts | {"keys": np.array(facts["keys"], np.uint64)}
 
 
 def _inspect(root: Path, paths: list[Path]) -> cache.Info:
-    """Finds broken files before training does."""
+    """Decodes every file, to find broken ones before training does.
+
+    Returns the fields of `Labelled` that describe the set: its size, greyness, digest and keys.
+    """
     facts: list[pixels.Facts] = []
     with (
         messages.progress("Checking images", files.total_size(paths)) as (bar, task),

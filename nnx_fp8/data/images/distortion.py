@@ -1,7 +1,8 @@
 """`--augment imagenet`: a random resized crop, RandAugment and random erasing, as DeiT has them.
 
 In timm's terms it is `rand-m9-mstd0.5-inc1` with bicubic filters, and `--reprob 0.25` by pixel.
-The flip comes later, on the device. Every choice is drawn from one number for each picture.
+`loading.pixel_rows` calls `distort` on the host, with one random number for each picture from which
+every choice is drawn. The flip comes later, in `augmentation.py`.
 """
 
 import math
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 Random = np.random.RandomState  # Unlike a Generator's, its draws are the same in every NumPy.
 
 DETAIL = 4
-"""The narrowest crop spans about a quarter of a side, so a picture needs 4 times the final size."""
+"""Pictures are decoded at this many times the final size: a crop may span a quarter of a side."""
 _TRIES = 10
 _CROP_AREA, _CROP_ASPECT = (0.08, 1.0), 4 / 3
 _ERASE_CHANCE, _ERASE_AREA, _ERASE_ASPECT = 0.25, (0.02, 1 / 3), 1 / 0.3
@@ -29,7 +30,11 @@ _OPERATIONS_DRAWN, _OPERATION_CHANCE, _STRENGTH, _STRENGTH_STD = 2, 0.5, 0.9, 0.
 def distort(
     picture: "Image", size: int, bits: int, mean: Sequence[float], std: Sequence[float]
 ) -> np.ndarray:
-    """One training view of a grey or RGB picture, as uint8 `[size, size, channels]`."""
+    """Randomly crops, distorts and erases a grey or RGB picture: uint8 `(size, size, channels)`.
+
+    `bits` seeds every choice. `mean` is the colour of what a move uncovers, and an erased box is
+    filled with noise of that `mean` and `std`.
+    """
     random = Random(np.random.PCG64(bits))
     view = picture.resize((size, size), BICUBIC, crop_box(*picture.size, random))
     channels = len(view.getbands())
@@ -51,7 +56,10 @@ def distort(
 
 
 def crop_box(width: int, height: int, random: Random) -> tuple[int, int, int, int]:
-    """The left, top, right and bottom of a random crop. If none fits, the largest middle one."""
+    """Draws a random crop of a picture, as its left, top, right and bottom.
+
+    If ten draws do not fit, it is the largest central crop with an allowed aspect ratio.
+    """
     if box := _random_box(width, height, width * height, _CROP_AREA, _CROP_ASPECT, random):
         left, top = random.randint(width - box[0] + 1), random.randint(height - box[1] + 1)
     else:
@@ -63,7 +71,10 @@ def crop_box(width: int, height: int, random: Random) -> tuple[int, int, int, in
 def _random_box(
     widest: int, tallest: int, area: int, shares: tuple[float, float], aspect: float, random: Random
 ) -> tuple[int, int] | None:
-    """A width and a height that cover a share of `area`, and differ by at most `aspect` times."""
+    """Draws a width and a height of at most `widest` and `tallest`, or None if ten tries fail.
+
+    The box covers a share of `area` in the range `shares`. Its sides differ up to `aspect` times.
+    """
     for _ in range(_TRIES):
         side = math.sqrt(area * random.uniform(*shares))
         stretch = aspect ** random.uniform(-0.5, 0.5)
@@ -78,6 +89,7 @@ def _pillow(module: str) -> Any:
 
 
 def _moved(view: "Image", fill: tuple[int, ...], *matrix: float) -> "Image":
+    """Applies an affine transform, and paints what it uncovers with `fill`."""
     affine = _pillow("Image").Transform.AFFINE
     return view.transform(view.size, affine, matrix, BICUBIC, fillcolor=fill)
 
@@ -87,10 +99,12 @@ def _turned(view: "Image", fill: tuple[int, ...], degrees: float) -> "Image":
 
 
 def _mapped(view: "Image", table: np.ndarray) -> "Image":
+    """Maps each channel's levels through a lookup table of 256 entries."""
     return view.point(table.tolist() * len(view.getbands()))
 
 
 def _enhancer(name: str) -> "Operation":
+    """Returns the operation that applies Pillow's `ImageEnhance` class of this name."""
     return lambda view, x, _: getattr(_pillow("ImageEnhance"), name)(view).enhance(1 + 0.9 * x)
 
 
@@ -98,7 +112,7 @@ Operation = Callable[["Image", float, tuple[int, ...]], "Image"]
 """Takes a picture, a strength from -1 to 1, and the colour of what a move uncovers."""
 
 _LEVELS = np.arange(256)
-# Their order is part of a run's batches.
+# RandAugment's operations. They are drawn by index, so reordering them changes a run's batches.
 OPERATIONS: dict[str, Operation] = {
     "autocontrast": lambda view, *_: _pillow("ImageOps").autocontrast(view),
     "equalize": lambda view, *_: _pillow("ImageOps").equalize(view),

@@ -1,4 +1,8 @@
-"""Readers of labelled images: IDX files, .npz, the sets known by name, and the choice of one."""
+"""Chooses the reader for a set of labelled images, and reads those that come as arrays.
+
+`load_images` calls `read`. Class folders go to `class_folders.py`, and Parquet and tar files to
+`shards.py`. IDX files, .npz files, Fashion-MNIST and scikit-learn's digits are read here.
+"""
 
 import collections
 import hashlib
@@ -44,7 +48,11 @@ def read(
     held_out: Path | None = None,
     label_field: str | None = None,
 ) -> Found:
-    """The splits of `data`. `held_out` may lie inside it, and is no part of them."""
+    """Reads the splits of the images at `data`, whichever form they have.
+
+    `keyword` names the argument in errors. `held_out` is separate held-out data, which is skipped
+    if it lies inside `data`. `to_train` is False if the images are only evaluated.
+    """
     if data and shards.are_at(path := Path(data).expanduser(), ignore):
         path = path if files.is_pattern(path) else files.existing(data, keyword)
         if not (path.is_dir() and any(_IDX_IMAGES.search(x.name) for x in files.children(path))):
@@ -68,6 +76,7 @@ def read(
 
 
 def _fashion_mnist() -> tuple[Labelled, Labelled]:
+    """Returns Fashion-MNIST's training and test sets, from Debian's package or else a download."""
     paths = [DEBIAN_FASHION_MNIST / f"{name}-ubyte.gz" for name in FASHION_MNIST_FILES]
     if not all(path.is_file() for path in paths):
         paths = [
@@ -82,6 +91,7 @@ def _fashion_mnist() -> tuple[Labelled, Labelled]:
 
 
 def _idx_folder(folder: Path) -> Found | None:
+    """Reads a folder's training and held-out IDX files, or returns None if it has no such files."""
     found = {  # A file may lie there both packed and unpacked.
         path.name.removesuffix(".gz"): path
         for path in files.children(folder)
@@ -99,12 +109,13 @@ def _idx_folder(folder: Path) -> Found | None:
 
 
 def labels_of(images: str) -> list[str]:
-    """The names that the labels of an IDX file may have. For any other name, none."""
+    """Returns the names that the label file of an IDX image file may have. For other names, []."""
     name = _IDX_IMAGES.sub(r"labels\1idx1-ubyte", images)
     return [] if name == images else [name, f"{name}.gz"]
 
 
 def _idx_pair(images: Path) -> Labelled:
+    """Reads an IDX file of images, with the file of labels beside it."""
     names = labels_of(images.name)
     for labels in map(images.with_name, names):
         if files.is_file(labels):
@@ -113,6 +124,7 @@ def _idx_pair(images: Path) -> Labelled:
 
 
 def _npz(path: Path, version: int) -> Found:
+    """Reads the splits of an .npz, by the names of its arrays, such as x_train and y_train."""
     named, by_words = arrays.read_npz(path), version >= versions.READS_SPLIT_WORDS
     stored = named.pop("class_names", np.array([]))
     stored = _decoded(stored, path) if version >= versions.KNOWS_FORMATS else stored
@@ -147,6 +159,7 @@ def _npz(path: Path, version: int) -> Found:
 
 
 def _decoded(names: np.ndarray, source: object) -> np.ndarray:
+    """Decodes an array of byte strings as UTF-8. Other arrays are returned as they are."""
     try:
         return np.char.decode(names, "utf-8") if names.dtype.kind == "S" else names
     except UnicodeError:
@@ -157,6 +170,7 @@ def _decoded(names: np.ndarray, source: object) -> np.ndarray:
 def _from_arrays(
     images: np.ndarray, labels: np.ndarray, name: object, class_names: tuple[str, ...] | None = None
 ) -> Labelled:
+    """Builds a split from arrays, with uint8 channels-last images and one label for each."""
     with arrays.in_memory(name):
         images = np.ascontiguousarray(pixels.to_uint8(_channels_last(images, name), name))
     if labels.shape[:1] != images.shape[:1]:
@@ -169,6 +183,10 @@ def _from_arrays(
 
 
 def _channels_last(images: np.ndarray, name: object) -> np.ndarray:
+    """Returns images as `(count, height, width, channels)`.
+
+    They may come as flattened squares, without a channel axis, or with their channels first.
+    """
     shape = images.shape
     if images.size:
         if len(shape) == 2 and (side := math.isqrt(shape[1])) ** 2 == shape[1]:
@@ -185,6 +203,7 @@ def _channels_last(images: np.ndarray, name: object) -> np.ndarray:
 
 
 def _one_label_each(labels: np.ndarray, name: object) -> np.ndarray:
+    """Returns labels as `(count,)` names or int32 numbers. One-hot rows become numbers."""
     labels, kind = labels.reshape(len(labels), -1), labels.dtype.kind
     if labels.shape[1] == 1:
         if kind in "SU":

@@ -387,7 +387,7 @@ def _evenly(labels: np.ndarray, fraction: float) -> np.ndarray:
 
 
 def _statistics(source: ImageSource) -> tuple[tuple[float, ...], tuple[float, ...]]:
-    """Returns each channel's mean and standard deviation, with white as 1, from a fixed sample."""
+    """Returns each channel's mean and standard deviation, with white as 1, from a sample."""
     _, sample = order.shuffled(np.arange(min(len(source), _STATISTICS_SAMPLE)), len(source), 0)
     planes = np.moveaxis(source.read(sample), -1, 0)
     mean = tuple(round(float(plane.mean()) / 255, 4) for plane in planes)

@@ -1,4 +1,9 @@
-"""Reads Hugging Face's Parquet image sets: a column of image files, and one of labels."""
+"""Reads Hugging Face's Parquet image sets: a column of image files, and one of labels.
+
+It is one of the two readers of `shards.py`. In an uncompressed file it finds each picture's byte
+offset, so that a batch reads it directly. In a compressed one, `rows` unpacks the picture's whole
+row group.
+"""
 
 import contextlib
 import json
@@ -14,20 +19,24 @@ from nnx_fp8.data.messages import DataError, some
 from nnx_fp8.errors import require
 
 MAX_GROUP_BYTES = 128 << 20
-"""The most that is unpacked to get one picture."""
+"""The largest row group that may be unpacked to get one picture."""
 _ROWS = 64
 _IMAGE_COLUMNS = ("image", "img")
 _LABEL_COLUMNS = ("label", "labels", "class", "cls", "target", "category")
 
 
 def class_names(path: Path, field: str | None) -> list[str]:
-    """Those of the label column's ClassLabel, if it has one."""
+    """Returns the class names of the label column's `ClassLabel`, or [] if it has none."""
     with _opened(path) as file:
         column = _label_column(path, file, field)
         return _names_by_column(path, file).get(column or "", [])
 
 
 def samples(path: Path, field: str | None) -> Iterator[Sample]:
+    """Yields each row's picture, its label, and where in the file to read it again.
+
+    `field` names the label column. None looks for one.
+    """
     with _opened(path) as file:
         image, label = _image_column(path, file), _label_column(path, file, field)
         groups = [file.metadata.row_group(index) for index in range(file.num_row_groups)]
@@ -63,7 +72,7 @@ def samples(path: Path, field: str | None) -> Iterator[Sample]:
 
 
 def rows(path: Path, wanted: Sequence[tuple[int, int]]) -> list[bytes]:
-    """The pictures at these row groups and rows. Each group is unpacked once."""
+    """Returns the image files at these `(row group, row)` pairs. Each group is unpacked once."""
     found: dict[tuple[int, int], bytes] = {}
     with _opened(path) as file:
         image = _image_column(path, file)
@@ -74,7 +83,7 @@ def rows(path: Path, wanted: Sequence[tuple[int, int]]) -> list[bytes]:
 
 
 class _Places:
-    """Finds where the pictures of a row group lie in the file, if they lie there as they are."""
+    """Finds the byte offsets of a row group's pictures, by searching the file for their content."""
 
     def __init__(self, path: Path, group: Any, image: str) -> None:
         chunks = (group.column(index) for index in range(group.num_columns))
@@ -84,11 +93,13 @@ class _Places:
         self._end = self._first + chunk.total_compressed_size
 
     def of(self, contents: Sequence[bytes]) -> list[int | None]:
-        # Mapped anew for each few rows, so that the pages that were searched do not add up.
+        """Returns the offset of each of the next pictures, or None if it is not stored raw."""
+        # The file is mapped anew for each call, so that searched pages do not pile up in memory.
         with self._path.open("rb") as f, mmap.mmap(f.fileno(), 0, access=mmap.ACCESS_READ) as view:
             return [self._find(view, content) if self._is_plain else None for content in contents]
 
     def _find(self, view: mmap.mmap, content: bytes) -> int | None:
+        """Searches for a picture just after the previous one, and then in the whole column."""
         start = view.find(
             content, self._next, min(self._next + len(content) + (1 << 16), self._end)
         )
@@ -100,10 +111,12 @@ class _Places:
 
 
 def _content(value: Any) -> bytes:
+    """Returns the bytes in a cell of the image column, which may be a struct, or b"" for none."""
     return (value["bytes"] if isinstance(value, dict) else value) or b""
 
 
 def _image_column(path: Path, file: Any) -> str:
+    """Returns the name of the column of image files: `image` or `img`, or else the only one."""
     types = require("pyarrow", "data").types
 
     def holds_files(kind: Any) -> bool:
@@ -122,7 +135,7 @@ def _image_column(path: Path, file: Any) -> str:
 
 
 def _label_column(path: Path, file: Any, field: str | None) -> str | None:
-    """None if no column could be the labels, as in many a test split."""
+    """Returns the name of the label column, or None if there is none, as in many a test split."""
     columns = file.schema_arrow.names
     if field:
         return field if field in columns else None
@@ -138,6 +151,7 @@ def _label_column(path: Path, file: Any, field: str | None) -> str | None:
 
 
 def _names_by_column(path: Path, file: Any) -> dict[str, list[str]]:
+    """Returns the class names of each `ClassLabel` column, from Hugging Face's metadata."""
     said = (file.schema_arrow.metadata or {}).get(b"huggingface", b"{}")
     try:
         features = json.loads(said).get("info", {}).get("features") or {}
@@ -152,6 +166,7 @@ def _names_by_column(path: Path, file: Any) -> dict[str, list[str]]:
 
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[Any]:
+    """Opens a Parquet file, and turns Arrow's errors in the block into a `DataError`."""
     arrow, parquet = (require(name, "data") for name in ("pyarrow", "pyarrow.parquet"))
     options = {"buffer_size": 1 << 20, "pre_buffer": False, "page_checksum_verification": True}
     with files.reading(path):

@@ -300,6 +300,7 @@ def _is_deep(image: "Image") -> bool:
 
 
 def _deep_to_uint8(image: "Image") -> np.ndarray:
+    """Scales a 16-bit, 32-bit or float image to a uint8 array."""
     values = np.asarray(image)
     if image.mode == "I" and 0 <= values.min() <= values.max() <= 65535:
         values = values.astype(np.uint16)  # Pillow widens some 16-bit formats.

@@ -1,4 +1,7 @@
-"""What a reader of shards finds in one: pictures, their labels, and where they lie."""
+"""`Sample`: one picture of a shard, with its label and where it lies in the file.
+
+`parquet.py` and `tars.py` yield these, and `shards.py` builds its index from them.
+"""
 
 import math
 import re
@@ -13,6 +16,8 @@ _LARGEST_LABEL = 999_999
 
 
 class Sample(NamedTuple):
+    """One picture of a shard, with its label and the position from which to read it again."""
+
     picture: Packed
     label: int | str | None
     group: int
@@ -22,7 +27,10 @@ class Sample(NamedTuple):
 
 
 def label_of(value: Any, place: str) -> int | str | None:
-    """A class's number or name. None, -1 and an empty text all mean that there is no label."""
+    """Checks a stored label, and returns it as a class's number or name.
+
+    None, -1, NaN and an empty text all mean no label, and give None. `place` is for the error.
+    """
     if isinstance(value, str):
         name = unicodedata.normalize("NFC", value.strip())
         if "\n" not in name and not re.fullmatch(r"\d+([,; \t]+\d+)+", name):

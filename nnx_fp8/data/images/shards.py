@@ -1,7 +1,10 @@
-"""Labelled images in Parquet files or tar shards: which split each is, and an index of them.
+"""Reads labelled images from Parquet files or tar shards, through an index in the cache.
 
-The first run reads every shard once, and keeps each picture's place and label in the cache. A batch
-then fetches its pictures from the shards themselves.
+`labelled.py` calls `read`, which sorts the shards into splits by their names. The first run decodes
+every picture, with `parquet.py` or `tars.py`, and keeps 70 bytes for each: its position, label and
+hashes. A batch then fetches its pictures from the shards at random, so the shuffle covers the whole
+set. Pictures are ordered as class folders would be, so the same files give the same batches and
+fingerprint in all three forms.
 """
 
 import collections
@@ -25,7 +28,7 @@ from nnx_fp8.data.images.split import Found, Labelled
 from nnx_fp8.data.messages import DataError, LeftOut, some
 
 _READERS: dict[str, Any] = {".parquet": parquet, ".tar": tars, ".tgz": tars}
-# The columns of an index. A label is a place in the list of labels, or -1 for none.
+# The columns of an index. "label" is a position in `_Index.labels`, or -1 for none.
 _PLACE = [("shard", "<i4"), ("group", "<i4"), ("start", "<i8"), ("size", "<i4")]
 _FACTS = [("label", "<i4"), ("key", "<u8"), ("short_side", "<i4"), ("grey", "?"), ("faint", "?")]
 _ROW = np.dtype([*_PLACE, *_FACTS, ("digest", "V32")])
@@ -36,11 +39,15 @@ _UNREADABLE = pixels.Facts(0, False, bytes(32), 0, False)
 
 
 def _reader(path: Path) -> Any:
+    """Returns the module that reads this kind of shard, or None if the file is no shard."""
     return _READERS.get(files.unpacked_path(path).suffix.lower())
 
 
 def are_at(root: Path, ignore: Sequence[Path]) -> bool:
-    """Whether `root` names shards. Beside two or more folders of pictures, they are no data."""
+    """Whether a file, a folder or a glob is a set of shards.
+
+    A folder that also has two or more folders of pictures is not, since those are its classes.
+    """
     if files.is_pattern(root):
         return any(map(_reader, files.walk(root, ignore)))
     if not root.is_dir():
@@ -58,7 +65,11 @@ def are_at(root: Path, ignore: Sequence[Path]) -> bool:
 def read(
     root: Path, ignore: Sequence[Path], given: Path | None, to_train: bool, field: str | None
 ) -> Found:
-    """The splits of the shards at `root`. `given` is held-out data that is read elsewhere."""
+    """Sorts the shards at `root` into splits, and indexes their pictures.
+
+    `given` is held-out data that is read elsewhere, and `field` names the labels' column or field.
+    `to_train` is False if the images are only evaluated, which skips the guards against leaks.
+    """
     everything = files.walk(root, ignore)
     paths = [path for path in everything if _reader(path)]
     if given and not root.resolve().is_relative_to(given):
@@ -87,7 +98,10 @@ def read(
 
 
 def _by_role(top: Path, paths: list[Path], to_train: bool) -> dict[str, list[Path]]:
-    """The shards of each split, by the names on their way from `top`. Doubt is refused."""
+    """Groups shards under "train", "validation" and "test", by their paths below `top`.
+
+    It refuses several training sets, and with `to_train` any shard whose split is unclear.
+    """
     routes = {path: path.with_suffix("").parts[len(top.parts) :] for path in paths}
     names = {path: [splits.parse(part) for part in route] for path, route in routes.items()}
     everywhere = {name for own in names.values() for name in own}
@@ -116,6 +130,7 @@ def _by_role(top: Path, paths: list[Path], to_train: bool) -> dict[str, list[Pat
 
 
 def _advice(top: Path) -> str:
+    """Returns the end of an error message, which says how to name the splits."""
     return (
         f"Name the shards with `data` and `val_data`, as in '{top}/train-*', or move them to "
         f"{top / 'train'} and {top / 'val'}."
@@ -124,17 +139,19 @@ def _advice(top: Path) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class _Index:
-    """The pictures of one split, by class and then as they are stored: a folder's order."""
+    """The index of one split's shards: in `rows`, a `_ROW` for each picture, in stored order."""
 
     paths: list[Path]
     field: str | None
     rows: np.ndarray
     labels: list[int | str]
+    """The distinct labels, in the order of their first use."""
     unlabelled: str | None
-    """The first picture without a label."""
+    """Names the first picture without a label, for an error. None if all have one."""
 
     @classmethod
     def of(cls, paths: list[Path], field: str | None, strict: bool = True) -> "_Index":
+        """Loads the shards' index from the cache, or builds it. `strict` refuses bad pictures."""
         key = files.resolved(paths), field, strict
         build = functools.partial(_write_index, paths, field, strict)
         folder, info = cache.cached(
@@ -144,6 +161,7 @@ class _Index:
         return cls(paths, field, rows, info["labels"], info["unlabelled"])
 
     def labelled(self) -> Labelled:
+        """Checks the labels, and returns the split, sorted by class as class folders would be."""
         source = some(list(map(str, self.paths)), 1)
         if not len(self.rows):
             raise DataError(f"{source} holds no images.")
@@ -181,6 +199,7 @@ class _Index:
         )
 
     def _class_names(self) -> tuple[str, ...] | None:
+        """Returns the class names that the shards list, or None. All must list the same ones."""
         first, *others = self.paths
         names = _reader(first).class_names(first, self.field)
         for path in others:
@@ -197,7 +216,7 @@ class _Index:
 
 
 def _write_index(paths: list[Path], field: str | None, strict: bool, folder: Path) -> cache.Info:
-    """Decodes every picture, so that a broken one is named before training."""
+    """Writes the shards' index into `folder`. It decodes every picture, to find broken ones."""
 
     def inspect(sample: Sample) -> pixels.Facts:
         with contextlib.suppress(*([] if strict else [DataError])):
@@ -228,7 +247,10 @@ def _write_index(paths: list[Path], field: str | None, strict: bool, folder: Pat
 
 
 def _fetch(paths: list[Path], places: np.ndarray, indices: np.ndarray) -> list[pixels.Packed]:
-    """The files of these pictures. No shard stays open, so there may be any number of them."""
+    """Reads the image files at `indices` from their shards, where `places` says that they lie.
+
+    No shard stays open, so there may be any number of them.
+    """
     wanted, found = places[indices].tolist(), {}
     in_groups = collections.defaultdict(list)
     for shard, group, start, size in wanted:

@@ -1,4 +1,7 @@
-"""What every reader of labelled images returns."""
+"""The types that every reader of labelled images returns: `Labelled` splits, within a `Found`.
+
+`loading.py` turns them into an `ImageData`, and so need not know how the images are stored.
+"""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -12,24 +15,28 @@ from nnx_fp8.data.messages import LeftOut
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Labelled:
-    """One split, as it was found."""
+    """One split of labelled images, at their stored sizes and with their stored labels."""
 
     source: str
+    """Where it was found, for messages."""
     images: np.ndarray | list[Path] | Callable[[np.ndarray], list[Packed]]
-    """uint8 `[count, height, width, channels]`, or files, or what fetches them from shards."""
+    """A uint8 `(count, height, width, channels)` array, files, or a function that reads shards."""
     labels: np.ndarray
     """Class numbers or class names."""
     short_side: int
+    """The median of the images' shorter sides, in pixels."""
     grey: bool
+    """Whether every image is grey."""
     digest: str
+    """A hash of all the images, for the fingerprint."""
     keys: np.ndarray
-    """For each image, a number that only its copies share."""
+    """For each image, a 64-bit hash of its pixels, which its copies share."""
     class_names: tuple[str, ...] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class Found:
-    """All that lies at one path. It has at least one of the two splits."""
+    """The splits that lie at one path. At least one of `train` and `held_out` is set."""
 
     train: Labelled | None
     held_out: Labelled | None = None
@@ -39,4 +46,5 @@ class Found:
 
     @property
     def splits(self) -> list[Labelled]:
+        """Those of `train` and `held_out` that are set, in that order."""
         return [split for split in (self.train, self.held_out) if split]

@@ -1,4 +1,8 @@
-"""Reads WebDataset's tar shards, in which `001.jpg` has its label in `001.cls` or `001.json`."""
+"""Reads WebDataset's tar shards, in which `001.jpg` has its label in `001.cls` or `001.json`.
+
+It is one of the two readers of `shards.py`. A shard must be uncompressed, so that a batch can read
+each picture at its byte offset. Nothing is extracted to the disk.
+"""
 
 import json
 import re
@@ -18,7 +22,7 @@ _FIELDS = ("label", "cls", "class")
 
 
 def class_names(path: Path, _: str | None) -> list[str]:
-    """The lines of a classes.txt beside the shard, or in the folder above it."""
+    """Returns the lines of a classes.txt beside the shard or one folder up, or else []."""
     for folder in path.absolute().parents[:2]:
         for listing in filter(files.is_file, map(folder.joinpath, _NAME_FILES)):
             with files.reading(listing):
@@ -28,6 +32,10 @@ def class_names(path: Path, _: str | None) -> list[str]:
 
 
 def samples(path: Path, field: str | None) -> Iterator[Sample]:
+    """Yields each picture of a tar file, with its label and its byte offset.
+
+    `field` names the field of the .json files that holds the label.
+    """
     with files.reading(path), path.open("rb") as file:
         members = _members(path, file)
 
@@ -71,11 +79,12 @@ def samples(path: Path, field: str | None) -> Iterator[Sample]:
 
 
 def _keys(name: PurePosixPath) -> tuple[str, str]:
-    """A name up to its last dot, and up to its first, which is WebDataset's key."""
+    """Returns a member's name up to its last dot, and up to its first (WebDataset's key)."""
     return str(name.parent / name.stem), str(name.parent / name.name.partition(".")[0])
 
 
 def _members(path: Path, file: BinaryIO) -> dict[PurePosixPath, tarfile.TarInfo]:
+    """Lists a tar's visible files by name, and refuses one that is compressed or cut short."""
     if packing := files.head(path)[1]:
         raise DataError(
             f"{path} is compressed with {packing}, so it cannot be read at random. Decompress it "
@@ -106,7 +115,7 @@ def _members(path: Path, file: BinaryIO) -> dict[PurePosixPath, tarfile.TarInfo]
 
 
 def _value(content: bytes, suffix: str, field: str | None, place: str) -> Any:
-    """The label in a file. A number counts as one also where it is written as text."""
+    """Returns the label in a .cls or .json member. A number written as text becomes a number."""
     value: Any = _text(content, place)
     if suffix == ".json":
         try:
@@ -120,6 +129,7 @@ def _value(content: bytes, suffix: str, field: str | None, place: str) -> Any:
 
 
 def _text(content: bytes, place: str) -> str:
+    """Decodes a file's bytes as UTF-8, and raises with `place` if they are not text."""
     try:
         text = content.decode("utf-8-sig")
     except UnicodeError:

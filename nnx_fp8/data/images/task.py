@@ -1,4 +1,8 @@
-"""The Task of labelled images."""
+"""The `Task` of labelled images, which `train-vit` and `eval-model` open.
+
+It splits the work of a batch in two. The host decodes and crops, and sends uint8 pixels with the
+random draws. The compiled step then shifts, flips, normalizes and blends them, in `on_device`.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -19,11 +23,11 @@ _AFTER_RANDOM_CROPS = Framing(0.875, BICUBIC)
 
 
 class ImageTask(Task):
-    """Classifying images.
+    """The task of classifying images, with the augmentation that `options` ask for.
 
-    `normalization` is the mean and the standard deviation that trained weights expect. By default
-    they are those of the data. `framing` is likewise the weights' own. The other keywords are
-    those of `load_images`.
+    `normalization` is the mean and the standard deviation that trained weights expect, and by
+    default those of the data. `framing` is how trained weights expect a picture to be cropped.
+    Further keywords go to `load_images`.
     """
 
     options: ImageOptions
@@ -59,6 +63,7 @@ class ImageTask(Task):
         }
 
     def batches(self, batch_size: int, *, seed: int, shard: Shard = (0, 1)) -> grain.IterDataset:
+        """Returns `pixel_batches`, prefetched on threads or in worker processes."""
         # Files are decoded as they are needed, so a few batches are kept under way.
         batches = self.pixel_batches(batch_size, seed=seed, shard=shard)
         return workers.ahead(batches, self.options.workers)
@@ -66,7 +71,7 @@ class ImageTask(Task):
     def pixel_batches(
         self, batch_size: int, *, seed: int, shard: Shard = (0, 1)
     ) -> grain.MapDataset:
-        """The training batches by their number: bytes, and how `on_device` is to change them."""
+        """Returns endless training batches of uint8 images, with the draws `on_device` applies."""
         options, size = self.options, self._images.image_size
         reading, rows = self._reading(batch_size, seed), len(order.shard_rows(batch_size, shard))
         (member,) = reading.members
@@ -76,7 +81,8 @@ class ImageTask(Task):
         batches = reading.batches(lambda *_: rows_at, batch_size, shard)
 
         def blended(k: int) -> order.Batch:
-            # By its first row, so that a run which goes on from another draws anew.
+            # The draw is keyed by the batch's first row and not by its step, so that a run which
+            # starts from another does not repeat that run's draws.
             first = member.read + (k - reading.step) * batch_size
             batch: Any = batches[k]
             return batch | blending.draw(options, size, member.seed, first, rows)
@@ -84,6 +90,7 @@ class ImageTask(Task):
         return order.dataset(blended)
 
     def on_device(self, batch: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Shifts, flips, normalizes and blends a uint8 training batch, inside the step."""
         batch = augmentation.on_device(batch, self._mean, self._std)
         return blending.on_device(batch, len(self.class_names), self.options.label_smoothing)
 

@@ -1,4 +1,9 @@
-"""Readers of text, JSON Lines, Parquet and CSV, and a corpus as a stream of documents."""
+"""Reads text, JSON Lines, Parquet and CSV files as a stream of documents.
+
+`layout.py` builds a `Corpus` of the files of one split, giving each the reader that `formats.py`
+names for it. `encoding.py` tokenizes the stream. Chats and Parquet ids take whole rows from the
+same readers. Nothing here holds a whole file in memory.
+"""
 
 import contextlib
 import csv
@@ -19,22 +24,22 @@ from nnx_fp8.data.text.tables import TableRow
 from nnx_fp8.errors import require
 
 Document = Iterable[str]
-"""A text in pieces, none of them empty, to be read before the next document is asked for."""
+"""One text, as non-empty pieces. Read it to its end before asking for the next document."""
 
 
 class Rows(list[str]):
-    """Many whole documents, none of them empty. A reader gives this in place of a `Document`."""
+    """A list of whole, non-empty documents. A reader may yield it in place of one `Document`."""
 
 
 class ChatRowError(DataError):
-    """The data holds conversations, and was opened as plain text."""
+    """Raised when data that was opened as plain text turns out to hold conversations."""
 
 
 Records = Iterator[tuple[str, Any]]
-"""Whole rows, each after its place in the file, such as "line 3"."""
+"""A file's rows as `(place, dict of fields)`. The place is for errors, such as "line 3"."""
 
 Reader = Callable[["Source", BinaryIO], Iterator[Document]]
-"""Gives the documents of a file, which is already open and unpacked."""
+"""A function that yields the documents of a file, which is already open and decompressed."""
 
 CHUNK = 1 << 15  # Characters. Few enough that their ids stay in the processor's cache.
 MAX_LINE = 1 << 26
@@ -65,21 +70,23 @@ class Source:
     encoding: str
     text_field: str
     records: Callable[["Source", BinaryIO], Records] | None = None
+    """Yields the file's whole rows, as chats need. Only JSON and Parquet have this."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Corpus:
-    """The files at `root` that make up one split."""
+    """The files that make up one split of the data at `root`, as a stream of documents."""
 
     root: Path
     sources: list[Source]
     watched: list[Path]
     """The files whose change makes cached ids stale: the sources, and binary files among them."""
     methods: list[str]
-    """The formats and compressions that it needs, beyond text, JSON Lines and gzip."""
+    """Its formats and compressions beyond text, JSON Lines and gzip, for the cache's state."""
 
     @property
     def has_only_rows(self) -> bool:
+        """Whether every file is JSON or Parquet."""
         return all(source.records for source in self.sources)
 
     def open(
@@ -88,9 +95,10 @@ class Corpus:
         read: Callable[[Source, BinaryIO], Iterator[Any]] | None = None,
         first: int = 0,
     ) -> contextlib.closing[Generator[tuple[int, Any], None, None]]:
-        """A context that streams each document with the index of its source, under a progress bar.
+        """Returns a context that streams `(index of the source, document)`, with a progress bar.
 
-        `read` takes the place of the sources' own readers. Those before `first` are passed over.
+        `description` labels the bar. `read` replaces the sources' own readers, and the sources
+        before index `first` are skipped.
         """
 
         def stream() -> Generator[tuple[int, Any], None, None]:
@@ -110,14 +118,14 @@ class Corpus:
 
 
 def read_text(source: Source, binary: BinaryIO) -> Iterator[Document]:
-    """The whole file is one document."""
+    """Yields a plain text file as one document, or nothing if it is empty."""
     chunks = (chunk for _, chunk in _decoded(source, binary, lambda text: text.read(CHUNK)))
     if first := next(chunks, ""):
         yield itertools.chain([first], chunks)
 
 
 def read_json_lines(source: Source, binary: BinaryIO) -> Iterator[Document]:
-    """Each line, or each item of an array, is an object with a document in its text field."""
+    """Yields the text field of each object in JSON Lines or a JSON array, skipping empty texts."""
     if _is_array(source, binary):
         for place, record in json_records(source, binary):
             with messages.about(f"{source.path}, {place}"):
@@ -137,6 +145,7 @@ def read_json_lines(source: Source, binary: BinaryIO) -> Iterator[Document]:
 
 
 def json_records(source: Source, binary: BinaryIO) -> Records:
+    """Yields `(place, object)` for each row of JSON Lines or a JSON array."""
     if _is_array(source, binary):
         chunks = (chunk for _, chunk in _decoded(source, binary, lambda f: f.read(_ROWS_CHUNK)))
         yield from json_arrays.objects(chunks, source.path, MAX_LINE)
@@ -146,12 +155,13 @@ def json_records(source: Source, binary: BinaryIO) -> Records:
 
 
 def _is_array(source: Source, binary: Any) -> bool:
+    """Whether a JSON file is one array and not JSON Lines. It only peeks at the file."""
     start = binary.peek(1024)[:1024].decode(source.encoding, errors="ignore")
     return start.lstrip("\ufeff \t\r\n").startswith("[")
 
 
 def read_parquet(source: Source, binary: BinaryIO) -> Iterator[Document]:
-    """Each row has a document in its text column."""
+    """Yields the text column of a Parquet file, as `Rows` of documents, skipping empty texts."""
     field = source.text_field
     for first, batch in parquet_batches(source, binary, [field]):
         texts = batch.column(0).to_pylist()
@@ -164,6 +174,7 @@ def read_parquet(source: Source, binary: BinaryIO) -> Iterator[Document]:
 
 
 def parquet_records(source: Source, binary: BinaryIO) -> Records:
+    """Yields `(place, row)` for each row of a Parquet file, with all of its columns."""
     for first, batch in parquet_batches(source, binary, None):
         fields = list(batch.schema)
         for number, row in enumerate(batch.to_pylist(), first):
@@ -173,9 +184,9 @@ def parquet_records(source: Source, binary: BinaryIO) -> Records:
 def parquet_batches(
     source: Source, binary: BinaryIO, columns: list[str] | None
 ) -> Iterator[tuple[int, Any]]:
-    """A few rows at a time, each time after the first row's number.
+    """Streams a Parquet file as `(number of the first row, Arrow batch)`. Rows count from 1.
 
-    They have all columns, or those of `columns` that exist. The first of those has to.
+    A batch has those of `columns` that exist, and the first of them must. None takes all columns.
     """
     arrow, parquet = (require(name, "data") for name in ("pyarrow", "pyarrow.parquet"))
     try:
@@ -203,7 +214,10 @@ def parquet_batches(
 
 
 def _rows_at_a_time(source: Source, metadata: Any) -> int:
-    """Fewer where the rows of a Parquet file are long."""
+    """Returns how many rows of a Parquet file to read together: 512, or fewer if they are long.
+
+    It refuses a file whose rows, or whose compression ratio, are over the limit.
+    """
     groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
     unpacked = sum(group.total_byte_size for group in groups)
     files.check_growth(source.path, files.total_size([source.path]), unpacked)
@@ -214,7 +228,7 @@ def _rows_at_a_time(source: Source, metadata: Any) -> int:
 
 
 def read_table(source: Source, binary: BinaryIO) -> Iterator[Document]:
-    """A header names the columns, and each row has a document in the text column."""
+    """Yields the text column of each row of a CSV or TSV file, as one document a row."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
     lines = (f"{line}\n" for _, run in _line_runs(source, binary) for line in run)
     if not (found := _header(source, lines)):
@@ -242,9 +256,10 @@ def read_table(source: Source, binary: BinaryIO) -> Iterator[Document]:
 
 
 def _header(source: Source, lines: Iterator[str]) -> tuple[str, list[str], int, int] | None:
-    """Reads up to the first line that has the text field as a column, under any title.
+    """Consumes `lines` through a table's header: the first line with the text field as a column.
 
-    Returns its delimiter, its names, the text's place among them, and the number of lines above.
+    Title lines may stand above it. Returns the delimiter, the column names, the index of the text
+    column and the number of lines above the header, or None if the file is blank.
     """
     is_tsv = files.unpacked_path(source.path).suffix.lower() == ".tsv"
     delimiters, field = "\t,;" if is_tsv else ",;\t", source.text_field.casefold()
@@ -272,7 +287,10 @@ def _header(source: Source, lines: Iterator[str]) -> tuple[str, list[str], int, 
 
 
 def _are_titles(lines: list[str], header: list[str], delimiter: str) -> bool:
-    """Whether `lines` are titles. If one fills every column, `header` is only a row of data."""
+    """Whether the `lines` above a candidate `header` are only titles.
+
+    If one of them fills every column, that is the real header, and the candidate is a row of data.
+    """
     # A header may leave the first column unnamed, as pandas does.
     named = [index for index, name in enumerate(header) if index and name.strip()]
     return not named or not any(
@@ -284,7 +302,7 @@ def _are_titles(lines: list[str], header: list[str], delimiter: str) -> bool:
 def _decoded(
     source: Source, binary: BinaryIO, read: Callable[[TextIO], str]
 ) -> Iterator[tuple[int, str]]:
-    """The file's text in the pieces that `read` takes, each after the number of its first line."""
+    """Decodes a file, and yields `(number of the first line, text)` for each piece `read` takes."""
     path, encoding, line = source.path, source.encoding, 1
     # Bad bytes arrive as surrogates, so that the error can name their line.
     with files.reading(path), io.TextIOWrapper(binary, encoding, "surrogateescape") as text:
@@ -304,7 +322,7 @@ def _decoded(
 
 
 def _line_runs(source: Source, binary: BinaryIO) -> Iterator[tuple[int, list[str]]]:
-    """Many lines at a time, each time after the first one's number."""
+    """Yields a file's lines in lists, as `(number of the first line, lines)`."""
     pieces = _decoded(source, binary, lambda f: f.read(_ROWS_CHUNK) + f.readline(MAX_LINE + 1))
     for first, chunk in pieces:
         lines = chunk.removesuffix("\n").split("\n")
@@ -315,7 +333,10 @@ def _line_runs(source: Source, binary: BinaryIO) -> Iterator[tuple[int, list[str
 
 
 def _usual_texts(lines: list[str], field: str) -> list[str] | None:
-    """The texts, quickly, if every line is as it should be. Otherwise None."""
+    """The fast path for JSON Lines: returns each line's `field`, or None if any line is unusual.
+
+    The caller then parses the lines one by one, to accept the odd line or to name it in an error.
+    """
     lines = list(filter(None, lines))
     try:
         records, ends = zip(*map(_DECODER.raw_decode, lines), strict=True)
@@ -327,6 +348,7 @@ def _usual_texts(lines: list[str], field: str) -> list[str] | None:
 
 
 def _parsed(source: Source, first: int, lines: list[str]) -> Records:
+    """Yields `(place, object)` for each line of JSON that is not blank, numbered from `first`."""
     for number, line in enumerate(lines, first):
         # Files that were joined keep their byte order marks.
         if not (line := line.lstrip("\ufeff").strip()):
@@ -345,6 +367,7 @@ def _parsed(source: Source, first: int, lines: list[str]) -> Records:
 
 
 def text_of(record: dict[str, Any], field: str) -> str:
+    """Returns the string in a row's `field`, or raises: `ChatRowError` if the row is a chat."""
     if not isinstance(record.get(field), str) and is_chat(record):
         raise ChatRowError(f"a chat row. The file {_CHAT}")
     if field not in record:
@@ -357,26 +380,27 @@ def text_of(record: dict[str, Any], field: str) -> str:
 
 
 def _name_it(fields: Collection[str]) -> str:
-    """The remedy for a missing text field. Question-and-answer rows may be meant as chats."""
+    """Returns the advice for a missing text field, with the chat forms if rows look like Q&A."""
     if {"instruction", "question", "prompt", "input"}.isdisjoint(fields):
         return "Name it with `text_field`."
     return f"Name it with `text_field`, or to train on answers, rewrite the rows. {CHAT_FORMS}"
 
 
 def check_characters(text: str, name: str) -> None:
+    """Raises `DataError` if `text` has a lone surrogate, which UTF-8 cannot encode."""
     if _first_surrogate(text) is not None:
         raise DataError(f"{name} holds half of a surrogate pair, which is no character.")
 
 
 def is_chat(fields: Collection[str], alpaca: bool = True) -> bool:
-    """Whether a row is a conversation or a prompt with its completion, however it is spelled."""
+    """Whether a row with these fields is a chat: messages, prompt and completion, or Alpaca."""
     named = {"messages", "conversations", "conversation"} & set(fields)
     is_alpaca = alpaca and {"instruction", "output"} <= set(fields)
     return bool(named) or is_alpaca or {"prompt", "completion"} <= set(fields)
 
 
 def first_fields(source: Source) -> list[str]:
-    """The fields of the first row of JSON Lines or Parquet. Other formats have none."""
+    """Returns the field names of the first row of JSON or Parquet, and [] for other formats."""
     if source.records is None:
         return []
     with files.open_binary(source.path) as binary:
@@ -386,6 +410,7 @@ def first_fields(source: Source) -> list[str]:
 
 
 def _first_surrogate(text: str) -> int | None:
+    """Returns the index of the first lone surrogate in `text`, or None."""
     try:
         if not text.isascii():
             text.encode()

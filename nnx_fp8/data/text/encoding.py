@@ -1,4 +1,8 @@
-"""Streams a corpus through a tokenizer and into files of ids, from any place in the corpus."""
+"""Streams a corpus through a tokenizer and into files of ids, starting anywhere in the corpus.
+
+It groups the documents of `corpus.py` into batches that any process can encode, and hands the ids
+to `id_files.py`. `tokenizing.py` calls it to fill the cache, and `preparing.py` to fill a folder.
+"""
 
 import collections
 import dataclasses
@@ -13,7 +17,8 @@ from nnx_fp8.data.text.corpus import Corpus, Document, Rows
 from nnx_fp8.data.text.id_files import Block, Place, Written
 from nnx_fp8.data.text.tokenizer import DOCUMENT_START, CharTokenizer, RowTokenizer, Tokenizer
 
-# Rows with more characters than this are cut into pieces. Whole, each would take 70 bytes.
+# Rows with more characters than this are cut into pieces. Encoded whole, they would take 70 bytes
+# of memory for each character.
 _MOST_UNCUT = 1 << 22
 
 _Documents = Iterator[tuple[int, Document]]
@@ -21,16 +26,18 @@ _Documents = Iterator[tuple[int, Document]]
 
 @dataclasses.dataclass
 class Batch:
-    """Rows of a corpus that are encoded together, with the arguments of `encode_rows`."""
+    """Texts that are encoded together. `first`, `rows` and `skips` are as for `encode_rows`."""
 
     first: bool
     rows: list[str] = dataclasses.field(default_factory=list)
     skips: dict[int, int] = dataclasses.field(default_factory=dict)
     firsts: list[tuple[int, int]] = dataclasses.field(default_factory=list)
-    """The sources that begin here, each with its first row."""
+    """For each source that begins in this batch, its index and that of its first row."""
     place: Place = (0, 0)
+    """The position in the corpus just after this batch."""
 
     def encode(self, tokenizer: RowTokenizer) -> Block:
+        """Tokenizes the rows into a `Block`, ready to be written."""
         ids, starts = tokenizer.encode_rows(self.rows, self.first, self.skips)
         firsts = [(source, int(starts[row])) for source, row in self.firsts]
         ids, starts = ids.astype(id_files.dtype_for(tokenizer)), np.delete(starts, list(self.skips))
@@ -46,9 +53,10 @@ def write(
     written: Written | None = None,
     note: Callable[[Written], None] | None = None,
 ) -> Written:
-    """Tokenizes a corpus into `path`. `encode` may do the batches elsewhere, and keeps their order.
+    """Tokenizes a corpus into the id file `path`, and returns the sizes and hashes of the result.
 
-    `written` and `note` are those of `id_files.write`.
+    `encode` may tokenize the batches elsewhere, as in other processes, but must keep their order.
+    `written` is the progress to resume from, and `note` is called with the progress after a block.
     """
     since = written.place if written else (0, 0)
     with corpus.open("Tokenizing", first=since[0]) as documents:
@@ -64,6 +72,7 @@ def write(
 
 
 def fit_characters(corpora: list[Corpus]) -> CharTokenizer:
+    """Reads the corpora, and returns a tokenizer whose alphabet is their characters, sorted."""
     alphabet: set[str] = set()
     for corpus in corpora:
         with corpus.open("Listing characters") as documents:
@@ -71,11 +80,13 @@ def fit_characters(corpora: list[Corpus]) -> CharTokenizer:
     return CharTokenizer("".join(sorted(alphabet)))
 
 
-# The number of a source, and either whole documents or one piece with its skip.
+# Each item is a source's index, a list of texts, and a skip. The texts are whole documents, or one
+# piece of a document. The skip is as in `RowTokenizer.pieces`, and None where a document starts.
 _Rows = Iterator[tuple[int, list[str], int | None]]
 
 
 def _rows(corpus: Corpus, documents: _Documents, tokenizer: RowTokenizer) -> _Rows:
+    """Turns documents into rows: short ones of JSON or Parquet whole, and all others in pieces."""
     by_rows = corpus.has_only_rows
     for source, document in documents:
         if by_rows and isinstance(document, Rows) and sum(map(len, document)) <= _MOST_UNCUT:
@@ -86,11 +97,12 @@ def _rows(corpus: Corpus, documents: _Documents, tokenizer: RowTokenizer) -> _Ro
 
 
 def _singles(document: Document) -> list[Document]:
+    """Returns what a reader yielded as a list of single documents."""
     return [[row] for row in document] if isinstance(document, Rows) else [document]
 
 
 def _batches(all_rows: _Rows, size: int, since: Place) -> Iterator[Batch]:
-    """The rows from `since` on, in batches of about `size` characters."""
+    """Groups the rows from position `since` on into batches of about `size` characters."""
     batch, characters = Batch(first=since == (0, 0)), 0
     current, count = -1, 0
     for source, rows, skip in all_rows:
@@ -114,8 +126,8 @@ def _batches(all_rows: _Rows, size: int, since: Place) -> Iterator[Batch]:
 
 
 def _one_stream(documents: _Documents, tokenizer: Tokenizer) -> Iterator[Block]:
-    """A tokenizer of the user's own takes the whole corpus in one call."""
-    # It may read ahead, so these are the sources of the documents that it still holds.
+    """Encodes a corpus with a user's own tokenizer, in one call of its `encode_documents`."""
+    # The source of each document that the tokenizer has taken but not begun, as it may read ahead.
     waiting: collections.deque[int] = collections.deque()
 
     def one_by_one() -> Iterator[Document]:

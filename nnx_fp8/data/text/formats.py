@@ -1,4 +1,8 @@
-"""The formats that text comes in: how each is recognized, and its reader or else the remedy."""
+"""The table of file formats: how each is recognized, and its reader or else advice for the user.
+
+`layout.py` calls `identify` on each file of a corpus. The readers are in `corpus.py`. Formats
+without one are listed so that such a file is refused by name, and not trained on as garbage.
+"""
 
 import dataclasses
 import json
@@ -13,15 +17,17 @@ from nnx_fp8.data.text import corpus
 
 @dataclasses.dataclass(frozen=True)
 class Format:
+    """A file format: how to recognize it, and either its reader or the `remedy` for having none."""
+
     name: str
-    """As it reads after "is", in a message."""
+    """Its name in an error, worded to follow "the file is"."""
     suffixes: tuple[str, ...] = ()
     magic: bytes | None = None
     """A regular expression for the start of the file, once that is unpacked."""
     read: corpus.Reader | None = None
     remedy: str = "Convert it to text or JSON Lines."
     holds: Literal["records", "prose", "no text"] = "prose"
-    """Decides whether a folder can do without such a file, when the format has no reader."""
+    """What such a file may contain. Without a reader, only "no text" is safe to pass over."""
     records: Callable[[corpus.Source, BinaryIO], corpus.Records] | None = None
     """Reads whole rows, as chat data needs."""
 
@@ -91,9 +97,12 @@ _CONTROL = re.compile(r"[\x01-\x07\x0e-\x1a\x1c-\x1f]")
 
 
 def identify(path: Path, head: bytes, encoding: str, *, in_folder: bool) -> Format:
-    """The format of a file that starts with `head`."""
+    """Returns a file's format, from its name and its first bytes, `head`.
+
+    With `in_folder`, a file of no known suffix counts as binary if it has any zero byte.
+    """
     named = _by_name(path)
-    if named and named.read is None:  # A .docx says more than the zip archive that it is.
+    if named and named.read is None:  # The suffix .docx says more than the zip signature does.
         return named
     if found := by_content(head):
         return found
@@ -102,7 +111,8 @@ def identify(path: Path, head: bytes, encoding: str, *, in_folder: bool) -> Form
     binary = TOKENS if path.suffix.lower() == ".bin" else BINARY
     if in_folder and not named and is_plainly_binary(path, head, encoding):
         return binary
-    # binaryornot and charset-normalizer would take Chinese for binary, and it would go untrained.
+    # These tests for binary data are our own, since binaryornot and charset-normalizer would take
+    # Chinese for binary, and it would go untrained.
     if not marked_encoding(head):
         text = head.decode(encoding, errors="ignore")
         # Real corpora have stray zeros. UTF-16 has one in each space.
@@ -116,7 +126,7 @@ def identify(path: Path, head: bytes, encoding: str, *, in_folder: bool) -> Form
 
 
 def of_text(start: str, text_field: str, version: int) -> Format:
-    """Text that opens with a row of data is JSON Lines, whatever the file is called."""
+    """Returns JSON Lines if a text's `start` looks like a row of data, and else plain text."""
     field = f"{re.escape(text_field)}|messages|prompt"
     row = rf'\{{(".*)?"({field})" ?:'
     if version >= versions.HEEDS_ROWS:
@@ -131,16 +141,18 @@ def is_plainly_binary(path: Path, head: bytes, encoding: str) -> bool:
 
 
 def by_content(head: bytes) -> Format | None:
+    """Returns the format whose signature matches a file's first bytes, or None."""
     return next((f for f in FORMATS if f.magic and re.match(f.magic, head, re.DOTALL)), None)
 
 
 def marked_encoding(head: bytes) -> str | None:
-    """The encoding that a byte order mark names. Nothing else is guessed."""
+    """Returns the encoding that a file's byte order mark names, or None if it has no such mark."""
     found = json.detect_encoding(head)
     return found if found in ("utf-8-sig", "utf-16", "utf-32") else None
 
 
 def _by_name(path: Path) -> Format | None:
+    """Returns the format that a file's suffix names, or None."""
     suffixes = _suffixes(path)
     for format in FORMATS:
         if suffixes and suffixes[-1] in format.suffixes:

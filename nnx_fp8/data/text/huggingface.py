@@ -1,4 +1,9 @@
-"""Hugging Face tokenizers, and how to stream a text of any length through one."""
+"""Wraps Hugging Face's tokenizers, and streams a text of any length through one.
+
+`load_tokenizer` builds it, on the `tokenizers` package. A long document is cut into pieces at the
+end of a word, where tokenizing the 256 characters on either side shows that the cut changes no
+token. So the ids are those of the whole text, and memory does not grow with it.
+"""
 
 import base64
 import functools
@@ -30,7 +35,7 @@ MAX_UNBROKEN = 1 << 22
 _MARGIN = 256  # Characters on each side of a cut that could bear on the tokens beside it.
 _WORD_END = re.compile(r"(?<=\w)(?=\W)|(?<=\S)(?=\s)")
 
-# Other programs, such as llama.cpp, read these. They are only carried along for an export.
+# Other programs, such as llama.cpp, read these files. We only keep them, to write into an export.
 _OTHER_FILES = ("tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json")
 _FILES = [
     *_OTHER_FILES,
@@ -41,10 +46,10 @@ _FILES = [
 
 
 class HuggingFaceTokenizer(RowTokenizer):
-    """A tokenizer.json, on tokenizers 0.2x or 1.x.
+    """A `Tokenizer` made from the text of a tokenizer.json, with `tokenizers` 0.2x or 1.x.
 
-    A text starts with the tokens that the tokenizer opens one with (Llama's BOS), unless it
-    has them already. It does not end with closing ones, since a language model is to continue it.
+    A text gets the tokens that the tokenizer opens one with (Llama's BOS), unless it has them
+    already. It gets no closing tokens, since a language model is to continue it.
     """
 
     batch_size = 1 << 20  # Enough pieces to keep the library's own threads busy.
@@ -72,10 +77,14 @@ class HuggingFaceTokenizer(RowTokenizer):
         marked, plain = self._backend.encode("a").ids, self.bare_ids("a")
         self.opening = marked[: marked.index(plain[0])] if plain else []
         self.bos_id = self.opening[0] if self.opening else bos_id
-        self.closes_texts = marked != [*self.opening, *plain]  # Which `encode` never does.
+        self.closes_texts = marked != [*self.opening, *plain]  # Our `encode` leaves those out.
 
     @classmethod
     def from_pretrained(cls, name: files.PathLike) -> Self:
+        """Loads a tokenizer from a folder, a tokenizer.json or the Hub's `name[@revision]`.
+
+        The files beside tokenizer.json give its special tokens, added tokens and chat templates.
+        """
         path = _locate(name)
         folder, tokenizer_json = path.parent, _text(path)
         if tokenizer_json is None:
@@ -110,7 +119,7 @@ class HuggingFaceTokenizer(RowTokenizer):
         return tokenizer
 
     def with_tokens(self, texts: Sequence[str]) -> Self:
-        """A copy in which each of these texts is one special token. New ones get the next ids."""
+        """Returns a copy in which each text is one special token. New tokens get the next ids."""
         if not all(text.strip() for text in texts):
             raise DataError("`add_tokens` has an empty token. In a shell, put quotes around each.")
         options = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
@@ -129,12 +138,13 @@ class HuggingFaceTokenizer(RowTokenizer):
         return copy if tokens else self
 
     def with_template(self, path: Path) -> Self:
-        """A copy whose only chat template is this file's."""
+        """Returns a copy whose only chat template is the content of the file `path`."""
         if not (template := _text(path)):
             raise DataError(f"`chat_template`: {path} is no file, or is empty.")
         return self._replace(self._json, chat_template=template)
 
     def _replace(self, tokenizer_json: str, **settings: Any) -> Self:
+        """Returns a copy with another tokenizer.json, and with `settings` added to its config."""
         ids = self.bos_id, self._stop_ids
         config = self.config | settings
         return type(self)(tokenizer_json, self.eos_id, config, *ids, self._packed_files)
@@ -147,7 +157,7 @@ class HuggingFaceTokenizer(RowTokenizer):
 
     @property
     def other_files(self) -> dict[str, bytes]:
-        """The files that came with it, and that only other programs read."""
+        """The tokenizer's files that only other programs read, such as tokenizer.model, by name."""
         packed = {name: text for name, text in self._packed_files.items() if name in _OTHER_FILES}
         return {name: zlib.decompress(base64.b64decode(text)) for name, text in packed.items()}
 
@@ -157,13 +167,13 @@ class HuggingFaceTokenizer(RowTokenizer):
 
     @property
     def special_tokens(self) -> dict[str, str]:
-        """Such as "eos_token" and its text, which a chat template may use."""
+        """The text of each special token by its name, such as "eos_token", for chat templates."""
         named = {name: token for name, token in self.config.items() if name.endswith("_token")}
         texts = {k: v.get("content") if isinstance(v, dict) else v for k, v in named.items()}
         return {name: text for name, text in texts.items() if isinstance(text, str)}
 
     def _ids_named(self, kind: str, model_files: list[dict[str, Any]]) -> list[int]:
-        """The tokenizer's own "bos" or "eos" token first, then those of the model's files."""
+        """Returns the "bos" or "eos" ids: the tokenizer's own, then the model configs'."""
         text = self.special_tokens.get(f"{kind}_token")
         found = [self._backend.token_to_id(text)] if text else []
         for ids in (file.get(f"{kind}_token_id") for file in model_files):
@@ -171,7 +181,10 @@ class HuggingFaceTokenizer(RowTokenizer):
         return [i for i in dict.fromkeys(found) if i is not None and i in range(self.vocab_size)]
 
     def _missing_tokens(self, legacy: dict[str, int]) -> list[dict[str, Any]]:
-        """The tokens that the other files name, and that tokenizer.json would cut into pieces."""
+        """Returns the added tokens that the other files list and tokenizer.json lacks.
+
+        Without them it would cut their texts into pieces. `legacy` is added_tokens.json.
+        """
         listed = {text: {"id": id} for text, id in legacy.items()}
         for text in self.special_tokens.values():
             if (id := self._backend.token_to_id(text)) is not None and len(self.bare_ids(text)) > 1:
@@ -189,10 +202,11 @@ class HuggingFaceTokenizer(RowTokenizer):
         return np.array(self._opened(self.bare_ids(text)), np.int32)
 
     def bare_ids(self, text: str) -> list[int]:
-        """The ids of the text alone, with no opening."""
+        """Returns the ids of a text, with no start token added."""
         return self._backend.encode(text, add_special_tokens=False).ids
 
     def _opened(self, ids: list[int]) -> list[int]:
+        """Puts `opening` before the ids, unless they start with it and `always_opens` is off."""
         is_open = ids[: len(self.opening)] == self.opening and not self.always_opens
         return ids if is_open else [*self.opening, *ids]
 
@@ -239,13 +253,14 @@ class HuggingFaceTokenizer(RowTokenizer):
 
     @functools.cached_property
     def _between(self) -> list[int]:
+        """The ids that separate documents: the end-of-text token, or else a blank line."""
         return self.bare_ids(SEPARATOR) if self.eos_id is None else [self.eos_id]
 
     def pieces(self, document: Document) -> Iterator[tuple[str, int | None]]:
-        """Cuts a document so that its pieces give the ids of the whole.
+        """Cuts a document into `(text, skip)` pieces that together give the ids of the whole.
 
-        A piece repeats the end of the one before, and skips those ids: some tokenizers treat the
-        start of a text specially, as by adding a space.
+        Each piece repeats the end of the one before, and `skip` counts the ids of that overlap. It
+        is needed since some tokenizers treat the start of a text specially, as by adding a space.
         """
         chunks = chunks_of(document)
         text, skip = next(chunks, ""), None
@@ -264,7 +279,7 @@ class HuggingFaceTokenizer(RowTokenizer):
         yield text, skip
 
     def _find_cut(self, text: str, start: int) -> int | None:
-        """The end of a word, from `start` on, where what follows changes no token before it."""
+        """Returns the first word end from `start` on where a cut changes no token, or None."""
         for match in itertools.islice(_WORD_END.finditer(text, start, len(text) - _MARGIN), 100):
             cut = match.start()
             left = self.bare_ids(text[cut - _MARGIN : cut])
@@ -274,7 +289,10 @@ class HuggingFaceTokenizer(RowTokenizer):
 
 
 def _chat_templates(folder: Path) -> str | list[dict[str, str]] | None:
-    """The templates in a folder's own files, as tokenizer_config.json holds one or several."""
+    """Reads a folder's .jinja files into the form of tokenizer_config.json's `chat_template`.
+
+    That is a string for one template, a list of named ones for several, and None for none.
+    """
     default = _text(folder / "chat_template.jinja")
     others = sorted(folder.glob("additional_chat_templates/*.jinja"))
     named = {"default": default} | {path.stem: _text(path) for path in others}
@@ -282,13 +300,17 @@ def _chat_templates(folder: Path) -> str | list[dict[str, str]] | None:
 
 
 def _with_tokens(tokenizer_json: str, tokens: list[dict[str, Any]]) -> str:
+    """Returns the text of a tokenizer.json with more entries in its `added_tokens`."""
     content = json.loads(tokenizer_json)
     added = sorted([*(content.get("added_tokens") or ()), *tokens], key=lambda token: token["id"])
     return json.dumps(content | {"added_tokens": added})
 
 
 def _locate(name: files.PathLike) -> Path:
-    """The tokenizer.json of a folder, or of the hub's `name[@revision]`. The rest lie beside it."""
+    """Returns the local path of tokenizer.json for a file, a folder or the Hub's `name[@revision]`.
+
+    It fetches that file, and those that belong beside it, from the Hub or a bucket if need be.
+    """
     local = Path(remote.local(name)).expanduser()
     if local.exists():
         return local if local.is_file() else local / "tokenizer.json"
@@ -305,6 +327,7 @@ def _locate(name: files.PathLike) -> Path:
 
 
 def _settings(path: Path) -> dict[str, Any]:
+    """Reads a JSON file of settings, or returns {} if there is no such file."""
     content = _text(path)
     try:
         return {} if content is None else dict(json.loads(content))
@@ -315,6 +338,7 @@ def _settings(path: Path) -> dict[str, Any]:
 
 
 def _text(path: Path) -> str | None:
+    """Reads a UTF-8 file, or returns None if there is no such file."""
     try:
         with files.reading(path):
             return path.read_text("utf-8-sig") if path.is_file() else None

@@ -1,7 +1,8 @@
-"""A text's ids on disk, as the cache and a prepared folder keep them.
+"""Writes and reads a text's ids on disk, in the form that the cache and prepared folders share.
 
 One file holds the bare ids. Beside it, a .starts file holds the index at which each document
 starts, as int64. Both only ever grow at their ends, so writing can go on where it stopped.
+`encoding.py` makes the blocks that are written.
 """
 
 import dataclasses
@@ -17,11 +18,11 @@ from nnx_fp8.data.holding_out import Tokens
 from nnx_fp8.data.text.tokenizer import Tokenizer
 
 Place = tuple[int, int]
-"""A place in a corpus: the number of a source, and how many of its rows lie before."""
+"""A position in a corpus: the index of a source, and how many of its rows lie before."""
 
 
 class Encoded(NamedTuple):
-    """A data set as ids, whatever form it came in."""
+    """A corpus as token ids with their tokenizer, whatever form it came in."""
 
     splits: list[Tokens]
     """The training text, and then the held-out text if any came with it."""
@@ -31,20 +32,24 @@ class Encoded(NamedTuple):
 
 
 class Block(NamedTuple):
-    """The next ids of a text. Indices count from the first of them."""
+    """A run of ids to append to an id file. Its indices count from its own first id."""
 
     ids: np.ndarray
     starts: Any = ()
-    """Where documents start."""
+    """The indices at which documents start."""
     firsts: Sequence[tuple[int, int]] = ()
-    """The sources that begin here, each with its first index."""
+    """For each source that begins in this block, its index and that of its first id."""
     place: Place = (0, 0)
-    """Where the next block takes up the corpus."""
+    """The position in the corpus just after this block."""
 
 
 @dataclasses.dataclass
 class Written:
-    """What the two files hold so far."""
+    """The progress of writing an id file and its .starts file.
+
+    `sizes` (in bytes) and `hashes` (running SHA-256s) have an item for each of the two. `firsts`
+    and `place` are as in `Block`, for all blocks so far.
+    """
 
     sizes: list[int] = dataclasses.field(default_factory=lambda: [0, 0])
     hashes: list[Any] = dataclasses.field(
@@ -58,7 +63,7 @@ class Written:
         return [running.hexdigest() for running in self.hashes]
 
     def counts(self, sources: int, dtype: np.dtype) -> list[int]:
-        """The ids of each source. A separator counts as part of the document that it ends."""
+        """Returns how many ids each source gave. A separator counts with the document before it."""
         edges = np.full(sources + 1, self.sizes[0] // dtype.itemsize)
         for source, first in self.firsts:
             edges[source] = first
@@ -66,10 +71,12 @@ class Written:
 
 
 def dtype_for(tokenizer: Tokenizer) -> np.dtype:
+    """Returns the smallest little-endian unsigned dtype that holds all of a tokenizer's ids."""
     return np.min_scalar_type(tokenizer.vocab_size - 1).newbyteorder("<")
 
 
 def both(path: Path) -> list[Path]:
+    """Returns the paths of an id file and of its .starts file."""
     return [path, path.with_suffix(".starts")]
 
 
@@ -80,7 +87,11 @@ def write(
     written: Written | None = None,
     note: Callable[[Written], None] | None = None,
 ) -> Written:
-    """Writes the blocks after what is already `written`, and calls `note` after each."""
+    """Appends blocks to the id file `path` and its .starts file, and returns the progress.
+
+    Both are first truncated to what `written` says that they hold. `note` is called with the
+    progress after each block.
+    """
     written = written or Written()
     with path.open("ab") as id_file, both(path)[1].open("ab") as start_file:
         for file, size in zip((id_file, start_file), written.sizes, strict=True):
@@ -109,7 +120,11 @@ def read(
     counts: Sequence[int],
     tokenizer: Tokenizer | None,
 ) -> Tokens:
-    """The ids and their starts, memory-mapped. The `tokenizer`, if any, has separated documents."""
+    """Memory-maps an id file and its .starts file as `Tokens`.
+
+    `names` and `counts` give each source's name and number of ids. `tokenizer` tells how many ids
+    separate two documents, and None means that none do.
+    """
     with files.reading(path):
         ids, starts = np.memmap(path, dtype, mode="r"), np.memmap(both(path)[1], "<i8", mode="r")
     gap = tokenizer.gap if tokenizer and len(starts) > 1 else 0

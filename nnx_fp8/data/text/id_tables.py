@@ -1,4 +1,8 @@
-"""Parquet whose rows are token ids. Its pages are packed, so the ids are copied into the cache."""
+"""Reads Parquet files whose rows are lists of token ids, in the column `input_ids`.
+
+`token_files.py` calls it. Parquet's pages are encoded and cannot be memory-mapped, so the ids are
+copied into the cache, at 4 bytes each.
+"""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -20,7 +24,10 @@ _IGNORED_LABEL = -100
 
 
 def holds_ids(path: Path, text_field: str | None) -> bool:
-    """Whether a Parquet file is to be read for its ids. Text or chats beside them come first."""
+    """Whether to read a Parquet file's `input_ids`.
+
+    If it also has text or chats, those are read instead, unless `text_field` names the ids.
+    """
     if text_field not in (None, COLUMN):
         return False
     fields = corpus.first_fields(_source(path))
@@ -32,7 +39,11 @@ def holds_ids(path: Path, text_field: str | None) -> bool:
 
 
 def read(paths: Sequence[Path], heed_labels: bool) -> tuple[Tokens, dict[Path, int]]:
-    """The rows end to end, each a document without its padding; and each file's largest id."""
+    """Returns the ids of all rows end to end, and the largest id of each file.
+
+    Each row is a document, without the ids that its `attention_mask` marks as padding. With
+    `heed_labels`, a row is refused if its `labels` leave tokens out of the loss.
+    """
     columns = [COLUMN, "attention_mask", *["labels"] * heed_labels]
     tables = Corpus(paths[0], list(map(_source, paths)), list(paths), [])
 
@@ -69,7 +80,7 @@ def _source(path: Path) -> Source:
 
 
 def _block(batch: Any, path: Path, first: int) -> Block:
-    """The ids of some rows, of which the first has the number `first`."""
+    """Checks an Arrow batch, and returns its unpadded ids. Errors count rows from `first`."""
     types = require("pyarrow", "data").types
 
     def refuse(rows: np.ndarray, cause: str) -> None:
@@ -77,7 +88,7 @@ def _block(batch: Any, path: Path, first: int) -> Block:
             raise DataError(f"{path}, row {first + rows[0]}: {cause}")
 
     def flat(name: str) -> tuple[np.ndarray, np.ndarray]:
-        """A column's numbers, and the row of each."""
+        """Returns the numbers of a column of lists end to end, and the row of each."""
         column = batch.column(name)
         is_list = hasattr(column, "value_lengths") or types.is_fixed_size_list(column.type)
         item = getattr(column.type, "value_type", None) if is_list else None
@@ -97,6 +108,7 @@ def _block(batch: Any, path: Path, first: int) -> Block:
     ids, rows = flat(COLUMN)
 
     def beside_ids(name: str) -> np.ndarray | None:
+        """Returns a column that has a value for each id, end to end, or None if it is absent."""
         if name not in batch.schema.names:
             return None
         values, its_rows = flat(name)
@@ -106,7 +118,7 @@ def _block(batch: Any, path: Path, first: int) -> Block:
 
     mask = beside_ids("attention_mask")
     kept = np.ones(len(ids), bool) if mask is None else mask != 0
-    # A plain number a row is a class's label, and says nothing of the tokens.
+    # If `labels` is one number for each row, it is a class, and says nothing about the tokens.
     has_labels = "labels" in batch.schema.names and types.is_nested(batch.column("labels").type)
     if has_labels and (labels := beside_ids("labels")) is not None:
         refuse(

@@ -1,8 +1,8 @@
-"""Notes how far a corpus has been tokenized, so that work that was stopped can go on.
+"""A journal of how far a corpus has been tokenized, so that a stopped `prepare` can go on.
 
-A line is added after each block. It has the sizes and the checksums of the files of ids, and the
-signature of the sources read so far. A resume keeps the lines that still hold. So neither a kill,
-nor a power cut, nor an edited source can leave wrong ids, and an edit costs only what follows it.
+`preparing.py` adds a line after each block of ids. It has the sizes and the checksums of the id
+files, and the signature of the sources read so far. A resume keeps the lines that still hold. So no
+kill, power cut or edited source can leave wrong ids, and an edit costs only what follows it.
 """
 
 import contextlib
@@ -17,7 +17,10 @@ from nnx_fp8.data.text.id_files import Written
 
 
 class Journal:
-    """That of the ids in `path`. `settings` is all else that decides them, as JSON can hold it."""
+    """The journal of tokenizing `corpus` into the id file `path`.
+
+    `settings` is all else that decides the ids, such as the tokenizer, as JSON can hold it.
+    """
 
     def __init__(self, path: Path, corpus: Corpus, settings: Any):
         self._files, self._path = id_files.both(path), path.with_suffix(".journal")
@@ -25,7 +28,7 @@ class Journal:
         self._settings, self._noted = [settings, corpus.methods, corpus.has_only_rows], 0
 
     def resume(self) -> Written:
-        """What was written and can stay. The lines after that are dropped."""
+        """Returns the progress as of the last line that still holds, and drops the later lines."""
         written, length = Written(), 0
         with contextlib.ExitStack() as stack:
             lines, *streams = (
@@ -45,6 +48,7 @@ class Journal:
         return written
 
     def note(self, written: Written) -> None:
+        """Appends a line for the progress so far."""
         entry = {
             "place": written.place,
             "sources": self._read_until(written.place[0]),
@@ -57,11 +61,14 @@ class Journal:
         self._noted = len(written.firsts)
 
     def _read_until(self, source: int) -> str:
-        """A digest of the sources up to this one, which may be the one after the last."""
+        """Returns a digest of the settings, and of the sources up to and including this index.
+
+        The index after the last source stands for a finished corpus.
+        """
         return cache.digest(self._settings, self._signatures[source : source + 2])
 
     def _verified(self, line: bytes, before: Written, streams: list[Any]) -> Written | None:
-        """What is written as of this line, if it is whole, and the files bear it out."""
+        """Returns the progress as of `line`, or None if it is cut or the files do not match it."""
         try:
             entry = json.loads(line)
             source, rows = entry["place"]

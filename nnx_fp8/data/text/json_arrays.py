@@ -1,4 +1,8 @@
-"""Streams the objects of a JSON array, which may be far larger than memory."""
+"""Streams the objects of a JSON array, which may be far larger than memory.
+
+`corpus.py` calls it for a JSON file that starts with "[". Python's `json` parses each object, and
+this module only steps over the brackets and commas between them.
+"""
 
 import json
 import re
@@ -13,11 +17,17 @@ _FORM = "A JSON array is one [...] of objects with commas between them."
 
 
 def objects(chunks: Iterator[str], name: object, longest: int) -> Iterator[tuple[str, Any]]:
-    """Each object after its place. The text comes in `chunks`, and starts with "["."""
+    """Yields `(place, object)` for each item of a JSON array whose text arrives in `chunks`.
+
+    `name` is the file's, for errors. `longest` limits the characters read ahead for one object.
+    """
     text, at, line = "", 0, 1
 
     def read_on() -> bool:
-        """At least doubles what is unread, so that a long object is parsed only a few times."""
+        """Reads more chunks into the buffer, and returns whether there were any.
+
+        It at least doubles what is unread, so that a long object is parsed only a few times.
+        """
         nonlocal text, at
         pieces, size = [text[at:]], 0
         while size <= len(pieces[0]) and (chunk := next(chunks, "")):
@@ -31,12 +41,14 @@ def objects(chunks: Iterator[str], name: object, longest: int) -> Iterator[tuple
         at, line = to, line + text.count("\n", at, to)
 
     def next_character() -> str:
+        """Skips white space, and peeks at the next character. At the end it returns ""."""
         while True:
             move(_SPACE.match(text, at).end())  # type: ignore[union-attr]
             if at < len(text) or not read_on():
                 return text[at : at + 1]
 
     def take(expected: str) -> str:
+        """Peeks at the next character, and raises unless it is in `expected`."""
         if not (found := next_character()) or found not in expected:
             found = repr(text[at : at + 40]) if found else "the end of the file"
             raise DataError(f"{name}, line {line}: found {found}. {_FORM}")

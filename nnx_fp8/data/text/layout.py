@@ -1,4 +1,9 @@
-"""Decides which of the text files in a folder are trained on, held out, or left out."""
+"""Decides which of the text files in a folder are trained on, held out, or left out.
+
+The loaders of text and chats give a `Layout` their paths, and get a `Corpus` for each split. It
+goes by the files' names (`splits.py`) and formats (`formats.py`). A name that may or may not mean
+held-out data is refused, since a wrong guess either way would go unnoticed.
+"""
 
 import collections
 import dataclasses
@@ -17,12 +22,15 @@ _DESCRIPTION = re.compile(
     r"(readme|licen[cs]e|copying|citation|changelog|(md5|sha\d+)sums)(\.(md|txt|rst|cff))?", re.I
 )
 _BOOKKEEPING = re.compile(r"(dataset_(infos?|dict)|state)\.json|nohup\.out|slurm-[\d_]+\.out")
-# Other suffixes are too often source code or manuals, where train.py and test.py are no splits.
+# The suffixes of files whose name can mark a split. Others are too often source code or manuals,
+# where train.py and test.py are no splits.
 _DATA_SUFFIXES = {".txt", ".text", ".raw", ".tokens", ".csv", ".tsv", ".parquet"}
 _DATA_SUFFIXES |= set(formats.JSON_LINES.suffixes)
 
 
 class _File(NamedTuple):
+    """A file, with what its name and its first bytes show. `packing` is its compression, or ""."""
+
     path: Path
     format: formats.Format
     encoding: str
@@ -32,7 +40,7 @@ class _File(NamedTuple):
 
 @dataclasses.dataclass
 class Layout:
-    """Chooses the files of one data set, and remembers those that it left out."""
+    """Sorts the files of one corpus into splits, and remembers those that it left out."""
 
     encoding: str | None
     text_field: str
@@ -40,9 +48,9 @@ class Layout:
     version: int = versions.CURRENT
     left_out: list[LeftOut] = dataclasses.field(default_factory=list)
     unused: list[list[Path]] = dataclasses.field(default_factory=list)
-    """The files of each held-out split that `corpora` left out."""
+    """The files of each held-out split that is not scored, such as a test split beside `val`."""
     token_files: Collection[Path] = ()
-    """If the data is token ids, their files. No others are seen then."""
+    """If the data is token ids, their files. All other files are then ignored."""
 
     def __post_init__(self) -> None:
         try:
@@ -51,12 +59,20 @@ class Layout:
             raise DataError(f"`encoding`: there is no text encoding '{self.encoding}'.") from None
 
     def corpora(self, paths: Sequence[Path], val_fraction: float) -> list[Corpus]:
-        """The training text, and then the held-out text if `paths` name any or it lies there."""
+        """Returns the training corpus, followed by the held-out one if there is any.
+
+        `paths` is the data's path, optionally followed by that of the held-out data. Without the
+        second, a validation or test split within the first is held out.
+        """
         roots = paths[0], paths[-1]
         return list(map(self._corpus, roots, self.split(paths, val_fraction)))
 
     def split(self, paths: Sequence[Path], val_fraction: float) -> list[list[Path]]:
-        """The files that `corpora` chooses from, for each corpus."""
+        """Returns the files to train on, followed by the held-out files if there are any.
+
+        It goes by names alone, and takes the arguments of `corpora`. A `val_fraction` of 1 means
+        that nothing is trained on, so unclear names are then not refused.
+        """
         root, val_root = (*paths, None)[:2]
         assert root is not None
         to_train = val_root is not None or val_fraction < 1
@@ -91,22 +107,22 @@ class Layout:
         return [rest or train, held_out] if val_root is not None or held_out else [rest or train]
 
     def whole_corpus(self, root: Path) -> Corpus:
-        """All the text at `root`, whatever its names."""
+        """Returns all the text at `root` as one corpus, whatever splits its names suggest."""
         return self._corpus(root, self._walk(root))
 
     def unused_corpus(self, paths: list[Path]) -> Corpus:
-        """One of the `unused` splits. What it leaves out is not remembered."""
+        """Returns one of the `unused` splits as a corpus, without adding to `left_out`."""
         return dataclasses.replace(self, left_out=[])._corpus(paths[0], paths)
 
     def _given_held_out(self, root: Path, val_root: Path) -> list[Path]:
-        """All of `val_root`, or only its held-out split if it also holds the training text."""
+        """Returns the files at `val_root`, or only its held-out split if it contains `root`."""
         if not root.resolve().is_relative_to(val_root.resolve()):
             return self._walk(val_root)
         found = self._by_role(val_root, False)
         return found["validation"] or found["test"] or found["train"]
 
     def _walk(self, root: Path) -> list[Path]:
-        """The files at `root`, without those that `prepare` wrote."""
+        """Lists the files at `root` that `prepare` did not write, or only the token files."""
         paths = files.walk(root, self.ignore)
         if self.token_files:  # Megatron's index stands for its .bin.
             bins = (path.with_suffix(".bin") if path.suffix == ".idx" else path for path in paths)
@@ -126,7 +142,11 @@ class Layout:
         return paths
 
     def _by_role(self, root: Path, is_checked: bool) -> dict[str, list[Path]]:
-        """The files at `root` under their roles. The unclear ones are also under "train"."""
+        """Groups the files at `root` under "train", "validation", "test" and "unclear".
+
+        Unclear files are also under "train". If there is only held-out data, all of it goes under
+        "train", or with `is_checked` is refused unless the name of `root` says what it is.
+        """
         paths, top = self._walk(root), files.top_of(root)
         # The name of a token file counts as that of a text file does.
         named = [path.with_suffix(".tokens") for path in paths] if self.token_files else paths
@@ -150,6 +170,7 @@ class Layout:
         return collections.defaultdict(list, train=paths)
 
     def _corpus(self, root: Path, paths: list[Path]) -> Corpus:
+        """Builds a `Corpus` of those `paths` that hold text, with a reader for each."""
         if self.version < versions.KNOWS_FORMATS:
             return self._corpus_of_version_1(root, paths)
         found = [self._identify(path, in_folder=path != root) for path in paths]
@@ -167,7 +188,7 @@ class Layout:
         return Corpus(root, sources, watched, sorted(methods))
 
     def _corpus_of_version_1(self, root: Path, paths: list[Path]) -> Corpus:
-        """It read JSON Lines, passed over binary files, and took all else for plain text."""
+        """Builds a `Corpus` as version 1 did: any file but JSON Lines or binary is plain text."""
         sources = []
         for file in (self._identify(path, in_folder=True) for path in paths):
             if file.packing in ("", "gzip") and not file.plainly_binary:
@@ -177,6 +198,7 @@ class Layout:
         return Corpus(root, sources, paths, [])
 
     def _identify(self, path: Path, *, in_folder: bool) -> _File:
+        """Finds a file's format, encoding and compression, from its name and its first bytes."""
         head, packing = files.head(path)
         encoding = formats.marked_encoding(head) or self.encoding or "utf-8"
         format = formats.identify(path, head, encoding, in_folder=in_folder)
@@ -187,6 +209,7 @@ class Layout:
         return _File(path, format, encoding, packing, plainly_binary)
 
     def _choose(self, found: list[_File]) -> list[_File]:
+        """Returns the files of a folder that are to be read, and reports those left out."""
         reasons = _reasons_to_leave_out(found, self.version)
         chosen = [file for file in found if file.path not in reasons]
         left_out = [LeftOut(path, reason) for path, reason in reasons.items()]
@@ -197,7 +220,10 @@ class Layout:
 
 
 def _reasons_to_leave_out(found: list[_File], version: int) -> dict[Path, str]:
-    """The files that a folder can do without. It is refused if any of its text cannot be read."""
+    """Returns the files of a folder to pass over, such as logs and duplicates, with the reasons.
+
+    It raises if a file that may hold text has no reader, and no readable conversion beside it.
+    """
     present = {file.path for file in found}
     reasons = {}
     for path in [file.path for file in found]:
@@ -223,7 +249,8 @@ def _reasons_to_leave_out(found: list[_File], version: int) -> dict[Path, str]:
     if not readable:
         raise _refusal(min(content, key=lambda file: file.format.holds == "no text"))
 
-    # An original is not missed where its conversion lies beside it: a.pdf and a.txt, a.zip and a/.
+    # An unreadable file is passed over if its conversion lies beside it: a.txt for a.pdf, or a/
+    # for a.zip.
     converted = {_stem(file.path) for file in readable}
     converted |= {parent for file in readable for parent in file.path.parents}
     needed = ("records", "prose") if version >= versions.MISSES_NOTHING else ("records",)
@@ -234,19 +261,26 @@ def _reasons_to_leave_out(found: list[_File], version: int) -> dict[Path, str]:
 
 
 def _refusal(file: _File, advice: str = "") -> DataError:
+    """Returns the error for a file that has no reader, with its format's remedy."""
     return DataError(f"{file.path} is {file.format.name}. {file.format.remedy}{advice}")
 
 
 def describes(path: Path) -> bool:
+    """Whether a file's name marks it as no data: a README, a licence, a log or bookkeeping."""
     return bool(_DESCRIPTION.fullmatch(path.name) or _BOOKKEEPING.fullmatch(path.name))
 
 
 def _stem(path: Path) -> Path:
+    """Returns a path without its compression suffix and its format's suffix."""
     return files.unpacked_path(path).with_suffix("")
 
 
 def _roles(top: Path, routes: list[tuple[str, ...]]) -> Iterator[str]:
-    """The role of each file, from the names on its route below `top`, or else "unclear"."""
+    """Returns each file's split: "train", "validation", "test" or "unclear".
+
+    A route is the parts of a file's path below `top`. Its first name that clearly means held-out
+    data decides. A doubtful name makes it "unclear", unless it lies in a folder such as train/.
+    """
     places = {route[:depth] for route in routes for depth in range(1, len(route))}
     names = {place: splits.parse(place[-1]) for place in places}
     names |= {route: _name_of_file(route[-1]) for route in routes if route}
@@ -279,11 +313,13 @@ def _roles(top: Path, routes: list[tuple[str, ...]]) -> Iterator[str]:
 
 
 def _is_val_folder(place: tuple[str, ...]) -> bool:
+    """Whether a folder is at the top of the data, and has a plain validation name such as val/."""
     name = splits.parse(place[-1])
     return len(place) == 1 and name.plain and name.role == "validation"
 
 
 def _name_of_file(name: str) -> splits.Name:
+    """Parses a file's name for a split word. Source code and the like get `NO_SPLIT`."""
     path = files.unpacked_path(Path(name))
     if splits.parse(path.suffix).role:  # The suffix may be the split: news.dev.
         return splits.parse(path.name)
@@ -293,6 +329,7 @@ def _name_of_file(name: str) -> splits.Name:
 
 
 def is_data_name(name: str) -> bool:
+    """Whether a file is named like data: its suffix is a data suffix, a split word or none."""
     path = files.unpacked_path(Path(name))
     is_named = _DATA_SUFFIXES & {suffix.lower() for suffix in path.suffixes}
     return bool(is_named or not path.suffix or splits.parse(path.suffix).role)

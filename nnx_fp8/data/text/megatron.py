@@ -1,7 +1,8 @@
-"""Megatron's token files: a .bin of bare ids, and an .idx that lists its sequences and documents.
+"""Reads Megatron's token files: a .bin of bare ids, and an .idx of its sequences and documents.
 
 After its header, the index has each sequence's length (int32), each sequence's byte offset (int64),
 and the number of each document's first sequence (int64), closed by the count of sequences.
+`shards.py` maps the ids, and asks here for their dtype and for where documents start.
 """
 
 import itertools
@@ -24,7 +25,7 @@ _REMEDY = "Copy both files again, or prepare them again."
 
 
 def with_prefix(prefix: Path) -> Path | None:
-    """The .bin that a path without a suffix stands for, as in Megatron's own --data-path."""
+    """Returns PREFIX.bin if `prefix` names a .bin and .idx pair as Megatron does, or else None."""
     pair = [Path(f"{prefix}{suffix}") for suffix in (".bin", ".idx")]
     if not any(map(os.path.exists, pair)):
         return None
@@ -34,12 +35,16 @@ def with_prefix(prefix: Path) -> Path | None:
 
 
 def is_index(path: Path) -> bool:
+    """Whether a file starts as Megatron's .idx does."""
     with files.reading(path), path.open("rb") as file:
         return file.read(len(_MAGIC)) == _MAGIC
 
 
 def storage(path: Path) -> tuple[str, int]:
-    """The dtype of the ids in the .bin `path`, and the byte at which they start."""
+    """Returns the dtype of the ids in the .bin `path`, and the byte at which they start: 0.
+
+    It raises if the file's size is not what its index says.
+    """
     dtype, lengths, offsets, _ = _index(path)
     end = int(offsets[-1]) + int(lengths[-1]) * np.dtype(dtype).itemsize
     if (size := files.total_size([path])) != end:
@@ -52,7 +57,7 @@ def storage(path: Path) -> tuple[str, int]:
 
 
 def starts(path: Path) -> Iterator[np.ndarray]:
-    """The index at which each document of the .bin `path` starts, many at a time."""
+    """Yields, in arrays, the token index at which each document of the .bin `path` starts."""
     dtype, lengths, offsets, documents = _index(path)
     width, end = np.dtype(dtype).itemsize, 0
     damaged = DataError(f"{path.with_suffix('.idx')} is damaged: it contradicts itself. {_REMEDY}")
@@ -75,7 +80,10 @@ def starts(path: Path) -> Iterator[np.ndarray]:
 
 
 def _index(path: Path) -> tuple[str, np.ndarray, np.ndarray, np.ndarray]:
-    """The dtype, and the three arrays of the index beside `path`, memory-mapped."""
+    """Checks and memory-maps the .idx beside `path`.
+
+    Returns the ids' dtype, the sequences' lengths and offsets, and each document's first sequence.
+    """
     index = path.with_suffix(".idx")
     size = files.total_size([index])
     with files.reading(index), index.open("rb") as file:

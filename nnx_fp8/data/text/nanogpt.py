@@ -1,4 +1,8 @@
-"""Token files as nanoGPT and llm.c prepare them, with meta.pkl for a character model."""
+"""Reads the token files of nanoGPT and llm.c, and finds the tokenizer for any token files.
+
+nanoGPT's .bin is bare uint16 ids, and llm.c's has a header. `shards.py` maps both. A character
+model's alphabet is in a meta.pkl, which is unpickled without importing anything that it names.
+"""
 
 import pickle
 import re
@@ -25,7 +29,10 @@ def has_header(path: Path) -> bool:
 
 
 def storage(path: Path) -> tuple[str, int]:
-    """The dtype of a file's ids, and the byte at which they start."""
+    """Returns the dtype of a .bin file's ids, and the byte at which they start.
+
+    It raises if the file is empty, is cut short, or is plainly something else.
+    """
     size = files.total_size([path])
     with files.reading(path), path.open("rb") as file:
         head = file.read(4096)
@@ -48,7 +55,7 @@ def storage(path: Path) -> tuple[str, int]:
 
 
 def _another_format(head: bytes, magic: int, size: int) -> str | None:
-    """What shows that a file does not hold bare uint16 ids, if anything does."""
+    """Returns the reason why a file cannot be bare uint16 ids, or None if it can."""
     # Ids can start with any two or three bytes, so only longer signatures count.
     known = formats.by_content(head)
     if known and not formats.by_content(head[:3]):
@@ -68,7 +75,11 @@ def _another_format(head: bytes, magic: int, size: int) -> str | None:
 
 
 def choose_tokenizer(largest: dict[Path, int], tokenizer: Tokenizer | None) -> Tokenizer:
-    """The tokenizer that made these files, as far as that can be known. Each has its largest id."""
+    """Returns the tokenizer for some token files, given the largest id in each.
+
+    That is `tokenizer`, or else the alphabet in a meta.pkl beside them, or else an `IdTokenizer`.
+    It raises if the first two disagree, or if an id is beyond the vocabulary.
+    """
     # A model that was trained on bare ids reads them whatever they stand for.
     for path in [] if isinstance(tokenizer, IdTokenizer) else largest:
         if alphabet := _alphabet(meta := path.with_name("meta.pkl")):
@@ -119,7 +130,7 @@ class _PlainUnpickler(pickle.Unpickler):
 
 
 def _alphabet(meta: Path) -> str | None:
-    """The characters in a meta.pkl, in the order of their ids, if it lists characters."""
+    """Returns a meta.pkl's characters in the order of their ids, or None if it lists none."""
     if not files.is_file(meta):
         return None
     advice = "Prepare the data again, or remove the file to train on bare ids."
@@ -141,7 +152,7 @@ def _alphabet(meta: Path) -> str | None:
 
 
 def _in_order(table: object) -> str | None:
-    """The characters of a table from ids to tokens, unless it has gaps or longer tokens."""
+    """Joins a table from ids to characters into a string. None if it has gaps or longer tokens."""
     if not isinstance(table, dict):
         return None
     tokens = [table.get(index) for index in range(len(table))]

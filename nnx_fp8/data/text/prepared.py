@@ -1,4 +1,4 @@
-"""The folder that `nnx-fp8 prepare` writes. It is a stored format.
+"""The format of the folder that `nnx-fp8 prepare` writes, and how to open and check one.
 
     nnx-fp8.json                  the format's version, and each file's size and SHA-256
     nnx-fp8-tokenizer.json        what `Tokenizer.to_dict` gave
@@ -7,7 +7,8 @@
     unused-0.ids, ...             held-out splits that are not scored
 
 It needs no hidden file, no file's times and no other path, so any copy of it opens. The manifest
-gets its "info" last, and a folder without that is unfinished.
+gets its "info" last, and a folder without that is unfinished. `preparing.py` fills the folder, and
+`load_text` reads it. Users keep such folders, so later releases must go on reading this format.
 """
 
 import hashlib
@@ -33,14 +34,16 @@ _REMEDY = "Copy the folder again, or remove it and prepare it again."
 
 
 class Prepared(NamedTuple):
+    """A prepared folder, opened. `splits` is the training ids, and then any held-out ones."""
+
     splits: list[Tokens]
     tokenizer: Tokenizer
     unused: list[tuple[Tokens, Tokenizer]]
-    """Each has its tokenizer, since a split that is not scored has an alphabet of its own."""
+    """The splits that are not scored, each with its tokenizer, since its alphabet may differ."""
     left_out: list[LeftOut]
 
     def summary(self) -> list[str]:
-        """Lines for the user that say what the folder holds."""
+        """Returns lines for the user that say what the folder holds."""
         lines = [f"Prepared, with a vocabulary of {self.tokenizer.vocab_size:,}:"]
         for split, use in zip(self.splits, ("to train on", "held out"), strict=False):
             size = f"{len(split):,} tokens {use}, in {len(split.starts):,} document"
@@ -51,16 +54,20 @@ class Prepared(NamedTuple):
 
 
 def is_prepared(folder: Path) -> bool:
-    """A copy that lost its manifest still counts, so that its ids are never read as text."""
+    """Whether `prepare` wrote this folder, even if it is unfinished or damaged.
+
+    A copy that lost its manifest still counts, so that its ids are never read as text.
+    """
     return folder.is_dir() and any((folder / name).exists() for name in (MANIFEST, TOKENIZER))
 
 
 def owns(path: Path) -> bool:
-    """Whether this file of a prepared folder is a part of the format."""
+    """Whether a file has one of the names that `prepare` writes."""
     return path.name in (MANIFEST, TOKENIZER) or bool(_PART.fullmatch(path.name))
 
 
 def manifest_of(folder: Path) -> dict[str, Any]:
+    """Reads a folder's manifest, and raises if it is missing, damaged or from a newer release."""
     path = folder / MANIFEST
     if not files.is_file(path):
         raise DataError(f"{path} is missing. {_REMEDY}")
@@ -81,7 +88,7 @@ def manifest_of(folder: Path) -> dict[str, Any]:
 
 
 def write_manifest(folder: Path, **fields: Any) -> None:
-    """Replaces the manifest in one step, once all else is on the disk."""
+    """Flushes the folder's files to the disk, and then replaces its manifest atomically."""
     manifest, partial = {"format": FORMAT, **fields}, folder / f".{MANIFEST}.partial"
     cache.sync(folder)
     with partial.open("w") as file:
@@ -92,7 +99,10 @@ def write_manifest(folder: Path, **fields: Any) -> None:
 
 
 def read(folder: Path, loaded: Tokenizer | None = None) -> Prepared:
-    """Opens a folder that is finished and whole. `loaded` is its tokenizer, if that is at hand."""
+    """Checks a finished folder's files against its manifest, and memory-maps their ids.
+
+    `loaded` is the folder's tokenizer, if the caller has it already.
+    """
     info = _finished(folder)
     _check(folder, info["files"])
     tokenizer = loaded or tokenizer_of(folder)
@@ -109,7 +119,7 @@ def read(folder: Path, loaded: Tokenizer | None = None) -> Prepared:
 
 
 def tokenizer_of(folder: Path) -> Tokenizer:
-    """The folder's tokenizer. None of its ids are read."""
+    """Loads a prepared folder's tokenizer, without reading or checking its ids."""
     path = folder / TOKENIZER
     try:
         stored = dict(json.loads(path.read_bytes() if files.is_file(path) else ""))
@@ -119,6 +129,7 @@ def tokenizer_of(folder: Path) -> Tokenizer:
 
 
 def _finished(folder: Path) -> cache.Info:
+    """Returns the manifest's "info", and raises if `prepare` has not finished the folder."""
     if "info" not in (manifest := manifest_of(folder)):
         raise DataError(
             f"{folder} is not fully prepared. If `nnx-fp8 prepare` has stopped, give the same "
@@ -128,7 +139,10 @@ def _finished(folder: Path) -> cache.Info:
 
 
 def _check(folder: Path, expected: dict[str, cache.Info]) -> None:
-    """Compares each file with its checksum. The cache remembers that, until one is touched."""
+    """Raises unless each file has its `expected` size and checksum.
+
+    The cache remembers a success, so the files are read again only once one has been touched.
+    """
     paths = [folder / name for name in expected]
     for path in paths:
         if not owns(path) or path.parent != folder or not files.is_file(path):

@@ -1,4 +1,8 @@
-"""Tokenizes a corpus ahead of time, into a folder that `load_text` takes in its place."""
+"""Tokenizes a corpus ahead of time, into a folder that `load_text` takes in place of the text.
+
+This is the work of `nnx-fp8 prepare`. `prepared.py` defines the folder's format, `workers.py`
+spreads the tokenizing over processes, and `journal.py` lets a stopped call go on.
+"""
 
 import contextlib
 import json
@@ -41,9 +45,10 @@ def prepare(
     text_field: str | None = None,
     processes: int | None = None,
 ) -> prepared.Prepared:
-    """Fills the folder `out`, or goes on where an earlier call stopped, and opens it.
+    """Tokenizes `data` into the folder `out`, resuming any stopped call, and opens the result.
 
-    The keywords are those of `load_text`. `processes` is by default the number of cores.
+    `processes` is how many may tokenize, by default one for each core. The other keywords are those
+    of `load_text`. A folder that holds anything else, or other data's tokens, is refused.
     """
     buckets.refuse_url(out, "What `prepare` writes from Python")
     if processes is not None and processes < 1:
@@ -78,7 +83,7 @@ def prepare(
 
 
 def _text_at(paths: list[Path], layout: Layout, text_field: str | None) -> list[Corpus]:
-    """The corpora, unless the data is something that needs no preparing."""
+    """Returns the corpora to tokenize, and raises if the data is token ids already, or chats."""
     if any(map(prepared.is_prepared, paths)) or token_files.find(paths, layout, 0, text_field):
         raise DataError(f"{paths[0]} holds token ids already. Give it to train-gpt as `data`.")
     corpora = layout.corpora(paths, 0)
@@ -96,7 +101,10 @@ def _text_at(paths: list[Path], layout: Layout, text_field: str | None) -> list[
 
 @contextlib.contextmanager
 def _claimed(folder: Path) -> Iterator[None]:
-    """Makes the folder, for its owner alone as the cache is, and keeps a second writer out."""
+    """Creates and locks the output folder. It raises if that has other files or another writer.
+
+    Only its owner can open a new folder, as with the cache.
+    """
     is_empty = folder.is_dir() and all(map(_is_clutter, folder.iterdir()))
     if folder.exists() and not (is_empty or prepared.is_prepared(folder)):
         raise DataError(f"{folder} holds something else. Give a new or empty folder as `out`.")
@@ -113,7 +121,7 @@ def _is_clutter(path: Path) -> bool:
 
 
 def _has_work(folder: Path, settings: str, sources: str) -> bool:
-    """Whether the folder is still to be filled. Tokens of other data are never overwritten."""
+    """Whether the folder is still to be filled. Raises if it has other data's tokens."""
     if not prepared.is_prepared(folder):
         return True
     manifest = prepared.manifest_of(folder)
@@ -188,7 +196,7 @@ def _write(
     settings: object,
     encode: workers.Encode | None,
 ) -> id_files.Written:
-    """Writes what is still missing of one split."""
+    """Tokenizes one split into `path`, from where its journal says that an earlier call stopped."""
     journal = Journal(path, corpus, settings)
     written = journal.resume()
     if done := written.sizes[0] // id_files.dtype_for(tokenizer).itemsize:
@@ -200,7 +208,7 @@ def _write(
 
 
 def _characters(corpora: list[Corpus], options: object) -> CharTokenizer:
-    """The cache keeps the alphabet, so that a resume does not read all the text for it again."""
+    """Returns the corpora's character tokenizer, cached so that a resume need not scan them."""
     key = [[corpus.root.resolve() for corpus in corpora], options]
     state = cache.digest([files.signature(corpus.watched) for corpus in corpora])
     _, info = cache.cached(

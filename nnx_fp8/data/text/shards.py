@@ -1,4 +1,8 @@
-"""Files of ids that are read where they lie, as one array."""
+"""Memory-maps .bin files of token ids where they lie, and joins them into one array.
+
+`token_files.py` calls it for the files of nanoGPT, llm.c and Megatron. The first use reads every
+id, to check and hash them. The cache keeps only those findings and where documents start.
+"""
 
 import functools
 import hashlib
@@ -19,6 +23,8 @@ _MOST_OPEN = 128  # Each map holds a descriptor, of which a process may have onl
 
 
 class _Shard(NamedTuple):
+    """One .bin file: `length` ids of `dtype`, from byte `offset` on."""
+
     path: Path
     dtype: str
     offset: int
@@ -27,7 +33,7 @@ class _Shard(NamedTuple):
 
 
 def read(paths: Sequence[Path], indexed: bool) -> tuple[Tokens, dict[Path, int]]:
-    """The ids of the .bin files end to end, and the largest of each.
+    """Returns the ids of the .bin files end to end, and the largest id of each file.
 
     If they are `indexed`, Megatron's .idx files say where documents start.
     """
@@ -51,7 +57,7 @@ def read(paths: Sequence[Path], indexed: bool) -> tuple[Tokens, dict[Path, int]]
 
     key = [[path.resolve() for path in paths], indexed]
     folder, info = cache.cached("shards", key, files.signature(watched), scan, checksums)
-    # No id is negative, and the search for copies needs them unsigned.
+    # Signed ids are read as unsigned, as the search for copies needs. The scan found none negative.
     shards = [
         _Shard(path.absolute(), dtype.replace("i", "u"), offset, found["count"], found["digest"])
         for path, (dtype, offset), found in zip(paths, storages, info["shards"], strict=True)
@@ -69,6 +75,7 @@ def read(paths: Sequence[Path], indexed: bool) -> tuple[Tokens, dict[Path, int]]
 
 
 def _scan(path: Path, dtype: str, offset: int, advance: Any) -> cache.Info:
+    """Reads a file's ids, refuses negative ones, and returns their count, maximum and SHA-256."""
     count, largest, digest = 0, 0, hashlib.sha256()
     with files.reading(path), path.open("rb") as file:
         file.seek(offset)
@@ -86,6 +93,7 @@ def _scan(path: Path, dtype: str, offset: int, advance: Any) -> cache.Info:
 
 @functools.lru_cache(_MOST_OPEN)
 def _mapped(shard: _Shard) -> np.ndarray:
+    """Memory-maps a shard's ids. The latest `_MOST_OPEN` maps stay open."""
     with files.reading(shard.path):
         if shard.path.stat().st_size < shard.offset + shard.length * np.dtype(shard.dtype).itemsize:
             raise DataError(f"{shard.path} was cut short while it was being read.")
@@ -93,7 +101,10 @@ def _mapped(shard: _Shard) -> np.ndarray:
 
 
 class _Joined:
-    """What a `Spliced` reads: it takes a slice, or an array of indices from 0."""
+    """Several shards as one array, for a `Spliced` to read. `edges` has where each begins.
+
+    It takes a slice with both bounds, or an array of indices that are not negative.
+    """
 
     def __init__(self, shards: Sequence[_Shard], edges: np.ndarray):
         self._shards, self._edges = shards, edges

@@ -1,4 +1,8 @@
-"""A row of Parquet, and the values that its writer had before a table gave them one type."""
+"""Recovers the objects that were written to a row of Parquet, before Arrow gave them one schema.
+
+A column of structs gives each object the keys of all the others, as nulls, and a chat template
+would write those out. `corpus.py` yields each row as a `TableRow`, and `chat/rows.py` cleans it.
+"""
 
 import json
 from typing import Any
@@ -7,7 +11,7 @@ from nnx_fp8.data.messages import DataError
 
 
 class TableRow(dict[str, Any]):
-    """The values as Arrow gives them."""
+    """A row of Parquet, as a dict of the values that Arrow gives, which also knows its schema."""
 
     def __init__(self, values: dict[str, Any], schema: Any):
         super().__init__(values)
@@ -15,7 +19,7 @@ class TableRow(dict[str, Any]):
         self._around_nulls: set[str] = set()
 
     def as_written(self) -> dict[str, Any]:
-        """Arrow's JSON type is parsed, and a struct loses the nulls that stand for absent keys."""
+        """Returns the row with Arrow's JSON type parsed, and the null fields of structs dropped."""
         return self._struct(self, self._schema, ())
 
     def dropped_nulls_in(self, *fields: str) -> bool:

@@ -1,4 +1,8 @@
-"""The Task of plain text: one corpus, or several of which each gives its share of the rows."""
+"""The `Task` of plain text, for one corpus or a mix, and the base class that chats share.
+
+`train-gpt` and `eval-model` open it through `chat/task.py`. It loads each corpus with `load_text`,
+has `roster.py` keep them apart, and takes its rows from `windows.py`.
+"""
 
 import abc
 import dataclasses
@@ -21,22 +25,22 @@ from nnx_fp8.errors import printable
 
 
 class LanguageTask(Task):
-    """What plain text and chats have in common."""
+    """The base of the text and chat tasks, which mixes and evaluates their corpora's rows."""
 
     options: TextOptions
     tokenizer: Tokenizer
     unit = "tokens"
     context: int
-    """The length of a row."""
+    """The number of tokens in a row."""
     masks_attention = False
     """Whether its rows hold several documents that must not see each other."""
 
     @abc.abstractmethod
     def largest_id(self) -> int:
-        """It reads all the data."""
+        """Returns the largest token id in the data, for which it reads all of it."""
 
     def sample_prompt(self) -> list[int]:
-        """The ids for the trained model to continue, as a sample of what it has learned."""
+        """Returns the prompt's ids for the sample that ends a run. Plain text has none."""
         return []
 
     def batches(self, batch_size: int, *, seed: int, shard: Shard = (0, 1)) -> grain.MapDataset:
@@ -52,7 +56,10 @@ class LanguageTask(Task):
     def held_out_parts(
         self, batch_size: int, *, shard: Shard = (0, 1)
     ) -> dict[str, grain.MapDataset]:
-        """A set that joined later is left out if the earlier ones train on all that it held out."""
+        """Returns the evaluation batches of each corpus, by name. A lone corpus is named "".
+
+        A corpus that joined later is left out if the earlier ones train on all that it held out.
+        """
         members, parts = self._reading(batch_size).members, {}
         first = min(member.joined for member in members)
         for index, member in enumerate(members):
@@ -65,27 +72,29 @@ class LanguageTask(Task):
 
     @abc.abstractmethod
     def _rows_of(self, index: int, seed: int) -> Rows:
-        """One set's training rows, shuffled."""
+        """Returns the function that gives corpus `index`'s training rows, shuffled by `seed`."""
 
     @abc.abstractmethod
     def _held_out_of(self, index: int, batch_size: int, shard: Shard) -> grain.MapDataset:
-        """All of one set's held-out batches."""
+        """Returns all the evaluation batches of corpus `index`."""
 
     @abc.abstractmethod
     def _holds_out_any(self, index: int) -> bool:
-        """Whether a set has a held-out token to score."""
+        """Whether corpus `index` has a held-out token to score."""
 
     def _about(self, index: int) -> Any:
-        """In a mix, names the set in the message of a mistake."""
+        """Returns a context that, in a mix, puts corpus `index`'s path before a `DataError`."""
         return messages.about(self.options.entries()[index].path if self.members[1:] else None)
 
     def _digest_of_mix(self) -> str:
+        """Returns a digest of each corpus's training data, its share, and when it joined."""
         trained, shares, joined = zip(
             *((x.trained, x.share, x.joined) for x in self.members), strict=True
         )
         return cache.digest(trained, shares, *([joined] if any(joined) else []))
 
     def _describe(self, sets: Sequence[Any], fingerprint: str, context: int, version: int) -> None:
+        """Sets the `Task` fields that describe the data, such as `summary` and `metadata`."""
         tokenizer, options, lines = self.tokenizer, self.options, []
         for entry, member, own in zip(options.entries(), self.members, sets, strict=True):
             total, *details = own.summary()
@@ -106,9 +115,10 @@ class LanguageTask(Task):
 
 
 class TextTask(LanguageTask):
-    """Predicting the next token, in windows of `context` tokens of one corpus or of a mix.
+    """The task of predicting the next token, in windows of `context` tokens of a corpus or a mix.
 
-    The keywords are those of `load_text`, and take the place of the options of their names.
+    `past` has the corpora of the run that is resumed or started from. Further keywords go to
+    `load_text`, and override the options of the same names.
     """
 
     def __init__(
@@ -138,7 +148,7 @@ class TextTask(LanguageTask):
         self._describe(texts, f"{train} + {val} tokens, {digest[:16]}", context, version)
 
     def batches(self, batch_size: int, *, seed: int, shard: Shard = (0, 1)) -> grain.MapDataset:
-        """One text has a quicker way to the same batches."""
+        """Returns endless training batches. A lone corpus gets them faster, by `text_batches`."""
         if self._texts[1:]:
             return super().batches(batch_size, seed=seed, shard=shard)
         reading = self._reading(batch_size, seed)
@@ -171,7 +181,7 @@ class TextTask(LanguageTask):
 
 
 def _load(names: Sequence[str | None], keywords: dict[str, Any]) -> list[TextData]:
-    """The corpora under one tokenizer."""
+    """Loads several corpora under one tokenizer. For "char", that has all of their characters."""
     texts = [load_text(name, **keywords) for name in names]
     tokenizers = [text.tokenizer for text in texts]
     if len({tokenizer.fingerprint for tokenizer in tokenizers}) > 1:
@@ -187,7 +197,7 @@ def _load(names: Sequence[str | None], keywords: dict[str, Any]) -> list[TextDat
 
 
 def _unseen_by(text: TextData, others: Sequence[TextData]) -> TextData:
-    """`text`, with nothing left held out that one of the `others` trains on."""
+    """Returns `text` with everything that the `others` train on cut from its held-out ids."""
     whole = text._splits[1]
     val = holding_out.unseen_by(whole, [other._splits[0] for other in others])
     if len(val) == len(whole):

@@ -1,4 +1,8 @@
-"""Tokens that others prepared: tells them from text, finds their splits, and opens them."""
+"""Finds and opens token ids that other programs prepared: nanoGPT, llm.c, Megatron or Parquet.
+
+`load_text` calls `find` to tell such files from text and to sort them into splits, and then `read`.
+That maps .bin files with `shards.py`, and copies Parquet with `id_tables.py`.
+"""
 
 import dataclasses
 import itertools
@@ -22,7 +26,10 @@ _PARQUET, _MEGATRON = "Parquet", "Megatron's, with an .idx"
 def find(
     paths: list[Path], layout: Layout, val_fraction: float, text_field: str | None
 ) -> list[list[Path]]:
-    """The token files to train on, and then any that are held out. For text, nothing."""
+    """Returns the token files to train on, followed by any held-out ones. For text it returns [].
+
+    `paths` is the data's path, optionally followed by that of the held-out data.
+    """
     named = [_named(path, name) for path, name in zip(paths, ("train", "val"), strict=False)]
     found = [
         [file] if file else _among(path, layout, text_field)
@@ -46,7 +53,11 @@ def find(
 
 
 def read_beside(name: str) -> list[str]:
-    """The files that may be read with this one, or that it stands for as Megatron's prefix."""
+    """Returns the names of the files to copy from a bucket along with the token file `name`.
+
+    Those are its .bin and .idx, meta.pkl, and for train.bin the val files. `name` may also be
+    Megatron's prefix.
+    """
     stem = name.removesuffix(".bin").removesuffix(".idx")
     stems = [stem, "val"] if name in ("train.bin", "train.idx") else [stem]
     pairs = [stem + suffix for stem in stems for suffix in (".bin", ".idx")]
@@ -54,7 +65,7 @@ def read_beside(name: str) -> list[str]:
 
 
 def _named(path: Path, stem: str) -> Path | None:
-    """The .bin that `path` is or indexes, or the one of this name in it, as nanoGPT has it."""
+    """Returns the .bin that `path` is, or indexes, or as a folder holds under `stem`; or None."""
     file = path / f"{stem}.bin" if path.is_dir() else path
     if file.suffix == ".idx" and files.is_file(file) and megatron.is_index(file):
         return _bin_of(file)
@@ -62,13 +73,14 @@ def _named(path: Path, stem: str) -> Path | None:
 
 
 def _bin_of(index: Path) -> Path:
+    """Returns the .bin that a Megatron index belongs to, and raises if it is missing."""
     if not files.is_file(path := index.with_suffix(".bin")):
         raise DataError(f"{index} is Megatron's index of {path.name}, which is missing beside it.")
     return path
 
 
 def _among(root: Path, layout: Layout, text_field: str | None) -> list[Path]:
-    """The token files of a folder or a glob, unless its data is text."""
+    """Returns the token files in a folder or a glob, or [] for text. It refuses a blend of both."""
     if layout.version < versions.KNOWS_SHARDS:
         return []
     paths = files.walk(root, layout.ignore)
@@ -104,7 +116,7 @@ def _among(root: Path, layout: Layout, text_field: str | None) -> list[Path]:
 
 
 def _is_other_text(path: Path, token_files: Sequence[Path], top: Path) -> bool:
-    """Whether a file is data of its own: not the tokens' source, their settings or their cache."""
+    """Whether a file beside token files is more data, and not their source, settings or cache."""
     if describes(path) or path.suffix == ".json" or path.name == "merges.txt":
         return False
     stem = path.relative_to(top).parts[0].partition(".")[0]
@@ -118,11 +130,15 @@ def read(
     find_documents: bool,
     text_field: str | None,
 ) -> Encoded:
-    """Opens what `find` found, after checking every id against the vocabulary."""
+    """Opens the splits that `find` returned, and checks their ids against the vocabulary.
+
+    `given` is the user's tokenizer, if any. With `find_documents`, files that do not list their
+    documents are searched for end-of-text tokens.
+    """
     knows_shards = layout.version >= versions.KNOWS_SHARDS
 
     def opened(paths: list[Path]) -> tuple[Tokens, dict[Path, int], bool]:
-        """The ids, each file's largest, and whether the files list their documents."""
+        """Returns a split's ids, each file's largest, and whether documents are listed."""
         if (kind := _one_kind(paths) if knows_shards else "") == _PARQUET:
             return *id_tables.read(paths, heed_labels=text_field is None), True
         return *shards.read(paths, indexed=kind == _MEGATRON), kind == _MEGATRON
@@ -146,7 +162,10 @@ def read(
 
 
 def _one_kind(paths: list[Path]) -> str:
-    """Files of different kinds come from different tokenizers, or one has lost its index."""
+    """Returns the format that all these token files share, and raises if they differ.
+
+    Files of different formats come from different tokenizers, or one has lost its index.
+    """
     kinds = {_kind(path): path for path in paths}
     if len(kinds) > 1:
         listed = ", and ".join(f"{path} is {kind}" for kind, path in kinds.items())
@@ -155,6 +174,7 @@ def _one_kind(paths: list[Path]) -> str:
 
 
 def _kind(path: Path) -> str:
+    """Returns the name of a token file's format, as an error would give it."""
     if path.suffix.lower() == ".parquet":
         return _PARQUET
     if files.is_file(path.with_suffix(".idx")):
@@ -164,7 +184,10 @@ def _kind(path: Path) -> str:
 
 
 def _starts_in(ids: np.ndarray, tokenizer: Tokenizer, heed_opening: bool) -> np.ndarray:
-    """A document starts after each end-of-text token, and at each token that opens a text."""
+    """Returns the indices at which documents start: 0, and after each end-of-text token.
+
+    With `heed_opening`, one also starts at each token that the tokenizer opens a text with.
+    """
     if tokenizer.eos_id is None:
         raise DataError(
             "Only an end-of-text token shows where the documents of a token file end. Name the "

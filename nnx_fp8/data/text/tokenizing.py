@@ -1,4 +1,9 @@
-"""Text as ids in the cache: tokenized once, and memory-mapped."""
+"""Tokenizes text into the cache once, and memory-maps the ids from there.
+
+`load_text` calls `tokenize`, which has `encoding.py` do the work. An entry's key is the corpora's
+paths, the encoding, the text field and the tokenizer's fingerprint, and its state is the files'
+signature. The rest of this module translates ids from one alphabet of characters to another.
+"""
 
 import copy
 import dataclasses
@@ -22,7 +27,10 @@ _CHUNK = 1 << 20
 def tokenize(
     corpora: list[Corpus], given: Tokenizer | None, layout: Layout, find_documents: bool
 ) -> tuple[list[Tokens], Tokenizer]:
-    """The ids of each corpus, under the `given` tokenizer or else one of their characters."""
+    """Returns the ids of each corpus and their tokenizer, from the cache if it has them.
+
+    If no tokenizer is `given`, one is made of the corpora's characters.
+    """
     opens_once = layout.version >= versions.KNOWS_FORMATS
 
     def build(folder: Path) -> cache.Info:
@@ -50,12 +58,14 @@ def tokenize(
 
     places = [[corpus.root.resolve(), layout.encoding, layout.text_field] for corpus in corpora]
     key = [places, given and given.fingerprint]
-    # Naming the methods keeps out ids from a version that read the same files in another way.
+    # The state names the formats that are read, so that it differs from that of ids which an
+    # earlier version made by reading the same files in another way.
     signatures = [files.signature(corpus.watched) for corpus in corpora]
     methods = [method for corpus in corpora for method in corpus.methods]
     methods += ["one opening"] * bool(given and given.opening and opens_once)
     state = cache.digest(signatures, *methods)
-    # The oldest entries have no counts and starts. An entry under the second key has them.
+    # Entries from the first releases lack each file's count and the documents' starts. Where those
+    # are needed, an entry under a second key is used, which always has them.
     if not find_documents:
         folder, info = cache.cached("text", key, state, build, checksums)
     if find_documents or ("starts" not in info and layout.version >= versions.KEEPS_APART):
@@ -77,6 +87,7 @@ def tokenize(
 
 
 def refuse_text_beside_chats(corpus: Corpus, version: int) -> None:
+    """Raises if the corpus's first row has both a `text` and a chat, since either may be meant."""
     for source in corpus.sources[:1]:
         fields = first_fields(source)
         if is_chat(fields, alpaca=version >= versions.HEEDS_ROWS) and "text" in fields:
@@ -87,7 +98,7 @@ def refuse_text_beside_chats(corpus: Corpus, version: int) -> None:
 
 
 def unused(layout: Layout, tokenizer: Tokenizer) -> Iterator[Tokens]:
-    """The held-out splits that are not scored. Copies of them are not to be trained on either."""
+    """Yields the ids of each held-out split that is not scored, so that its copies can be cut."""
     given = None if isinstance(tokenizer, CharTokenizer) else tokenizer
     for paths in layout.unused:
         try:
@@ -98,9 +109,10 @@ def unused(layout: Layout, tokenizer: Tokenizer) -> Iterator[Tokens]:
 
 
 def comparable(split: Tokens, own: Tokenizer, tokenizer: Tokenizer) -> Tokens:
-    """Ids of their `own` alphabet, as those of `tokenizer`, for the search for copies alone.
+    """Renumbers character ids from their `own` alphabet to `tokenizer`'s, to search for copies.
 
-    A character that `tokenizer` lacks becomes an id that no training text has.
+    A character that `tokenizer` lacks becomes an id that no training text has. Ids of other
+    tokenizers are returned as they are.
     """
     if not (isinstance(own, CharTokenizer) and isinstance(tokenizer, CharTokenizer)):
         return split
@@ -110,7 +122,7 @@ def comparable(split: Tokens, own: Tokenizer, tokenizer: Tokenizer) -> Tokens:
 
 
 def joint(tokenizers: Sequence[Tokenizer]) -> Tokenizer:
-    """One with all their characters, if they are all of characters. Otherwise the first."""
+    """Returns a tokenizer of all their characters if all are by character, and else the first."""
     alphabets = [own.alphabet for own in tokenizers if isinstance(own, CharTokenizer)]
     if len(alphabets) < len(tokenizers) or len(set(alphabets)) == 1:
         return tokenizers[0]
@@ -118,7 +130,10 @@ def joint(tokenizers: Sequence[Tokenizer]) -> Tokenizer:
 
 
 def translated(split: Tokens, own: Tokenizer, tokenizer: Tokenizer) -> Tokens:
-    """Ids of their `own` tokenizer, as `tokenizer` would give them. Only alphabets may differ."""
+    """Converts ids from their `own` tokenizer to `tokenizer`, and caches the result.
+
+    It raises unless the two are the same, or are both by character and no character is missing.
+    """
     if own is tokenizer or own.fingerprint == tokenizer.fingerprint:
         return split
     if not (isinstance(own, CharTokenizer) and isinstance(tokenizer, CharTokenizer)):

@@ -1,4 +1,7 @@
-"""Encodes batches in several processes. Threads would not do: half of the work is Python's."""
+"""Tokenizes batches of text in several processes, for `preparing.py`.
+
+Threads would not do, since half of the work is in Python and holds the GIL.
+"""
 
 import collections
 import contextlib
@@ -23,14 +26,17 @@ _tokenizer_of: Any = functools.cache(prepared.tokenizer_of)
 
 
 def cores() -> int:
-    """Those that this process may use."""
+    """Returns the number of CPU cores that this process may use."""
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 @contextlib.contextmanager
 def pool(folder: Path, count: int) -> Iterator[Encode]:
-    """Gives an `encode` for `encoding.write`, which uses the tokenizer of this prepared folder."""
-    # A fork could inherit a lock that a thread of the progress bar or of Arrow holds.
+    """Starts `count` workers, and yields an `encode` for `encoding.write` that uses them.
+
+    Each worker loads the tokenizer of the prepared `folder`.
+    """
+    # Workers are spawned, since a fork could inherit a lock held by a thread of Rich or of Arrow.
     executor = ProcessPoolExecutor(count, multiprocessing.get_context("spawn"), _begin)
 
     def encode(batches: Iterator[Batch]) -> Iterator[Block]:
@@ -49,13 +55,14 @@ def pool(folder: Path, count: int) -> Iterator[Encode]:
 
 
 def _begin() -> None:
+    """Sets up a worker process."""
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # Each core has a process already.
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
     threading.Thread(target=_end_with_parent, daemon=True).start()
 
 
 def _end_with_parent() -> None:
-    """A parent that is killed cannot end its workers, which would wait for ever."""
+    """Exits this worker when its parent ends, since a killed parent cannot stop it."""
     parent: Any = multiprocessing.parent_process()
     parent.join()
     os._exit(1)
