@@ -1,4 +1,8 @@
-"""FP8 training for Flax NNX. The public names are listed in `__init__.pyi`."""
+"""FP8 training for Flax NNX. Import it as `import nnx_fp8 as fp8`.
+
+`__init__.pyi` lists the public names, and the module that defines each. To learn how the library
+works, start reading at `ops/matmul.py`.
+"""
 
 import pathlib
 

@@ -1,7 +1,7 @@
 """Objects under an `s3://` or `gs://` prefix, reached through fsspec. Needs the `buckets` extra.
 
-Nothing is read from a bucket piece by piece. Data and checkpoints are copied to the local disk, and
-the usual code opens the copy.
+Data loading and checkpoints use this module to copy whole files to and from the local disk, and the
+usual code opens the copy. Nothing is read from a bucket piece by piece.
 """
 
 import concurrent.futures
@@ -18,43 +18,50 @@ from typing import Any, NamedTuple
 
 from nnx_fp8.errors import UserError, require, show
 
-# One slash is enough, since that is what `pathlib` leaves of the two.
+# One slash after the scheme is enough, since `pathlib` turns "s3://a" into "s3:/a".
 _URL = re.compile(r"(s3|gs):/+(.*)", re.DOTALL)
 _CLIENTS = {"s3": ("s3fs", "S3FileSystem"), "gs": ("gcsfs", "GCSFileSystem")}
-_TRANSFERS = 8  # at a time
+_TRANSFERS = 8  # requests in flight at a time
 RETRY_SECONDS = 300
 
 
 class BucketError(UserError):
-    """A request failed. The same one may succeed later."""
+    """Raised when a request to a bucket fails. The same request may succeed later."""
 
 
 class Object(NamedTuple):
+    """The size of an object in bytes, and when it was modified, in seconds since the epoch."""
+
     size: int
     modified: float
 
 
 def is_url(path: object) -> bool:
-    """Whether this names something in a bucket."""
+    """Whether `path` is an `s3://` or `gs://` address."""
     return isinstance(path, str | os.PathLike) and bool(_URL.fullmatch(str(path)))
 
 
 def refuse_url(path: object, what: str) -> None:
-    """Stops `what` from making a local folder that is named "s3:"."""
+    """Raises `UserError` if `path` is in a bucket, for an output (`what`) that must be local.
+
+    Without this check, the caller would make a local folder named "s3:".
+    """
     if is_url(path):
         raise UserError(f"{what} cannot be in a bucket. Write it to a folder, and copy it there.")
 
 
 def _file_system(scheme: str, shared: bool) -> Any:
+    """Returns the fsspec client for a scheme: the process's `shared` one, or a new one."""
     module, name = _CLIENTS[scheme]
     client = getattr(require(module, "buckets"), name)
     return client(use_listings_cache=False, skip_instance_cache=not shared)
 
 
 class Bucket:
-    """The objects under one prefix. Their names are relative to it, and "" is the prefix itself.
+    """Lists, reads and writes the objects under one `s3://` or `gs://` prefix.
 
-    Unless its connections are `shared`, its requests do not queue behind another's transfers.
+    Their names are relative to the prefix, and "" is the prefix itself. With `shared=False` it has
+    connections of its own, so that its requests do not queue behind another's transfers.
     """
 
     def __init__(self, url: str | os.PathLike[str], *, shared: bool = True) -> None:
@@ -72,6 +79,7 @@ class Bucket:
 
     @contextlib.contextmanager
     def _asking(self, verb: str, name: str = "") -> Iterator[None]:
+        """Turns any error of the client into a `BucketError` that says which request failed."""
         try:
             yield
         except UserError:
@@ -83,12 +91,12 @@ class Bucket:
             ) from error
 
     def list(self, under: str = "") -> dict[str, Object]:
-        """The object of this name, or all those that have it as their folder."""
+        """Returns, by name, the object named `under`, or all objects in the folder of that name."""
         with self._asking("list", under):
             found = self._files.find(self._key(under), detail=True)
         objects = {}
         for key, info in found.items():
-            if info["type"] != "file" or key.endswith("/"):  # Some tools mark folders so.
+            if info["type"] != "file" or key.endswith("/"):  # Some tools store folders.
                 continue
             if not _is_a_path(key):
                 raise UserError(f"{self.scheme}://{key} cannot be a file's name. Rename it.")
@@ -102,13 +110,15 @@ class Bucket:
             return self._files.cat_file(self._key(name))
 
     def write(self, name: str, content: bytes, *, only_new: bool = False) -> None:
-        """With `only_new`, an object that exists is kept, and the request fails."""
+        """Writes an object. With `only_new`, one that exists is kept, and the request fails."""
         with self._asking("write", name):
             self._files.pipe_file(
                 self._key(name), content, mode="create" if only_new else "overwrite"
             )
 
     def delete(self, names: Iterable[str]) -> None:
+        """Deletes these objects. One that is already gone is no error."""
+
         def delete(name: str) -> None:
             with self._asking("delete", name), contextlib.suppress(FileNotFoundError):
                 self._files.rm_file(self._key(name))
@@ -116,7 +126,7 @@ class Bucket:
         _for_each(delete, names)
 
     def upload(self, folder: Path, names: Iterable[str]) -> None:
-        """Copies these files of `folder` to the same names here."""
+        """Copies these files of `folder` to the same names under the prefix."""
 
         def upload(name: str) -> None:
             with self._asking("write", name):
@@ -141,7 +151,7 @@ class Bucket:
 
 
 def outdated(objects: Mapping[str, Object], folder: Path) -> dict[str, Object]:
-    """The objects of which `folder` has no copy, going by their sizes and times."""
+    """Returns the objects of which `folder` has no current copy, going by sizes and times."""
 
     def is_copied(path: Path, wanted: Object) -> bool:
         stat = path.stat() if path.is_file() else None
@@ -151,14 +161,14 @@ def outdated(objects: Mapping[str, Object], folder: Path) -> dict[str, Object]:
 
 
 def files_in(folder: Path, under: str = "") -> list[str]:
-    """The local counterpart of `Bucket.list`. Links are left out."""
+    """Returns the names, relative to `folder`, of the local files at or below `under`. No links."""
     paths = sorted([folder / under, *(folder / under).rglob("*")])
     files = (path for path in paths if path.is_file() and not path.is_symlink())
     return [path.relative_to(folder).as_posix() if path != folder else "" for path in files]
 
 
 def remove_others(folder: Path, under: str, kept: Collection[str]) -> None:
-    """Deletes the local files that are not `kept`, and the folders that are then empty."""
+    """Deletes the files below `folder / under` that are not `kept`, and then empty folders."""
     for name in files_in(folder, under):
         if name not in kept:
             (folder / name).unlink()
@@ -168,7 +178,7 @@ def remove_others(folder: Path, under: str, kept: Collection[str]) -> None:
 
 
 def retried(upload: Callable[[], None]) -> None:
-    """Calls `upload` again after each failed request, for up to `RETRY_SECONDS`."""
+    """Calls `upload`, and again after each `BucketError`, for up to `RETRY_SECONDS` in all."""
     deadline, pause = time.monotonic() + RETRY_SECONDS, 1
     while True:
         try:
@@ -182,10 +192,11 @@ def retried(upload: Callable[[], None]) -> None:
 
 
 def _is_a_path(key: str) -> bool:
-    """Whether a copy under this name would stay inside its folder."""
+    """Whether `key` is safe as a relative path, so that a local copy stays inside its folder."""
     return not {"", ".", ".."} & set(key.split("/")) and "\0" not in key
 
 
 def _for_each(function: Callable[[str], None], names: Iterable[str]) -> None:
+    """Calls `function` on each name in a pool of threads, and raises the first failure."""
     with concurrent.futures.ThreadPoolExecutor(_TRANSFERS) as pool:
         list(pool.map(function, names))  # The first failure cancels those that have not begun.

@@ -1,4 +1,8 @@
-"""The few things that several processes must agree on. With one process, each is trivial."""
+"""Helpers for a job of several JAX processes: printing once, and agreeing on results and errors.
+
+Process 0 is the leader. The training loop, checkpoints and the commands call these helpers whatever
+the number of processes. With a single one, nothing is exchanged.
+"""
 
 import json
 import sys
@@ -15,22 +19,24 @@ T = TypeVar("T")
 
 
 def is_leader() -> bool:
-    """Whether this is the one process that prints, and that writes everything but arrays."""
+    """Whether this is process 0, which alone prints, and writes everything but arrays."""
     return jax.process_index() == 0
 
 
 def say(message: str) -> None:
+    """Prints a line to stdout, in the leader process only."""
     if is_leader():
         show(message)
 
 
 def warn(message: str) -> None:
+    """Prints a line to stderr, in the leader process only."""
     if is_leader():
         show(message, sys.stderr)
 
 
 def gather(value: Any) -> list[Any]:
-    """Every process's JSON-able value, in process order. All of them must call this."""
+    """Returns every process's JSON-able `value`, in process order. All of them must call this."""
     if jax.process_count() == 1:
         return [value]
     text = json.dumps(value).encode()
@@ -41,10 +47,15 @@ def gather(value: Any) -> list[Any]:
 
 
 def meet() -> None:
-    """Makes the first exchange. Call it right after joining, before anything that takes long.
+    """Connects the processes, by waiting until all of them have made a first, empty exchange.
 
-    XLA gives the processes only minutes to reach their first collective, which connects them.
-    Tokenizing or a download can hold one of them up for longer.
+    Call it in every process right after `jax.distributed.initialize`. XLA gives the processes only
+    minutes to reach their first collective, and tokenizing or a download can hold one of them up
+    for longer. With one process it returns at once.
+
+    Examples:
+        >>> from nnx_fp8 import processes
+        >>> processes.meet()
     """
     gather(None)
 
@@ -67,5 +78,8 @@ def together(function: Callable[[], T]) -> T:
 
 
 def on_leader(function: Callable[[], T]) -> T:
-    """As `together`, but the others only wait for the leader's result."""
+    """Calls `function` in the leader only, and returns its JSON-able result in every process.
+
+    All processes must call this. A `UserError` in the leader is raised in all of them.
+    """
     return together(function if is_leader() else lambda: None)  # type: ignore[arg-type, return-value]

@@ -1,7 +1,8 @@
 """Device meshes, and the one table that says how arrays are laid out on them.
 
-Models name the axes of their parameters (`annotate`) and activations (`constrain`) by meaning.
-They never see a mesh, so the same model runs on one device or on any shape of mesh.
+Models give logical names, such as "batch" and "embed", to the axes of their parameters (`annotate`)
+and activations (`constrain`). `LOGICAL_AXES` maps those names to mesh axes. A model never sees a
+mesh, so the same model runs on one device or on any shape of mesh.
 """
 
 import contextlib
@@ -32,9 +33,10 @@ LOGICAL_AXES: dict[str, tuple[str, ...]] = {
 
 
 def axes_for(name: str, sizes: Mapping[str, int]) -> tuple[str, ...]:
-    """The axes of a mesh with these `sizes` that a logical axis asks for.
+    """Returns the mesh axes that the logical axis `name` maps to, on a mesh with these `sizes`.
 
-    A mesh's "expert" axis splits all that "fsdp" splits, and takes the experts off "fsdp".
+    If the mesh has an "expert" axis, that joins "fsdp" in the table. For the two logical axes of
+    experts, it replaces "fsdp".
     """
     wanted = list(LOGICAL_AXES[name])
     if "fsdp" in wanted and sizes.get("expert", 1) > 1:
@@ -44,18 +46,67 @@ def axes_for(name: str, sizes: Mapping[str, int]) -> tuple[str, ...]:
 
 
 def mesh_axes(name: str, length: int) -> tuple[str, ...]:
-    """The axes of the current mesh that cut an array's first axis, of this name and length."""
+    """Returns the current mesh's axes that shard an array's first axis, of this name and length."""
     mesh = jax.sharding.get_abstract_mesh()
     return _cuts([length], [name], {axis: mesh.shape[axis] for axis in mesh.auto_axes})[0]
 
 
 def annotate(variable: nnx.Variable, *names: str | None) -> None:
-    """Names a Variable's last axes. The others, such as that of stacked layers, are replicated."""
+    """Gives logical names to a Variable's last axes, which decide how it is sharded on a mesh.
+
+    It only stores the names, in place. `create` and `train` then lay the Variable out by them. A
+    mesh axis goes to the first axis of the array that asks for it and whose length it divides. All
+    other axes, such as a leading one of stacked layers, are replicated.
+
+    | Logical axis | Mesh axes |
+    |---|---|
+    | `batch` | `data` and `fsdp` |
+    | `embed`, `expert` | `fsdp` |
+    | `whole_expert` | `fsdp` and `tensor` |
+    | `heads`, `mlp`, `vocab` | `tensor` |
+
+    A mesh's `expert` axis joins `fsdp` in this table, and replaces it for the two kinds of expert.
+
+    Args:
+        variable: The Variable, such as a layer's kernel.
+        *names: A logical axis for each of the last axes, or None for one that is replicated.
+
+    Raises:
+        ValueError: If a name is not in the table.
+
+    Examples:
+        >>> from nnx_fp8.sharding import annotate
+        >>> layer = fp8.Fp8Linear(8, 16, rngs=nnx.Rngs(0))
+        >>> annotate(layer.kernel, "embed", "mlp")
+        >>> layer.kernel.get_metadata("logical_axes")
+        ('embed', 'mlp')
+    """
     variable.set_metadata(logical_axes=_checked(names))
 
 
 def constrain(x: jax.Array, *names: str | None) -> jax.Array:
-    """Lays an activation out by the names of its last axes. Does nothing without a mesh."""
+    """Asks the compiler to shard an activation by the logical names of its last axes.
+
+    It acts on the automatic axes of the mesh that `jax.set_mesh` has set, as `train` does. Without
+    a mesh it returns `x` as it is.
+
+    Args:
+        x: The activation.
+        *names: A logical axis from the table in `annotate` for each of the last axes, or None for
+            one that is replicated. Leading axes without a name are replicated too.
+
+    Returns:
+        The values of `x`, with a sharding constraint.
+
+    Raises:
+        ValueError: If a name is unknown.
+
+    Examples:
+        >>> from nnx_fp8.sharding import constrain, make_mesh
+        >>> with jax.set_mesh(make_mesh("fsdp=-1")):
+        ...     constrain(jnp.ones((8, 16)), "batch", "mlp").shape
+        (8, 16)
+    """
     mesh = jax.sharding.get_abstract_mesh()
     sizes = {axis: mesh.shape[axis] for axis in mesh.auto_axes}
     spec = partition_spec(x.shape, _checked(names), sizes)
@@ -63,7 +114,7 @@ def constrain(x: jax.Array, *names: str | None) -> jax.Array:
 
 
 def splits(name: str, mesh: Mesh | None = None) -> int:
-    """Into how many parts a mesh, by default the current one, cuts an axis of this name."""
+    """Returns into how many shards a mesh, by default the current one, splits a logical axis."""
     sizes = (jax.sharding.get_abstract_mesh() if mesh is None else mesh).shape
     return math.prod(sizes[axis] for axis in axes_for(name, sizes))
 
@@ -77,6 +128,7 @@ def _checked(names: tuple[str | None, ...]) -> tuple[str | None, ...]:
 def partition_spec(
     shape: Sequence[int], names: Sequence[str | None], sizes: Mapping[str, int]
 ) -> PartitionSpec:
+    """Returns the spec for an array whose last axes have these logical `names`, on a mesh."""
     if len(names) > len(shape):  # A factored optimizer's state inherits its parameter's names.
         return PartitionSpec()
     padded = [*[None] * (len(shape) - len(names)), *names]
@@ -86,7 +138,10 @@ def partition_spec(
 def _cuts(
     shape: Sequence[int], names: Sequence[str | None], sizes: Mapping[str, int]
 ) -> list[tuple[str, ...]]:
-    """Gives each mesh axis to the first array axis that asks for it and that it divides."""
+    """Returns, for each axis of an array, the mesh axes that shard it.
+
+    Each mesh axis goes to the first array axis whose name asks for it, and whose length it divides.
+    """
     free, cuts = {axis: size for axis, size in sizes.items() if size > 1}, []
     for length, name in zip(shape, names, strict=True):
         taken = []
@@ -99,7 +154,10 @@ def _cuts(
 
 
 def parse_mesh(spec: str, devices: int, *, use_all: bool = False) -> dict[str, int]:
-    """The size of each mesh axis, from a text such as "data=2,fsdp=-1"."""
+    """Returns the size of each mesh axis, from a text such as "data=2,fsdp=-1".
+
+    Raises `UserError` if the mesh needs more than `devices`, or with `use_all` any other number.
+    """
     given: dict[str, int] = {}
     for part in spec.split(","):
         axis, _, size = (text.strip() for text in part.partition("="))
@@ -126,22 +184,45 @@ def parse_mesh(spec: str, devices: int, *, use_all: bool = False) -> dict[str, i
 
 
 def make_mesh(spec: str | None, devices: Sequence[Any] | None = None) -> Mesh | None:
-    """The mesh for a text such as "data=2,fsdp=4". None stands for a single device.
+    """Builds a device mesh from a text such as `"data=2,fsdp=4"`.
 
-    Without a text, one process uses one device, and several split the batch over all of theirs.
+    | Mesh axis | Splits |
+    |---|---|
+    | `data` | The batch |
+    | `fsdp` | The batch, the parameters and the optimizer's state |
+    | `expert` | What `fsdp` splits, and in its place the experts |
+    | `tensor` | Attention heads, the MLP's hidden features, the vocabulary, and whole experts |
+
+    Args:
+        spec: The axes' sizes. An axis left out has size 1, and one size may be -1 for all remaining
+            devices. With None, one process uses one device, and several use `"data=-1"`.
+        devices: The devices to take, in order. By default, `jax.devices()`. One process may use
+            only the first few, but several processes must use all.
+
+    Returns:
+        A mesh with automatic axes, or None for one process without a `spec`. It has an `expert`
+            axis only if that is larger than 1.
+
+    Raises:
+        UserError: If the text cannot be read, or its sizes do not suit the number of devices.
+
+    Examples:
+        >>> from nnx_fp8.sharding import make_mesh
+        >>> dict(make_mesh("fsdp=-1", jax.devices()[:1]).shape)
+        {'data': 1, 'fsdp': 1, 'tensor': 1}
     """
     if spec is None and jax.process_count() == 1:
         return None
     devices = devices or jax.devices()
     sizes = parse_mesh(spec or "data=-1", len(devices), use_all=jax.process_count() > 1)
-    # In order, not by `jax.make_mesh`: each process must hold consecutive rows of the batch, and
-    # the expert and tensor axes, which talk most, join neighbours.
+    # The devices stay in order, which `jax.make_mesh` would not promise. Each process must hold
+    # consecutive rows of the batch, and the expert and tensor axes, which send most, neighbours.
     grid = np.array(devices[: math.prod(sizes.values())]).reshape(tuple(sizes.values()))
     return Mesh(grid, tuple(sizes), axis_types=(AxisType.Auto,) * len(sizes))
 
 
 def mesh_of(node: Any) -> Mesh | None:
-    """The mesh that a model's arrays lie on, if any."""
+    """Returns the mesh that a model's arrays lie on, or None if they lie on none."""
     for array in jax.tree.leaves(nnx.state(node, graph=True)):
         sharding = getattr(array, "sharding", None)
         if isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, Mesh):
@@ -150,18 +231,40 @@ def mesh_of(node: Any) -> Mesh | None:
 
 
 def traced_mesh(x: jax.Array | None) -> jax.sharding.AbstractMesh:
-    """The mesh that the code being traced runs on: the one that is set, or else that of `x`."""
+    """Returns the mesh that the traced code runs on: the one that is set, or else that of `x`."""
     mesh = jax.sharding.get_abstract_mesh()
     return jax.typeof(x).sharding.mesh if mesh.empty and x is not None else mesh
 
 
 def using(mesh: Mesh | None) -> contextlib.AbstractContextManager:
-    """The context in which `constrain` acts."""
+    """Returns a context that sets `mesh`, so that `constrain` acts. For None, it does nothing."""
     return contextlib.nullcontext() if mesh is None else jax.set_mesh(mesh)
 
 
 def create(factory: Callable[..., T], *args: Any, mesh: Mesh | None) -> T:
-    """Calls `factory(*args)` so that the model or optimizer is born in its shards."""
+    """Builds a model or an optimizer straight into its shards, so that no device holds it whole.
+
+    It calls `factory(*args)` under `jax.jit`, and lays each Variable out by the names that
+    `annotate` gave it. A Variable without names is replicated.
+
+    Args:
+        factory: A function that returns the NNX object.
+        *args: Arguments of `factory`, such as the model that an optimizer is for.
+        mesh: The mesh, as from `make_mesh`, or None for one device.
+
+    Returns:
+        What `factory` returns, with its arrays on the mesh.
+
+    Examples:
+        >>> from nnx_fp8.sharding import annotate, create, make_mesh
+        >>> def build():
+        ...     layer = fp8.Fp8Linear(8, 16, rngs=nnx.Rngs(0))
+        ...     annotate(layer.kernel, "embed", "mlp")
+        ...     return layer
+        >>> mesh = make_mesh("fsdp=-1")
+        >>> create(build, mesh=mesh).kernel[...].sharding.mesh == mesh
+        True
+    """
     graphdef, state = nnx.split(args, graph=True)
 
     def build(state: nnx.State) -> tuple[nnx.GraphDef, nnx.State]:
@@ -175,7 +278,10 @@ def create(factory: Callable[..., T], *args: Any, mesh: Mesh | None) -> T:
 
 
 def abstract(factory: Callable[..., T], mesh: Mesh | None, *args: Any) -> T:
-    """As `create`, with sharded shapes in place of arrays: enough to compile a step."""
+    """Returns `factory(*args)` with a sharded `ShapeDtypeStruct` in place of each array.
+
+    Unlike `create` it allocates nothing, and the result is enough to compile a step.
+    """
     graphdef, state = nnx.split(args, graph=True)
 
     def build(state: nnx.State) -> tuple[nnx.GraphDef, nnx.State]:
@@ -189,7 +295,7 @@ def abstract(factory: Callable[..., T], mesh: Mesh | None, *args: Any) -> T:
 
 
 def place(node: Any, mesh: Mesh | None) -> None:
-    """Replaces a model's arrays by copies laid out on `mesh`, or else on the device it is on."""
+    """Replaces a model's arrays by copies laid out on `mesh`, or with None on its own device."""
     state = nnx.state(node, graph=True)
     layout = mesh or _device_of(state)
     # One Variable at a time, so that memory never holds two whole models.
@@ -199,6 +305,7 @@ def place(node: Any, mesh: Mesh | None) -> None:
 
 
 def _device_of(state: nnx.State) -> Sharding:
+    """Returns the sharding for the one device that `state` is committed to, or else the default."""
     arrays = [x for x in jax.tree.leaves(state) if isinstance(x, jax.Array)]
     chosen = (x.sharding for x in arrays if x.committed and x.sharding.num_devices == 1)
     device, *_ = next(chosen, jax.device_put(0).sharding).device_set
@@ -206,7 +313,7 @@ def _device_of(state: nnx.State) -> Sharding:
 
 
 def copy_to(x: Any, sharding: Sharding) -> jax.Array:
-    """A copy of an array or a number that shares no memory with it."""
+    """Returns a copy of an array or a number with this `sharding`, sharing no memory with `x`."""
     if not isinstance(x, jax.Array):
         _check_fits_in_jax(np.asarray(x))
     if getattr(x, "is_fully_addressable", True):
@@ -215,7 +322,10 @@ def copy_to(x: Any, sharding: Sharding) -> jax.Array:
 
 
 def _check_fits_in_jax(x: np.ndarray) -> None:
-    """By default JAX has no 64-bit types, and wraps around what 32 bits cannot hold."""
+    """Raises `UserError` if a 64-bit value would overflow the 32-bit type that JAX gives it.
+
+    JAX itself would wrap an integer around, and make a float infinite, without an error.
+    """
     dtype = jax.dtypes.canonicalize_dtype(x.dtype)
     if dtype == x.dtype:
         return
@@ -241,9 +351,10 @@ def _map_arrays(f: Callable[[Any, Sharding], Any], tree: T, layout: Mesh | Shard
 
 
 def _sharding(x: Any, names: Sequence[str | None], layout: Mesh | Sharding) -> Sharding:
+    """Returns the sharding for `x`, whose last axes have these logical `names`, on `layout`."""
     if isinstance(layout, Sharding):
         return layout
     own = None if isinstance(x, jax.core.Tracer) else getattr(x, "sharding", None)
     if not names and isinstance(own, NamedSharding) and own.mesh == layout:
-        return own  # The user's own layout.
+        return own  # An array without names keeps the sharding that the user gave it.
     return NamedSharding(layout, partition_spec(np.shape(x), names, layout.shape))

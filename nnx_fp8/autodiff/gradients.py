@@ -1,4 +1,9 @@
-"""`grad` and `value_and_grad`: NNX's own, which also keep the amax histories up to date."""
+"""`grad` and `value_and_grad`: NNX's gradients, which also keep the amax histories up to date.
+
+The histories are differentiated beside the parameters. Each matmul returns its amaxes as their
+cotangents (`ops/matmul.py`), and this module pushes those into the metas (`scaling/meta.py`). Users
+call it in their own loops, and the trainer calls `gradient_by_rule`.
+"""
 
 import contextlib
 import functools
@@ -30,26 +35,58 @@ def value_and_grad(
     one_pass: bool = False,
     assume_warm: bool = False,
 ) -> Callable[..., Any]:
-    """As `nnx.value_and_grad`, and records the amaxes that each FP8 layer saw.
+    """Differentiates `f` as `nnx.value_and_grad` does, and records the amaxes of its FP8 layers.
 
-    The gradients are those of the parameters alone. The amaxes go straight into the metas of
-    the arguments, as BatchNorm's statistics do, so no optimizer can clip, decay or sum them.
+    The gradients are those of the parameters alone. The amaxes go straight into the `Fp8Meta`s of
+    the arguments, as BatchNorm's statistics do, so no optimizer can clip, decay or sum them. Each
+    history gets one entry a call: the largest amax over all uses of its layer and all microbatches.
+    The seeds of stochastic rounding advance too.
+
+    Pass the model as an argument, in `train()` mode: one that `f` closes over, or that is in
+    `eval()` mode, records nothing. Compile the step with `nnx.jit`, since plain `jax.jit` drops
+    updates to a model that it does not return.
 
     Args:
-        f: A function that returns a scalar loss, or `(loss, aux)` with `has_aux`.
-        argnums: Which arguments to differentiate, by position or as `nnx.DiffState`.
+        f: A function that returns a scalar loss, or `(loss, aux)` with `has_aux`. Leave it out to
+            get a decorator.
+        argnums: Which arguments to differentiate: a position, an `nnx.DiffState`, or a sequence of
+            those. A position stands for a model's `nnx.Param`s.
         has_aux: Whether `f` also returns something that is not differentiated.
-        microbatches: Splits the other array arguments on their first axis, and averages the
-            results. Scalars are passed whole, and a single PRNG key is split. Aux arrays with
-            one row per example are joined, other floats averaged and integers added.
-        microbatch_weight: Takes a microbatch's data arguments and returns its weight, such as
-            its number of unmasked tokens, so that a masked mean equals the whole batch's.
-        one_pass: Lets delayed scaling cast each tensor without waiting for its amax. If one does
-            not fit its record, the gradient is taken again in the default way, from the same
-            state. `f` is traced, so it cannot branch on an array's values.
+        microbatches: Into how many parts to split the batch. They run in one scan, so memory holds
+            one part's activations, and the loss and the gradients are averaged. Array arguments
+            must have one length on their first axis, which this number `n` divides, and row `i`
+            goes to microbatch `i % n`. A single PRNG key is split. Scalars, models and
+            differentiated arguments are passed whole. An aux array as long as a microbatch is put
+            back in the batch's order, other floats are averaged, and integers are added.
+        microbatch_weight: A function that takes a microbatch's data arguments, without models and
+            differentiated ones, and returns its weight in the average. With the number of unmasked
+            tokens, a masked mean equals the whole batch's. A microbatch of weight 0 is left out.
+        one_pass: Lets delayed scaling cast each tensor by twice its record, without waiting for its
+            amax. If a tensor does not fit, or has no record yet, the gradient is taken again in the
+            default way, from the same state. A jitted program holds both gradients, so it takes
+            longer to compile. `f` is traced, so it cannot branch on an array's values. If a delayed
+            layer has no backward pass, or the state is in `jax.Ref`s, this option has no effect.
         assume_warm: Uses the classic rule of Flax and Transformer Engine: every tensor is scaled
             by its record, so no cast waits for an amax, and one that outgrows its record is
-            clipped. An empty history then gives NaN. By default a record is used only if it fits.
+            clipped. An empty history then gives NaN, so check `fp8.is_warm` first. By default a
+            record is used only where it fits.
+
+    Returns:
+        A function with the arguments of `f`. It returns `(loss, grads)`, or `((loss, aux), grads)`
+            with `has_aux`. For a sequence of `argnums`, `grads` is a tuple.
+
+    Raises:
+        UserError: If both `one_pass` and `assume_warm` are set, or the batch does not divide into
+            `microbatches`.
+
+    Examples:
+        >>> layer = fp8.Fp8Linear(8, 8, recipe="delayed", rngs=nnx.Rngs(0))
+        >>> step = nnx.jit(fp8.value_and_grad(lambda layer, x: layer(x).sum()))
+        >>> loss, grads = step(layer, jnp.full((4, 8), 3.0))
+        >>> sorted(grads)
+        ['bias', 'kernel']
+        >>> layer.input_meta.amax_history[:2].tolist()
+        [3.0, 0.0]
     """
     if one_pass and assume_warm:
         raise UserError("one_pass redoes what assume_warm would clip. Pass only one of them.")
@@ -85,23 +122,32 @@ def gradient_by_rule(
     microbatches: int = 1,
     microbatch_weight: Callable[..., Any] | None = None,
 ) -> Callable[..., Result]:
-    """`value_and_grad`, with a rule of `scaling/records.py`. `redo` is as for `in_one_pass`."""
+    """Returns a function that differentiates `f`, records the amaxes, and gives a `Result`.
+
+    `rule` says how casts use their records: see `Record` in `scaling/records.py`. Under "checked",
+    `redo` takes a missed gradient again at once. Without it, the caller must ask `records.missed`
+    and discard a missed step. The other arguments are as for `value_and_grad`.
+    """
     if not isinstance(microbatches, int) or microbatches < 1:
         raise UserError(f"microbatches must be an integer from 1 up, not {microbatches!r}.")
     single = isinstance(argnums, int | nnx.DiffState)
     wanted = [_diff_state(a) for a in (argnums if isinstance(argnums, Sequence) else [argnums])]
 
     def step(rule: Rule, share: jax.Array | None, args: tuple, kwargs: dict) -> Result:
+        """Takes one gradient, of the batch or of a microbatch that is this `share` of it."""
+
         def observing(histories: list[jax.Array], kwargs: dict, *args: Any) -> Any:
             with _holding(metas_in((args, kwargs)), _track(histories, rule)):
                 out = f(*args, **kwargs)
             if has_aux and not (isinstance(out, tuple | list) and len(out) == 2):
                 raise UserError("With has_aux=True, the function must return (loss, aux).")
             loss, aux = out if has_aux else (out, None)
-            # Weighted before the backward pass, which then sees the whole batch's gradients.
+            # The weight is applied before the backward pass, so that a microbatch's gradients,
+            # and with them its amaxes, are as large as they would be in the whole batch.
             return loss if share is None else loss * share.astype(loss.dtype), aux
 
-        # Always in graph mode: tree mode would differentiate every leaf, metas and keys too.
+        # The histories and `kwargs` come first in `observing`, so the user's argnums move by 2.
+        # Graph mode is forced, since tree mode would differentiate every leaf, metas and keys too.
         differentiate = nnx.value_and_grad(
             observing,
             argnums=(0, *(nnx.DiffState(d.argnum % len(args) + 2, d.filter) for d in wanted)),
@@ -116,6 +162,7 @@ def gradient_by_rule(
         return Result(loss, aux, grads[0] if single else tuple(grads), observed)
 
     def gradient(rule: Rule, args: tuple, kwargs: dict) -> Result:
+        """Takes the whole batch's gradient by this rule, without changing any history."""
         if microbatches == 1:
             return step(rule, None, args, kwargs)
         return accumulate(
@@ -128,6 +175,7 @@ def gradient_by_rule(
         )
 
     def recording(*args: Any, **kwargs: Any) -> Result:
+        """Takes the gradient, and pushes the observed amaxes into the arguments' metas."""
         refuse_new_transforms()
         args, kwargs = _positional(f, args, kwargs, wanted)
         with _explaining_sums():
@@ -147,7 +195,31 @@ def gradient_by_rule(
 def grad(
     f: Callable[..., Any] | None = None, *, has_aux: bool = False, **options: Any
 ) -> Callable[..., Any]:
-    """As `value_and_grad`, whose options it takes, but returns `grads` or `(grads, aux)`."""
+    """Differentiates `f` as `nnx.grad` does, and records the amaxes of its FP8 layers.
+
+    It is `value_and_grad` without the loss among its results.
+
+    Args:
+        f: A function that returns a scalar loss, or `(loss, aux)` with `has_aux`. Leave it out to
+            get a decorator.
+        has_aux: Whether `f` also returns something that is not differentiated.
+        **options: `argnums`, `microbatches`, `microbatch_weight`, `one_pass` and `assume_warm`, as
+            for `value_and_grad`.
+
+    Returns:
+        A function with the arguments of `f`. It returns `grads`, or `(grads, aux)` with `has_aux`.
+
+    Examples:
+        A layer that is used twice records the larger amax, and not the sum:
+
+        >>> layer = fp8.Fp8Linear(8, 8, recipe="delayed", rngs=nnx.Rngs(0))
+        >>> def loss(layer, x):
+        ...     return layer(3 * x).sum() + layer(5 * x).sum()
+        >>> nnx.jit(fp8.grad(loss))(layer, jnp.ones((4, 8)))["kernel"].shape
+        (8, 8)
+        >>> layer.input_meta.amax_history[:2].tolist()
+        [5.0, 0.0]
+    """
     if f is None:
         return functools.partial(grad, has_aux=has_aux, **options)
     both = value_and_grad(f, has_aux=has_aux, **options)
@@ -163,17 +235,22 @@ def grad(
 # Jitted, so that an eager step handles all metas in one dispatch.
 @functools.partial(jax.jit, static_argnums=1)
 def _track(histories: list[jax.Array], rule: Rule) -> list[jax.Array]:
+    """Converts each history to `MaxDtype`, so that its cotangent is the largest amax observed."""
     return [tracked(history, rule) for history in histories]
 
 
 @jax.jit
 def _push(histories: list[jax.Array], observed: list[jax.Array]) -> list[jax.Array]:
+    """Returns each history with its observed amax added as the newest entry."""
     return jax.tree.map(push, histories, observed)
 
 
 @contextlib.contextmanager
 def _holding(metas: list[Fp8Meta], values: list[jax.Array]) -> Iterator[None]:
-    """Lends the metas other values, so that the max dtype never leaves the gradient."""
+    """Gives the metas these `values` inside the context, and their own back afterwards.
+
+    That way a history of `MaxDtype` never leaves the differentiated function.
+    """
     before = [meta.get_value() for meta in metas]
     for meta, value in zip(metas, values, strict=True):
         meta.set_value(value)
@@ -184,7 +261,7 @@ def _holding(metas: list[Fp8Meta], values: list[jax.Array]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _explaining_sums() -> Iterator[None]:
-    """The max dtype has no sum, so JAX fails where it would add amaxes. This says why."""
+    """Turns JAX's error at summing `MaxDtype` values into a `UserError` with the known causes."""
     try:
         yield
     except (TypeError, ValueError, NotImplementedError) as error:
@@ -199,6 +276,7 @@ def _explaining_sums() -> Iterator[None]:
 
 
 def _diff_state(argnum: int | nnx.DiffState) -> nnx.DiffState:
+    """Returns an argnum as a `DiffState` that excludes metas. A bare position selects Params."""
     if isinstance(argnum, int):
         return nnx.DiffState(argnum, nnx.Param)
     return nnx.DiffState(argnum.argnum, nnx.All(argnum.filter, nnx.Not(Fp8Meta)))
@@ -207,7 +285,10 @@ def _diff_state(argnum: int | nnx.DiffState) -> nnx.DiffState:
 def _positional(
     f: Callable, args: tuple, kwargs: dict, wanted: list[nnx.DiffState]
 ) -> tuple[tuple, dict]:
-    """NNX lets `argnums` count arguments that were passed by name."""
+    """Returns a call's arguments with keywords made positional, and checks that each argnum exists.
+
+    NNX lets `argnums` count arguments that were passed by name, so this does too.
+    """
     if kwargs:
         bound = inspect.signature(f).bind(*args, **kwargs)
         bound.apply_defaults()

@@ -1,7 +1,8 @@
-"""Casting each kernel once, before a loop over microbatches or tokens that all multiply by it.
+"""Moves the kernels' casts out of a loop over microbatches or generated tokens.
 
-XLA leaves such work inside a GPU's loop. It is found here in the traced function, and not by asking
-the layers, so a kernel that the function computes or changes is still cast in every turn.
+On a GPU, XLA would leave the casts inside the loop, and repeat them in every iteration. They are
+found in the traced function, by their `checkpoint_name`, and not by asking the layers. So a kernel
+that the function computes or changes is still cast in every iteration.
 """
 
 import functools
@@ -20,15 +21,17 @@ _ONLY_KERNELS = jax.checkpoint_policies.save_only_these_names(CAST_KERNEL)
 
 
 def cast_kernels_once(turn: Callable, state: Any, inputs: Any) -> tuple[Callable, Any]:
-    """Returns a function like `turn` whose kernels are already cast, and its results' shapes.
+    """Casts the kernels in `state`, and returns `turn` rewritten to use those casts.
 
-    `turn(state, inputs)` gives the next state and a result. The function that is returned must be
-    called with this `state`, or with one that it has returned itself.
+    `turn(state, inputs)` is a loop's body, which gives the next state and a result. The rewritten
+    function must be called with this `state`, or with one that it has returned itself. The second
+    result here is the shapes of `turn`'s outputs.
     """
     traced, shapes = jax.make_jaxpr(turn, return_shape=True)(state, inputs)
     before = jax.tree.leaves(state)
     received, returned = traced.jaxpr.invars[: len(before)], traced.jaxpr.outvars
     fixed = [*traced.consts, *before]
+    # A leaf of the state is constant if the body returns the very variable that it received.
     varies = [False] * len(traced.consts)
     varies += [new is not old for old, new in zip(received, returned, strict=False)]
     varies = [v or isinstance(x, jax.Ref) for v, x in zip(varies, fixed, strict=True)]
@@ -44,10 +47,11 @@ def cast_kernels_once(turn: Callable, state: Any, inputs: Any) -> tuple[Callable
 
 
 def with_weights_cast(function: Callable, weights: Any, *inputs: Any) -> Partial:
-    """Returns `function(weights, *inputs)` as a pytree that holds the weights' casts.
+    """Casts the weights of `function(weights, *inputs)`, and returns a function that reuses them.
 
-    One jitted program can return it, and another can call it again and again, with these `weights`
-    and new inputs. It is for inference only: custom gradients and checkpoints are gone from it.
+    The result is a pytree that holds the casts. So one jitted program can return it, and another
+    can call it again and again, with these `weights` and new inputs. It is for inference only:
+    custom gradients and checkpoints are gone from it.
     """
     traced, shapes = jax.make_jaxpr(function, return_shape=True)(weights, *inputs)
     fixed = [*traced.consts, *jax.tree.leaves(weights)]
@@ -61,16 +65,18 @@ def with_weights_cast(function: Callable, weights: Any, *inputs: Any) -> Partial
 
 
 def _evaluate(jaxpr: Jaxpr, used: Sequence[bool], structure: Any, held: list, *args: Any) -> Any:
+    """Runs a pruned jaxpr on the `used` ones of `held` and `args`, and unflattens its results."""
     arguments = zip([*held, *jax.tree.leaves(args)], used, strict=True)
     results = jax.core.eval_jaxpr(jaxpr, (), *(x for x, use in arguments if use))
     return jax.tree.unflatten(structure, results)
 
 
 def _split(traced: ClosedJaxpr, values: list, varies: list[bool], policy: Callable) -> tuple:
-    """Splits a function as `jax.checkpoint` does. `values` are its constants and first arguments.
+    """Splits a traced function into the work that can be done once and the rest, as remat does.
 
-    Returns what the policy names, computed from those `values` that do not vary, and a jaxpr that
-    takes these results, the constants and all arguments, and computes everything else.
+    `values` are its constants and first arguments. Returns the values that `policy` saves, computed
+    from those `values` that do not vary, and a jaxpr for everything else. That jaxpr takes the
+    saved values, the constants and all arguments.
     """
     jaxpr = partial_eval.convert_constvars_jaxpr(traced.jaxpr)
     outside, inside, *_ = partial_eval.partial_eval_jaxpr_custom(
@@ -86,7 +92,7 @@ def _split(traced: ClosedJaxpr, values: list, varies: list[bool], policy: Callab
 
 
 def _is_a_cast(primitive: Any, *operands: Any, **params: Any) -> bool:
-    """A policy for FP8 kernels, and for the weights that plain layers round to 16 bits."""
+    """A checkpoint policy that saves kernels cast to FP8, and float32 weights cast to 16 bits."""
     if primitive is primitives.convert_element_type_p:
         narrow = params["new_dtype"] in (jnp.bfloat16, jnp.float16)
         return narrow and operands[0].dtype == jnp.float32

@@ -1,4 +1,8 @@
-"""Gradient accumulation: one scan over slices of a batch, equal to a step on all of it."""
+"""Gradient accumulation: one scan over slices of a batch, in place of a step on all of it.
+
+`gradients.py` calls `accumulate` for `microbatches=n`. Gradients are summed, amaxes merge by max,
+and `hoisting.py` casts the kernels once, before the scan.
+"""
 
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
@@ -14,10 +18,12 @@ from nnx_fp8.errors import UserError
 
 
 class Result(NamedTuple):
+    """What one gradient gives: the loss, its aux output, the gradients and the observed amaxes."""
+
     loss: jax.Array
     aux: Any
     grads: Any
-    observed: Any  # an array for each meta
+    observed: Any  # for each meta, an array of its history's shape that holds the amax
 
 
 # Takes the share of the batch that the loss is multiplied by, then the user's arguments.
@@ -33,21 +39,28 @@ def accumulate(
     differentiated: Collection[int],
     weight: Callable[..., Any] | None,
 ) -> Result:
-    """Runs `step` on `count` microbatches. State such as RNG counts flows from one to the next."""
+    """Runs `step` on `count` microbatches in a scan, and merges their results into one.
+
+    The models' state, such as RNG counts, flows from one microbatch to the next, and is updated in
+    place. Arguments at the `differentiated` positions are passed whole. `weight` is
+    `value_and_grad`'s `microbatch_weight`.
+    """
     arguments = _Arguments(args, kwargs, differentiated, count)
     shares = _shares(arguments, weight)
     graphdef, state = nnx.split(arguments.nodes, graph=True)
-    untouched: set[tuple] = set()  # plain arrays, which may lie in a tuple that cannot be updated
+    # Plain arrays that the loss left alone are not written back, since they may lie in a tuple.
+    untouched: set[tuple] = set()
 
     def run(state: Any, inputs: tuple[jax.Array, list]) -> tuple[Any, Result]:
+        """Takes one microbatch's gradient, and returns the models' next state with it."""
         share, slices = inputs
         nodes = nnx.merge(graphdef, state, copy=True)
         result = step(share, *arguments.rebuild(nodes, slices))
-        if weight is not None:  # the mean over a fully masked microbatch is 0 / 0
+        if weight is not None:  # Drop a microbatch of weight 0, whose masked mean is 0 / 0.
             loss, grads = jax.tree.map(
                 lambda x: jnp.where(share == 0, 0, x), (result.loss, result.grads)
             )
-            # An infinity reports a missed record, which has still spoiled the aux and the state.
+            # An infinite amax is kept: it reports a miss, which has spoiled the aux and the state.
             observed = [jnp.where((share == 0) & ~jnp.isinf(x), 0, x) for x in result.observed]
             result = Result(loss, result.aux, grads, observed)
         after, before = nnx.state(nodes, graph=True), dict(nnx.to_flat_state(state))
@@ -80,7 +93,7 @@ def accumulate(
 
 
 class _Arguments:
-    """A call's leaves, sorted into NNX objects, arrays to slice, and values to pass whole."""
+    """A call's arguments, sorted into NNX objects, arrays to slice, and values to pass whole."""
 
     def __init__(self, args: tuple, kwargs: dict, differentiated: Collection[int], count: int):
         leaves, self.treedef = jax.tree.flatten_with_path((args, kwargs), is_leaf=is_node)
@@ -103,17 +116,20 @@ class _Arguments:
         self.stacks = [_stack(leaf, count) for _, leaf in sliced.values()]
 
     def rebuild(self, nodes: Sequence, slices: Sequence) -> tuple[tuple, dict]:
+        """Returns `(args, kwargs)` with these NNX objects and one microbatch's slices put in."""
         new = dict(zip(self.node_at + self.stack_at, [*nodes, *slices], strict=True))
         leaves = [new.get(i, leaf) for i, leaf in enumerate(self.leaves)]
         return jax.tree.unflatten(self.treedef, leaves)
 
     def data(self, slices: Sequence) -> tuple[list, dict]:
+        """Returns one microbatch's `(args, kwargs)`, less models and differentiated arguments."""
         args, kwargs = self.rebuild(self.nodes, slices)
         data = [arg for i, arg in enumerate(args) if i not in self.not_data]
         return data, {name: arg for name, arg in kwargs.items() if not is_node(arg)}
 
 
 def _shares(arguments: _Arguments, weight: Callable[..., Any] | None) -> jax.Array:
+    """Returns each microbatch's share of the average, `(count,)`: equal, or by its `weight`."""
     if weight is None:
         return jnp.full(arguments.count, 1 / arguments.count, jnp.float32)
 
@@ -131,6 +147,7 @@ def _shares(arguments: _Arguments, weight: Callable[..., Any] | None) -> jax.Arr
 
 
 def _common_rows(arrays: dict[str, Any], count: int) -> int:
+    """Returns the batch size, and checks that all arrays have it and that `count` divides it."""
     for name, x in arrays.items():
         if x.shape == (2,) and x.dtype == np.uint32:
             raise UserError(f"{name} looks like a raw PRNG key. Make it with jax.random.key.")
@@ -152,14 +169,19 @@ def _common_rows(arrays: dict[str, Any], count: int) -> int:
 
 
 def _stack(x: Any, count: int) -> jax.Array:
+    """Splits `(rows, ...)` into `(count, rows / count, ...)`, or a PRNG key into `count` keys."""
     if x.ndim == 0:
         return jax.random.split(x, count)
-    # Strided rather than in runs, so that a batch sharded by rows stays where it is.
+    # Row i goes to microbatch i % count, so that a batch sharded by rows stays on its devices.
     return x.reshape(len(x) // count, count, *x.shape[1:]).swapaxes(0, 1)
 
 
 def _merge(stack: jax.Array, shares: jax.Array, rows: int) -> jax.Array:
-    """An aux output: per-example rows go back in order, floats are averaged, counts are added."""
+    """Merges the microbatches' values of one aux output, which are stacked on the first axis.
+
+    Arrays of a microbatch's `rows` go back in the batch's order. Other floats are averaged by
+    `shares`, and integers are added.
+    """
     if stack.ndim > 1 and stack.shape[1] == rows:
         return lax.collapse(stack.swapaxes(0, 1), 0, 2)
     if not jnp.issubdtype(stack.dtype, jnp.inexact):
@@ -173,14 +195,19 @@ def _first(stack: jax.Array) -> jax.Array:
 
 
 def _zeros(like: jax.ShapeDtypeStruct) -> jax.Array:
-    """At least float32: a bfloat16 sum of many microbatches would lose the later ones."""
+    """Returns zeros of this shape to sum into, in at least float32.
+
+    A bfloat16 sum of many microbatches would lose the later ones.
+    """
     return lax.full_like(like, 0, jnp.promote_types(like.dtype, jnp.float32))
 
 
 def is_node(x: Any) -> bool:
+    """Whether `x` is a stateful NNX object, such as a Module or a Variable."""
     return isinstance(x, nnx.Pytree | nnx.Variable)
 
 
 def _is_sliced(x: Any) -> bool:
+    """Whether `x` is split among the microbatches: an array with an axis, or a PRNG key."""
     is_array = isinstance(x, jax.Array | np.ndarray)
     return is_array and (x.ndim > 0 or jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key))

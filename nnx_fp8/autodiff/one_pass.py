@@ -1,9 +1,9 @@
 """A gradient whose casts do not wait for their amaxes, and which is taken again if one missed.
 
-Each cast compares its tensor with the record that it scaled by, and its verdict leaves with the
-amax, as a cotangent. So nothing that the loss does with its values can hide a miss. But a matmul
-that has no backward pass, as before an `argmax` or a `stop_gradient`, has no cotangent either. A
-function with such a matmul is found by tracing it, and is differentiated by the safe rule instead.
+`gradients.py` calls it for `one_pass=True`. Each cast compares its tensor with the record that it
+scaled by, and reports a miss as an infinite amax. That leaves as a cotangent, so nothing that the
+loss does can hide it. But a matmul with no backward pass, as before an `argmax`, has no cotangent.
+A function with such a matmul is found by tracing it, and is differentiated by the safe rule.
 """
 
 import collections
@@ -31,23 +31,24 @@ Gradient = Callable[[Rule, tuple, dict], Result]
 
 
 def in_one_pass(gradient: Gradient, args: tuple, kwargs: dict, *, redo: bool) -> Result:
-    """The gradient by the checked rule. With `redo`, by the safe rule if that has missed.
+    """Takes a gradient with one-pass casts (the checked rule), and updates the arguments' state.
 
-    Without `redo`, the caller must ask `records.missed`, and then discard the result and the state.
+    With `redo`, a gradient that missed is taken again by the safe rule, from the same state.
+    Without it, the caller must ask `records.missed`, and after a miss discard result and state.
     """
     leaves, structure = jax.tree.flatten((args, kwargs), is_leaf=is_node)
     nodes = {i: leaf for i, leaf in enumerate(leaves) if is_node(leaf)}
     graphdef, state = nnx.split(nodes, graph=True)
 
     def pure(rule: Rule, state: nnx.State) -> tuple[Result, nnx.State]:
-        """The result, and the state that the loss has changed, such as random streams."""
+        """Takes the gradient on copies. Also returns the state it changed, such as RNG counts."""
         copies = nnx.merge(graphdef, state, copy=True)
         own = jax.tree.unflatten(structure, [copies.get(i, x) for i, x in enumerate(leaves)])
         return gradient(rule, *own), _changed(state, nnx.state(copies, graph=True))
 
     traced, shapes = jax.make_jaxpr(functools.partial(pure, "checked"), return_shape=True)(state)
     inputs = jax.tree.leaves(state)
-    # What an attempt writes into a `Ref` could not be taken back.
+    # With `Ref`s the safe rule is used, since the writes of a missed attempt could not be undone.
     has_refs = any(isinstance(x, jax.Ref) for x in (*traced.consts, *inputs))
     if has_refs or not _reports_every_miss(traced.jaxpr):
         return gradient("safe", args, kwargs)
@@ -67,20 +68,23 @@ def in_one_pass(gradient: Gradient, args: tuple, kwargs: dict, *, redo: bool) ->
 
 
 def _changed(before: nnx.State, after: nnx.State) -> nnx.State:
-    """The part of `after` that is new. The weights need not enter the redo's loop."""
+    """Returns the part of `after` that was replaced, to keep weights out of the redo's loop."""
     old = {path: list(map(id, jax.tree.leaves(x))) for path, x in nnx.to_flat_state(before)}
     return nnx.filter_state(after, lambda p, x: list(map(id, jax.tree.leaves(x))) != old.get(p))
 
 
 def _pinned(x: Any) -> Any:
-    """Pins a matrix to row-major order. Without this, XLA transposes it for the redo every step."""
+    """Pins a traced matrix to row-major order on a device with FP8, and returns others unchanged.
+
+    Without this, XLA transposes every weight for the redo, even in steps that are not redone.
+    """
     is_matrix = isinstance(x, jax.core.Tracer) and x.ndim > 1
     wanted = is_matrix and jnp.issubdtype(x.dtype, jnp.floating) and hardware.current(x).fp8
     return row_major(x) if wanted else x
 
 
 def _reports_every_miss(jaxpr: core.Jaxpr) -> bool:
-    """Whether each matmul that casts in one pass has a backward pass."""
+    """Whether each one-pass matmul in a gradient's jaxpr has a backward pass to report misses."""
     counts: collections.Counter[core.Primitive] = collections.Counter()
 
     def visit(jaxpr: core.Jaxpr, recomputed: bool) -> None:
@@ -97,7 +101,10 @@ def _reports_every_miss(jaxpr: core.Jaxpr) -> bool:
 def _replaced_if(
     missed: jax.Array, arrays: list, again: Callable[[], list], narrow_dtypes: list
 ) -> list:
-    """`again()` if `missed`, and else `arrays`."""
+    """Returns `again()` if `missed`, and else `arrays`, without copying those under jit.
+
+    `narrow_dtypes` has for each array the 16-bit dtype that it was widened from, or None.
+    """
     if not isinstance(missed, jax.core.Tracer):
         return again() if missed else arrays
     # In a `shard_map`, all devices must redo it together, since it may hold collectives.
@@ -112,15 +119,16 @@ def _replaced_if(
         with expected_runs(0):
             return jnp.zeros_like(missed), narrowed(again())
 
-    # A loop of at most one turn works in place, where a `cond` would copy every gradient. One that
-    # was only widened enters in its narrow dtype, or XLA would store it in float32.
+    # The redo is a loop that runs at most once, since a loop works in place and a `cond` would copy
+    # every gradient. A gradient that was only widened from 16 bits enters the loop in that dtype.
+    # Otherwise XLA would store it in float32.
     _, chosen = lax.while_loop(lambda carry: carry[0], redo, (missed, narrowed(arrays)))
     pairs = zip(chosen, narrow_dtypes, strict=True)
     return [x if dtype is None else x.astype(jnp.float32) for x, dtype in pairs]
 
 
 def _narrow_dtypes(jaxpr: core.Jaxpr) -> list[Any]:
-    """For each float32 result that holds only 16-bit values, their dtype. For the others, None."""
+    """Returns for each result of `jaxpr` the 16-bit dtype that it was widened from, or None."""
     found: dict[int, Any] = {}
     for equation in jaxpr.eqns:
         name, results = equation.primitive.name, equation.outvars

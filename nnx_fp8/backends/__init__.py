@@ -1,4 +1,9 @@
-"""Back ends: how each kind of device casts a matrix, and multiplies what was cast."""
+"""Back ends: how each kind of device casts a matrix, and multiplies what was cast.
+
+`ops/matmul.py` calls one through the protocol in `base.py`. Read that, then `emulated.py`, which
+works on any device. `xla.py` extends it with XLA's FP8 matmuls, and `hopper/` extends that with our
+own GPU kernels. Each leaves what it cannot serve to the one before.
+"""
 
 from nnx_fp8.backends.emulated import Cpu, Emulated
 from nnx_fp8.backends.xla import Xla
@@ -6,7 +11,10 @@ from nnx_fp8.numerics.hardware import Hardware
 
 
 def choose(device: Hardware, has_bias: bool = True) -> Emulated:
-    """The best back end for a device. Each leaves what it cannot serve to the emulation."""
+    """Returns the best back end for a device: our Hopper kernels, XLA's FP8, or the emulation.
+
+    `has_bias` says whether the layer may have a bias, which only affects how casts are fused.
+    """
     if device.kernels:
         from nnx_fp8.backends import hopper  # Pallas is slow to import, and old JAX lacks parts.
 

@@ -1,4 +1,8 @@
-"""FP8 values, multiplied in a wider dtype. Every device can, and the other back ends extend it."""
+"""The back ends that round to FP8 but multiply in a wider dtype, which every device can do.
+
+`Emulated` is the plain definition of casts and products, on top of `numerics/quantization.py`.
+`Cpu` here, `Xla` and `Hopper` extend it, and fall back to it.
+"""
 
 import dataclasses
 from collections.abc import Sequence
@@ -31,9 +35,9 @@ from nnx_fp8.scaling.transforms import identity_primitive
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Emulated:
-    """For an accelerator without FP8. It stores FP8, and multiplies in bfloat16."""
+    """The back end for an accelerator without FP8: it stores FP8, and multiplies in bfloat16."""
 
-    as_float32: ClassVar[bool] = False
+    as_float32: ClassVar[bool] = False  # whether a cast holds its FP8 values in float32
 
     def cast(
         self,
@@ -44,7 +48,10 @@ class Emulated:
         find_amax: FindAmax | None = None,
         seed: jax.Array | None = None,
     ) -> Operand:
-        """`find_amax(x, axes)` replaces `amax`, where scales reach less far or further."""
+        """Casts `x` for the product that sums along its rows, and the one along its columns.
+
+        `find_amax(x, axes)` replaces `self.amax`. Experts pass one, to take amaxes by group.
+        """
         x = x.value() if isinstance(x, Computed) else x
         find_amax = find_amax or self.amax
         per_tensor = any(cast and cast.per_tensor for cast in casts)
@@ -61,7 +68,7 @@ class Emulated:
             return q if record is None else Quantized(q.data, record.checked(q.scale, amax))
 
         rows, columns = casts
-        # One scale for the tensor, or square blocks, look the same from both sides.
+        # With one scale for the tensor, or with square scale blocks, one cast serves both products.
         if rows and rows == columns and rows.block[0] == rows.block[1] and not rows.hadamard:
             both = self.materialize({-1: quantize(rows, -1)})[-1]
             return Operand(both, both, amax)
@@ -72,24 +79,29 @@ class Emulated:
     def quantize_blocks(
         self, x: jax.Array, cast: Cast, axis: int, find_amax: FindAmax, seed: jax.Array | None
     ) -> Quantized:
-        """One of the two casts of `x`, for a recipe whose scales change along `axis`."""
+        """Quantizes `x` in scale blocks along `axis`. A subclass may have a faster form."""
         return quantize_along(x, cast, axis, self.as_float32, find_amax, seed)
 
     def amax(self, x: jax.Array, axes: Sequence[int] | None) -> jax.Array:
+        """Returns the largest magnitude of `x` in float32: over `axes`, or with None a scalar."""
         return amax_of(x, axes)
 
     def materialize(self, by_axis: dict[int, Quantized]) -> dict[int, Quantized]:
-        """Stops XLA from moving the cast to the backward pass, and keeping x itself until then."""
+        """Returns a matrix's casts, which are keyed by contracted axis, behind a barrier.
+
+        Without it, XLA may keep the high-precision matrix for the backward pass, and cast it there.
+        """
         data = lax.optimization_barrier({axis: q.data for axis, q in by_axis.items()})
         return {axis: dataclasses.replace(q, data=data[axis]) for axis, q in by_axis.items()}
 
     def product(
         self, a: Matrix, b: Matrix, contract: Contraction, fast: bool, dtype: DTypeLike
     ) -> jax.Array:
+        """Multiplies two matrices by an ordinary matmul, with FP8 values widened and scaled."""
         if not (isinstance(a, Quantized) and isinstance(b, Quantized)):
             assert isinstance(a, jax.Array) and isinstance(b, jax.Array)
             return lax.dot_general(a, b, dimensions(a, contract), preferred_element_type=dtype)
-        # FP8 values are exact in bfloat16. Their unscaled sums would overflow float16.
+        # bfloat16 holds FP8 values exactly. Their unscaled sums would overflow float16.
         wide = jnp.float32 if self.as_float32 else jnp.bfloat16
         dims = dimensions(a.data, contract)
         if a.block or b.block:
@@ -110,7 +122,11 @@ class Emulated:
         groups: jax.Array,
         count: int,
     ) -> jax.Array:
-        """The same where tile `i` of the rows belongs to kernel `groups[i]`, of `count` kernels."""
+        """Runs a product of experts, in a loop over tiles. Tile `i` belongs to group `groups[i]`.
+
+        `a` is a stack of tiles, and `b` the `count` kernels. For the kernels' gradient, `b` holds
+        tiles too, and the products are summed by group to `(count, in, out)`.
+        """
         if contract != KERNEL_GRAD:
             return tiles.times_kernels(
                 lambda a, b: self.product(a, b, contract, fast, dtype), a, b, groups
@@ -124,21 +140,24 @@ class Emulated:
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Cpu(Emulated):
-    """A CPU multiplies in float32 anyway, so it holds the FP8 values in float32 too."""
+    """The back end for a CPU. That multiplies in float32 anyway, so FP8 values stay in float32."""
 
     as_float32 = True
 
     def amax(self, x: jax.Array, axes: Sequence[int] | None) -> jax.Array:
-        # A CPU finds a tensor's amax up to three times faster by way of its rows' amaxes.
+        # The rows' amaxes come first. On a CPU, XLA takes up to three times as long to reduce the
+        # whole tensor at once.
         by_rows = axes is None or len(axes) > 1
         return amax_of(amax_of(x, [-1]) if by_rows else x, axes)
 
     def materialize(self, by_axis: dict[int, Quantized]) -> dict[int, Quantized]:
+        """Returns the casts without a barrier. Held in float32, they would save no memory."""
         return by_axis
 
     def product(
         self, a: Matrix, b: Matrix, contract: Contraction, fast: bool, dtype: DTypeLike
     ) -> jax.Array:
+        """Multiplies in float32, and marks the program so that it compiles only for a CPU."""
         if isinstance(a, Quantized):
             a = dataclasses.replace(a, scale=_only_on_a_cpu.bind(a.scale))
         return super().product(a, b, contract, fast, dtype)
@@ -159,20 +178,24 @@ mlir.register_lowering(_only_on_a_cpu, _refuse_another_device)
 
 
 def dimensions(a: jax.Array, contract: Contraction) -> lax.DotDimensionNumbers:
+    """Returns `dot_general`'s dimension numbers for `contract`, with a's leading axes as batch."""
     batch = tuple(range(a.ndim - 2))
     return ((a.ndim + contract[0],), (a.ndim + contract[1],)), (batch, batch)
 
 
 def apply_tensor_scales(out: jax.Array, a: Quantized, b: Quantized) -> jax.Array:
-    """NVFP4's second level of scales. Without it, its values times their scales fit bfloat16."""
+    """Multiplies a product by its operands' `tensor_scale`s, which only NVFP4 has.
+
+    They come after the matmul, since values times block scales alone are exact in bfloat16.
+    """
     for q in (a, b):
         out = out if q.tensor_scale is None else out.astype(jnp.float32) * q.tensor_scale
     return out
 
 
 def apply_scales(out: jax.Array, a: Quantized, b: Quantized, contract: Contraction) -> jax.Array:
-    """Scales a product of bare FP8 values, in float32."""
+    """Multiplies a product of bare FP8 values by both operands' tensor or vector scales."""
     rows = a.scale.mT if a.scale.ndim and contract[0] == -2 else a.scale
     columns = b.scale.mT if b.scale.ndim and contract[1] == -1 else b.scale
-    # One at a time, since the product of two tiny scales underflows.
+    # The scales are applied one at a time, since the product of two tiny ones underflows.
     return out.astype(jnp.float32) * rows * columns

@@ -1,8 +1,8 @@
-"""Running a kernel on each device's share of its operands.
+"""Runs a GPU kernel on each device's shard of its operands. Here "kernel" always means that.
 
-XLA cannot look into a kernel. Left alone, it would gather the operands and have every device
-compute everything. It also crashes when it shares out its own block-scaled matmul. So each call
-names the axes of its arrays, as an einsum does.
+XLA cannot look into a custom kernel. Left alone, it would gather the operands and have every device
+compute everything. It also crashes when it partitions its own block-scaled matmul over Blackwells.
+So `xla.py` and `hopper/` call through this module, and name their arrays' axes as an einsum does.
 """
 
 import dataclasses
@@ -26,10 +26,10 @@ MeshAxes = tuple[str, ...]
 
 @dataclasses.dataclass(frozen=True)
 class Axes:
-    """A letter for each axis of each array. "." is an axis that every device needs whole.
+    """Describes how a GPU kernel may be sharded, by a letter for each axis of each array.
 
-    A capital letter counts the blocks of the axis with the small one, as in an array of scales.
-    A letter that no result has is summed over.
+    "." is an axis that every device needs whole. A capital letter counts the scale blocks of the
+    axis with the small one, as in an array of scales. A letter that no result has is summed over.
     """
 
     operands: Sequence[str]
@@ -41,11 +41,15 @@ class Axes:
 
     @property
     def summed(self) -> list[str]:
+        """The letters that no result has, over which the devices' results are summed."""
         return [letter for letter in self.units if letter not in "".join(self.results).lower()]
 
 
 def partitioned(kernel: Callable[..., Arrays], axes: Axes, *operands: jax.Array) -> Arrays:
-    """`kernel(*operands)`, where each device runs the kernel on its own share."""
+    """Computes `kernel(*operands)`, with each device running it on its own shards.
+
+    `axes` says which axes may be sharded. Results are summed over devices that split a summed one.
+    """
     if jax.sharding.get_abstract_mesh().manual_axes:  # The operands are shares already.
         return vary_alike(kernel(*operands), operands)
     return _partitioned_by_xla(kernel, axes, operands)
@@ -54,11 +58,11 @@ def partitioned(kernel: Callable[..., Arrays], axes: Axes, *operands: jax.Array)
 def partitioned_dot(
     dot: Callable[..., jax.Array], contract: tuple[int, int], *operands: jax.Array
 ) -> jax.Array:
-    """`dot(a, b)` or `dot(a, b, a_scale, b_scale)`, where each device multiplies its own share.
+    """Computes `dot(a, b)` or `dot(a, b, a_scale, b_scale)`, each device on its own shards.
 
     `contract` says which of the last two axes of `a` and of `b` is summed over. The axes before
-    those are batch axes, and `dot` must take any number of them. Scales count whole blocks along
-    the summed axis, and no block is cut.
+    those are batch axes, and `dot` must take any number of them. Scales count whole scale blocks
+    along the summed axis, and no scale block is split between devices.
     """
 
     @custom_vmap
@@ -85,7 +89,10 @@ def partitioned_dot(
 
 
 def unless_vmapped(function: Callable, otherwise: Callable, *args: Any) -> Any:
-    """`function(*args)`, or under `vmap` `otherwise(*args)`. JAX cannot batch `partitioned`."""
+    """Calls `function(*args)`, or under `vmap` calls `otherwise(*args)` in its place.
+
+    It gives a fallback to code that uses `partitioned`, which JAX cannot batch.
+    """
     call = custom_vmap(function)
 
     @call.def_vmap
@@ -98,6 +105,8 @@ def unless_vmapped(function: Callable, otherwise: Callable, *args: Any) -> Any:
 
 
 def _partitioned_by_xla(kernel: Callable[..., Arrays], axes: Axes, operands: Arrays) -> Arrays:
+    """Calls `kernel` by `custom_partitioning`, so that its shards are chosen at compile time."""
+
     def partition(mesh: Mesh, operands: Any, results: Any) -> tuple:
         chosen = _choose(mesh, axes, operands, results)
         summed = sum((chosen[letter] for letter in axes.summed), ())
@@ -125,7 +134,11 @@ def _partitioned_by_xla(kernel: Callable[..., Arrays], axes: Axes, operands: Arr
 
 
 def _propagation_rule(axes: Axes, shapes: Sequence[Sequence[int]]) -> tuple[str, dict]:
-    """The axes in Shardy's notation, in which each is its units times what is inside a unit."""
+    """Translates `axes` into a sharding rule for Shardy, and that rule's keyword arguments.
+
+    An axis becomes two factors: its units, which may be sharded, and the inside of a unit, which
+    may not. `shapes` are those of the operands, then of the results.
+    """
     inside: dict[str, int] = {}
     whole: list[str] = []  # In order of appearance, which Shardy insists on.
 
@@ -158,7 +171,7 @@ def _propagation_rule(axes: Axes, shapes: Sequence[Sequence[int]]) -> tuple[str,
 
 
 def _choose(mesh: Mesh, axes: Axes, operands: Sequence, results: Sequence) -> dict[str, MeshAxes]:
-    """The mesh axes of each letter: those that its arrays have already, as far as they fit."""
+    """Chooses the mesh axes that shard each letter: those its arrays have already, if they fit."""
     arrays = zip((*axes.operands, *axes.results), (*operands, *results), strict=True)
     found = [
         pair
@@ -169,6 +182,7 @@ def _choose(mesh: Mesh, axes: Axes, operands: Sequence, results: Sequence) -> di
     free = [axis for axis, size in mesh.shape.items() if size > 1]
 
     def offer(letter: str, wanted: Sequence[str]) -> None:
+        """Gives the letter each of the `wanted` mesh axes that is free and divides its units."""
         for axis in wanted:
             parts = math.prod(mesh.shape[name] for name in (*chosen[letter], axis))
             if axis in free and axes.units[letter] % parts == 0:
@@ -187,7 +201,7 @@ def _choose(mesh: Mesh, axes: Axes, operands: Sequence, results: Sequence) -> di
 
 
 def _mesh_axes(mesh: Mesh, sharding: Sharding, rank: int) -> Iterator[MeshAxes]:
-    """For each axis of an array, the mesh axes along which its shards differ, major first."""
+    """Yields, for each axis of an array, the mesh axes that shard it, major first."""
     slices = sharding.devices_indices_map((mesh.size,) * rank)
     for axis in range(rank):
         starts = [slices[device][axis].start or 0 for device in mesh.devices.flat]

@@ -1,8 +1,9 @@
 """NVFP4's cast for the kernel's gradient, in a form that XLA compiles to two passes on a GPU.
 
-`quantize_along` is the plain form of the same arithmetic. There XLA stores each stage of the
-rotation in float32. Here each of a block's 16 rows is an array of its own, so the rotation is
-elementwise and a thread does it in registers: once for the amaxes, and once more for the values.
+`xla.py` uses it in place of `quantize_along`, the plain form of the same arithmetic, for which XLA
+stores each stage of the rotation in float32. Here each of a scale block's 16 rows is an array of
+its own, so the rotation is elementwise and a thread does it in registers: once for the amaxes, and
+once more for the values.
 """
 
 import functools
@@ -25,7 +26,10 @@ _PER_WORD = 8  # FP4 values in a uint32
 def quantize_rotated(
     x: jax.Array, stochastic: bool, find_amax: FindAmax, seed: jax.Array | None
 ) -> Quantized:
-    """Rotates each run of 16 rows of `x`, `(..., rows, columns)`, and quantizes it as a block."""
+    """Rotates each run of 16 rows of `x`, `(..., rows, columns)`, and quantizes it to NVFP4.
+
+    The rows are padded to a multiple of 16, and each scale block is 16 rows of one column.
+    """
     block = (1,) * (x.ndim - 2) + (16, 1)
     x = pad_to_multiple(x, block)
     *stack, rows, columns = x.shape
@@ -33,11 +37,13 @@ def quantize_rotated(
     amaxes = functools.reduce(jnp.maximum, map(nvfp4.magnitudes, _rotated(_signed_rows(x))))
     amaxes = row_major(amaxes.squeeze(-2))
     amax = find_amax(amaxes, None)
-    x, amaxes = lax.optimization_barrier((x, amaxes))  # Or XLA would store the rotated rows.
+    # The barrier makes XLA rotate the rows again for the values, and not store them.
+    x, amaxes = lax.optimization_barrier((x, amaxes))
     scales = nvfp4.scales_for(amaxes[..., None, :], amax, stochastic)
 
-    # XLA keeps the rotation in registers only for a kernel with one result. So the two words of
-    # a block lie along an axis, which the first stage of the rotation makes.
+    # A scale block's 16 values are packed into two uint32 words. XLA keeps the rotation in
+    # registers only for a GPU kernel with one result. So the two words lie along an axis of one
+    # array, which the first stage of the rotation makes.
     signed, plus_minus = _signed_rows(x), lax.broadcast_to_rank(np.float32([[1], [-1]]), x.ndim + 1)
     halves = [a + plus_minus * b for a, b in zip(signed[:8], signed[8:], strict=True)]
     words = jnp.zeros(halves[0].shape, jnp.uint32)
@@ -57,14 +63,14 @@ def quantize_rotated(
 
 
 def _signed_rows(x: jax.Array) -> list[jax.Array]:
-    """Row `i` of every block, times its sign and 1/4. Each is `(..., blocks, 1, columns)`."""
+    """Returns 16 arrays `(..., blocks, 1, columns)`: row `i` of every run, times its sign / 4."""
     blocks = x.reshape(*x.shape[:-2], x.shape[-2] // 16, 16, x.shape[-1])
     signs = enumerate(nvfp4.SIGNS / 4)
     return [blocks[..., i : i + 1, :].astype(jnp.float32) * sign for i, sign in signs]
 
 
 def _rotated(rows: list[jax.Array]) -> list[jax.Array]:
-    """The rows times a Hadamard matrix, by sums and differences of their two halves."""
+    """Multiplies a list of rows by a Hadamard matrix, by sums and differences of its two halves."""
     if len(rows) == 1:
         return rows
     half = len(rows) // 2

@@ -1,4 +1,9 @@
-"""XLA's own FP8 matmuls, written in the forms that it does not turn into 16-bit ones."""
+"""The back end for XLA's own FP8 matmuls, on a GPU or a TPU that has FP8 instructions.
+
+It extends `Emulated`, and falls back to it for products that the device lacks. The code is written
+in the forms that XLA compiles to FP8 matmuls and fused casts. Forms that are mathematically equal
+silently become 16-bit matmuls or extra passes over memory, so the comments say what each avoids.
+"""
 
 import dataclasses
 import functools
@@ -33,7 +38,7 @@ from nnx_fp8.scaling.records import Record
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Xla(Emulated):
-    """For a GPU or a TPU with FP8 instructions."""
+    """The back end that hands FP8 operands to XLA's matmuls, for a device with FP8 instructions."""
 
     device: Hardware
     sums_grad: bool = True
@@ -48,6 +53,11 @@ class Xla(Emulated):
         find_amax: FindAmax | None = None,
         seed: jax.Array | None = None,
     ) -> Operand:
+        """Casts as `Emulated` does, with a fused form for plain casts with one scale per tensor.
+
+        That form serves a one-pass record, where the values and the amax come from one read of `x`,
+        and a `Computed` matrix, which is never stored in high precision.
+        """
         cast, one_pass = casts[0], record is not None and record.one_pass
         single_scale = cast and cast.per_tensor and cast.is_plain and cast == casts[1]
         if not (single_scale and (one_pass or isinstance(x, Computed))):
@@ -56,7 +66,10 @@ class Xla(Emulated):
         find_amax = find_amax or self.amax
 
         def runs(x: jax.Array | Computed) -> tuple[jax.Array, ...]:
-            """The column ranges of `x`, to cast apart. XLA would join them in float32."""
+            """Returns the column ranges of `x`, like the halves of a gated activation's gradient.
+
+            Each is cast by itself. If they were joined first, XLA would store them in float32.
+            """
             return x.runs() if isinstance(x, Computed) else (x,)
 
         def largest(parts: Sequence[jax.Array]) -> jax.Array:
@@ -64,13 +77,16 @@ class Xla(Emulated):
             return checkpoint_name(functools.reduce(jnp.maximum, amaxes), AMAX)
 
         amax = largest(runs(x))  # A one-pass cast needs only its shape, so XLA drops this.
-        if not one_pass:  # It is cheaper to compute the runs twice than to store them.
+        if not one_pass:  # The barrier makes XLA compute the runs twice, and not store them.
             x, amax = lax.optimization_barrier((x, amax))
         scaled_by = amax if record is None else record.amax_to_scale_by(amax, cast.margin)
-        # Without the layout, XLA casts in the shape of what made `x`, and finds the amax apart.
+        # `x` is pinned to row-major order. Otherwise XLA casts it in the shape of what made it, and
+        # finds the amax in a pass of its own.
         parts = x.runs() if isinstance(x, Computed) else (row_major(x),)
         quantized = [quantize_by(part, cast, scaled_by) for part in parts]
-        # Only reductions along the same axis share a pass. Those of rows fuse the best.
+        # In one pass, partial amaxes (`peaks`) are taken along one axis beside the cast. Only
+        # reductions along the same axis share a pass, so a gradient follows its bias's column sums.
+        # Otherwise, reductions of rows fuse the best.
         axis = -2 if role == "grad" and self.sums_grad else -1
         peaks = [jnp.abs(part).max(axis, keepdims=True, initial=0) for part in parts if one_pass]
         # XLA makes the values and their partial amaxes in one pass only if one barrier holds both,
@@ -84,6 +100,7 @@ class Xla(Emulated):
     def quantize_blocks(
         self, x: jax.Array, cast: Cast, axis: int, find_amax: FindAmax, seed: jax.Array | None
     ) -> Quantized:
+        """Quantizes in scale blocks, with a faster form for NVFP4's native rotated cast."""
         rotates_columns = cast.hadamard and axis == -2 and cast.block == (1, 16)
         if rotates_columns and not cast.outer_by_row and self.device.multiplies(cast, cast):
             return quantize_rotated(x, cast.stochastic, find_amax, seed)
@@ -92,33 +109,37 @@ class Xla(Emulated):
     def product(
         self, a: Matrix, b: Matrix, contract: Contraction, fast: bool, dtype: DTypeLike
     ) -> jax.Array:
+        """Multiplies with FP8 or FP4 instructions where the device has them, and else emulates."""
         if not (
             isinstance(a, Quantized)
             and isinstance(b, Quantized)
             and self.device.multiplies(_cast_of(a, contract[0]), _cast_of(b, contract[1]))
         ):
             return super().product(a, b, contract, fast, dtype)
-        # Unscaled sums overflow float16. bfloat16 has float32's range, and only when the dot
-        # itself returns it does cuBLAS take over the scale and the bias.
+        # For a bfloat16 result, the dot itself returns bfloat16 and is scaled in that. Otherwise
+        # XLA leaves the scale and the bias out of the cuBLAS call. Other results go through
+        # float32, since unscaled sums overflow float16.
         result = jnp.bfloat16 if dtype == jnp.bfloat16 else jnp.float32
         if a.block:
             out = _block_scaled_dot(a, b, contract, result)
             return apply_tensor_scales(out, a, b).astype(dtype)
 
-        # The scales come afterwards: XLA silently runs dequantize-then-dot in BF16.
+        # The bare FP8 values are multiplied, and the result is scaled. If the operands were
+        # dequantized first, XLA would silently run the dot in BF16.
         if fast or self.device.platform == "tpu":  # A TPU always accumulates in float32.
             dims = dimensions(a.data, contract)
             out = lax.dot_general(a.data, b.data, dims, lax.Precision.DEFAULT, result)
         else:
             out = _fully_accumulated_dot(a.data, b.data, contract, result)
-        # By rank, so that a row with a scale of its own is rounded alone as it is in a batch.
+        # Two per-tensor scales become one factor, which cuBLAS folds into the matmul. The test is
+        # on the rank of a's scale, so that a lone row with its own scale rounds as in a batch.
         if a.scale.ndim == 0 and b.scale.size == 1:
             return (out * (a.scale * b.scale).astype(result)).astype(dtype)
         return apply_scales(out, a, b, contract).astype(dtype)
 
 
 def _cast_of(q: Quantized, axis: int) -> Cast:
-    """How a matrix was cast, as far as that decides which instructions can multiply it."""
+    """Reconstructs the format, scale block and scale format of `q`, for `Hardware.multiplies`."""
     (name,) = (name for name, fmt in FORMATS.items() if fmt.dtype == q.data.dtype)
     if q.block is None:
         return Cast(name)
@@ -130,6 +151,7 @@ def _cast_of(q: Quantized, axis: int) -> Cast:
 def _fully_accumulated_dot(
     a: jax.Array, b: jax.Array, contract: Contraction, dtype: DTypeLike
 ) -> jax.Array:
+    """Multiplies bare FP8 matrices with full float32 accumulation, on any supported jax."""
     if jax.__version_info__ >= (0, 12):
         return lax.dot_general(a, b, dimensions(a, contract), lax.Precision.HIGHEST, dtype)
     # Before jax 0.12, XLA's Triton matmul ignores HIGHEST on FP8 operands, and accumulates fast.
@@ -147,12 +169,15 @@ def _fully_accumulated_dot(
 def _block_scaled_dot(
     a: Quantized, b: Quantized, contract: Contraction, dtype: DTypeLike
 ) -> jax.Array:
-    """The product of the values times their block scales, which the tensor cores apply."""
+    """Multiplies two MXFP8 or NVFP4 matrices by `lax.scaled_dot`, which applies their block scales.
+
+    NVFP4's tensor scales are left to the caller.
+    """
     assert a.block is not None
     size, scale_dtype = a.block[contract[0]], a.scale.dtype
 
     def whole_blocks(q: Quantized, summed: int) -> tuple[jax.Array, jax.Array]:
-        """The values in whole blocks, and the bits of a scale for every row of every block."""
+        """Returns the values padded to whole scale blocks, and each row's scales as uint8."""
         assert q.block is not None
         kept, codes = -3 - summed, q.scale.view(jnp.uint8)
         if q.block[kept] > 1:
@@ -163,7 +188,8 @@ def _block_scaled_dot(
     def on_one_device(
         lhs: jax.Array, rhs: jax.Array, lhs_codes: jax.Array, rhs_codes: jax.Array
     ) -> jax.Array:
-        # XLA finds no kernel for some shapes unless the scales come in whole fours.
+        # The contracted axis is padded to a multiple of four scale blocks, 128 values for MXFP8.
+        # Otherwise XLA finds no Blackwell GPU kernel for some shapes.
         return lax.scaled_dot(
             _pad_axis(lhs, contract[0], 4 * size),
             _pad_axis(rhs, contract[1], 4 * size),
@@ -174,8 +200,10 @@ def _block_scaled_dot(
         )
 
     (lhs, lhs_codes), (rhs, rhs_codes) = whole_blocks(a, contract[0]), whole_blocks(b, contract[1])
+    # We partition the product ourselves, since XLA's own partitioning of it crashes on a mesh.
     return partitioned_dot(on_one_device, contract, lhs, rhs, lhs_codes, rhs_codes)
 
 
 def _pad_axis(x: jax.Array, axis: int, multiple: int) -> jax.Array:
+    """Pads one axis of `x`, given as a negative index, with zeros to a multiple."""
     return pad_to_multiple(x, [multiple if i == axis else 1 for i in range(-x.ndim, 0)])

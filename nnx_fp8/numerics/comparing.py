@@ -1,4 +1,8 @@
-"""Comparing a device's results with a reference's, as the checks before a kernel's first use do."""
+"""Helpers for comparing a device's results with a reference's.
+
+The checks before the first use of the Hopper GPU kernels and of cuDNN's attention are built on
+them, as are the self-check and the benchmark.
+"""
 
 import concurrent.futures
 from collections.abc import Callable
@@ -11,7 +15,10 @@ T = TypeVar("T")
 
 
 def decibels(actual: Any, expected: Any) -> float:
-    """The signal-to-noise ratio of an array, or the lowest among a pytree's. A NaN gives NaN."""
+    """Returns the signal-to-noise ratio of `actual` against `expected`, in dB. 6 dB is one bit.
+
+    For pytrees it is the lowest ratio among their leaves. A NaN in either gives NaN.
+    """
 
     def ratio(*pair: Any) -> float:
         got, wanted = (np.asarray(array).astype(np.float64) for array in pair)
@@ -22,9 +29,9 @@ def decibels(actual: Any, expected: Any) -> float:
 
 
 def outside_traces(function: Callable[..., T], *args: Any) -> T:
-    """Really runs `function` on the default device, even while the caller is being traced.
+    """Runs `function(*args)` on the default device at once, even while the caller is being traced.
 
-    The caller may also be under a mesh. A new thread has neither context.
+    It uses a new thread, which has neither the caller's trace nor its mesh.
     """
     device = jax.config.jax_default_device
 

@@ -1,4 +1,8 @@
-"""What each device runs natively, and which device the code being traced is meant for."""
+"""What each device runs natively, and which device the code being traced is meant for.
+
+Users reach `describe`, `target` and `use_kernels` as `fp8.hardware`. A layer calls `current()`
+while it is traced, and chooses its formats and its back end by the `Hardware` that it gets.
+"""
 
 import contextlib
 import dataclasses
@@ -30,33 +34,36 @@ _BEFORE_JAX_0_12 = jax.__version_info__ < (0, 12)
 
 @dataclasses.dataclass(frozen=True)
 class Hardware:
+    """A kind of device and its FP8 abilities, with the facts of a trace that bear on those."""
+
     name: str
     platform: str
     products: tuple[str, ...] = ()  # as they appear in a device's `device_kind`
     fp8: bool = False  # multiplies FP8 operands
     mx: bool = False  # applies E8M0 block scales inside the multiplication
-    fp4: bool = False  # the same for E4M3 scales on 16 four-bit values
+    fp4: bool = False  # multiplies NVFP4: four-bit values with an E4M3 scale for each 16
     fnuz: bool = False  # has the FNUZ formats instead of the OCP ones
     attached: bool = False  # False while compiling for a device that is not here
-    kernels: bool = False  # runs our own kernels: see `use_kernels`
+    kernels: bool = False  # runs our own GPU kernels: see `use_kernels`
     meshed: bool = False  # the traced code runs on several devices
-    manual: bool = False  # and does so inside a `shard_map`
+    manual: bool = False  # the traced code is also inside a `shard_map`
 
     def adapt(self, cast: Cast) -> Cast:
-        """The cast, in the variant of its format that this device multiplies."""
+        """Returns the cast in the variant of its format, OCP or FNUZ, that this device uses."""
         if self.fnuz and cast.scale_format != "e8m0":
             return cast._replace(format=_FNUZ.get(cast.format, cast.format))
         return cast
 
     def format(self, recipe: Recipe, role: Role) -> Format:
+        """Returns the format that this device casts a recipe's operand to."""
         return FORMATS[self.adapt(recipe.cast(role)).format]
 
     def table(self, recipe: Recipe) -> Table:
-        """The recipe's table, in this device's formats."""
+        """Returns the recipe's table, in this device's formats."""
         return _table(self, recipe)
 
     def multiplies(self, lhs: Cast, rhs: Cast) -> bool:
-        """Whether XLA has FP8 instructions here for a product of operands that were cast so."""
+        """Whether XLA can use FP8 or FP4 instructions here, for operands with these two casts."""
         if any(cast.format.endswith("fnuz") != self.fnuz for cast in (lhs, rhs)):
             return False
         if "e2m1" in (lhs.format, rhs.format):
@@ -70,7 +77,7 @@ class Hardware:
         return self.fp8 and (self.platform == "tpu" or not both_e5m2)
 
     def _obstacle(self, cast: Cast) -> str:
-        """Why XLA cannot use the device's block-scaled instructions here, or else nothing."""
+        """Returns why XLA cannot use block-scaled instructions that the device has, or else ""."""
         if not (self.fp4 if cast.format == "e2m1" else self.mx and cast.scale_format == "e8m0"):
             return ""
         if self.manual:  # The compiler would crash.
@@ -81,18 +88,21 @@ class Hardware:
         return ""
 
     def runs_natively(self, recipe: Recipe) -> bool:
+        """Whether every product that the recipe quantizes is native on this device."""
         pairs = [(lhs, rhs) for lhs, rhs, _ in self.table(recipe) if lhs and rhs]
         return all(self.is_native(*pair) for pair in pairs)
 
     def is_native(self, lhs: Cast, rhs: Cast) -> bool:
+        """Whether XLA or our GPU kernels multiply operands with these casts natively here."""
         return self.multiplies(lhs, rhs) or self.kernels_multiply(lhs, rhs)
 
     def kernels_multiply(self, *casts: Cast) -> bool:
-        """Whether our own kernels are on, and have these block-scaled casts."""
+        """Whether our Hopper GPU kernels are on, and multiply operands with these scale blocks."""
         served = (c.block in _KERNEL_BLOCKS and c.format in _FNUZ for c in casts)
         return self.kernels and all(served) and all(c.scale_format == "float32" for c in casts)
 
     def describe(self, recipe: Recipe) -> str:
+        """Returns a line that says whether the recipe is native or emulated on this device."""
         bits = "FP4" if recipe.has_four_bits else "FP8"
         if not any(product.lhs for product in recipe.table()):
             return f"No FP8: this {recipe.name} recipe quantizes none of its three products."
@@ -134,27 +144,58 @@ HARDWARE = {
     )
 }
 
-# Part of jit's cache key, so that a trace for one device is never reused for another.
+# These settings are part of jit's cache key, so a trace for one device is never used for another.
 _target = jax.make_user_context(None)
 _kernels = jax.make_user_context(False)
 
 
 @contextlib.contextmanager
 def target(name: str) -> Iterator[None]:
-    """Traces for a device that need not be here, such as "h100" or "gfx942"."""
+    """Returns a context in which FP8 layers are traced for a named device, which may be absent.
+
+    A layer chooses its formats and its matmuls while it is traced. So call `jax.export` in this
+    context, to export for a GPU from a machine without one. Without it, that is refused. A jitted
+    function is traced again for each target.
+
+    Args:
+        name: A product, such as `"h100"`, `"b200"` or `"mi300x"`, or an architecture, such as
+            `"sm_90"`, `"gfx942"`, `"tpu7"` or `"cpu"`.
+
+    Raises:
+        UserError: If the name is unknown. The message lists the known ones.
+
+    Examples:
+        >>> with fp8.hardware.target("b200"):
+        ...     print(fp8.hardware.describe("mxfp8"))
+        FP8 (mxfp8): native FP8 matmuls on sm_100.
+    """
     with _target(lookup(name)):
         yield
 
 
 def use_kernels(enabled: bool = True) -> contextlib.AbstractContextManager:
-    """Turns the Hopper kernels on or off, in all threads. Other devices ignore the setting.
+    """Turns nnx-fp8's own GPU kernels for the H100 and the H200 on or off, in all threads.
 
-    It takes effect at once. In a `with` statement, the previous setting returns at the end.
-    A jitted function is traced again when the setting changes.
+    They make the recipe `"block"` native, and run all experts of a layer in one launch. They have
+    never run on a GPU and are not tuned, so they are off by default. Their first use on a GPU runs
+    each once beside XLA, and raises an error if the two disagree. Other devices ignore the setting.
 
-    >>> with use_kernels(), target("h100"):
-    ...     print(describe("block"))
-    FP8 (block): native FP8 matmuls on sm_90, with nnx-fp8's kernels.
+    The call takes effect at once, and a jitted function is traced again when the setting changes.
+
+    Args:
+        enabled: Whether to use the GPU kernels.
+
+    Returns:
+        A context manager, which you may ignore. At the end of a `with` statement, it restores the
+            previous setting.
+
+    Raises:
+        UserError: If they are turned on with a jax before 0.11.2.
+
+    Examples:
+        >>> with fp8.hardware.use_kernels(), fp8.hardware.target("h100"):
+        ...     print(fp8.hardware.describe("block"))
+        FP8 (block): native FP8 matmuls on sm_90, with nnx-fp8's kernels.
     """
     if enabled and jax.__version_info__ < _KERNELS_NEED_JAX:
         raise UserError(
@@ -168,6 +209,7 @@ def use_kernels(enabled: bool = True) -> contextlib.AbstractContextManager:
 
 
 def lookup(name: str) -> Hardware:
+    """Returns the `Hardware` for a name such as "h100" or "sm_90", or raises `UserError`."""
     row = _find(name)
     if row is None:
         names = [n for row in HARDWARE.values() for n in (row.name, *row.products)]
@@ -176,16 +218,21 @@ def lookup(name: str) -> Hardware:
 
 
 def current(operand: jax.Array | None = None) -> Hardware:
-    """The `target` if one is set, else the device of the operand's mesh, else the default one."""
+    """Returns the `Hardware` that the code being traced is meant for.
+
+    That is the `target` if one is set, else the device of the current mesh or the operand's, else
+    JAX's default device.
+    """
     mesh = traced_mesh(operand)
     row = _traced_for(mesh)
     if row.mx and mesh.size > 1:  # Only block-scaled matmuls depend on the mesh.
         row = dataclasses.replace(row, meshed=True, manual=bool(mesh.manual_axes))
-    # No other architecture has wgmma, and a compile for one can abort the process.
+    # Only sm_90 has the wgmma instruction. Compiling our GPU kernels for another can abort Python.
     return dataclasses.replace(row, kernels=True) if _kernels.value and row.name == "sm_90" else row
 
 
 def _traced_for(mesh: jax.sharding.AbstractMesh) -> Hardware:
+    """Returns the `Hardware` of the target if set, else of this mesh or the default device."""
     if _target.value is not None:
         return _target.value
     device = jax.config.jax_default_device
@@ -196,13 +243,29 @@ def _traced_for(mesh: jax.sharding.AbstractMesh) -> Hardware:
 
 
 def describe(recipe: RecipeLike) -> str:
-    """One line on how this recipe runs on the current device."""
+    """Says whether a recipe's matmuls are native or only emulated on the current device.
+
+    The device is the `target` if one is set, else that of the current mesh, else JAX's default. The
+    answer comes from a table of devices. `fp8.verify` checks a compiled program instead.
+
+    Args:
+        recipe: A recipe, its name, or None for no FP8.
+
+    Returns:
+        One line of text. Where an accelerator emulates the recipe, it names the native ones.
+
+    Examples:
+        >>> with fp8.hardware.target("h100"):
+        ...     print(fp8.hardware.describe("delayed"))
+        FP8 (delayed): native FP8 matmuls on sm_90.
+    """
     resolved = resolve(recipe)
     return current().describe(resolved) if resolved else f"No FP8, on {current().name}."
 
 
-@functools.cache  # Every eager call asks for it.
+@functools.cache  # Cached, since every eager call of a layer asks for its table.
 def _table(device: Hardware, recipe: Recipe) -> Table:
+    """Returns the recipe's table with every cast adapted to the device's formats."""
     products = (
         Product(lhs and device.adapt(lhs), rhs and device.adapt(rhs), fast)
         for lhs, rhs, fast in recipe.table()
@@ -211,12 +274,14 @@ def _table(device: Hardware, recipe: Recipe) -> Table:
 
 
 def _find(name: str) -> Hardware | None:
+    """Returns the `Hardware` that some word names in a text such as "NVIDIA H100", or None."""
     words = set(name.lower().replace("-", " ").split())
     return next((row for row in HARDWARE.values() if words & {row.name, *row.products}), None)
 
 
 @functools.cache
 def _identify(device: jax.Device) -> Hardware:
+    """Returns the `Hardware` of an attached JAX device, by its platform and its architecture."""
     capability = str(getattr(device, "compute_capability", ""))
     if device.platform == "tpu":
         row = _find(device.device_kind) or HARDWARE["tpu"]

@@ -1,4 +1,9 @@
-"""From an array to FP8 values and their scales, at any granularity."""
+"""Turns an array into FP8 values and scales: one for the tensor, or per vector or scale block.
+
+`quantize_along` does what a `Cast` says, in plain JAX. The back ends build their casts on it, and
+the public `quantize` wraps it. `Quantized`, `Computed` and `Operand` are the types in which the
+matmul and the back ends pass matrices.
+"""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -22,11 +27,24 @@ _E8M0_NAN = 0xFF
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Quantized:
-    """FP8 values and their scales: real value = `data` x `scale`.
+    """An array in FP8 or FP4 with its scales, as `quantize` returns it: real value = data x scale.
 
-    `block` is the shape of the values that share a scale. If it is None, `scale` broadcasts
-    against `data`. A NaN or an infinity among the values dequantizes to NaN. NVFP4 has a second
-    level: its values are also multiplied by `tensor_scale`, which broadcasts against `data`.
+    It is a pytree, so it passes through `jax.jit`. A NaN or an infinity in the original
+    dequantizes to NaN, and can take with it the values that share its scale.
+
+    Attributes:
+        data: The scaled and rounded values, in the shape of the original array.
+        scale: The scales, in float32, E8M0 or E4M3. Without `block`, they broadcast against `data`.
+            With it, there is one for each scale block, and a partial one counts.
+        block: The shape of a scale block, with a size for each axis of `data`. None for one scale
+            for the tensor or for each vector.
+        tensor_scale: NVFP4's second, float32 level of scales, which broadcasts against `data` and
+            multiplies the values too. None for other recipes.
+
+    Examples:
+        >>> q = fp8.Quantized(jnp.array([1.0, 448.0], jnp.float8_e4m3fn), jnp.float32(0.5))
+        >>> q.dequantize().tolist()
+        [0.5, 224.0]
     """
 
     data: jax.Array
@@ -35,6 +53,18 @@ class Quantized:
     tensor_scale: jax.Array | None = None
 
     def dequantize(self, dtype: DTypeLike = jnp.float32) -> jax.Array:
+        """Returns the real values: `data` times its scales, computed in float32.
+
+        Args:
+            dtype: The dtype of the result.
+
+        Returns:
+            An array of the shape of `data`.
+
+        Examples:
+            >>> fp8.quantize(jnp.array([17.3, 448.0]), "current").dequantize().tolist()
+            [18.0, 448.0]
+        """
         values, scale = self.data.astype(jnp.float32), self.real_scale()
         if self.block is None:
             return (values * scale).astype(dtype)
@@ -43,23 +73,29 @@ class Quantized:
         return (values if self.tensor_scale is None else values * self.tensor_scale).astype(dtype)
 
     def real_scale(self) -> jax.Array:
-        """`scale` in float32, whatever format it is stored in."""
+        """Returns `scale` in float32, whatever format it is stored in, without `tensor_scale`."""
         return _to_float32(self.scale)
 
     def can_contract(self, axis: int) -> bool:
-        """Whether the scales were chosen for a product that sums along `axis`."""
+        """Whether the scales suit a product that sums along `axis`.
+
+        They do if they are constant along that axis, or if the scale blocks extend along it.
+
+        Args:
+            axis: An axis of `data`.
+        """
         if self.block is not None:
             return self.block[axis] > 1
         return jnp.broadcast_shapes(self.scale.shape, (1,) * self.data.ndim)[axis] == 1
 
 
-Matrix = Quantized | jax.Array
+Matrix = Quantized | jax.Array  # cast, or not
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Computed:
-    """A matrix that is an elementwise function of others, so that it can be cast as it is made.
+    """A lazy matrix: an elementwise function of other arrays, which a cast can compute on the way.
 
     Each of `arrays` is cut into runs of `width` columns. `function` takes all those runs, in
     float32, and returns the runs that the matrix consists of.
@@ -70,20 +106,23 @@ class Computed:
     width: int = dataclasses.field(metadata={"static": True})
 
     def runs(self) -> tuple[jax.Array, ...]:
+        """Computes the matrix as a tuple of float32 arrays, each `width` of its columns."""
         cut = (jnp.split(a, a.shape[-1] // self.width, axis=-1) for a in self.arrays)
         return self.function(*(run.astype(jnp.float32) for runs in cut for run in runs))
 
     def value(self) -> jax.Array:
+        """Computes the whole matrix, in float32."""
         return jnp.concatenate(self.runs(), axis=-1)
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Operand:
-    """A matrix that has been cast, ready for any number of matmuls.
+    """A matrix that has been cast for both of its products, ready for any number of matmuls.
 
-    Each matrix takes part in two products: one sums along its rows, and one along its columns.
-    For a product that stays out of FP8, the matrix is held as it was.
+    `along_rows` serves the product that sums along its rows (axis -1), and `along_columns` the one
+    that sums along its columns (axis -2). Both have the matrix's own shape, and they may be the
+    same object. For a product that stays out of FP8, the matrix is held uncast.
     """
 
     along_rows: Matrix
@@ -97,13 +136,29 @@ class Operand:
 def quantize(
     x: ArrayLike, recipe: RecipeLike, axis: int = -1, operand: Role = "input"
 ) -> Quantized:
-    """Quantizes `x` as a layer would for a matmul that contracts `axis`.
+    """Scales an array and rounds it to FP8 or FP4, as a layer with this recipe casts an operand.
 
-    `operand` ("input", "kernel" or "grad") picks the format and the block shape. Delayed
-    scaling has no history here, so it scales from `x` itself.
+    Use it to see what a recipe does to your values. There is no history here, so delayed scaling
+    takes its scale from `x` itself. Any shape works.
 
-    >>> quantize(jnp.array([[1.0, 896.0]]), "rowwise").scale.item()
-    2.0
+    Args:
+        x: A real array.
+        recipe: A recipe, or its name.
+        axis: The axis that the matmul would sum over: -1 for an input `(rows, in)`, and -2 for a
+            kernel `(in, out)`. It does not matter with one scale for the tensor.
+        operand: `"input"`, `"kernel"` or `"grad"`, which picks the format and the scale blocks.
+
+    Returns:
+        A `Quantized`, with `.data` in the shape of `x`, `.scale` and `.dequantize()`.
+
+    Raises:
+        UserError: If `recipe` is None, `operand` is unknown, `axis` is out of range or `x` is
+            complex.
+
+    Examples:
+        >>> q = fp8.quantize(jnp.array([[1.0, 896.0]]), "rowwise")
+        >>> q.data.dtype.name, q.data.astype(jnp.float32).tolist(), q.scale.tolist()
+        ('float8_e4m3fn', [[0.5, 448.0]], [[2.0]])
     """
     resolved, x = resolve(recipe), jnp.asarray(x)
     if resolved is None:
@@ -118,12 +173,13 @@ def quantize(
 
 
 def require_real(*arrays: jax.Array) -> None:
+    """Raises `UserError` if any of the arrays is complex."""
     if any(jnp.iscomplexobj(x) for x in arrays):
         raise UserError("FP8 has no complex values. Treat the real and imaginary parts apart.")
 
 
 def amax_of(x: jax.Array, axes: Sequence[int] | None = None) -> jax.Array:
-    """The largest magnitude, in float32: a scalar, or with `axes` kept at size 1."""
+    """Returns the largest magnitude in float32: a scalar, or over `axes`, which stay at size 1."""
     magnitudes = jnp.abs(x.astype(jnp.float32))
     return jnp.max(magnitudes, axis=axes, keepdims=axes is not None, initial=0)
 
@@ -131,7 +187,10 @@ def amax_of(x: jax.Array, axes: Sequence[int] | None = None) -> jax.Array:
 def scale_for(
     amax: jax.Array, fmt: Format, rounding: Rounding = "exact", margin: int = 0
 ) -> tuple[jax.Array, jax.Array]:
-    """The scale that fits `amax` into the format, and its reciprocal."""
+    """Returns the scale that brings `amax` to the top of the format, and its reciprocal.
+
+    `rounding` and `margin` are as in `Cast`. Both results are kept within float32's normal range.
+    """
     if rounding == "exact":
         limit = 2.0**_MAX_EXPONENT
         top = fmt.max / 2**margin
@@ -157,7 +216,7 @@ def quantize_by(
     """
     fmt = FORMATS[cast.format]
     scale, reciprocal = scale_for(amax, fmt, cast.rounding, cast.margin)
-    # Clipping would turn an infinity into an ordinary value, and hide a divergence.
+    # An amax that is not finite gives a NaN scale, since clipping would hide the divergence.
     scale = nan_unless(jnp.isfinite(amax), scale)
     if cast.scale_format == "e8m0":
         scale = _to_e8m0(jnp.where(amax == 0, 0, scale))
@@ -176,9 +235,10 @@ def quantize_along(
     find_amax: Callable[..., jax.Array] = amax_of,
     seed: jax.Array | None = None,
 ) -> Quantized:
-    """Quantizes `x` from its own values, for a product that contracts `axis`.
+    """Quantizes `x` as `cast` says, with scales from its own values, for a sum along `axis`.
 
-    `find_amax` is for scales that reach beyond a block, and `seed` for stochastic rounding.
+    `find_amax(x, axes)` finds the amax of the tensor or of each vector, which a caller may want to
+    take differently. `as_float32` and `seed` are as for `quantize_by`.
     """
     across, along = cast.block
     x = rotated_for(x, cast, axis)
@@ -188,7 +248,7 @@ def quantize_along(
     axis %= x.ndim
     other_axis = x.ndim - 2 if axis == x.ndim - 1 else x.ndim - 1
     block = tuple({axis: along, other_axis: across}.get(i, 1) for i in range(x.ndim))
-    if cast.scale_format == "e4m3":
+    if cast.scale_format == "e4m3":  # NVFP4, with its two levels of scales
         blocks, inner = _split(x, block), _inner_axes(block)
         amaxes = nvfp4.magnitudes(blocks).max(inner, keepdims=True, initial=0)
         amax = find_amax(amaxes.squeeze(inner), [axis - x.ndim] if cast.outer_by_row else None)
@@ -210,7 +270,7 @@ def quantize_along(
 
 
 def rotated_for(x: jax.Array, cast: Cast, axis: int) -> jax.Array:
-    """`x` after the cast's Hadamard transform along `axis`, if it has one. That pads the axis."""
+    """Applies the cast's Hadamard rotation, if any, along `axis`, after padding that to 16s."""
     if not cast.hadamard:
         return x
     axis %= x.ndim
@@ -218,15 +278,15 @@ def rotated_for(x: jax.Array, cast: Cast, axis: int) -> jax.Array:
 
 
 def pad_to_multiple(x: jax.Array, multiples: Sequence[int]) -> jax.Array:
-    """Pads with zeros, which change neither an amax nor a product."""
+    """Pads each axis of `x` to its multiple with zeros, which change no amax and no product."""
     widths = [(0, -size % multiple) for size, multiple in zip(x.shape, multiples, strict=True)]
     return jnp.pad(x, widths) if any(width for _, width in widths) else x
 
 
 def _split(x: jax.Array, block: Sequence[int]) -> jax.Array:
-    """Turns each blocked axis into two: which block, and where in the block.
+    """Pads `x` to whole scale blocks, and reshapes each blocked axis to `(blocks, block size)`.
 
-    The others get no axis of size 1, over which a CPU reduces many times more slowly.
+    The other axes get no axis of size 1, over which a CPU reduces many times more slowly.
     """
     x = pad_to_multiple(x, block)
     parts = [(size // b, b) if b > 1 else (size,) for size, b in zip(x.shape, block, strict=True)]
@@ -234,23 +294,28 @@ def _split(x: jax.Array, block: Sequence[int]) -> jax.Array:
 
 
 def _inner_axes(block: Sequence[int]) -> list[int]:
-    """The axes that `_split` adds."""
+    """Returns the axes of `_split`'s result that run inside a scale block."""
     blocked = [axis for axis, size in enumerate(block) if size > 1]
     return [axis + added for added, axis in enumerate(blocked, 1)]
 
 
 def _join(blocks: jax.Array, shape: Sequence[int], block: Sequence[int]) -> jax.Array:
+    """Undoes `_split`: merges the scale blocks' axes, and cuts the padding off to give `shape`."""
     padded = [size + -size % b for size, b in zip(shape, block, strict=True)]
     return blocks.reshape(padded)[tuple(slice(size) for size in shape)]
 
 
 def _to_e8m0(scale: jax.Array) -> jax.Array:
-    """E8M0 is float32's exponent field, so a power of two, 0 and NaN all convert by a shift."""
+    """Converts float32 scales, each a power of two, 0 or NaN, to E8M0.
+
+    E8M0 is float32's exponent field, so a shift does it.
+    """
     field = lax.bitcast_convert_type(scale, jnp.uint32) >> 23
     return lax.bitcast_convert_type(field.astype(jnp.uint8), jnp.float8_e8m0fnu)
 
 
 def _to_float32(scale: jax.Array) -> jax.Array:
+    """Converts scales of any format to float32. E8M0 is decoded from its bits."""
     if scale.dtype != jnp.float8_e8m0fnu:
         return scale.astype(jnp.float32)
     field = lax.bitcast_convert_type(scale, jnp.uint8).astype(jnp.int32)

@@ -1,4 +1,8 @@
-"""A kernel's axes, and a kernel that is stored in FP8."""
+"""Views a kernel of any rank as matrices, and stores a frozen kernel in FP8.
+
+`ops/dots.py` uses `KernelAxes` to bring a contraction into the matmul's shape. `fp8.compress` turns
+kernels into `StoredKernel`s, which the matmul multiplies without casting them again.
+"""
 
 import dataclasses
 import math
@@ -16,7 +20,10 @@ _STATIC = {"static": True}
 
 
 class KernelAxes(NamedTuple):
-    """What each axis of a kernel is to its matmul. They count from the end, past any stack."""
+    """Says which axes of a kernel are batch axes, which are summed over, and which are outputs.
+
+    The last are called `free`. Axes are negative, so leading axes of stacked layers do not matter.
+    """
 
     batch: tuple[int, ...] = ()
     summed: tuple[int, ...] = (-2,)
@@ -24,43 +31,49 @@ class KernelAxes(NamedTuple):
 
     @classmethod
     def of(cls, rank: int, summed: Sequence[int], batch: Sequence[int]) -> "KernelAxes":
-        """The axes that are neither `summed` nor `batch` are free."""
+        """Builds it for an array of this rank, from axes that count from 0. The others are free."""
         free = [axis for axis in range(rank) if axis not in (*summed, *batch)]
         return cls(*(tuple(axis - rank for axis in axes) for axes in (batch, summed, free)))
 
     @classmethod
     def in_dot(cls, rank: int, dimensions: Any) -> "KernelAxes":
-        """For the right side of a `dot_general` with these dimension numbers."""
+        """Builds it for the right operand of a `dot_general` with these dimension numbers."""
         (_, summed), (_, batch) = dimensions
         return cls.of(rank, summed, batch)
 
     def matrix_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
-        """`(*stack, *batch, inputs, outputs)`."""
+        """Returns the shape of a kernel as matrices: `(*stack, *batch, inputs, outputs)`."""
         leading = self._order(len(shape))[: len(shape) - len(self.summed + self.free)]
         sides = (math.prod(shape[axis] for axis in axes) for axes in (self.summed, self.free))
         return (*(shape[axis] for axis in leading), *sides)
 
     def to_matrices(self, kernel: jax.Array) -> jax.Array:
+        """Transposes and reshapes a kernel to `(*stack, *batch, inputs, outputs)`."""
         return kernel.transpose(self._order(kernel.ndim)).reshape(self.matrix_shape(kernel.shape))
 
     def to_kernel(self, matrices: jax.Array, shape: Sequence[int]) -> jax.Array:
+        """Undoes `to_matrices`, for a kernel of this `shape`."""
         order = self._order(len(shape))
         unflattened = matrices.reshape([shape[axis] for axis in order])
         return unflattened.transpose([order.index(axis) for axis in range(len(shape))])
 
     def _order(self, rank: int) -> list[int]:
+        """Returns the permutation that sorts a kernel's axes into stack, batch, summed and free."""
         own = [rank + axis for axis in self.batch + self.summed + self.free]
         return [*range(rank - len(own)), *own]
 
 
 GROUPED_AXES = KernelAxes(batch=(-3,))
-"""For a kernel that has a matrix for each expert."""
+"""The axes of a kernel that has a matrix for each expert, `(experts, inputs, outputs)`."""
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class StoredKernel:
-    """FP8 values in the kernel's own shape, and their scales in that of its matrices."""
+    """A compressed kernel: FP8 values and their scales, in place of a frozen weight.
+
+    `data` has the kernel's own shape, and `scale` is laid out for its matrices.
+    """
 
     data: jax.Array
     scale: jax.Array
@@ -71,6 +84,7 @@ class StoredKernel:
 
     @classmethod
     def of(cls, kernel: jax.Array, cast: Cast, axes: KernelAxes) -> "StoredKernel":
+        """Quantizes a kernel by `cast`, with scales for the forward product."""
         matrices = axes.to_matrices(kernel)
         if cast.per_tensor:  # Each layer of a stack, and each expert, is a tensor of its own.
             q = quantize_by(matrices, cast, amax_of(matrices, [-2, -1]))
@@ -97,6 +111,7 @@ class StoredKernel:
         return self.data.nbytes + self.scale.nbytes
 
     def matrices(self) -> Quantized:
+        """Returns the kernel as a `Quantized` of `(*stack, *batch, inputs, outputs)`."""
         data, scale = self.axes.to_matrices(self.data), self.scale
         if self.cast.scale_format == "e8m0":
             scale = scale.view(jnp.float8_e8m0fnu)
@@ -105,5 +120,5 @@ class StoredKernel:
         return Quantized(data, scale.reshape(()) if scale.size == 1 else scale)
 
     def astype(self, dtype: DTypeLike) -> jax.Array:
-        """The real values."""
+        """Dequantizes the kernel to an array of `dtype`, in its own shape."""
         return self.axes.to_kernel(self.matrices().dequantize(dtype), self.shape)

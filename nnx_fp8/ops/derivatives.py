@@ -1,7 +1,7 @@
-"""Forward mode and higher derivatives, which pass straight through the rounding.
+"""Forward mode and higher derivatives of an FP8 matmul, which pass straight through the rounding.
 
 `Matmul`'s custom gradient serves a single reverse pass: it keeps only FP8 values, which carry no
-derivative of their own. Under any other derivative a layer uses `StraightThrough` in its place.
+derivative of their own. Under any other derivative, `layers/site.py` uses `StraightThrough`.
 """
 
 import dataclasses
@@ -35,6 +35,7 @@ def beyond_one_gradient() -> bool:
 
 
 def _rotated(x: Operand, cast: Cast, axis: int) -> Operand:
+    """Returns `x` with the cast's Hadamard rotation, if it has one, applied to the handle too."""
     handle = None if x.handle is None else rotated_for(x.handle, cast, axis)
     return dataclasses.replace(x, handle=handle)
 
@@ -42,7 +43,11 @@ def _rotated(x: Operand, cast: Cast, axis: int) -> Operand:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class StraightThrough(Matmul):
-    """The FP8 forward product, with the derivatives of a plain product of the rounded operands."""
+    """A matmul with an FP8 forward product, which can be differentiated in any mode and order.
+
+    Its derivatives are those of a plain product of the rounded operands, with the rounding treated
+    as the identity.
+    """
 
     def __call__(self, x: Any, w: Any, request: Request) -> jax.Array:
         x, w = dataclasses.replace(self, table=Table(self.table.forward))._operands(x, w, request)
@@ -61,7 +66,7 @@ class StraightThrough(Matmul):
 
 @jax.custom_jvp
 def moving_as(source: jax.Array, values: jax.Array) -> jax.Array:
-    """`values`, with every derivative of `source`."""
+    """Returns `values`, but differentiates as if it were `source`: a straight-through estimator."""
     return values
 
 

@@ -1,4 +1,8 @@
-"""General contractions, brought into the one shape that `matmul` takes."""
+"""General contractions in FP8: their operands are reshaped to the matrices that `Matmul` takes.
+
+Layers call `dot_general` and `gated_mlp`, and `matmul.py` does the arithmetic. `fast_dot_general`
+is a public helper that quantizes nothing.
+"""
 
 import functools
 from typing import Any
@@ -21,7 +25,7 @@ Dimensions = tuple[tuple[Axes, Axes], tuple[Axes, Axes]]
 def dot_general(
     x: jax.Array, w: Kernel, matmul: Matmul, request: Request, dims: Dimensions, out_sharding: Any
 ) -> jax.Array:
-    """`lax.dot_general(x, w, dims)` in FP8."""
+    """Computes `lax.dot_general(x, w, dims)` by `matmul`, with the same shape and sharding."""
 
     def plain(x: jax.Array, w: Kernel, _: Matmul) -> jax.Array:
         return lax.dot_general(x, w.astype(x.dtype), dims, out_sharding=out_sharding)
@@ -36,7 +40,7 @@ def dot_general(
 
 
 def input_matrices(x: jax.Array, dims: Dimensions) -> jax.Array:
-    """The left side of a `dot_general`, as `(*batch, rows, summed)`."""
+    """Transposes and reshapes the left operand of a `dot_general` to `(*batch, rows, summed)`."""
     (summed, _), (batch, _) = dims
     axes = KernelAxes.of(x.ndim, summed, batch)
     return KernelAxes(axes.batch, axes.free, axes.summed).to_matrices(x)
@@ -51,7 +55,10 @@ def gated_mlp(
     scopes: tuple[str, str],
     gate: Gated,
 ) -> jax.Array:
-    """`gate(x @ kernels[0]) @ kernels[1]` in FP8, with each product in its own named scope."""
+    """Computes `gate(x @ kernels[0]) @ kernels[1]` in FP8, each product in its own named scope.
+
+    `x` is `(..., width)`, and the kernels are `(width, 2 * hidden)` and `(hidden, out)`.
+    """
     up, down = matmuls
     with jax.named_scope(scopes[0]):
         hidden = up.gated(x.reshape(-1, x.shape[-1]), kernels[0], requests[0], gate, down)
@@ -68,10 +75,27 @@ def fast_dot_general(
     *,
     out_sharding: Any = None,
 ) -> jax.Array:
-    """`lax.dot_general` that accumulates fast in the primal and fully in every derivative.
+    """Computes `lax.dot_general` with fast accumulation, but its derivatives with full.
 
-    It quantizes nothing, and works under `jax.jvp` as well as `jax.grad`. A `precision`
-    replaces the fast one of the primal.
+    It quantizes nothing, so pass it operands that you have cast yourself. The product runs at
+    `Precision.DEFAULT`, and those of its derivatives at `Precision.HIGHEST`. It works under
+    `jax.jvp` as well as `jax.grad`.
+
+    Args:
+        lhs: The left operand.
+        rhs: The right operand.
+        dimension_numbers: `((lhs_contracting, rhs_contracting), (lhs_batch, rhs_batch))`.
+        precision: Replaces `Precision.DEFAULT` in the product. The derivatives do not use it.
+        preferred_element_type: The dtype of the result, as for `lax.dot_general`.
+        out_sharding: The sharding of the result on an explicit mesh, as for `lax.dot_general`.
+
+    Returns:
+        The product. Its axes are the batch axes, then the free ones of `lhs`, then those of `rhs`.
+
+    Examples:
+        >>> a, b = jnp.ones((2, 8)), jnp.ones((8, 1))
+        >>> fp8.fast_dot_general(a, b, (((1,), (0,)), ((), ()))).tolist()
+        [[8.0], [8.0]]
     """
     dot = functools.partial(
         lax.dot_general,

@@ -1,4 +1,7 @@
-"""Notes that traced code leaves for the cost model, as named scopes in the compiled program."""
+"""Hints that traced code leaves for the cost model, as named scopes in the compiled program.
+
+Code with a data-dependent loop or branch writes them, and `diagnostics/compiled/` reads them.
+"""
 
 import contextlib
 import re
@@ -9,13 +12,14 @@ _RUNS = re.compile(r"expected_runs_(\d+\.\d+)")
 
 
 def expected_runs(count: float) -> contextlib.AbstractContextManager:
-    """Says how often a branch of a `cond`, or the body of a `while_loop`, runs on average.
+    """Returns a scope that tells the cost model how often a branch or loop body runs on average.
 
-    The compiler does not know, since the data decides. Use it directly inside that branch or body.
+    The compiler does not know, since the data decides. Use it directly inside that branch of a
+    `cond`, or that body of a `while_loop`. It does not change what is computed.
     """
     return jax.named_scope(f"expected_runs_{count:.4f}")
 
 
 def expected_runs_in(scope: str) -> list[float]:
-    """The counts in a path of scopes, outermost first."""
+    """Returns the counts that `expected_runs` left in a path of named scopes, outermost first."""
     return [float(count) for count in _RUNS.findall(scope)]

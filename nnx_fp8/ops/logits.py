@@ -1,4 +1,7 @@
-"""The product whose result goes into a softmax."""
+"""An einsum with a float32 result, for products that go into a softmax.
+
+Plain attention uses it for its scores, and the zoo's models for their logits. It is not FP8.
+"""
 
 import functools
 
@@ -8,9 +11,10 @@ import jax.numpy as jnp
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def logits_einsum(equation: str, a: jax.Array, b: jax.Array) -> jax.Array:
-    """A product with a float32 result, since rounding a logit near 100 to bf16 costs up to 0.25.
+    """Computes `jnp.einsum(equation, a, b)` with a float32 result, whatever the operands' dtype.
 
-    Its gradients are products in the operands' dtype. JAX's own would run in float32.
+    Rounding a logit near 100 to bfloat16 would cost up to 0.25. The gradients are still products in
+    the operands' dtype, where JAX's own would run in float32.
     """
     return jnp.einsum(equation, a, b, preferred_element_type=jnp.float32)
 

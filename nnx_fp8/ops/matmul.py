@@ -1,16 +1,35 @@
-"""The FP8 matmul, which every layer and every recipe goes through.
+"""The FP8 matmul, which every layer and every recipe goes through. Start reading here.
 
-A linear map y = x w takes three products, and a recipe's table says how each casts its operands:
+An 8-bit float has little range: E4M3 ends at 448. So a matrix is *cast* before it is multiplied.
+It is divided by a scale that brings its largest magnitude, its *amax*, to the top of that range,
+and then rounded. The FP8 values are multiplied and summed in more bits, and the scales go back in:
+
+    scale = amax(x) / 448
+    x8    = round_to_fp8(x / scale)
+    x @ w is about (x8 @ w8) * x_scale * w_scale
+
+Training a linear layer takes three such products, of the input x, the kernel w and the output's
+gradient dy:
 
     y  = x   w      contracts the input features
     dx = dy  w^T    contracts the output features
     dw = x^T dy     contracts the rows
 
-With one scale per tensor, each of x, w and dy is cast once and serves two products. Finer
-scales run along the contracted axis, so each product casts its own from high precision.
+Autodiff cannot find the last two: rounding has no useful derivative, and dy needs a cast of its
+own. So all three are written out in one `custom_vjp`, as `_forward` and `_backward` below. The
+backward pass keeps x and w in FP8. Weights, results and gradients stay in high precision.
 
-Delayed scaling needs dy's amax, which exists only in the backward pass. So all three amaxes
-leave as the cotangents of their histories, where `max_dtype` merges those of several uses.
+A recipe's `Table` says how each product casts its operands. With one scale per tensor, each of x, w
+and dy is cast once and serves two products. Finer scales are laid out by the contracted axis, so
+each product casts its own copy from high precision. An `Operand` holds a matrix's two casts.
+
+Finding an amax takes a pass over the tensor. *Delayed scaling* scales by the amaxes of earlier
+steps, which a layer keeps in histories. But dy's amax exists only in the backward pass, from which
+nothing gets out except cotangents. So all three amaxes leave as the cotangents of their histories,
+and `fp8.grad` stores them. `scaling/max_dtype.py` merges those of several uses by max.
+
+`layers/site.py` builds a `Matmul` for each call, and `dots.py` or `ragged.py` reshapes the operands
+into matrices. The casts and the products themselves are the work of one of the `backends/`.
 """
 
 import dataclasses
@@ -35,13 +54,17 @@ from nnx_fp8.scaling.records import Record
 from nnx_fp8.sharding import constrain, splits
 
 SAVE_AMAXES = jax.checkpoint_policies.save_only_these_names(AMAX)
-"""A `jax.checkpoint` policy that keeps only the amaxes, as the next two do as well.
+"""A `jax.checkpoint` policy that keeps only the amaxes. The two policies below keep them too.
 
-Each is one number, and finding it again would take a pass over its tensor and an all-reduce.
+Each is one number. To find it again, XLA would read its tensor again and repeat its all-reduce.
 """
 _SAVED = "fp8_operand"
 SAVE_FP8 = jax.checkpoint_policies.save_only_these_names(_SAVED, AMAX)
-"""A `jax.checkpoint` policy that keeps each matmul's FP8 input and recomputes the rest."""
+"""A `jax.checkpoint` policy that keeps each FP8 matmul's cast input, and recomputes the rest.
+
+Pass it as `policy=fp8.SAVE_FP8` to `jax.checkpoint` or `nnx.remat`. It keeps the input's FP8 values
+and scales, which the kernel's gradient reads, and the amaxes.
+"""
 _PRODUCT = "fp8_product"
 SAVE_PRODUCTS = jax.checkpoint_policies.save_from_both_policies(
     jax.checkpoint_policies.save_only_these_names(_PRODUCT, AMAX),
@@ -51,17 +74,19 @@ SAVE_PRODUCTS = jax.checkpoint_policies.save_from_both_policies(
 CAST_KERNEL = "fp8_kernel"
 """The `checkpoint_name` of a kernel that has been cast."""
 
+# `autodiff/one_pass.py` counts these two markers, to find a matmul that has no backward pass.
 CAST_UNCHECKED = transforms.identity_primitive("fp8_cast_unchecked")
 """Marks the forward pass of a matmul that may have missed its records."""
 MISSES_REPORTED = transforms.identity_primitive("fp8_misses_reported")
 """Marks the backward pass of such a matmul, which alone can say whether it did."""
 
+# The contracted axis of each product's two matrices.
 _CONTRACTIONS = {"forward": (-1, -2), "input_grad": (-1, -1), "kernel_grad": KERNEL_GRAD}
 _STATIC = {"static": True}
 
 
 class Records(NamedTuple):
-    """What each operand may be scaled by. One that has no record scales from its own values."""
+    """The `Record` of each of the three operands. One without is scaled from its own values."""
 
     input: Record | None = None
     kernel: Record | None = None
@@ -69,12 +94,13 @@ class Records(NamedTuple):
 
 
 class Request(NamedTuple):
-    """What a caller wants of one call, whatever the recipe."""
+    """The options of one matmul call that do not come from the recipe."""
 
     dtype: DTypeLike = jnp.float32
     """The dtype of the result."""
     kernel_grad: Literal["full", "narrow", "none"] = "full"
-    """A narrow gradient is rounded to the compute dtype, as a plain layer's is."""
+    """The precision of the kernel's gradient. "full" is the kernel's own dtype. "narrow" is rounded
+    to the compute dtype, as a plain layer's is. With "none" it is not computed."""
     kernel_axes: tuple[str | None, ...] = ()
     """The names that `sharding.annotate` gave the kernel's axes, if any."""
 
@@ -82,10 +108,11 @@ class Request(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Matmul:
-    """A table of casts, and a back end to run it. Calling it gives `x @ w`, with its gradients.
+    """An FP8 matmul: calling it gives `x @ w`, with a backward pass that is in FP8 too.
 
-    Either operand may be an array, an `Operand` from `cast`, or a `Quantized`, which is used as it
-    is and gets no gradient.
+    It holds a recipe's table of casts, the back end that runs them, and what they read: the records
+    and the seed. Either operand may be an array, an `Operand` from `cast`, or a `Quantized`, which
+    is used as it is and gets no gradient.
     """
 
     table: Table = dataclasses.field(metadata=_STATIC)
@@ -94,23 +121,26 @@ class Matmul:
     """The dtype of a product that the table leaves out of FP8."""
     records: Records = dataclasses.field(default_factory=Records)
     seed: jax.Array | None = None
-    """For stochastic rounding."""
+    """The uint32 seed of stochastic rounding, if a cast needs one."""
 
     @property
     def can_miss(self) -> bool:
+        """Whether an operand is cast by the checked rule, so that its record may fail to fit."""
         return any(record and record.rule == "checked" for record in self.records)
 
     def __call__(self, x: Matrix | Operand, w: Matrix | Operand, request: Request) -> jax.Array:
-        """(..., rows, in) x (..., in, out) gives (..., rows, out)."""
+        """Multiplies `(..., rows, in)` by `(..., in, out)`, which gives `(..., rows, out)`."""
         return self._apply(x, w, request, None)[0]
 
     def gated(
         self, x: jax.Array, w: jax.Array, request: Request, gate: Gated, following: "Matmul"
     ) -> Operand:
-        """The gated activation of `x @ w`, cast as the input of the `following` matmul.
+        """Returns the gated activation of `x @ w`, cast as the input of the `following` matmul.
 
-        Both the activation and its gradient are cast as they are made, and so are never stored.
+        `x @ w` is `(rows, 2 * hidden)`, and the result `(rows, hidden)`. The activation and its
+        gradient are cast as they are computed, so neither is stored in high precision.
         """
+        # The activated result only receives the gradient. Its values are cast from `y` instead.
         handle, y = self._apply(x, w, request, gate)
         y, handle = transforms.vary_alike((y, handle), following)
         return dataclasses.replace(following.cast(gate.output(y), "input"), handle=handle)
@@ -118,6 +148,7 @@ class Matmul:
     def _operands(
         self, x: Matrix | Operand, w: Matrix | Operand, request: Request
     ) -> tuple[Operand, Operand]:
+        """Casts `x` and `w`, unless they are already. A kernel without a gradient has no handle."""
         x, w = transforms.vary_alike((x, w), self)
         x = x if isinstance(x, Operand) else self.cast(x, "input")
         w = w if isinstance(w, Operand) else _gathered(self.cast(w, "kernel"), request.kernel_axes)
@@ -126,6 +157,11 @@ class Matmul:
     def _apply(
         self, x: Matrix | Operand, w: Matrix | Operand, request: Request, gate: Gated | None
     ) -> tuple[jax.Array, ...]:
+        """Casts the operands and runs `_three_products`, whose results it returns.
+
+        The handles and the tracked histories go in as the arguments that get cotangents. The FP8
+        values and everything else go in as constants.
+        """
         histories = [record.history if record else None for record in self.records]
         transforms.refuse_unchecked_shard_map(histories)
         x, w = self._operands(x, w, request)
@@ -142,7 +178,11 @@ class Matmul:
         return _three_products((x_dtype, w_dtype, request, gate), handles, tracked, constants)
 
     def cast(self, x: Matrix | Computed, role: Role) -> Operand:
-        """Casts a matrix once, for any number of calls with the same table."""
+        """Casts a matrix as the operand `role`, for both products that it takes part in.
+
+        The result serves any number of calls with the same table. Its handle is `x` itself, which
+        receives the gradient. A `Quantized` or a `Computed` gets no handle.
+        """
         if isinstance(x, Quantized):
             return self._adopt(jax.lax.stop_gradient(x), role)
         values = jax.lax.stop_gradient(x)  # The custom gradient carries the derivative instead.
@@ -153,14 +193,18 @@ class Matmul:
         if record and operand.amax is not None:
             margin = next(cast.margin for cast in casts if cast and cast.per_tensor)
             operand = dataclasses.replace(operand, amax=record.reported(operand.amax, margin))
-        if role == "input":  # The backward pass needs only one of its layouts.
+        if role == "input":  # The backward pass reads only the input's cast along the columns.
             operand = _named(operand, _SAVED, rows=False)
         elif role == "kernel":
             operand = _named(operand, CAST_KERNEL, rows=True)
         return operand if isinstance(x, Computed) else dataclasses.replace(operand, handle=x)
 
     def _adopt(self, q: Quantized, role: Role) -> Operand:
-        """Uses stored values wherever their scales allow, and casts them again for the rest."""
+        """Makes an `Operand` of a matrix that is already in FP8, such as a compressed kernel.
+
+        A product whose contracted axis suits the stored scales uses the values as they are. For
+        the other product, they are dequantized and cast again.
+        """
         formats = [fmt.dtype for fmt in FORMATS.values()]
         if q.data.dtype not in formats or not q.can_contract(-1 if role == "input" else -2):
             raise UserError(
@@ -175,7 +219,7 @@ class Matmul:
         missing = (None if rows_fit else rows, None if columns_fit else columns)
         again = self.backend.cast(q.dequantize(), role, missing, None, seed=self.seed)
         record, amax = getattr(self.records, role), None
-        if record is not None:  # The history stays warm, with the largest value that q could hold.
+        if record is not None:  # Report the largest value that q could hold, to warm the history.
             tops = q.real_scale().reshape(*record.history.shape[:-1], -1)
             amax = tops.max(-1) * float(jnp.finfo(q.data.dtype).max)
         return Operand(
@@ -183,7 +227,11 @@ class Matmul:
         )
 
     def product(self, name: str, a: Matrix, b: Matrix, dtype: DTypeLike) -> jax.Array:
-        """One of the table's three products, by its name there."""
+        """Runs the product "forward", "input_grad" or "kernel_grad" on two matrices.
+
+        Neither is passed transposed: `name` decides which axes are contracted. If both are cast,
+        the product is in FP8, and otherwise in the compute dtype. The result has `dtype`.
+        """
         contract, fast = _CONTRACTIONS[name], getattr(self.table, name).fast
         if isinstance(a, Quantized) and isinstance(b, Quantized):
             with jax.named_scope(f"fp8_{name}"):
@@ -200,7 +248,7 @@ class Matmul:
 
 
 class _Constants(NamedTuple):
-    """What the products read. Gradients go to the handles and the histories instead."""
+    """The inputs of `_three_products` that get no gradient: the matmul and its cast operands."""
 
     matmul: Matmul
     x: Operand
@@ -216,13 +264,19 @@ _Static = tuple[DTypeLike | None, DTypeLike | None, Request, Gated | None]
 def _three_products(
     static: _Static, handles: _PerOperand, histories: _PerOperand, constants: _Constants
 ) -> tuple[jax.Array, ...]:
-    """Returns `(y,)`, or with an activation `(activated, y)`. Only the first has a gradient."""
+    """Computes `y = x @ w` from the cast operands in `constants`, with a custom FP8 gradient.
+
+    The values of `handles` and `histories` are not used. They are arguments so that they get
+    cotangents: dx and dw, and the three amaxes. Returns `(y,)`, or with a gated activation
+    `(activated, y)`. Only the first result has a gradient.
+    """
     return _forward(static, handles, histories, constants)[0]
 
 
 def _forward(
     static: _Static, handles: _PerOperand, histories: _PerOperand, constants: _Constants
 ) -> tuple[tuple[jax.Array, ...], tuple]:
+    """Runs the forward product, and saves the casts of x and w that the backward products read."""
     *_, request, gate = static
     matmul, x, w = constants
 
@@ -237,6 +291,10 @@ def _forward(
 
 
 def _backward(static: _Static, saved: tuple, cotangents: tuple[jax.Array, ...]) -> tuple:
+    """Casts dy, and runs the products for dx and dw.
+
+    Returns those as the handles' cotangents, and the amaxes of x, w and dy as the histories'.
+    """
     x_dtype, w_dtype, request, gate = static
     matmul, x, w, x_amax, w_amax, histories, y = saved
     cotangent = transforms.first_order_only(cotangents[0])
@@ -264,10 +322,11 @@ _three_products.defvjp(_forward, _backward)
 
 
 def _disguised(y: jax.Array, dy: jax.Array, backend: Backend) -> tuple[jax.Array, jax.Array]:
-    """Hides that `y` is the forward pass's, or XLA would store parts of its activation for reuse.
+    """Returns `y` and `dy` unchanged, but hides from XLA that `y` is the forward pass's.
 
-    A barrier makes XLA copy `y` out of a loop's stack, while a hidden factor of 1 fuses into the
-    cast. It cannot fuse into a kernel of ours.
+    Otherwise XLA stores parts of the forward activation, to reuse them in its gradient. A barrier
+    on `y` makes XLA copy it out of a scan's stack. So where it can, this multiplies `y` by a 1 from
+    behind a barrier, which fuses into XLA's cast. It cannot fuse into a GPU kernel of ours.
     """
     if isinstance(backend, Xla) and not backend.device.kernels:
         one, dy = jax.lax.optimization_barrier((jnp.ones((), y.dtype), dy))
@@ -276,7 +335,10 @@ def _disguised(y: jax.Array, dy: jax.Array, backend: Backend) -> tuple[jax.Array
 
 
 def _named(x: Operand, name: str, *, rows: bool) -> Operand:
-    """Gives the FP8 arrays a `checkpoint_name`: those along the columns, and perhaps the rows."""
+    """Returns `x` with a `checkpoint_name` on its FP8 arrays, so that a remat policy can keep them.
+
+    It names the amax and the cast along the columns, and with `rows` the cast along the rows too.
+    """
 
     def named(part: Any) -> Any:
         return jax.tree.map(lambda array: checkpoint_name(array, name), part)
@@ -288,7 +350,11 @@ def _named(x: Operand, name: str, *, rows: bool) -> Operand:
 
 
 def _gathered(w: Operand, axes: tuple[str | None, ...]) -> Operand:
-    """On a mesh with an fsdp and a tensor axis, XLA would gather the kernel for each product."""
+    """Gathers a cast kernel over the fsdp axis once, for both products that read it.
+
+    On a mesh with an fsdp and a tensor axis, XLA would gather it for each product. On other meshes,
+    or if the two products have different casts, `w` is returned as it is.
+    """
     q = w.along_rows
     if not (isinstance(q, Quantized) and q is w.along_columns and len(axes) == q.data.ndim == 2):
         return w
@@ -300,5 +366,5 @@ def _gathered(w: Operand, axes: tuple[str | None, ...]) -> Operand:
 
 
 def plain(x: Matrix, dtype: DTypeLike) -> jax.Array:
-    """The real values of a matrix, cast or not."""
+    """Returns a matrix's real values in `dtype`, and dequantizes it first if it has been cast."""
     return x.dequantize(dtype) if isinstance(x, Quantized) else x.astype(dtype)

@@ -1,4 +1,9 @@
-"""The matmul of a mixture of experts: rows sorted into groups, and a kernel for each group."""
+"""The matmul of a mixture of experts: rows sorted into groups, and a kernel for each group.
+
+`Fp8GroupedLinear` calls `grouped_dot`. The rows are padded into tiles that each belong to one group
+(`backends/tiles.py`, or `routing.py`). The usual `Matmul` then runs on those, with its back end
+wrapped in `Grouped`.
+"""
 
 import dataclasses
 import functools
@@ -42,10 +47,13 @@ def grouped_dot(
     request: Request,
     tile: int,
 ) -> jax.Array:
-    """`lax.ragged_dot(x, w, sizes)`: in FP8, or without a `matmul` in x's dtype.
+    """Computes `lax.ragged_dot(x, w, sizes)` by `matmul`, or with None plainly, in x's dtype.
 
-    A `tile` of 0 is chosen from the number of rows. With `Routes` in place of the sizes, the result
-    stays in their tiles, and `x` is either such tiles or the tokens.
+    `x` is `(rows, in)`, sorted by group, `w` is `(groups, in, out)`, and the result `(rows, out)`.
+    Each group is padded to a multiple of `tile` rows. With 0, that follows the number of rows.
+
+    With `Routes` in place of the sizes, `x` is the tokens, `(tokens, in)`, or already the routes'
+    tiles, `(tiles, tile, in)`. The result then stays in tiles, `(tiles, tile, out)`.
     """
     if isinstance(sizes, Routes):
         rows = x if x.ndim == 3 else _to_tiles(x, sizes, matmul, request)
@@ -57,6 +65,7 @@ def grouped_dot(
     size = tile or (tiles.SMALLEST if in_one_launch else tiles.size_for(len(x), count))
 
     def one_group(x: jax.Array, w: Kernel, *_: object) -> jax.Array:
+        """Stands in for the product, only to tell `sharded_like` how the result is sharded."""
         return jnp.zeros_like(x[:, :1], shape=(len(x), w.shape[-1]))
 
     def tiled(x: jax.Array, w: Kernel, sizes: jax.Array, matmul: Matmul | None) -> jax.Array:
@@ -75,7 +84,7 @@ def grouped_dot(
 
 
 def has_kernels(device: Hardware, table: Table, shape: Sequence[int]) -> bool:
-    """Whether the Hopper kernels are on, and take these experts' shape and all their products.
+    """Whether the Hopper GPU kernels are on, and serve these experts' shape and all their products.
 
     They take all tiles in one launch, so a tile above the smallest would only add padding.
     """
@@ -84,18 +93,24 @@ def has_kernels(device: Hardware, table: Table, shape: Sequence[int]) -> bool:
 
 
 def _to_tiles(x: jax.Array, routes: Routes, matmul: Matmul | None, request: Request) -> Any:
-    """Tokens as tiles. They travel in FP8 if no later cast needs more than those values."""
-    whole = routes.to_tiles(x)  # If only a gradient goes to this, it is never computed.
-    # An adapter and an observer read the real values.
+    """Moves `(tokens, width)` into the routes' tiles, and returns an array or a cast `Operand`.
+
+    The tokens are cast first, and so travel between devices in FP8, if both of the input's products
+    can work from those FP8 values. Otherwise they travel in their own dtype.
+    """
+    whole = routes.to_tiles(x)  # XLA drops this move if it only serves to receive a gradient.
+    # Tokens travel uncast for an adapter or for a subclass of Matmul, which read the real values.
     if matmul is None or type(matmul) is not Matmul or request.kernel_grad == "none":
         return whole
     rows, columns = matmul.table.casts("input")
+    # With one scale for the tensor, the same FP8 values serve both products.
     if rows and rows == columns and rows.per_tensor and not rows.hadamard:
         cast = matmul.cast(x, "input")
         assert isinstance(cast.along_rows, Quantized)
         moved = Quantized(routes.to_tiles(cast.along_rows.data), cast.along_rows.scale)
         return Operand(moved, moved, cast.amax, whole)
-    # Values that powers of two have scaled can be scaled again without a second rounding.
+    # If all scales are powers of two, the tokens can travel in FP8 and be cast again on arrival,
+    # since that adds no second rounding.
     again_exactly = all(
         c and c.block[0] == 1 and c.rounding != "exact" and c.is_plain for c in (rows, columns)
     )
@@ -107,6 +122,7 @@ def _to_tiles(x: jax.Array, routes: Routes, matmul: Matmul | None, request: Requ
 
 
 def _tiled_dot(x: Any, w: Kernel, groups: "Groups", matmul: Matmul | None, request: Request) -> Any:
+    """Multiplies each tile of `x`, `(tiles, tile, in)`, by its group's kernel, in FP8 or not."""
     if matmul is None:
         assert not isinstance(w, StoredKernel)
         return groups.on_each_device(_plain_dot, x, (w, lax.stop_gradient(w.astype(x.dtype))))
@@ -116,10 +132,14 @@ def _tiled_dot(x: Any, w: Kernel, groups: "Groups", matmul: Matmul | None, reque
 
 
 def _plain_dot(x: jax.Array, kernels: tuple, groups: jax.Array, _: int) -> jax.Array:
-    """Multiplies by kernels that were rounded once, and sums their gradient in their own dtype."""
+    """Multiplies each tile by its group's kernel, without FP8.
+
+    `kernels` is the kernels and their copy in x's dtype, which was rounded once for all tiles. The
+    product reads the copy, and the gradient is summed into the originals, in their own dtype.
+    """
     exact, rounded = kernels
 
-    @jax.checkpoint  # Or the backward pass would keep a copy of the kernel for every tile.
+    @jax.checkpoint  # Without this, the backward pass keeps a copy of a kernel for every tile.
     def multiply(pair: tuple[jax.Array, jax.Array]) -> jax.Array:
         tile, group = pair
         return tile @ moving_as(exact[group].astype(x.dtype), rounded[group])
@@ -130,18 +150,20 @@ def _plain_dot(x: jax.Array, kernels: tuple, groups: jax.Array, _: int) -> jax.A
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Groups:
-    """Which of `count` kernels each tile meets, and which devices hold them."""
+    """Says which of `count` kernels each tile is multiplied by, and how devices share them."""
 
     of_tiles: jax.Array
+    """`(tiles,)`: the group of each tile. A group of `count` marks an empty tile."""
     rows: jax.Array | int
-    """How many rows of the tiles are no padding."""
+    """How many of the tiles' rows are real, and not padding."""
     count: int = dataclasses.field(metadata={"static": True})
     shares: Shares = dataclasses.field(default=Shares(), metadata={"static": True})
 
     def on_each_device(self, product: Callable, a: Any, b: Any, summed: bool = False) -> jax.Array:
-        """`product(a, b, groups, count)` of each device's own tiles and kernels.
+        """Runs `product(a, b, groups, count)` on each device's own tiles and kernels.
 
-        `b` holds the kernels, unless the product is `summed` by group. Then it holds tiles.
+        `a` holds tiles. `b` holds the kernels, unless the product is `summed` by group, as for the
+        kernels' gradient. Then it holds tiles too, and the result has a matrix for each kernel.
         """
         shares = self.shares
         own = self.count // devices_along(shares.experts)
@@ -159,7 +181,10 @@ class Groups:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Grouped:
-    """A back end for (tiles, tile, in) x (count, in, out), where each tile meets one kernel."""
+    """Wraps a back end, so that it multiplies each tile of rows by the kernel of that tile's group.
+
+    The input is `(tiles, tile, in)`, and the kernels are `(count, in, out)`.
+    """
 
     inner: Emulated
     groups: Groups
@@ -172,11 +197,13 @@ class Grouped:
         record: Record | None,
         seed: jax.Array | None = None,
     ) -> Operand:
+        """Casts as the inner back end does, but takes kernels' and columns' amaxes by group."""
+
         def find_amax(x: jax.Array, axes: Sequence[int] | None) -> jax.Array:
             if role == "kernel":  # Each group's kernel is a tensor of its own.
                 return self.inner.amax(x, axes or (1, 2))
             amax = self.inner.amax(x, axes)
-            # A column runs through all the tiles of its group.
+            # A column's scale must serve all tiles of its group, so it takes their largest amax.
             groups = self.groups
             return tiles.group_max(amax, groups.of_tiles, groups.count) if axes == [-2] else amax
 
@@ -185,6 +212,7 @@ class Grouped:
     def product(
         self, a: Matrix, b: Matrix, contract: Contraction, fast: bool, dtype: DTypeLike
     ) -> jax.Array:
+        """Runs the inner back end's grouped product on each device's own tiles and kernels."""
         inner = self.inner
         if self.groups.shares.tiles and isinstance(inner, Xla) and inner.device.mx:
             inner = Xla(dataclasses.replace(inner.device, manual=True))

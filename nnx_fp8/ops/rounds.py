@@ -1,7 +1,8 @@
-"""Running the experts in rounds, so that memory is bounded and yet no token is dropped.
+"""Runs a mixture's experts in rounds, so that memory is bounded and yet no token is dropped.
 
-The first round has room for a little more than an even load. While any device has rows left, a
-loop runs further rounds. It keeps nothing for the backward pass, which runs them again.
+`models/experts.py` calls `mixture`, with an `Assignment` from `routing.py`. The first round has
+room for a little more than an even load. While any device has rows left, a loop runs further
+rounds. The loop keeps nothing for the backward pass, which runs those rounds again.
 """
 
 import dataclasses
@@ -19,11 +20,11 @@ from nnx_fp8.ops.hints import expected_runs
 from nnx_fp8.ops.routing import Assignment, Routes
 from nnx_fp8.scaling import max_dtype
 
-# A device's room, in units of its rows at an even load.
+# How many rows a device takes in a round, as a multiple of its rows at an even load.
 FIRST_ROUND, FURTHER_ROUNDS = 1.25, 0.5
 
 Experts = Callable[[Any, jax.Array, Routes], jax.Array]
-"""From the layers, `[tokens, width]` and a round's routes to `[tiles, tile, width]`."""
+"""Takes the layers, `(tokens, width)` and a round's routes, and gives `(tiles, tile, width)`."""
 
 
 def mixture(
@@ -35,13 +36,16 @@ def mixture(
     *,
     in_order: bool,
 ) -> jax.Array:
-    """Each token's weighted sum of its experts' results, `[tokens, width]`.
+    """Runs the experts on their tokens, and returns each token's weighted sum of their results.
 
-    With `in_order`, no token's bits depend on the others' routes. That takes more traffic.
+    `tokens` and the result are `(tokens, width)`, and the router's `weights` `(tokens, choices)`.
+    `experts(layers, tokens, routes)` computes one round. With `in_order`, the sums are taken in a
+    fixed order in float32, so that no token's bits depend on the others' routes. That sends more.
     """
     kept = jnp.float32 if in_order else tokens.dtype
 
     def add_round(total: Any, first: Any, count: int, inputs: tuple) -> jax.Array:
+        """Adds to `total` the weighted results of `count` tiles, from tile `first` on."""
         layers, tokens, weights, assignment = inputs
         routes = assignment.routes(first, count)
         y = routes.weights_to_tiles(weights) * experts(layers, tokens, routes).astype(jnp.float32)
@@ -49,7 +53,7 @@ def mixture(
         return routes.add_by_token(y, total, in_order).astype(kept)
 
     most = assignment.tiles_for(math.inf)
-    # The loop has a rule for one gradient only.
+    # `_loop` supports only one reverse pass. Under other derivatives, one round takes every row.
     first = most if beyond_one_gradient() else assignment.tiles_for(FIRST_ROUND)
     inputs = layers, tokens, weights, assignment
     total = add_round(None, 0, first, inputs)
@@ -68,7 +72,11 @@ def mixture(
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _loop(add: Callable, rounds: jax.Array, total: jax.Array, leaves: list) -> jax.Array:
-    """`total = add(i, total, leaves)` for each round, where `add` only adds to the total."""
+    """Repeats `total = add(i, total, leaves)` for a traced number of `rounds`.
+
+    JAX cannot differentiate such a loop in reverse, so it has a custom gradient. That relies on
+    `add` only adding to the total, so that each round can be differentiated by itself.
+    """
     leaves = list(map(_safely, leaves))
 
     def turn(i: jax.Array, total: jax.Array) -> jax.Array:
@@ -79,12 +87,14 @@ def _loop(add: Callable, rounds: jax.Array, total: jax.Array, leaves: list) -> j
 
 
 def _loop_forward(add: Callable, rounds: Any, total: Any, leaves: list) -> tuple:
+    """Runs `_loop`, and saves only its inputs. `moving` holds the differentiated leaves."""
     moving = {i: leaf.value for i, leaf in enumerate(leaves) if leaf.perturbed}
     values = [leaf.value for leaf in leaves]
     return _loop(add, rounds.value, total.value, values), (rounds.value, values, moving)
 
 
 def _loop_backward(add: Callable, saved: tuple, cotangent: jax.Array) -> tuple:
+    """Runs each round again for its gradient, and merges those: histories by max, others by sum."""
     rounds, values, moving = saved
 
     def added(i: jax.Array, moving: dict) -> jax.Array:
@@ -107,15 +117,20 @@ _loop.defvjp(_loop_forward, _loop_backward, symbolic_zeros=True)
 
 
 def _safely(x: Any) -> Any:
-    """Gives a history the safe rule. A few rows may be far below the record, which is no miss."""
+    """Switches a tracked history from the checked rule to the safe one, and returns others as is.
+
+    A further round has few rows, whose amax may be far below the record. That is not a miss.
+    """
     if max_dtype.rule_of(x) != "checked":
         return x
     return max_dtype.wrap(max_dtype.unwrap(x), dataclasses.replace(x.dtype, rule="safe"))
 
 
 def _plain(x: jax.Array) -> jax.Array:
+    """Returns a tracked history as float32, and any other array as it is."""
     return max_dtype.unwrap(x) if max_dtype.is_tracked(x) else x
 
 
 def _merged(total: jax.Array, grad: jax.Array) -> jax.Array:
+    """Merges one round's cotangent into the total: by max for a history, and else by sum."""
     return jnp.maximum(total, _plain(grad)) if max_dtype.is_tracked(grad) else total + grad

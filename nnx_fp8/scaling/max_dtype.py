@@ -1,7 +1,8 @@
-"""A float32 in disguise whose cotangents merge by max instead of by sum.
+"""A dtype that holds float32 values, but whose cotangents merge by max instead of by sum.
 
-An amax leaves the backward pass as the cotangent of its meta. When a layer is used twice,
-autodiff adds the two cotangents, by the `add` rule of their dtype. Here that rule is max.
+An amax leaves the backward pass as the cotangent of its history. When a layer is used twice,
+autodiff adds the two cotangents, by the `add` rule of their dtype. Here that rule is max. A history
+in this dtype is called *tracked*, and `meta.py` makes it so inside the differentiated function.
 JAX has no public way to define such a dtype, so this file uses its internals.
 """
 
@@ -25,13 +26,13 @@ class max_merging(dtypes.extended):
 
 
 class _Rules:
-    """What JAX asks of an extended dtype."""
+    """The rules that JAX asks of an extended dtype: its storage, its zero and its addition."""
 
     allow_conversion = True
 
     @staticmethod
     def physical_element_aval(dtype: "MaxDtype") -> core.ShapedArray:
-        # Not a scalar: JAX's sharding of extended dtypes assumes at least one hidden axis.
+        # An element is stored with shape (1,), since JAX's sharding assumes a hidden axis.
         return core.ShapedArray((1,), np.dtype(np.float32))
 
     @staticmethod
@@ -60,10 +61,13 @@ class _Rules:
 
 @dataclasses.dataclass(frozen=True)
 class MaxDtype(dtypes.ExtendedDType):
-    """What a layer must know of the gradient around it. A dtype survives every transform."""
+    """The dtype of a tracked amax history: float32 values whose cotangents merge by max.
 
-    rule: Rule = "safe"  # by which casts use their records; see records.py
-    manual_axes: tuple[str, ...] = ()  # of the shard_map, if any, that the gradient is taken in
+    Its fields tell a layer about the gradient around it, since a dtype survives every transform.
+    """
+
+    rule: Rule = "safe"  # how casts use their records; see `Record` in records.py
+    manual_axes: tuple[str, ...] = ()  # the axes of a shard_map that the gradient is taken in
 
     name = "fp8_amax"
     type = max_merging
@@ -74,17 +78,21 @@ class MaxDtype(dtypes.ExtendedDType):
 
 
 def wrap(x: Any, dtype: Any) -> jax.Array:
+    """Converts a float32 array to the `MaxDtype` `dtype`, with the same shape and values."""
     return lax.convert_element_type(x[..., None], dtype)
 
 
 def unwrap(x: jax.Array) -> jax.Array:
-    """float32, from our dtype or any other."""
+    """Converts an array to float32, from a `MaxDtype` or any other dtype, with the same shape."""
     plain = lax.convert_element_type(x, jnp.float32)
     return plain[..., 0] if is_tracked(x) else plain
 
 
 def split(x: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
-    """`x[:count], x[count:]`. JAX's own gradient of a slice pads it, which our dtype cannot be."""
+    """Returns `x[:count], x[count:]`, in a way that can be differentiated for a tracked array too.
+
+    JAX's own gradient of a slice pads the cotangent, and a `MaxDtype` array cannot be padded.
+    """
     return _split_tracked(x, count) if is_tracked(x) else (x[:count], x[count:])
 
 
@@ -100,29 +108,37 @@ _split_tracked.defvjp(
 
 
 def is_tracked(x: Any) -> bool:
+    """Whether `x` has a `MaxDtype`, as a history has inside `fp8.grad` or after `fp8.track`."""
     return isinstance(getattr(x, "dtype", None), MaxDtype)
 
 
 def rule_of(x: Any) -> Rule:
+    """Returns the rule in a tracked history's dtype, and "safe" for anything else."""
     return x.dtype.rule if is_tracked(x) else "safe"
 
 
 def _register_eager_add() -> None:
-    """Outside jit, JAX picks an adder by Python type, and has none for extended dtypes."""
+    """Teaches JAX to merge our cotangents outside jit.
+
+    There it picks an adder by Python type, and has none for arrays of extended dtypes.
+    """
     previous = ad_util.raw_jaxval_adders.get(earray.EArray)
 
     def add(x: Any, y: Any) -> jax.Array:
         if is_tracked(x):
             return _Rules.add(x.dtype, x, y)
         if previous is None:
-            raise KeyError(earray.EArray)  # what other libraries' dtypes get without us
+            raise KeyError(earray.EArray)  # Other extended dtypes fail as they would without us.
         return previous(x, y)
 
     ad_util.raw_jaxval_adders[earray.EArray] = add
 
 
 def _register_shards() -> None:
-    """`jax.debug_nans` reads the shards of each result, which JAX's extended arrays refuse."""
+    """Gives tracked arrays `addressable_shards`, so that they work under `jax.debug_nans`.
+
+    That option reads the shards of each result, which JAX's extended arrays refuse.
+    """
     previous: Any = earray.EArray.addressable_shards
 
     def shards(x: Any) -> Any:

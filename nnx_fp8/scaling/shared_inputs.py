@@ -4,7 +4,7 @@ Each has a history of its own, so the compiler cannot know that their scales are
 scale by the first layer's record, their casts are the same computation, and it keeps only one.
 
 Stock layers have no argument to say that they share an input, and the parent is the user's code.
-So this file remembers the thread's inputs, until the next gradient begins.
+So `layers/site.py` notes each input here, for its thread, until the next gradient begins.
 """
 
 import dataclasses
@@ -21,7 +21,10 @@ from nnx_fp8.scaling.records import Record
 
 
 class _Reading(NamedTuple):
-    """The first cast of an input in one way. Weak references let no tracer outlive its trace."""
+    """Notes that a layer cast an input in some `way` (trace, rule and cast), by this history.
+
+    The input and the history are weak references, so that no tracer outlives its trace.
+    """
 
     input: Callable[[], Any]
     way: tuple
@@ -29,28 +32,36 @@ class _Reading(NamedTuple):
 
 
 class _Memory(threading.local):
+    """One thread's notes: the inputs that layers have cast, and the latest copy made of one."""
+
     def __init__(self) -> None:
         self.readings: dict[int, list[_Reading]] = {}  # by the input's id
-        self.latest_copy: tuple[weakref.ref, weakref.ref] | None = None  # and its original
+        self.latest_copy: tuple[weakref.ref, weakref.ref] | None = None  # (copy, original)
 
 
 _memory = _Memory()
 
 
 def forget() -> None:
-    """Call this before each gradient, so that none borrows a history from the one before."""
+    """Clears the thread's notes of inputs, so that no gradient borrows an earlier one's history."""
     _memory.readings.clear()
 
 
 def note_copy(copy: Any, original: Any) -> None:
-    """Says that a layer is about to cast `copy`, its own promoted or rearranged `original`."""
+    """Notes that `copy` is a layer's promoted or rearranged `original`, which it is about to cast.
+
+    `shared` then treats the two as the same input.
+    """
     are_arrays = isinstance(copy, jax.Array) and isinstance(original, jax.Array)
     if are_arrays and copy is not original and copy.size == original.size:
         _memory.latest_copy = weakref.ref(copy), weakref.ref(_original_of(original))
 
 
 def shared(x: jax.Array, record: Record, cast: Cast | None) -> Record:
-    """`record`, which scales by an earlier layer's history if that layer read the same `x`."""
+    """Returns `record`, set to scale by an earlier layer's history if that layer cast the same `x`.
+
+    For the first layer to cast `x` in this way, it notes the history and returns `record` as is.
+    """
     # These two rules check that a record fits, so it does not matter whose record it is.
     if record.rule not in ("safe", "checked") or not isinstance(x, jax.Array):
         return record
@@ -68,5 +79,6 @@ def shared(x: jax.Array, record: Record, cast: Cast | None) -> Record:
 
 
 def _original_of(x: jax.Array) -> jax.Array:
+    """Returns the array that `x` was last noted to be a copy of, or else `x`."""
     copy, original = (ref() for ref in _memory.latest_copy) if _memory.latest_copy else (None, None)
     return original if copy is x and original is not None else x

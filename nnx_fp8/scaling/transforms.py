@@ -1,4 +1,8 @@
-"""What keeps a custom gradient right under vmap, shard_map, explicit meshes and nested autodiff."""
+"""Helpers that keep a custom gradient right under vmap, shard_map, meshes and nested autodiff.
+
+JAX derives these cases for its own operations, but a `custom_vjp` must handle them by hand. The ops
+and the back ends use these helpers to merge amaxes by max, and to refuse what cannot work.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -16,7 +20,11 @@ from nnx_fp8.scaling import max_dtype
 
 
 def observation(amax: jax.Array, history: jax.Array) -> jax.Array:
-    """`amax` as the cotangent of a tracked history, merged over everything that shares it."""
+    """Returns `amax` as the cotangent of a tracked history, with that history's shape and dtype.
+
+    It first takes the maximum over each `vmap` and `shard_map` axis along which the history is
+    shared, since JAX would sum over those.
+    """
     plain = max_dtype.unwrap(history)
     amax = max_over_vmap(amax.reshape(plain.shape[:-1]), plain)
     # With check_vma=False nothing is known to vary, and this covers every manual axis.
@@ -29,13 +37,13 @@ def observation(amax: jax.Array, history: jax.Array) -> jax.Array:
 
 @custom_vmap
 def max_over_vmap(amax: jax.Array, history: jax.Array) -> jax.Array:
-    """`amax`, merged over each `vmap` whose calls share `history`."""
+    """Returns the maximum of `amax` over each enclosing `vmap` that does not map `history`."""
     return amax
 
 
 @max_over_vmap.def_vmap
 def _(size: int, batched: list[bool], amax: jax.Array, history: jax.Array) -> tuple[Any, bool]:
-    """JAX would sum over the batch for a shared history. A batched history keeps its own."""
+    """Takes the maximum over the batch for a shared history. A batched one keeps each amax."""
     amax_batched, history_batched = batched
     if amax_batched and not history_batched:
         amax = amax.max(axis=0, initial=0)
@@ -43,7 +51,10 @@ def _(size: int, batched: list[bool], amax: jax.Array, history: jax.Array) -> tu
 
 
 def refuse_unchecked_shard_map(histories: Sequence[jax.Array | None]) -> None:
-    """Its transpose would psum the amaxes, and under jit fail only later, with no hint why."""
+    """Raises `UserError` if a history was tracked outside a `shard_map(check_vma=False)` around us.
+
+    That `shard_map`'s transpose would psum the amaxes, and under jit fail later, with no hint why.
+    """
     history: Any = next(filter(max_dtype.is_tracked, histories), None)
     if history is None:
         return
@@ -58,7 +69,10 @@ def refuse_unchecked_shard_map(histories: Sequence[jax.Array | None]) -> None:
 
 
 def refuse_new_transforms() -> None:
-    """We cannot look into JAX's next `checkpoint`, and its next `scan` gives zero gradients."""
+    """Raises `UserError` if JAX's experimental `jax_remat3` or `jax_scan3` is on.
+
+    We cannot look into that `checkpoint`, and that `scan` gives zero gradients.
+    """
     for option in ("jax_remat3", "jax_scan3"):
         if getattr(jax.config, option):
             raise UserError(
@@ -68,10 +82,10 @@ def refuse_new_transforms() -> None:
 
 
 def vary_alike(arrays: Any, *others: Any) -> Any:
-    """Makes `arrays` vary over every shard_map axis that they or `others` vary over.
+    """Returns `arrays`, marked as varying over each `shard_map` axis that any argument does.
 
-    A custom gradient must do by hand what JAX otherwise does: this cast transposes to the psum
-    that a replicated operand's gradient needs.
+    A custom gradient must do this by hand. The `pcast` transposes to the psum that a replicated
+    operand's gradient needs. Outside a `shard_map` it changes nothing.
     """
     axes = frozenset().union(*map(_varying, jax.tree.leaves((arrays, others))))
 
@@ -98,7 +112,7 @@ def sharded_like(reference: Callable, function: Callable, *args: Any) -> Any:
 
 
 def watched(x: Any, warning: str | None) -> Any:
-    """`x`. The `warning`, if there is one, is given when `x` is differentiated."""
+    """Returns `x`, set to give the `warning`, if there is one, when it is differentiated."""
     return _watched(warning, x) if warning and isinstance(x, jax.core.Tracer) else x
 
 
@@ -109,12 +123,16 @@ def _watched(warning: str, x: jax.Array) -> jax.Array:
 
 @_watched.defjvp
 def _(warning: str, primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+    """Gives the warning, and passes the tangent through."""
     warn_once(warning)
     return primals[0], tangents[0]
 
 
 def first_order_only(x: jax.Array, sources: Any = None) -> jax.Array:
-    """`x`, in a gradient rule. A derivative by it or its `sources` would be wrong, so it raises."""
+    """Returns `x`, but raises `UserError` if it or its `sources` are ever differentiated.
+
+    It guards the inside of a custom gradient, whose own derivative would be silently wrong.
+    """
     return _guard.bind(x, *jax.tree.leaves(sources))
 
 
@@ -127,7 +145,10 @@ def _refuse_derivative(*_: Any) -> NoReturn:
 
 
 def identity_primitive(name: str, platform: str | None = None) -> Primitive:
-    """An operation that returns its first operand, for which JAX has only the rules given to it."""
+    """Returns a new JAX primitive that passes its first operand through, as a marker or a guard.
+
+    It can be batched, and lowered for `platform` or for all. It has no derivative rule.
+    """
     primitive = Primitive(name)
     primitive.def_impl(lambda x, *_: x)
     primitive.def_abstract_eval(lambda x, *_: x)
@@ -136,10 +157,11 @@ def identity_primitive(name: str, platform: str | None = None) -> Primitive:
     return primitive
 
 
-# A primitive, since jax 0.10 drops the rule of a `custom_jvp` when it differentiates a `jit`.
+# The guard is a primitive, since jax 0.10 drops a `custom_jvp` rule when it differentiates a `jit`.
 _guard = identity_primitive("fp8_first_order_only")
 ad.primitive_jvps[_guard] = _refuse_derivative
 
 
 def _varying(x: Any) -> frozenset:
+    """Returns the names of the `shard_map` axes that `x` varies over."""
     return jax.typeof(x).mat.varying

@@ -1,4 +1,8 @@
-"""Which casts and products go to our kernels, and which stay with XLA."""
+"""The Hopper back end, which decides what goes to our GPU kernels and what stays with XLA.
+
+`backends.choose` returns it after `fp8.hardware.use_kernels()`. It calls `casts.py` and
+`products.py`, and falls back to `Xla`.
+"""
 
 import dataclasses
 import functools
@@ -28,7 +32,10 @@ _EMULATED = (
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Hopper(Xla):
-    """For sm_90. Whatever the kernels do not serve, or XLA does with fewer bytes, is `Xla`'s."""
+    """The back end that runs our own GPU kernels on sm_90.
+
+    It leaves to `Xla` whatever they do not serve, or XLA does with less memory traffic.
+    """
 
     def cast(
         self,
@@ -39,6 +46,8 @@ class Hopper(Xla):
         find_amax: FindAmax | None = None,
         seed: jax.Array | None = None,
     ) -> Operand:
+        """Casts `x` for both of its products, by the cast kernel where that serves, else by XLA."""
+
         def by_xla(x: jax.Array | Computed, record: Record | None) -> Operand:
             return Xla(self.device).cast(x, role, casts, record, find_amax, seed)
 
@@ -46,14 +55,15 @@ class Hopper(Xla):
         cast = rows or columns
         if cast is None or (rows and columns and rows != columns) or not _can_cast(x, role, cast):
             return by_xla(x, record)
-        # XLA fuses an input's per-tensor cast into what makes it, such as a norm, and a kernel
-        # cannot. Experts, which bring their own `find_amax`, need the kernel's two layouts.
+        # An input's per-tensor cast stays with XLA, which fuses it into what makes the input, such
+        # as a norm. Experts, which pass a `find_amax`, need the cast kernel's two layouts instead.
         if cast.per_tensor and role == "input" and not (isinstance(x, Computed) or find_amax):
             return by_xla(x, record)
 
         source = kernel_casts.as_computed(x)
         layouts = rows is not None, columns is not None
-        # Two layouts of a sharded kernel would be two gathers. Each device transposes one instead.
+        # A sharded weight is written in one layout, which each device transposes after the gather.
+        # Two layouts would take two gathers.
         symmetric = cast.block[0] == cast.block[1]
         one_layout = role == "kernel" and symmetric and shares.shards_kernels(source.arrays[0])
         if one_layout:
@@ -78,6 +88,8 @@ class Hopper(Xla):
     def product(
         self, a: Matrix, b: Matrix, contract: Contraction, fast: bool, dtype: DTypeLike
     ) -> jax.Array:
+        """Multiplies block-scaled matrices by our GPU kernel where it serves, and others by XLA."""
+
         def by_xla(a: Matrix, b: Matrix) -> jax.Array:
             _warn_if_emulated(a, contract)
             return Xla(self.device).product(a, b, contract, fast, dtype)
@@ -100,6 +112,8 @@ class Hopper(Xla):
         groups: jax.Array,
         count: int,
     ) -> jax.Array:
+        """Runs a product of all experts in one launch where it can, and else in XLA's loop."""
+
         def by_xla(a: Matrix, b: Matrix, groups: jax.Array) -> jax.Array:
             _warn_if_emulated(a, contract)
             return Xla(self.device).grouped_product(a, b, contract, fast, dtype, groups, count)
@@ -115,6 +129,7 @@ class Hopper(Xla):
 
 
 def _can_cast(x: jax.Array | Computed, role: Role, cast: Cast) -> bool:
+    """Whether the cast kernel serves this cast, and the dtype, rank and shard shape of `x`."""
     source = kernel_casts.as_computed(x)
     first = source.arrays[0]
     run_shape = (*first.shape[:-1], source.width)
@@ -127,6 +142,8 @@ def _can_cast(x: jax.Array | Computed, role: Role, cast: Cast) -> bool:
 
 
 def _can_multiply(a: Quantized, b: Quantized, contract: Contraction) -> bool:
+    """Whether the matmul kernel serves both operands' formats, scales and shard shapes."""
+
     def served(q: Quantized, axis: int, is_kernel: bool) -> bool:
         whole_blocks = shares.shares_are_whole_blocks(q.data, q.data.shape, is_kernel)
         return whole_blocks and products.can_read(q, axis)
@@ -135,6 +152,9 @@ def _can_multiply(a: Quantized, b: Quantized, contract: Contraction) -> bool:
 
 
 def _warn_if_emulated(a: Matrix, contract: Contraction) -> None:
-    """The layer has not warned, since the kernels have this recipe at other shapes."""
+    """Warns that a product fell back to XLA, if `a` has scale blocks that our GPU kernels serve.
+
+    The layer has not warned, since it knows only that the recipe is native, and not at what shapes.
+    """
     if isinstance(a, Quantized) and a.block and products.can_read(a, contract[0]):
         warn_once(_EMULATED)

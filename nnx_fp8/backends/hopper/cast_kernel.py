@@ -1,7 +1,8 @@
-"""The cast kernel: one pass from a matrix, or from what it is computed of, to FP8.
+"""The cast kernel: a GPU kernel that reads a matrix once, and writes it in FP8 with its scales.
 
-FP8 wgmma reads only operands whose contracted axis is contiguous, so a matrix that takes part in
-two products is written twice: as it is, and transposed.
+`casts.py` launches it. It can compute a gated activation or its gradient on the way. FP8 wgmma
+reads only operands whose contracted axis is contiguous, so a matrix that takes part in two products
+is written twice: as it is, and transposed.
 """
 
 import dataclasses
@@ -31,7 +32,7 @@ def fused_cast(
     scaling: Scaling,
     layouts: tuple[bool, bool] = (True, True),
 ) -> dict[str, jax.Array]:
-    """Casts a stack of matrices, `(stack, m, n)`.
+    """Casts a stack of matrices, `(stack, m, n)`, to FP8 in one launch. Returns arrays by name.
 
     `layouts` says which of "data", `(stack, m, n)`, and "data_t", `(stack, n, m)`, to write.
     The other results depend on the scaling:
@@ -64,7 +65,7 @@ def fused_cast(
         plgpu.barrier_wait(loaded.at[part])
 
         def column_peaks(y: jax.Array, run: int) -> jax.Array:
-            """Over the rows of both warpgroups."""
+            """Returns each column's amax over the rows of both warpgroups, `(128,)`."""
             # Mosaic gives all warpgroups the same scratch memory for a reduction across warps, so
             # they take turns. The interpreter does not model that memory, and would see no race.
             pl.when(part == 1)(lambda: plgpu.barrier_wait(reduced.at[run]))
@@ -87,7 +88,7 @@ def fused_cast(
             return stored()
 
         def store_once(name: str, index: tuple, value: jax.Array) -> None:
-            """Both warpgroups hold the value."""
+            """Writes a value that both warpgroups hold, from the first of them only."""
 
             @pl.when(part == 0)
             def _() -> None:
@@ -135,12 +136,13 @@ def fused_cast(
         plgpu.wait_smem_to_gmem(0)
 
     def tiles(shape: tuple[int, int], dtype: Any) -> Any:
+        """Describes a buffer in shared memory with a tile of this shape for each warpgroup."""
         row_bytes = min(128, shape[1] * jnp.dtype(dtype).itemsize)
         return plgpu.SMEM((warpgroups, *shape), dtype, transforms=swizzled(dtype, row_bytes))
 
     results = result_types((stack, m, n), fmt, scaling, layouts)
     staging = {"data": (HALF, BLOCK), "data_t": (BLOCK, HALF)}
-    # This is only the activations' exponential. Its error is far below FP8's rounding.
+    # Approximate math affects only the activations' exponential, far below FP8's rounding error.
     options = plgpu.CompilerParams(approx_math=True)
     # A gated activation's gradient in float32 leaves 3 KiB of shared memory for everything else.
     if height * BLOCK * sum(x.arrays[i].dtype.itemsize for i, _ in sources) >= _LARGEST_INPUTS:
@@ -168,6 +170,7 @@ def fused_cast(
 def result_types(
     shape: tuple[int, int, int], fmt: Format, scaling: Scaling, layouts: tuple[bool, bool]
 ) -> dict[str, jax.ShapeDtypeStruct]:
+    """Returns the shape and dtype of each result of `fused_cast`, by name."""
     stack, m, n = shape
     results = {}
     if scaling == "tensor":
@@ -182,12 +185,13 @@ def result_types(
 
 
 def _scales(amax: jax.Array, fmt: Format) -> tuple[jax.Array, jax.Array]:
-    """The scale and its reciprocal. Clipping would hide an infinity, so its scale is NaN."""
+    """Returns the scale for `amax` and its reciprocal. The scale is NaN if `amax` is not finite."""
     scale, reciprocal = scale_for(amax, fmt)
     return jnp.where(amax < jnp.inf, scale, jnp.nan), reciprocal
 
 
 def _store_transposed(smem: Ref, values: jax.Array) -> None:
+    """Writes a tile of FP8 values into shared memory, transposed."""
     # Mosaic transposes only 16- and 32-bit values, and float16 holds every FP8 value.
     wide = plgpu.layout_cast(values.astype(jnp.float16), plgpu.Layout.WGMMA_TRANSPOSED)
     smem.transpose((1, 0))[...] = wide.astype(values.dtype)

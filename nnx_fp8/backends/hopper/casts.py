@@ -1,7 +1,8 @@
-"""From what the cast kernel writes to the `Operand` that the rest of the library knows.
+"""Runs the cast kernel, and turns what it writes into the `Operand` that the matmul takes.
 
-A transposed copy is handed on as a view with the matrix's own shape. The product that reads it
-transposes that view back, and XLA cancels the two.
+`backend.py` calls `per_tensor` or `per_block`, which launch `cast_kernel.py` on each device's
+shard. A transposed copy is handed on as a view with the matrix's own shape. The product that reads
+it transposes that view back, and XLA cancels the two.
 """
 
 import dataclasses
@@ -21,19 +22,21 @@ from nnx_fp8.numerics.quantization import Computed, Operand, Quantized, scale_fo
 from nnx_fp8.recipes import Cast
 from nnx_fp8.scaling.records import Record
 
+# Whether to write the matrix as it is, and whether to write it transposed.
 Layouts = tuple[bool, bool]
 
-# The axes of each result, for `partitioning.Axes`.
+# The axes of each result, for `partitioning.Axes`: s is the stack, m the rows and n the columns.
 _AXES = {"data": "smn", "data_t": "snm", "scale": "sNM", "scale_t": "sMN", "peaks": "sMN"}
 
 
 def as_computed(x: jax.Array | Computed) -> Computed:
+    """Returns `x` as a `Computed`. An array is wrapped with the identity function."""
     return x if isinstance(x, Computed) else Computed(_identity, (x,), x.shape[-1])
 
 
 def scaling_of(cast: Cast) -> Scaling | None:
-    """The kernel's name for this way of scaling, if it has it."""
-    # Every field that the kernel does not read must have its default.
+    """Returns the cast kernel's mode for this cast, or None if the cast kernel cannot do it."""
+    # Every field that the cast kernel does not read must have its default.
     served = Cast(cast.format, cast.block, history_len=cast.history_len, margin=cast.margin)
     if cast != served or cast.format not in ("e4m3", "e5m2"):
         return None
@@ -44,7 +47,10 @@ def scaling_of(cast: Cast) -> Scaling | None:
 def per_tensor(
     x: Computed, cast: Cast, layouts: Layouts, record: Record | None, find_amax: FindAmax
 ) -> Operand:
-    """Casts with one scale. Unless the record alone gives it, XLA first finds the amax."""
+    """Casts `x` with one scale for the tensor, by the cast kernel, in the wanted `layouts`.
+
+    With a one-pass record, that launch also finds the amax. Otherwise XLA finds it first.
+    """
     fmt = FORMATS[cast.format]
     if record is not None and record.one_pass:
         like = jax.eval_shape(lambda x: find_amax(x.value(), None), x)
@@ -68,6 +74,7 @@ def per_tensor(
 
 
 def per_block(x: Computed, cast: Cast, layouts: Layouts) -> Operand:
+    """Casts `x` in 1x128 or 128x128 scale blocks, by the cast kernel, in the wanted `layouts`."""
     scaling = scaling_of(cast)
     assert scaling is not None
     out = _launch(x, None, FORMATS[cast.format], scaling, layouts)
@@ -85,7 +92,7 @@ def _identity(x: jax.Array) -> tuple[jax.Array]:
 
 
 def _operand(rows: Quantized | None, columns: Quantized | None, amax: jax.Array | None) -> Operand:
-    """A layout that was not written is stood in for by the other."""
+    """Builds an `Operand` from the two layouts. If only one was written, it stands for both."""
     first, second = rows or columns, columns or rows
     assert first is not None and second is not None
     return Operand(first, second, amax)
@@ -94,7 +101,10 @@ def _operand(rows: Quantized | None, columns: Quantized | None, amax: jax.Array 
 def _launch(
     x: Computed, reciprocal: jax.Array | None, fmt: Format, scaling: Scaling, layouts: Layouts
 ) -> dict[str, jax.Array]:
-    """The kernel's results for a matrix or a stack, with as many leading axes as that has."""
+    """Runs the cast kernel on each device's shard of `x`, and returns its results by name.
+
+    They are those of `fused_cast`, but have a leading axis only if `x` is a stack of matrices.
+    """
     leading, m = x.arrays[0].shape[:-2], x.arrays[0].shape[-2]
     x = jax.tree.map(lambda array: array.reshape(-1, *array.shape[-2:]), x)
     widths = [array.shape[2] for array in (*x.arrays, jax.eval_shape(Computed.value, x))]
@@ -133,5 +143,5 @@ def _launch(
 
 
 def _columns(name: str) -> int:
-    """Which axis of this result runs along the matrix's columns."""
+    """Returns which axis of the cast kernel's result `name` runs along the matrix's columns."""
     return _AXES[name].lower().index("n")

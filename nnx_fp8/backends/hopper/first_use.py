@@ -1,7 +1,8 @@
-"""The check that the kernels pass on a GPU before a model may use them.
+"""Checks our GPU kernels against XLA on the attached GPU, before a model may use them.
 
 The interpreter and the compiler cannot show everything: not the order of wgmma instructions, the
-tensor cores' accumulation, or a fault in code generation. So each kernel runs once beside XLA.
+tensor cores' accumulation, or a fault in code generation. So `backends.choose` calls `checked`,
+which runs each GPU kernel once beside XLA. The benchmark times the same cases.
 """
 
 import dataclasses
@@ -31,17 +32,20 @@ MIN_AGREEMENT_DB = 40.0
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    """One launch of one kernel. `run(backend, *operands)` takes `Xla` as well as `Hopper`."""
+    """A test case for one GPU kernel. `run(backend, *operands())` takes `Hopper` or `Xla`."""
 
     name: str
     run: Callable[..., Any]
     operands: Callable[[], tuple]
-    """Makes them, on the default device."""
+    """Builds the operands of `run`, on the default device."""
     flops: int = 0
 
 
 def checked(device: Hardware) -> Hopper:
-    """The back end, once its kernels have agreed with XLA. An absent GPU runs no check."""
+    """Returns the Hopper back end, or raises `UserError` if its GPU kernels disagree with XLA.
+
+    The comparison runs once in a process, and not at all for a GPU that is only compiled for.
+    """
     if device.attached and (wrong := _disagreements(device)):
         raise UserError(
             f"On this GPU, with jax {jax.__version__}, these kernels of nnx-fp8 disagree with XLA: "
@@ -51,7 +55,7 @@ def checked(device: Hardware) -> Hopper:
 
 
 def cases(rows: int = 768, inputs: int = 640, outputs: int = 256, count: int = 3) -> Iterator[Case]:
-    """Every kind of cast and product, for a layer of this size and for `count` experts.
+    """Yields a case for every kind of cast and product, for this layer size and `count` experts.
 
     At the default size the matmul takes more steps than its pipeline has stages. The second expert
     gets no rows.
@@ -104,7 +108,7 @@ def cases(rows: int = 768, inputs: int = 640, outputs: int = 256, count: int = 3
 
 
 def agreement(case: Case, device: Hardware) -> float:
-    """The lowest signal-to-noise ratio, in dB, among a kernel's results against XLA's."""
+    """Runs a case on both back ends, and returns the lowest signal-to-noise ratio, in dB."""
 
     def results(backend: Xla) -> Any:
         out = jax.jit(functools.partial(case.run, backend))(*operands)
@@ -118,12 +122,13 @@ def agreement(case: Case, device: Hardware) -> float:
 
 @functools.cache
 def _disagreements(device: Hardware) -> list[str]:
+    """Runs all cases on the GPU, and returns the name and the score of each that fails."""
     scores = outside_traces(lambda: {case.name: agreement(case, device) for case in cases()})
     return [f"{name} ({db:.0f} dB)" for name, db in scores.items() if not db >= MIN_AGREEMENT_DB]
 
 
 def _uneven(shape: tuple[int, ...], dtype: Any = jnp.float32) -> jax.Array:
-    """Rows and columns of different sizes, so that a misplaced scale shows."""
+    """Returns a random array whose rows and columns vary in magnitude, to show a wrong scale."""
     rng = np.random.default_rng(shape)
     sizes = rng.uniform(0.2, 2, (*shape[:-1], 1)) * rng.uniform(0.2, 2, shape[-1])
     return jnp.asarray(rng.standard_normal(shape, np.float32) * sizes.astype(np.float32), dtype)

@@ -1,4 +1,4 @@
-"""The FP8 matmul kernels, for one scale per tensor, per block or per row of a block.
+"""The GPU kernels for FP8 matmuls, with one scale per tensor, per block or per row of a block.
 
 An operand is a stack of matrices, `(stack, rows, k)`. The contracted axis comes last, which is
 the only layout that FP8 wgmma reads. Its scales have one of three shapes:
@@ -7,7 +7,8 @@ the only layout that FP8 wgmma reads. Its scales have one of three shapes:
     (stack, k / 128, rows / 128)    one for each block
     (stack,) or (1,)                one for each matrix, or for all
 
-This file says which blocks make up each result. pipeline.py copies and multiplies them.
+`products.py` calls this file, which says which blocks make up each result. `pipeline.py` copies and
+multiplies them.
 """
 
 import jax
@@ -27,9 +28,10 @@ def times_kernels(
     *,
     dtype: DTypeLike,
 ) -> jax.Array:
-    """`a[t] @ b[groups[t]].T` for each `t`. Without `groups`, `b` holds one matrix.
+    """Computes `a[t] @ b[groups[t]].T` for each `t`, with the scales applied, in one launch.
 
-    A group past the end marks an empty `a[t]`, which is not multiplied.
+    `a` is `(stack, m, k)`, `b` is `(count, n, k)` and the result `(stack, m, n)`. Without `groups`,
+    `b` holds one matrix. A group past the end marks an empty `a[t]`, whose result is zero.
     """
 
     def sum_for(t: Index, *tables: Ref) -> Sum:
@@ -54,7 +56,11 @@ def sum_by_group(
     count: int,
     dtype: DTypeLike,
 ) -> jax.Array:
-    """For each of `count` groups, the sum of `a[t] @ b[t].T` over its `t`. `groups` is sorted."""
+    """Sums `a[t] @ b[t].T` over the `t` of each group, with the scales applied, in one launch.
+
+    `a` is `(stack, m, k)`, `b` is `(stack, n, k)` and the result `(count, m, n)`. `groups` has the
+    group of each `t`, and must be sorted.
+    """
     depth = a.shape[2] // BLOCK
 
     def sum_for(group: Index, bounds: Ref) -> Sum:

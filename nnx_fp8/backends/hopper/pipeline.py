@@ -1,4 +1,4 @@
-"""The loop that the matmul kernels share: one warpgroup copies blocks in, and two multiply them.
+"""The loop behind `matmul_kernel.py`: one warpgroup copies blocks in, and two multiply them.
 
 Each multiprocessor runs one program, which works through many tiles of the result. The copies run
 ahead through a ring of buffers, so the next tile loads while this one is stored. The tensor cores
@@ -30,7 +30,10 @@ _SUMS = (HALF, BLOCK)  # The result of one warpgroup's wgmma.
 
 
 class Sum(NamedTuple):
-    """The blocks whose products add up to one matrix of the result."""
+    """Lists the pairs of blocks whose products add up to one matrix of the result.
+
+    There are `steps` pairs. `lhs(step)` and `rhs(step)` say where each operand's block lies.
+    """
 
     steps: Index
     lhs: Callable[[Index], Place]
@@ -38,7 +41,7 @@ class Sum(NamedTuple):
 
 
 class _Tile(NamedTuple):
-    """A program's part of the result: one block of rows, and one or two of columns."""
+    """One piece of work: a block of rows and one or two blocks of columns of a result matrix."""
 
     matrix: Index
     row: Index
@@ -48,7 +51,7 @@ class _Tile(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class _Grid:
-    """How the programs share out `count` matrices of `rows` x `columns` blocks."""
+    """Divides `count` result matrices of `rows` x `columns` blocks among a GPU's programs."""
 
     count: int
     rows: int
@@ -57,28 +60,33 @@ class _Grid:
 
     @property
     def width(self) -> int:
-        """A tile's blocks of columns. Two load a quarter less, if they leave few cores idle."""
+        """How many blocks of columns a tile has: 2, which loads less, if the cores stay busy."""
         blocks = self.count * self.rows * self.columns
         return 2 if self.columns % 2 == 0 and blocks > self.cores else 1
 
     @property
     def pair(self) -> int:
-        """Programs in a cluster. Two take neighbouring rows, and load the columns only once."""
+        """How many programs a cluster has. Two take neighbouring rows, and share column loads."""
         return 2 if self.rows % 2 == 0 else 1
 
     @property
     def turns(self) -> int:
-        """Of all clusters together."""
+        """How many turns all clusters take together. In one, each of its programs does a tile."""
         return self.count * (self.rows // self.pair) * (self.columns // self.width)
 
     @property
     def clusters(self) -> int:
+        """How many clusters to launch: as many as the cores hold, if there is work for them."""
         return min(self.turns, self.cores // self.pair)
 
     def for_each_tile(
         self, sum_for: Callable[[Index], Sum], work: Callable[[_Tile, Index], None]
     ) -> Index:
-        """Calls `work` with this program's tiles and the steps before each. Returns all steps."""
+        """Calls `work(tile, before)` for each tile of this program, and returns the total steps.
+
+        `before` is the number of steps in the program's earlier tiles, which locates its next slot
+        in the ring.
+        """
         across = self.columns // self.width
         band_width = max(size for size in range(1, _BAND + 1) if across % size == 0)
         cluster = lax.axis_index("fp8_cluster")
@@ -99,16 +107,17 @@ class _Grid:
 
 
 class _Ring(NamedTuple):
-    """The buffers in shared memory, each with a slot for every stage, and their barriers."""
+    """The ring of buffers in shared memory, with a slot for each stage, and their barriers."""
 
     lhs: Ref
     rhs: list[Ref]
     rhs_scales: list[Ref]
-    """Only where each column has its own."""
+    """The right operand's scales. Empty unless each column of the result has its own."""
     filled: list[Ref]
-    """One for each block of columns. Without a wait between their products, ptxas overlaps the two
-    and runs out of registers."""
+    """Barriers that signal a loaded slot, one for each block of columns. Without a wait between
+    their products, ptxas overlaps the two and runs out of registers."""
     emptied: Ref
+    """The barrier that signals that a slot has been read, and may be loaded again."""
 
 
 def multiply(
@@ -123,7 +132,11 @@ def multiply(
     count: int,
     dtype: DTypeLike,
 ) -> jax.Array:
-    """`count` matrices, of which the i-th is `sum_for(i, *tables)`. See matmul_kernel.py."""
+    """Launches the matmul kernel, and returns `(count, m, n)` in `dtype`.
+
+    `a` is `(stack, m, k)` and `b` is `(stack, n, k)`, with scales as `matmul_kernel.py` describes.
+    Result `i` adds up the products of the blocks that `sum_for(i, *tables)` lists.
+    """
     require_whole_blocks(*a.shape[1:], *b.shape[1:])
     m, n = a.shape[1], b.shape[1]
     grid = _Grid(count, m // BLOCK, n // BLOCK, multiprocessors())
@@ -184,25 +197,28 @@ def multiply(
 
 
 def multiprocessors() -> int:
-    """Of this machine's GPU. One that is only compiled for is taken to be an H100."""
+    """Returns how many multiprocessors this machine's GPU has, or without one an H100's 132."""
     return getattr(jax.local_devices()[0], "core_count", 132)
 
 
 def divide(index: Index, size: int) -> tuple[Index, Index]:
-    """`divmod` for an index that is not negative, without the corrections that `//` and `%` add."""
+    """Returns `divmod` of an index that is not negative, without the sign fixes of `//` and `%`."""
     index = jnp.asarray(index, jnp.int32)
     return lax.div(index, jnp.int32(size)), lax.rem(index, jnp.int32(size))
 
 
 def _is_by_row(scale: Ref, values: Ref) -> bool:
+    """Whether `scale` has an entry for each row of each block of `values`."""
     return len(scale.shape) == 3 and scale.shape[2] == values.shape[1]
 
 
 def _block(index: Index) -> pl.Slice:
+    """Returns the slice of the 128 rows or columns that make up block `index`."""
     return pl.ds(index * BLOCK, BLOCK)
 
 
 def _own_rows(tile: _Tile) -> pl.Slice:
+    """Returns the slice of the 64 rows of a tile that this warpgroup computes."""
     return pl.ds(tile.row * BLOCK + lax.axis_index("fp8_warpgroup") * HALF, HALF)
 
 
@@ -231,11 +247,14 @@ def _load(
 def _add_up(
     lhs: Ref, lhs_scale: Ref, rhs_scale: Ref, ring: _Ring, tile: _Tile, before: Index
 ) -> list[jax.Array]:
-    """This warpgroup's 64 rows of a tile, as one array for each block of columns."""
+    """Multiplies and sums a tile's blocks as they arrive in the ring, with their scales applied.
+
+    Returns this warpgroup's rows: a float32 `(64, 128)` for each of the tile's blocks of columns.
+    """
     mine = pl.ds(lax.axis_index("fp8_warpgroup") * HALF, HALF)
 
     def scales_at(step: Index) -> list[list[jax.Array]]:
-        """For each block of columns, the scales that are one for each row, or one for all."""
+        """Loads a step's block scales, for each block of columns, less those in the ring."""
         shared = []
         if _is_by_row(lhs_scale, lhs):
             rows = lhs_scale.at[(*tile.sum.lhs(step), _own_rows(tile))]
@@ -270,7 +289,7 @@ def _add_up(
 
     zeros = [plgpu.layout_cast(jnp.zeros(_SUMS, jnp.float32), WGMMA) for _ in tile.columns]
     totals, _ = lax.fori_loop(0, tile.sum.steps, add, (zeros, scales_at(0)))
-    # One at a time, since the product of two tiny scales underflows.
+    # Per-matrix scales are applied one at a time, since the product of two tiny ones underflows.
     for scale, place in ((lhs_scale, tile.sum.lhs), (rhs_scale, tile.sum.rhs)):
         if len(scale.shape) == 1:
             totals = [total * scale[place(0)[0] if scale.shape[0] > 1 else 0] for total in totals]
@@ -278,6 +297,7 @@ def _add_up(
 
 
 def _scaled(sums: jax.Array, scales: list[jax.Array]) -> jax.Array:
+    """Multiplies a `(64, 128)` block of sums by scales that are scalars, or one for each row."""
     if not scales:
         return sums
     factor = functools.reduce(jnp.multiply, scales)

@@ -1,4 +1,8 @@
-"""From two `Quantized` matrices to the matmul kernel's operands."""
+"""Multiplies two `Quantized` matrices by the GPU kernels in `matmul_kernel.py`.
+
+`backend.py` calls these functions. They reshape values and scales as the GPU kernels want them, and
+run those on each device's shards through `partitioning.py`.
+"""
 
 import functools
 from collections.abc import Callable
@@ -18,7 +22,7 @@ _FORMATS = (jnp.float8_e4m3fn, jnp.float8_e5m2)
 
 
 def can_read(q: Quantized, axis: int) -> bool:
-    """Whether the kernel has this matrix's format and scales, for a sum along `axis`."""
+    """Whether the matmul kernel takes this matrix's format and scales, for a sum along `axis`."""
     if q.data.dtype not in _FORMATS or q.scale.dtype != jnp.float32:
         return False
     if q.block is None:
@@ -28,7 +32,7 @@ def can_read(q: Quantized, axis: int) -> bool:
 
 
 def dense(a: Quantized, b: Quantized, contract: Contraction, dtype: DTypeLike) -> jax.Array:
-    """The product of two matrices."""
+    """Multiplies two FP8 matrices of rank 2 over the axes in `contract`, with their scales."""
     sides = [_side(a, contract[0], ".mk"), _side(b, contract[1], ".nk")]
     (m, k), (n, _) = (side.blocks for side in sides)
     units = {"k": k, "m": m, "n": n}
@@ -38,7 +42,7 @@ def dense(a: Quantized, b: Quantized, contract: Contraction, dtype: DTypeLike) -
 def times_kernels(
     a: Quantized, b: Quantized, contract: Contraction, dtype: DTypeLike, groups: jax.Array
 ) -> jax.Array:
-    """The product of each tile of `a` with its group's kernel in `b`."""
+    """Multiplies each tile `a[t]` by its expert's matrix `b[groups[t]]`, in one launch."""
     sides = [_side(a, contract[0], "t.k"), _side(b, contract[1], ".nk")]
     n, k = sides[1].blocks
     units = {"k": k, "t": len(groups), "n": n}
@@ -48,7 +52,7 @@ def times_kernels(
 def sum_by_group(
     a: Quantized, b: Quantized, dtype: DTypeLike, groups: jax.Array, count: int
 ) -> jax.Array:
-    """The kernels' gradient: `a[t].T @ b[t]`, summed over the tiles of each group."""
+    """Computes the experts' weight gradients: `a[t].T @ b[t]`, summed over each group's tiles."""
     sides = [_side(a, -2, "tm.", summed=True), _side(b, -2, "tn.", summed=True)]
     (m, _), (n, _) = (side.blocks for side in sides)
     kernel = functools.partial(matmul_kernel.sum_by_group, count=count)
@@ -56,7 +60,7 @@ def sum_by_group(
 
 
 class _Side(NamedTuple):
-    """An operand as a stack, with the letters of its axes.
+    """One operand as a stack of matrices, with its scales and its axes' letters for partitioning.
 
     It is transposed only on the device, after any gather, so one gather serves both its products.
     """
@@ -69,13 +73,17 @@ class _Side(NamedTuple):
 
     @property
     def blocks(self) -> tuple[int, int]:
-        """How many lie across the contracted axis, and how many along it."""
+        """How many blocks of 128 lie across the contracted axis, and how many along it."""
         _, rows, columns = (size // BLOCK for size in self.data.shape)
         return (rows, columns) if self.contracted == -1 else (columns, rows)
 
 
 def _side(q: Quantized, axis: int, letters: str, summed: bool = False) -> _Side:
-    """`letters` name the stack, the axis that stays, and the contracted one."""
+    """Reshapes `q` to a `_Side` for a sum along `axis`, with scales as the GPU kernel takes them.
+
+    `letters` name the stack, the axis that stays, and the contracted one. `summed` says that the
+    stack is summed over too, so that a scale for each matrix must be spread over its blocks.
+    """
     data = q.data.reshape(-1, *q.data.shape[-2:])
     letters = letters if axis == -1 else letters[0] + letters[2] + letters[1]
     if q.block is None and q.scale.size == 1:
@@ -98,10 +106,16 @@ def _run(
     units: dict[str, int],
     dtype: DTypeLike,
 ) -> jax.Array:
+    """Runs a matmul kernel on each device's shards of two operands, and returns `dtype`.
+
+    `groups` is empty, or holds the tiles' groups. `result` is the letters of the result's axes, and
+    `units` is as in `partitioning.Axes`.
+    """
     written = jnp.bfloat16 if dtype == jnp.bfloat16 else jnp.float32
     contracted = [side.contracted for side in sides]
 
     def oriented(data: jax.Array, scale: jax.Array, axis: int) -> tuple[jax.Array, jax.Array]:
+        """Returns values and scales as the GPU kernel reads them, with values summed on axis -1."""
         if axis == -2:
             return data.mT, scale
         return data, scale.mT if scale.ndim == 3 else scale
@@ -115,6 +129,7 @@ def _run(
     axes = partitioning.Axes(letters + ["t"] * len(groups), [result], units, "t" * len(groups))
     arrays = [array for side in sides for array in (side.data, side.scale)]
     arrays += [array.astype(jnp.int32) for array in groups]
-    with jax.named_scope("fp8_product"):  # How `verify` knows it before it is partitioned.
+    # `verify` recognizes the product by this scope, in a program that is not yet partitioned.
+    with jax.named_scope("fp8_product"):
         (out,) = partitioning.partitioned(on_one_device, axes, *arrays)
     return out.astype(dtype)

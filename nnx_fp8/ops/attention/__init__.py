@@ -10,6 +10,6 @@ from nnx_fp8.ops.attention.dispatch import attention, is_result
 from nnx_fp8.ops.attention.masks import Mask, Window
 
 SCOPES = blockwise.SCOPE, plain.SCOPE
-"""The named scopes by which a compiled program shows the kernels of our own attention."""
+"""The named scopes by which a compiled program shows the GPU kernels of our own attention."""
 
 __all__ = ["SCOPES", "Call", "Choice", "Mask", "Window", "attention", "choose", "is_result"]

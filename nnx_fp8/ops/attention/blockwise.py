@@ -1,8 +1,9 @@
 """Attention on one block of queries and one block of keys at a time, in plain JAX.
 
-This is FlashAttention's method (arXiv 2205.14135). Each query carries its largest score and its
-sum of exponentials from block to block, and the backward pass computes the scores again. So memory
-grows linearly with the tokens. Blocks of keys that no query of a block sees are skipped.
+This is FlashAttention's method (arXiv 2205.14135), for long rows that cuDNN cannot serve. A block
+here is a run of tokens. Each query carries its largest score and its sum of exponentials from block
+to block, and the backward pass computes the scores again. So memory grows linearly with the tokens.
+Blocks of keys that no query of a block sees are skipped.
 """
 
 import functools
@@ -28,6 +29,8 @@ _einsum = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
 
 
 class _Settings(NamedTuple):
+    """The static options of a call: the scores' `scale`, the dropout `rate`, and a cost hint."""
+
     scale: float
     rate: float
     turns: float
@@ -35,12 +38,15 @@ class _Settings(NamedTuple):
 
 
 class _Queries(NamedTuple):
-    """A block of queries, or a stack of blocks. Those that share a key head are its `rows`."""
+    """A block of queries, or a stack of blocks, with the keys that each query may see.
 
-    values: jax.Array  # [batch, kv_heads, rows, head_size]
-    first: jax.Array  # [batch or 1, rows]: the first key that each one sees
-    last: jax.Array
-    seeds: jax.Array | None  # [batch, kv_heads, rows]: for dropout
+    `rows` counts a block's tokens times the query heads that share a key head.
+    """
+
+    values: jax.Array  # (batch, kv_heads, rows, head_size)
+    first: jax.Array  # (batch or 1, rows): the first key that each one sees
+    last: jax.Array  # (batch or 1, rows): the last key that each one sees
+    seeds: jax.Array | None  # (batch, kv_heads, rows): for dropout
 
 
 def attention(
@@ -54,16 +60,17 @@ def attention(
     *,
     block: int,
 ) -> jax.Array:
-    """As `plain.attention`, in blocks of up to `block` tokens.
+    """Computes attention in blocks of up to `block` tokens, without ever holding all scores.
 
-    Dropout is drawn from `seeds`, which are random uint32 values of `[batch, heads]`. It depends on
-    neither the size of a block nor the mesh.
+    `q` and the result are `(batch, tokens, heads, head_size)`, and `k` and `v` are
+    `(batch, keys, kv_heads, head_size)`. Dropout at `rate` is drawn from `seeds`, random uint32
+    values of `(batch, heads)`. It depends on neither the size of a block nor the mesh.
     """
     (batch, tokens, heads, size), (_, keys, kv_heads, _) = q.shape, k.shape
     group = heads // kv_heads
 
     def by_head(x: jax.Array) -> jax.Array:
-        """`[batch, tokens, heads, ...]` to `[blocks, batch, kv_heads, rows, ...]`."""
+        """Rearranges `(batch, tokens, heads, ...)` to `(blocks, batch, kv_heads, rows, ...)`."""
         x = _blocks(x, block)
         return jnp.moveaxis(x, 2, 3).reshape(len(x), batch, kv_heads, -1, *x.shape[4:])
 
@@ -80,7 +87,7 @@ def attention(
 
 
 def _blocks(x: jax.Array, most: int) -> jax.Array:
-    """`[batch, tokens, ...]` to `[blocks, batch, fewer tokens, ...]`, in blocks of equal length.
+    """Splits `(batch, tokens, ...)` into `(blocks, batch, length, ...)`, with `length <= most`.
 
     The last token is repeated to fill the last block, so that every query there sees some key.
     """
@@ -93,6 +100,7 @@ def _blocks(x: jax.Array, most: int) -> jax.Array:
 
 
 def _mean_turns(mask: Mask, blocks: int, length: int) -> float:
+    """Returns how many blocks of keys a block of queries sees on average, for the cost model."""
     if not mask.causal:
         return blocks
     whole = (blocks + 1) / 2
@@ -105,12 +113,15 @@ def _mean_turns(mask: Mask, blocks: int, length: int) -> float:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _attend(settings: _Settings, queries: _Queries, k: jax.Array, v: jax.Array) -> jax.Array:
+    """Computes attention on stacks of blocks, with a gradient that recomputes the scores."""
     return _forward(settings, queries, k, v)[0]
 
 
 def _forward(
     settings: _Settings, queries: _Queries, k: jax.Array, v: jax.Array
 ) -> tuple[jax.Array, tuple]:
+    """Runs the online softmax for each block of queries, and saves each query's log-sum-exp."""
+
     def of_block(q: _Queries) -> tuple[jax.Array, jax.Array]:
         def add(index: jax.Array, sums: tuple) -> tuple:
             y, total, largest = sums
@@ -133,6 +144,7 @@ def _forward(
 
 
 def _backward(settings: _Settings, saved: tuple, dy: jax.Array) -> tuple:
+    """Returns the gradients of queries, keys and values, from scores recomputed block by block."""
     queries, k, v, y, log_total = saved
 
     def of_block(key_grads: tuple, block: tuple) -> tuple[tuple, jax.Array]:
@@ -167,7 +179,7 @@ _attend.defvjp(_forward, _backward)
 def _over_visible_blocks(
     settings: _Settings, q: _Queries, k: jax.Array, add: Callable[[jax.Array, T], T], start: T
 ) -> T:
-    """Applies `add(index, sums)` for each block of keys that one of these queries may see."""
+    """Folds `add(index, sums)`, from `start`, over the key blocks that these queries may see."""
 
     def turn(index: jax.Array, sums: T) -> T:
         with expected_runs(settings.turns):
@@ -179,12 +191,17 @@ def _over_visible_blocks(
 
 
 def _scores(settings: _Settings, q: _Queries, k: jax.Array, index: jax.Array) -> jax.Array:
+    """Returns the scaled scores of `q` against key block `index`, with -inf where masked."""
     seen = visible(q.first, q.last, _key_numbers(index, k.shape[2]))
     scores = settings.scale * _einsum("bhqd,bhkd->bhqk", q.values, k)
     return jnp.where(seen[:, None], scores, -jnp.inf)
 
 
 def _dropped(settings: _Settings, q: _Queries, weights: jax.Array, index: jax.Array) -> jax.Array:
+    """Applies dropout to the attention weights for key block `index`, if the queries have seeds.
+
+    The mask is a hash of query and key, so the backward pass finds the same one.
+    """
     if q.seeds is None:
         return weights
     keys = _key_numbers(index, weights.shape[3]).astype(jnp.uint32)
@@ -194,8 +211,10 @@ def _dropped(settings: _Settings, q: _Queries, weights: jax.Array, index: jax.Ar
 
 
 def _key_numbers(index: jax.Array, length: int) -> jax.Array:
+    """Returns the positions in the whole row of the keys in block `index`."""
     return index * length + jnp.arange(length, dtype=jnp.int32)
 
 
 def _add_at(stack: jax.Array, index: jax.Array, x: jax.Array) -> jax.Array:
+    """Returns `stack` with `x` added to `stack[index]`."""
     return lax.dynamic_update_index_in_dim(stack, stack[index] + x, index, 0)

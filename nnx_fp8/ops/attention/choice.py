@@ -1,4 +1,8 @@
-"""Which implementation an attention call gets, and why."""
+"""Chooses the implementation of an attention call, and says why.
+
+cuDNN's comes first, if the call is within its limits and passes the check in `fused.py`. Otherwise
+short rows get `plain.py`, and long ones `blockwise.py`. `dispatch.py` runs the choice.
+"""
 
 import math
 from typing import NamedTuple, Self
@@ -12,7 +16,7 @@ from nnx_fp8.sharding import LOGICAL_AXES
 
 
 class Call(NamedTuple):
-    """The sizes and the kind of one attention call."""
+    """The shapes and options of one attention call, from which its implementation is chosen."""
 
     rows: int
     tokens: int
@@ -27,7 +31,7 @@ class Call(NamedTuple):
     cached: bool = False
 
     def mesh_axes(self, mesh: AbstractMesh) -> tuple[tuple[str, ...], tuple[str, ...]]:
-        """The axes that share out the rows, and those that share out the heads."""
+        """Returns the mesh axes that shard the batch's rows, and those that shard the heads."""
         row_axes: tuple[str, ...] = ()
         head_axes: tuple[str, ...] = ()
         for axis in mesh.auto_axes:
@@ -38,7 +42,7 @@ class Call(NamedTuple):
         return row_axes, head_axes
 
     def on_one_device(self, mesh: AbstractMesh) -> Self:
-        """One device's share. It has a copy of any key head that it shares with another."""
+        """Returns the call as one device sees it. Key heads that devices share are copied."""
         row_parts, head_parts = (_size(mesh, axes) for axes in self.mesh_axes(mesh))
         return self._replace(
             rows=self.rows // row_parts,
@@ -52,6 +56,8 @@ def _size(mesh: AbstractMesh, axes: tuple[str, ...]) -> int:
 
 
 class Choice(NamedTuple):
+    """A chosen implementation, "cudnn", "blockwise" or "plain", and the reason in words."""
+
     name: str
     reason: str
 
@@ -60,14 +66,18 @@ class Choice(NamedTuple):
 
 
 def block_size(device: Hardware) -> int:
-    """Tokens in a block. A CPU's must fit its cache, and a GPU's must be worth their launches."""
+    """Returns how many tokens a block of blockwise attention has on this device.
+
+    A CPU's blocks must fit its cache, and a GPU's must be worth their launches.
+    """
     return 256 if device.platform == "cpu" else 1024
 
 
 def choose(wanted: str, call: Call, device: Hardware) -> Choice:
-    """The implementation for a setting of "auto", "cudnn", "blockwise" or "plain".
+    """Chooses the implementation, for `wanted` of "auto", "cudnn", "blockwise" or "plain".
 
-    `call` is one device's share. A cache is never cuDNN's, so there "cudnn" means "auto".
+    `call` is one device's share. If "cudnn" is wanted but cannot serve, it raises `UserError`. A
+    call with a cache is the exception: cuDNN never serves one, so there "cudnn" means "auto".
     """
     if wanted in ("blockwise", "plain"):
         return Choice(wanted, "as asked")
@@ -89,7 +99,7 @@ def choose(wanted: str, call: Call, device: Hardware) -> Choice:
 
 
 def _refusal(call: Call, device: Hardware) -> str | None:
-    """The first of cuDNN's limits that the call is beyond, if any."""
+    """Returns the first of cuDNN's known limits that the call is beyond, as text, or None."""
     if device.platform != "cuda":
         return "this is no NVIDIA GPU"
     generation = int(device.name.removeprefix("sm_"))
@@ -111,6 +121,7 @@ def _refusal(call: Call, device: Hardware) -> str | None:
 
 
 def _fault(call: Call) -> str | None:
+    """Tries cuDNN on a small call of this kind, and returns what went wrong, or None."""
     return fused.fault(
         group=call.heads // call.kv_heads,
         head_size=call.head_size,

@@ -1,7 +1,7 @@
-"""NVIDIA's fused attention, on one device's share of the rows and heads.
+"""Calls NVIDIA's fused attention, on one device's share of the rows and heads.
 
-JAX's public function has no packed rows, and cannot be compiled without a GPU. So this file, and no
-other, uses the private module behind it.
+`fused.py` builds on it. JAX's public function has no packed rows, and cannot be compiled without a
+GPU. So this file, and no other, uses the private module behind it.
 """
 
 import contextlib
@@ -14,11 +14,12 @@ import jax.numpy as jnp
 from jax._src.cudnn import fused_attention_stablehlo as fused
 
 MOST_DOCUMENTS = 32
-"""In a packed row. cuDNN's buffers grow with this, whether the documents are there or not."""
+"""The most documents in a packed row. cuDNN's buffers grow with this, even if there are fewer."""
 KEEPS_GROUPED_KEYS_APART = jax.__version_info__ >= (0, 11, 1)
-"""Earlier versions compute a packed row's key offsets as if each query head had its own keys."""
+"""Whether packed rows may have fewer key heads than query heads. Earlier versions of JAX compute
+the keys' offsets as if each query head had its own."""
 STAND_IN = "stand_in_"
-"""Replaces "__cudnn$" in the name of a kernel that is compiled for a GPU that is not here."""
+"""Replaces "__cudnn$" in the name of a GPU kernel that is compiled for a GPU that is not here."""
 STAND_IN_OPTIONS = {"xla_gpu_mock_custom_calls": True}
 
 standing_in = jax.make_user_context(False)
@@ -27,7 +28,10 @@ standing_in = jax.make_user_context(False)
 def attention(
     q: jax.Array, k: jax.Array, v: jax.Array, *, causal: bool, window: int | None, scale: float
 ) -> jax.Array:
-    """As `plain.attention`, for rows that hold one document each."""
+    """Computes attention by cuDNN, for rows that hold one document each.
+
+    Shapes are as in `plain.attention`. With a `window`, a token sees that many, itself included.
+    """
     batch, tokens = q.shape[:2]
     options: dict[str, Any] = {"local_window_size": (window - 1, 0)} if window else {}
     if tokens % 2 and not causal:  # A causal mask already hides the added key from real queries.
@@ -41,18 +45,21 @@ def attention(
 class Documents(NamedTuple):
     """Packed rows as cuDNN takes them. Entries beyond a row's last document are -1."""
 
-    lengths: jax.Array  # [batch, MOST_DOCUMENTS]
-    offsets: jax.Array  # [batch, MOST_DOCUMENTS + 1]
-    alone: jax.Array  # [batch, tokens]: whether a token sees only itself
+    lengths: jax.Array  # (batch, MOST_DOCUMENTS)
+    offsets: jax.Array  # (batch, MOST_DOCUMENTS + 1)
+    alone: jax.Array  # (batch, tokens): whether a token sees only itself
     fit: jax.Array
     """Whether these describe every row. If not, cuDNN must not be called."""
 
 
 def documents(first: jax.Array) -> Documents:
-    """The documents of rows in which each token sees the keys from `first` up to itself."""
+    """Finds the documents in packed rows, and returns their lengths and offsets for cuDNN.
+
+    `first` is `(batch, tokens)`: each token sees the keys from that position up to itself.
+    """
     tokens = first.shape[1]
     alone = first == jnp.arange(tokens)[None]
-    # Positions that neither start again nor go on by one make a mask that is no list of documents.
+    # The mask is a list of documents only if each token starts one, or continues the one before.
     regular = (alone[:, 1:] | (first[:, 1:] == first[:, :-1])).all() & alone[:, 0].all()
     # Each token of a row's padding is a document. A run of those counts as one, and the caller
     # replaces its results.
@@ -74,7 +81,10 @@ def documents(first: jax.Array) -> Documents:
 def packed_attention(
     q: jax.Array, k: jax.Array, v: jax.Array, rows: Documents, *, window: int | None, scale: float
 ) -> jax.Array:
-    """Causal attention inside each document. Results of tokens that are `alone` may be wrong."""
+    """Computes causal attention inside each document of packed rows, by cuDNN.
+
+    The results of tokens that are `rows.alone` may be wrong, and the caller must replace them.
+    """
     if not KEEPS_GROUPED_KEYS_APART:
         k, v = (jnp.repeat(x, q.shape[2] // x.shape[2], axis=2) for x in (k, v))
     y = fused.dot_product_attention(
@@ -93,7 +103,7 @@ def packed_attention(
 
 
 def _even(x: jax.Array) -> jax.Array:
-    """Adds a token to an odd number of them, such as a ViT's 197, whose gradient JAX refuses.
+    """Pads an odd number of tokens, such as a ViT's 197, by one. JAX has no gradient for odd ones.
 
     That is done here and not to the model's input, so that no FP8 scale depends on it.
     """
@@ -101,6 +111,7 @@ def _even(x: jax.Array) -> jax.Array:
 
 
 def is_forward_kernel(primitive: Any) -> bool:
+    """Whether a JAX primitive is the forward pass of cuDNN's attention."""
     return primitive is fused._dot_product_attention_fwd_p_wrapper
 
 
@@ -108,8 +119,8 @@ def is_forward_kernel(primitive: Any) -> bool:
 def stand_in(capability: tuple[int, int]) -> Iterator[None]:
     """Lets cuDNN's calls be traced and compiled for a GPU that is not here.
 
-    JAX's questions to the device are answered for that GPU. The kernels get other names, so that
-    XLA does not ask cuDNN to build them: compile with `STAND_IN_OPTIONS`. Shapes, layouts and
+    JAX's questions to the device are answered for that GPU. The GPU kernels get other names, so
+    that XLA does not ask cuDNN to build them: compile with `STAND_IN_OPTIONS`. Shapes, layouts and
     buffers are the real ones, and only cuDNN's own workspace is missing.
     """
     from unittest import mock

@@ -1,4 +1,7 @@
-"""Running the chosen attention, with each device on its own rows and heads."""
+"""The entry point of attention, which the zoo's models call.
+
+It asks `choice.py` for an implementation, and runs that with each device on its own rows and heads.
+"""
 
 import functools
 import math
@@ -27,12 +30,12 @@ def attention(
     key: jax.Array | None = None,
     implementation: str = "auto",
 ) -> jax.Array:
-    """`dropout(softmax(scale q k)) v`, over the keys that `mask` lets each query see.
+    """Computes `dropout(softmax(scale q k^T)) v`, over the keys that `mask` lets each query see.
 
     Args:
-        q: Queries, `[batch, tokens, heads, head_size]`. The result has this shape too.
-        k: Keys, `[batch, keys, kv_heads, head_size]`. Consecutive query heads share a key head.
-        v: Values, as the keys.
+        q: Queries, `(batch, tokens, heads, head_size)`. The result has this shape too.
+        k: Keys, `(batch, keys, kv_heads, head_size)`. Consecutive query heads share a key head.
+        v: Values, in the shape of the keys.
         rate: The share of the weights that dropout removes, by the random `key`.
         implementation: "auto", "cudnn", "blockwise" or "plain".
     """
@@ -69,7 +72,11 @@ def _on_each_device(
     mask: Mask,
     seeds: jax.Array | None,
 ) -> jax.Array:
-    """Uses `shard_map`, so that each device skips its own blocks and finds its own documents."""
+    """Runs cuDNN's or blockwise attention on each device's own rows and heads.
+
+    `settings` is the implementation's name, the scale, the dropout rate and the block size. It uses
+    `shard_map`, so that each device skips its own blocks and finds its own documents.
+    """
     name, scale, rate, block = settings
 
     def local(q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, seeds: Any) -> jax.Array:

@@ -1,4 +1,8 @@
-"""cuDNN's attention for any mask, and the check that it passes on a GPU before a model uses it."""
+"""cuDNN's attention for any `Mask`, and the check that it must pass on a GPU before it is used.
+
+`dispatch.py` calls `attention`, and `choice.py` calls `fault`. The calls into cuDNN itself are in
+`cudnn.py`.
+"""
 
 import functools
 from collections.abc import Callable
@@ -22,7 +26,11 @@ _CHECKED_TOKENS, _CHECKED_WINDOW = 192, 24
 def attention(
     q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, scale: float, *, block: int
 ) -> jax.Array:
-    """As `plain.attention`. Rows with more documents than cuDNN is built for go blockwise."""
+    """Computes attention by cuDNN, with shapes as in `plain.attention`, and without dropout.
+
+    If any packed row has more documents than cuDNN's call has room for, all the rows run blockwise
+    instead, in blocks of `block` tokens.
+    """
     if mask.reach is None:
         whole = functools.partial(cudnn.attention, q, k, v, causal=mask.causal, scale=scale)
         return _by_window(whole, mask.window)
@@ -35,12 +43,16 @@ def attention(
         lambda: blockwise.attention(q, k, v, mask, scale, block=block),
         share=1,
     )
-    # A token that sees only itself gets its own value. Out here, XLA fuses this with the next cast.
+    # A token that sees only itself gets its own value. This is done outside the `cond`, so that XLA
+    # fuses it with the next cast.
     return jnp.where(rows.alone[..., None, None], jnp.repeat(v, q.shape[2] // v.shape[2], 2), y)
 
 
 def _by_window(attend: Callable[..., jax.Array], window: Window | None) -> jax.Array:
-    """A kernel is built for one window, so a loop over layers of two kinds needs two kernels."""
+    """Calls `attend(window=...)` with the window's size, or with None if this layer has no window.
+
+    A cuDNN kernel is built for one window, so a scan over layers of both kinds needs a `cond`.
+    """
     if window is None or window.share == 1:
         return attend(window=window and window.size)
     return _either(
@@ -52,7 +64,7 @@ def _by_window(attend: Callable[..., jax.Array], window: Window | None) -> jax.A
 
 
 def _either(condition: Any, usual: Callable, other: Callable, *, share: float) -> jax.Array:
-    """`lax.cond`, which tells the cost model that this share of the calls take the usual branch."""
+    """Runs `usual()` if `condition`, else `other()`, and tells the cost model `usual`'s `share`."""
 
     def branch(function: Callable, runs: float) -> jax.Array:
         with expected_runs(runs):
@@ -65,7 +77,11 @@ def _either(condition: Any, usual: Callable, other: Callable, *, share: float) -
 def fault(
     *, group: int, head_size: int, causal: bool, packed: bool, windowed: bool, odd: bool
 ) -> str | None:
-    """What is wrong with this kind of call on the default GPU. None if it agrees with `plain`."""
+    """Tests cuDNN's attention on a small call of this kind, forward and backward, on the GPU.
+
+    Returns None if it agrees with plain attention, and otherwise what went wrong, as text. `group`
+    is the query heads for each key head, and `odd` says that the number of tokens is odd.
+    """
     tokens = _CHECKED_TOKENS + odd
     rng = np.random.default_rng(0)
     q, dy = rng.standard_normal((2, 2, tokens, 2 * group, head_size), np.float32)

@@ -1,4 +1,8 @@
-"""Which keys each query sees. They are always one run of consecutive keys."""
+"""Describes which keys each query sees: causal masks, windows, packed rows and caches.
+
+A query always sees one run of consecutive keys, so a mask comes down to the first and the last.
+Models build a `Mask`, and all three implementations of attention read it.
+"""
 
 import dataclasses
 
@@ -11,31 +15,31 @@ _STATIC = {"static": True}
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Window:
-    """A token sees only `size` tokens, itself included."""
+    """A sliding window: each token sees only the last `size` tokens, itself included."""
 
     size: int = dataclasses.field(metadata=_STATIC)
     share: float = dataclasses.field(default=1.0, metadata=_STATIC)
-    """Below 1 in a loop over layers of which only this share have the window."""
+    """In a scan over layers of which only some have the window, their share. Otherwise 1."""
     applies: bool | jax.Array = True
-    """In such a loop, whether this layer is one of them."""
+    """In such a scan, whether the current layer has the window."""
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Mask:
-    """The keys that each query sees. A `batch` of 1 stands for all rows."""
+    """Says which keys each query sees, with no full matrix. A `batch` of 1 stands for all rows."""
 
     causal: bool = dataclasses.field(default=True, metadata=_STATIC)
     """If False, every query sees every key, and the other fields do not count."""
     reach: jax.Array | None = None
-    """For packed rows, `[batch, queries]`: how many tokens of its own document each query sees,
+    """For packed rows, `(batch, queries)`: how many tokens of its own document each query sees,
     counting back from itself."""
     window: Window | None = None
     start: int | jax.Array | None = None
-    """With a cache, the place of the first query among the keys: a number, or `[batch]`."""
+    """With a cache, the place of the first query among the keys: a number, or `(batch,)`."""
 
     def bounds(self, queries: int, keys: int) -> tuple[jax.Array, jax.Array]:
-        """The first and the last key that each query sees, each `[batch, queries]`."""
+        """Returns the first and the last key that each query sees, each `(batch, queries)`."""
         if not self.causal:
             return jnp.zeros((1, queries), jnp.int32), jnp.full((1, queries), keys - 1, jnp.int32)
         start = 0 if self.start is None else self.start
@@ -48,5 +52,5 @@ class Mask:
 
 
 def visible(first: jax.Array, last: jax.Array, keys: jax.Array) -> jax.Array:
-    """Whether each query sees each of the keys with these indices: `[batch, queries, keys]`."""
+    """Returns whether each query sees each of the indices in `keys`, `(batch, queries, keys)`."""
     return (keys[None, None] >= first[..., None]) & (keys[None, None] <= last[..., None])

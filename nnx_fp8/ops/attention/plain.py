@@ -1,4 +1,8 @@
-"""Attention as its formula reads. It holds a score for every query and key."""
+"""Attention as its formula reads, with a score in memory for every query and key.
+
+It is the definition that `blockwise.py` and cuDNN's attention must agree with, and it serves short
+rows.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +24,11 @@ def attention(
     rate: float = 0.0,
     key: jax.Array | None = None,
 ) -> jax.Array:
-    """`dropout(softmax(scale q k)) v`, on arrays of `[batch, tokens, heads, head_size]`."""
+    """Computes `dropout(softmax(scale q k^T)) v`, over the keys that `mask` lets each query see.
+
+    `q` and the result are `(batch, tokens, heads, head_size)`, and `k` and `v` are
+    `(batch, keys, kv_heads, head_size)`. Dropout at `rate` is drawn from the random `key`.
+    """
     q, k, v = (a.swapaxes(1, 2) for a in (q, k, v))
     batch, heads, tokens, size = q.shape
     group, keys = heads // k.shape[1], k.shape[2]
