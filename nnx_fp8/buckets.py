@@ -75,6 +75,7 @@ class Bucket:
             self._files = _file_system(self.scheme, shared)
 
     def _key(self, name: str) -> str:
+        """Returns an object's full path, with the bucket's name but without the scheme."""
         return f"{self.root}/{name}" if name else self.root
 
     @contextlib.contextmanager

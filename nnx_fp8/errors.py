@@ -66,8 +66,8 @@ class Fp8Warning(UserWarning):
     Examples:
         >>> import warnings
         >>> layer = fp8.Fp8Linear(8, 8, recipe="block", rngs=nnx.Rngs(0))
-        >>> with warnings.catch_warnings(), fp8.hardware.target("a100"):
-        ...     warnings.simplefilter("ignore", fp8.Fp8Warning)  # An A100 only emulates FP8.
+        >>> with warnings.catch_warnings(), fp8.hardware.target("mi250"):
+        ...     warnings.simplefilter("ignore", fp8.Fp8Warning)  # This GPU only emulates FP8.
         ...     jax.eval_shape(layer, jnp.ones((2, 8))).shape
         (2, 8)
     """

@@ -312,6 +312,7 @@ class DelayedScaling(Recipe):
             )
 
     def cast(self, role: Role) -> Cast:
+        """Returns the operand's cast: one scale for the tensor, with a history and the margin."""
         return super().cast(role)._replace(history_len=self.history_len, margin=self.margin)
 
 
@@ -352,6 +353,7 @@ class RowwiseScaling(Recipe):
     name = "rowwise"
 
     def cast(self, role: Role) -> Cast:
+        """Returns the operand's cast: a power-of-two scale for each contracted vector."""
         return super().cast(role)._replace(block=(1, WHOLE_AXIS), rounding="up")
 
 
@@ -372,6 +374,7 @@ class BlockScaling(Recipe):
     block: ClassVar[int] = 128
 
     def cast(self, role: Role) -> Cast:
+        """Returns the operand's cast: 128x128 scale blocks for the kernel, and else 1x128."""
         across = self.block if role == "kernel" else 1
         return super().cast(role)._replace(block=(across, self.block))
 
@@ -406,6 +409,7 @@ class MXFP8Scaling(Recipe):
             raise UserError("MXFP8 has no FNUZ elements. Use the format 'e4m3' or 'e5m2'.")
 
     def cast(self, role: Role) -> Cast:
+        """Returns the operand's cast: 1x32 scale blocks, with E8M0 scales."""
         return Cast(super().cast(role).format, (1, self.block), "e8m0", self.scale_rounding)
 
 
@@ -443,11 +447,13 @@ class NVFP4Scaling(Recipe):
     block: ClassVar[int] = 16
 
     def cast(self, role: Role) -> Cast:
+        """Returns the operand's cast: E2M1 values in 1x16 or 16x16 blocks, with E4M3 scales."""
         across = self.block if role == "kernel" and self.square_blocks else 1
         stochastic = role == "grad" and self.stochastic_rounding
         return Cast("e2m1", (across, self.block), "e4m3", stochastic=stochastic)
 
     def table(self) -> Table:
+        """Returns the three products' casts, with `hadamard` set for the kernel's gradient."""
         table = super().table()
         x, dy, fast = table.kernel_grad
         x, dy = (cast and cast._replace(hadamard=self.hadamard) for cast in (x, dy))

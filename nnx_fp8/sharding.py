@@ -120,6 +120,7 @@ def splits(name: str, mesh: Mesh | None = None) -> int:
 
 
 def _checked(names: tuple[str | None, ...]) -> tuple[str | None, ...]:
+    """Returns `names`, or raises `ValueError` if one is not a logical axis."""
     if unknown := [name for name in names if name is not None and name not in LOGICAL_AXES]:
         raise ValueError(f"Unknown logical axes {unknown}. Choose from {list(LOGICAL_AXES)}.")
     return names

@@ -137,6 +137,7 @@ def gradient_by_rule(
         """Takes one gradient, of the batch or of a microbatch that is this `share` of it."""
 
         def observing(histories: list[jax.Array], kwargs: dict, *args: Any) -> Any:
+            """Calls `f` with the metas tracked, so that the gradient by `histories` is amaxes."""
             with _holding(metas_in((args, kwargs)), _track(histories, rule)):
                 out = f(*args, **kwargs)
             if has_aux and not (isinstance(out, tuple | list) and len(out) == 2):

@@ -164,6 +164,7 @@ class Cpu(Emulated):
 
 
 def _refuse_another_device(*_: Any) -> NoReturn:
+    """Raises `UserError` when a layer that was traced for a CPU is lowered for another device."""
     raise UserError(
         "An FP8 layer was traced for the CPU, where it is only emulated, and is now being compiled "
         "or exported for another device. Name that device while tracing, as in: "

@@ -91,7 +91,7 @@ FORMATS: dict[FormatName, Format] = {
 
 
 def power_of_two(exponent: jax.Array) -> jax.Array:
-    """2^exponent for int32 exponents from -126 to 127. `jnp.exp2` is not exact."""
+    """Returns exactly 2^exponent in float32, for -126 to 127. `jnp.exp2` is not exact."""
     return from_bits((exponent + EXPONENT_BIAS) << _MANTISSA_BITS)
 
 

@@ -50,6 +50,7 @@ class StraightThrough(Matmul):
     """
 
     def __call__(self, x: Any, w: Any, request: Request) -> jax.Array:
+        """Multiplies `(..., rows, in)` by `(..., in, out)`, with only the forward product cast."""
         x, w = dataclasses.replace(self, table=Table(self.table.forward))._operands(x, w, request)
 
         if cast := self.table.forward.lhs:  # The derivatives are rotated as the values are.

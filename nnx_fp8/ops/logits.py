@@ -21,6 +21,7 @@ def logits_einsum(equation: str, a: jax.Array, b: jax.Array) -> jax.Array:
 
 @logits_einsum.defjvp
 def _logits_einsum_jvp(equation: str, operands: tuple, tangents: tuple) -> tuple:
+    """Computes the tangent in the operands' dtype, and only then widens it to float32."""
     (a, b), (da, db) = operands, tangents
     tangent = jnp.einsum(equation, da, b) + jnp.einsum(equation, a, db)
     return logits_einsum(equation, a, b), tangent.astype(jnp.float32)

@@ -4,9 +4,9 @@ An 8-bit float has little range: E4M3 ends at 448. So a matrix is *cast* before 
 It is divided by a scale that brings its largest magnitude, its *amax*, to the top of that range,
 and then rounded. The FP8 values are multiplied and summed in more bits, and the scales go back in:
 
-    scale = amax(x) / 448
-    x8    = round_to_fp8(x / scale)
-    x @ w is about (x8 @ w8) * x_scale * w_scale
+    x_scale = amax(x) / 448
+    x8      = round_to_fp8(x / x_scale)        and likewise for w
+    x @ w   is about (x8 @ w8) * x_scale * w_scale
 
 Training a linear layer takes three such products, of the input x, the kernel w and the output's
 gradient dy:

@@ -40,7 +40,8 @@ def mixture(
 
     `tokens` and the result are `(tokens, width)`, and the router's `weights` `(tokens, choices)`.
     `experts(layers, tokens, routes)` computes one round. With `in_order`, the sums are taken in a
-    fixed order in float32, so that no token's bits depend on the others' routes. That sends more.
+    fixed order in float32, so that no token's bits depend on the others' routes. That takes more
+    traffic between devices.
     """
     kept = jnp.float32 if in_order else tokens.dtype
 

@@ -41,6 +41,7 @@ class _Rules:
 
     @staticmethod
     def add(dtype: "MaxDtype", x: jax.Array, y: jax.Array) -> jax.Array:
+        """Merges two cotangents, by their maximum."""
         return wrap(lax.max(unwrap(x), unwrap(y)), dtype)
 
     @staticmethod
@@ -98,6 +99,7 @@ def split(x: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
 def _split_tracked(x: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+    """Splits a tracked array at `count`. Its gradient joins the two cotangents, with no sum."""
     return wrap(unwrap(x)[:count], x.dtype), wrap(unwrap(x)[count:], x.dtype)
 
 

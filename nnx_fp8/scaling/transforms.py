@@ -118,6 +118,7 @@ def watched(x: Any, warning: str | None) -> Any:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _watched(warning: str, x: jax.Array) -> jax.Array:
+    """Returns `x`. Its derivative rule gives the `warning`."""
     return x
 
 
@@ -137,6 +138,7 @@ def first_order_only(x: jax.Array, sources: Any = None) -> jax.Array:
 
 
 def _refuse_derivative(*_: Any) -> NoReturn:
+    """Raises `UserError`. It is the derivative rule of `first_order_only`."""
     raise UserError(
         "An FP8 layer has no second derivative here, since a jit, scan, cond or checkpoint hides "
         "from it that there are two. Move that outside both derivatives, or convert the layers "

@@ -52,6 +52,7 @@ class Call(NamedTuple):
 
 
 def _size(mesh: AbstractMesh, axes: tuple[str, ...]) -> int:
+    """Returns the product of the sizes of these mesh axes."""
     return math.prod(mesh.shape[axis] for axis in axes)
 
 
@@ -62,6 +63,7 @@ class Choice(NamedTuple):
     reason: str
 
     def describe(self) -> str:
+        """Returns a line for the user, with the implementation and the reason for it."""
         return f"Attention: {self.name}, {self.reason}."
 
 
