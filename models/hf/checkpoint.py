@@ -1,4 +1,8 @@
-"""A Hugging Face model's tensors, checked against its config and read as our weights."""
+"""Reads a Hugging Face model's tensors as our weights, after checking them against its config.
+
+`HuggingFaceSource.weights` returns a `Checkpoint`. It builds on `io.py` for the files, on
+`tensors.py` for names and layouts, and on `quantized.py` for FP8 scales.
+"""
 
 import re
 from collections.abc import Collection, Iterable
@@ -19,7 +23,8 @@ from nnx_fp8.models.hf.wrappers import Wrapper, text_part
 from nnx_fp8.recipes import WHOLE_AXIS, Cast
 
 _HEAD = "lm_head.weight"
-# Causal masks and rotary frequencies follow from the config, and a classifier has no pooler.
+# The tensors that loading ignores. Causal masks and rotary frequencies follow from the config, a
+# classifier has no pooler, and our recipes find their own scales for activations.
 _UNUSED = re.compile(
     r".*\.attn\.(masked_)?bias|.*\.rotary_emb\.inv_freq|((vit|deit)\.)?pooler\..*|"
     + ACTIVATION_SCALE.pattern
@@ -27,7 +32,10 @@ _UNUSED = re.compile(
 
 
 def check_count(folder: Path, family: Family, config: TransformerConfig) -> None:
-    """Refuses more blocks or experts than there are tensors for. Even listing those takes long."""
+    """Raises if the config claims more blocks or experts than the folder has tensors for.
+
+    This cheap check comes first, since even listing the weights of a huge config takes long.
+    """
     count = len(family.respell(io.open_tensors(folder)))
     sparse = config.layers - len(config.dense_layers)
     if 4 * config.layers + sparse * config.experts > count:  # A block has at least four kernels.
@@ -39,9 +47,10 @@ def check_count(folder: Path, family: Family, config: TransformerConfig) -> None
 
 
 class Checkpoint:
-    """Checks every tensor's name and shape at once. Our weights in `skip` may be absent.
+    """A reader of a Hugging Face folder's tensors: call it with our name of a weight.
 
-    The tower of a `wrapper` is passed over.
+    Building it checks every tensor's name, shape and dtype against `table`. Our weights in `skip`
+    may be absent, and the vision tower of a `wrapper` is ignored.
     """
 
     def __init__(
@@ -60,7 +69,7 @@ class Checkpoint:
         keys = {their: their if their in found else their.partition(".")[2] for their in shapes}
         tied = None
         if _HEAD in found and _HEAD not in shapes and "tokens.embedding" in table:
-            # A file holds it under either name, or both.
+            # A file may hold a tied table under the embedding's name, the head's, or both.
             (tied,) = table.shapes("tokens.embedding")
             keys[tied] = keys[tied] if keys[tied] in found else _HEAD
         self._refuse("lacks", (t for t in shapes if keys[t] not in found and t not in optional))
@@ -78,7 +87,7 @@ class Checkpoint:
         self._refuse("has unexpected", sorted(key for key in found if not _UNUSED.fullmatch(key)))
 
     def __call__(self, name: str) -> Any:
-        """One of our weights: an `Fp8Weight` if it is stored so, and else in float32."""
+        """Reads our weight `name`: as an `Fp8Weight` if it is stored in FP8, else in float32."""
         cast, fp8 = self.stored_cast(name), self._fp8
         if cast is None or fp8 is None:
             return self._table.join(name, self._real)
@@ -92,7 +101,10 @@ class Checkpoint:
         return Fp8Weight(self._table.join(name, self._tensors.__getitem__, E4M3), scale, rows)
 
     def stored_cast(self, name: str) -> Cast | None:
-        """The coarsest scales that hold a kernel's stored ones exactly. None if it is not FP8."""
+        """Returns the `Cast` with the largest scale blocks that keeps a kernel's stored FP8 exact.
+
+        Returns None if our weight `name` is not stored in FP8, or no one cast fits all its tensors.
+        """
         shapes = self._table.shapes(name)
         is_linear = self._table.family.linear_class == "Linear" and name.endswith(".kernel")
         if not (self._fp8 and is_linear and shapes.keys() <= self._scales.keys()):
@@ -105,17 +117,20 @@ class Checkpoint:
         across, along = min(blocks)
         if along == WHOLE_AXIS:
             return Cast("e4m3", (1, WHOLE_AXIS))
-        # Our kernels join several of theirs, and interleave their heads.
+        # Our kernel may join several tensors, and interleave their heads. If a scale block would
+        # straddle two of those pieces, each column gets scales of its own.
         pieces = [shape[0] for shape in shapes.values()] if len(shapes) > 1 else []
         pieces += [self._table.config.head_size] * name.endswith(".qkv.kernel")
         return Cast("e4m3", (1 if any(size % across for size in pieces) else across, along))
 
     def _real(self, their: str) -> np.ndarray:
+        """Returns the Hugging Face tensor called `their`, dequantized if it has scales."""
         if self._fp8 is None or their not in self._scales:
             return self._tensors[their]
         return self._fp8.dequantize(self._tensors[their], self._scales[their])
 
     def _problem(self, their: str, key: str, shape: tuple[int, ...]) -> str | None:
+        """Says what is wrong with a tensor's shape, dtype or scales. None if nothing is."""
         tensor, scale = self._tensors[their], self._scales.get(their)
         is_real = tensor.dtype.name in ("float64", "float32", "float16", "bfloat16")
         if tensor.shape != shape or not (is_real or scale is not None):
@@ -126,6 +141,7 @@ class Checkpoint:
         return None
 
     def _refuse(self, problem: str, tensors: Iterable[str]) -> None:
+        """Raises an error that names `tensors` and their `problem`, unless there are none."""
         if names := list(tensors):
             raise UserError(
                 f"The folder {self._folder} does not fit its config.json. It {problem} tensors: "

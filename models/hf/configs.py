@@ -1,4 +1,7 @@
-"""From a Hugging Face config.json to our configs, and back."""
+"""Translates a Hugging Face config.json to a `GPTConfig` or `ViTConfig`, and back.
+
+It applies the tables of the families in `families/`. Loading calls `from_hf`, and export `to_hf`.
+"""
 
 import difflib
 import functools
@@ -16,7 +19,8 @@ from nnx_fp8.models.hf.rope import SHARE, rope_field
 from nnx_fp8.models.variant import Variant
 
 _NEVER_SUPPORTED = ("pruned_heads", "use_bidirectional_attention")
-# Their name: ours. An export takes its source's name, or else the first that fits.
+# Maps Hugging Face's name of an activation to ours. An export takes its source's name, or else the
+# first that fits.
 _ACTIVATIONS = {
     "gelu": "gelu",
     "gelu_pytorch_tanh": "gelu_tanh",
@@ -31,21 +35,25 @@ _NOT_REPEATED = {
     *("dtype", "torch_dtype", "quantization_config", "transformers_version", "_name_or_path"),
     *("rope_parameters", "rope_scaling", "rope_theta", SHARE, "num_labels", "auto_map"),
 }
-# Our field: the most that a config.json may ask for. Work on these starts before tensors are seen.
+# The most that a config.json may ask for, by our field. Work that grows with these sizes starts
+# before any tensor is there to contradict them.
 _LIMITS = {"layers": 1000, "channels": 1000, "experts": 100_000, "classes": 1_000_000}
 _LARGEST_SIZE = 1_000_000_000
 
 
 @functools.cache
 def all_families() -> dict[str, Family]:
-    """By their `model_type`."""
+    """Imports every file in `families/`, and returns their `Family`s by `model_type`."""
     names = sorted(module.name for module in pkgutil.iter_modules(families.__path__))
     found = (importlib.import_module(f"{families.__name__}.{name}").FAMILY for name in names)
     return {family.model_type: family for family in found}
 
 
 def from_hf(theirs: Mapping[str, Any]) -> TransformerConfig:
-    """Our config for theirs. A field that would change the result, and that we lack, is refused."""
+    """Translates the content of a Hugging Face config.json to our config.
+
+    Raises `UserError` for a field that would change the model's result, and that the zoo lacks.
+    """
     try:
         return _from_hf(theirs)
     except UserError as error:
@@ -60,7 +68,10 @@ def from_hf(theirs: Mapping[str, Any]) -> TransformerConfig:
 
 
 def nearest_family(theirs: Mapping[str, Any]) -> Family:
-    """A config's own family, or else the one whose name and fields are most like its own."""
+    """Returns a config.json's own family, or else the one whose name and fields are most like it.
+
+    The error for a model that does not load names this family.
+    """
     text = theirs.get("text_config")
     theirs = {**theirs, **text} if isinstance(text, Mapping) else theirs
     name = str(theirs.get("model_type"))[:100].removesuffix("_text")
@@ -75,6 +86,7 @@ def nearest_family(theirs: Mapping[str, Any]) -> Family:
 
 
 def _from_hf(theirs: Mapping[str, Any]) -> TransformerConfig:
+    """Does the translation for `from_hf`, which turns any error here into a fuller message."""
     expect(theirs, "model_type", None, *all_families())
     family = all_families()[theirs["model_type"]]
     theirs = {**theirs, **{to: theirs[a] for a, to in family.aliases.items() if a in theirs}}
@@ -107,10 +119,11 @@ def _from_hf(theirs: Mapping[str, Any]) -> TransformerConfig:
 
 
 def to_hf(config: TransformerConfig, source: Mapping[str, Any] | None = None) -> Fields:
-    """Their config for ours, with all else that the `source` config said.
+    """Translates our config to a Hugging Face config.json, with the other fields of `source` kept.
 
-    The family is the source's if that still fits, or else the first whose config reads back as
-    ours. A model that none of them computes is refused.
+    `source` is the config.json that the model was loaded from. The family is the source's if that
+    still fits, or else the first whose config reads back as ours. Raises if no family computes the
+    model.
     """
     source, wanted = source or {}, config.computation()
     for field in _LIMITS.keys() & wanted.keys():  # Such a folder would not load again.
@@ -138,11 +151,12 @@ def to_hf(config: TransformerConfig, source: Mapping[str, Any] | None = None) ->
 
 
 def _written(family: Family, config: TransformerConfig, source: Mapping[str, Any]) -> Fields:
+    """Writes our config as a config.json of `family`, without checking that the family fits it."""
     if source.get("model_type") != family.model_type:  # Its other fields would mean other things.
         source = {name: value for name, value in source.items() if name.endswith("_token_id")}
     dropped = _NOT_REPEATED | family.aliases.keys()
     theirs = {name: value for name, value in source.items() if name not in dropped}
-    # A dropout is the source's own advice, unless this model was trained with one.
+    # Write this model's dropout rate if it has one, and else keep the source's.
     for field, our in family.dropouts.items():
         theirs[field] = getattr(config, our) or source.get(field, 0.0)
     ours = config.fields() | {k: v for k, v in config.computation().items() if v is not None}
@@ -153,21 +167,23 @@ def _written(family: Family, config: TransformerConfig, source: Mapping[str, Any
             theirs[field] = next(name for name in spellings if _ACTIVATIONS.get(name) == ours[our])
     names = {"model_type": family.model_type, "architectures": [family.model_class]}
     theirs |= names | family.write(config)
-    # A wrapper's pictures need these, though no text does.
+    # Keep the source's `mrope_*` settings. No text needs them, but a multimodal model's images do.
     sections = {k: v for k, v in (source.get(rope_field(source)) or {}).items() if "mrope_" in k}
     if sections and "rope_parameters" in theirs:
         theirs["rope_parameters"] |= sections
-    # Left out, it would be the family's default, which may lie beyond the vocabulary.
+    # Without a `pad_token_id`, the family's default would apply, and may lie beyond the vocabulary.
     return {"pad_token_id": None} | theirs if "vocab_size" in theirs else theirs
 
 
 def _size(field: str, value: float, limit: int) -> int:
+    """Returns `value` as an int, or raises unless it is a whole number from 0 to `limit`."""
     if not (0 <= value <= limit and value == int(value)):
         raise refusal(field, value, f"a whole number up to the limit of {limit:,}")
     return int(value)  # Some programs write every number as a float.
 
 
 def _read_field(theirs: Mapping[str, Any], field: str, our: str, default: Any) -> Any:
+    """Reads and checks the config.json's `field`, as the value of our field called `our`."""
     if our == "activation":
         expect(theirs, field, default, *_ACTIVATIONS)
         return _ACTIVATIONS[theirs.get(field, default)]

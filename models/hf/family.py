@@ -1,4 +1,8 @@
-"""What describes a family of Hugging Face models, and the parts that such descriptions share."""
+"""`Family`, the tables that map one Hugging Face architecture to the zoo, and helpers for them.
+
+Each file in `families/` fills in one `Family`. `configs.py` reads its tables of config fields, and
+`tensors.py` its table of tensors.
+"""
 
 import dataclasses
 import math
@@ -11,65 +15,81 @@ from nnx_fp8.errors import UserError
 from nnx_fp8.models.config import GPTConfig, TransformerConfig
 
 Fields = dict[str, Any]
-# A layout cuts one of our arrays into their tensors. It gives each as a view of our array and
-# the shape that they store it in, so export reads the very views that loading writes. A tensor
-# that no one view shows is a list of views, which follow each other along its first axis.
+# A layout is a function that cuts one of our arrays into Hugging Face's tensors. It gives each as a
+# `Part`: a view of our array, and the tensor's stored shape. Export reads the very views that
+# loading writes. A tensor that is no single view is a list of views, joined along its first axis.
 Part = tuple[Any, tuple[int, ...]]
 Layout = Callable[[np.ndarray, Any], list[Part]]
 
 BLOCK = "transformer.blocks.{block}."
-"""The start of the names of a block's layers."""
+"""The prefix of a block's layers, in the keys of `Family.tensors`."""
 OF_AN_EXPERT = "[expert]"
-"""The end of the name of a layer that has a kernel for each expert."""
+"""The suffix, in the keys of `Family.tensors`, of a layer that has a kernel for each expert."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Family:
+    """How one Hugging Face architecture, such as Llama, maps to our config fields and weights."""
+
     model_type: str
+    """The `model_type` of its config.json."""
     model_class: str
+    """Its class in transformers, which an export lists under `architectures`."""
     fields: Mapping[str, tuple[str, Any]]
-    """Their field: ours, and the value that they assume where a file has none."""
+    """Maps a config.json field to our field, and to transformers' default for it."""
     implied: Mapping[str, Any]
-    """Our fields that the architecture fixes. Here and above, those of the `Variant` count too."""
+    """Our fields that the architecture fixes. Here and in `fields`, a `Variant`'s count too."""
     unsupported: Mapping[str, Any]
-    """Their options that we lack, each with the one value that we compute."""
+    """The config.json options that we lack, each with the one value that we can load."""
     dropouts: Mapping[str, str]
-    """Their field: ours. Only written, since dropout is a choice of the next training run."""
+    """Maps a config.json dropout rate to ours. These are written but never read, since dropout is a
+    choice of the next training run."""
     tensors: Mapping[str, tuple]
-    """Our layer: its layout, and their layers. Names may hold `{block}` and `{expert}`."""
+    """Maps our layer to its layout, followed by the names of the Hugging Face layers that hold it.
+    Names may hold `{block}` and `{expert}`."""
     other_tensors: Callable[[Any], Mapping[str, tuple]] = lambda config: {}
-    """The entries of `tensors` that differ for one of our configs."""
+    """Given our config, returns entries that replace or add to those of `tensors`."""
     read: Callable[[Mapping[str, Any]], Fields] = lambda theirs: {}
-    """Our fields that are no plain copy of one of theirs. It finds all of `fields` filled in."""
+    """Given a config.json, returns our fields that are no plain copy of one of its own. The
+    defaults of `fields` have been filled in by then."""
     write: Callable[[Any], Fields] = lambda config: {}
-    """The reverse of `read`."""
+    """Given our config, returns the config.json fields that `read` would read it from."""
     aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    """Other names for their fields. Where a file has both, transformers takes this one."""
+    """Maps another name of a config.json field to its usual one. Where a file has both, the alias
+    wins, as in transformers."""
     respell: Callable[[dict[str, np.ndarray]], dict[str, np.ndarray]] = dict
     """Brings a file's tensors to the names and shapes that `tensors` expects."""
     adopted_code: str | None = None
-    """The class in its repositories' own code that transformers has adopted, as `auto_map` names
-    it. Any other code of a repository's own is refused."""
+    """The one custom class that a config's `auto_map` may name, because transformers has adopted
+    that code. A model with any other custom code is refused."""
     config_class: type[TransformerConfig] = GPTConfig
     takes_any_size: bool = False
-    """Whether transformers resamples its positions unasked, to the size of the pictures."""
+    """Whether transformers resamples the family's positions to any image's size by default."""
     linear_class: str = "Linear"
-    """Their class for the blocks' layers. A `Linear` stores its weight as `[outputs, inputs]`."""
+    """The PyTorch class of the blocks' layers. `Linear` stores a weight as `(outputs, inputs)`."""
 
 
 def same(w: np.ndarray, config: Any) -> list[Part]:
+    """The layout of a weight that Hugging Face stores just as we do, in one tensor."""
     return [(w, w.shape)]
 
 
 def transposed(w: np.ndarray, config: Any) -> list[Part]:
+    """The layout of a kernel that Hugging Face stores transposed, as `(outputs, inputs)`."""
     return [(w.T, w.T.shape)]
 
 
 def gate_and_up(w: np.ndarray, config: Any) -> list[Part]:
+    """The layout of a fused kernel whose two halves Hugging Face stores apart, each transposed."""
     return [(half, half.shape) for half in np.split(w.T, 2)]
 
 
 def separate_qkv(w: np.ndarray, config: Any) -> list[Part]:
+    """The layout of our fused `qkv` kernel or bias, which Hugging Face stores as three tensors.
+
+    Ours has its columns grouped by key head. The result is the queries, the keys and the values,
+    each transposed to `(outputs, inputs)`.
+    """
     inputs = w.shape[:-1]  # Empty for a bias.
     heads = w.T.reshape(config.num_kv_heads, -1, config.head_size, *inputs)
     parts = np.split(heads, [-2, -1], axis=1)
@@ -82,7 +102,11 @@ def unstack_experts(
     up: str = "up_proj",
     down: str = "down_proj",
 ) -> dict[str, np.ndarray]:
-    """Gives each expert three tensors with these names. transformers 5 can save them in stacks."""
+    """Splits tensors that stack all experts into three for each expert: `gate`, `up` and `down`.
+
+    transformers 5 can save experts stacked, and the families' tables expect them apart. All other
+    tensors are returned unchanged.
+    """
     names = {"gate_up_proj": (gate, up), "down_proj": (down,)}
     result = dict(tensors)
     for name in tensors:
@@ -95,16 +119,21 @@ def unstack_experts(
 
 
 def expect(theirs: Mapping[str, Any], field: str, default: Any, *supported: Any) -> None:
+    """Raises unless a config.json's `field`, or `default` if it has none, is among `supported`."""
     if (value := theirs.get(field, default)) not in supported:
         raise refusal(field, value, " or ".join(map(repr, supported)))
 
 
 def refusal(field: str, value: Any, supported: str) -> UserError:
+    """Returns, for the caller to raise, the error for a config.json value that we cannot load."""
     return UserError(f"config.json has {field}={value!r}, but nnx-fp8 loads only {supported}.")
 
 
 def read_layer_types(theirs: Mapping[str, Any], default: list[bool]) -> tuple[int, ...]:
-    """The blocks that ignore the window. `default` says which are windowed if the file does not."""
+    """Returns the numbers of the blocks with full attention, from a config.json's `layer_types`.
+
+    For a file without that field, `default` says of each block whether it has the sliding window.
+    """
     types = theirs.get("layer_types")
     if types is None:
         return tuple(i for i, windowed in enumerate(default) if not windowed)
@@ -114,4 +143,5 @@ def read_layer_types(theirs: Mapping[str, Any], default: list[bool]) -> tuple[in
 
 
 def layer_types(config: GPTConfig) -> list[str]:
+    """Returns the `layer_types` for a config.json: each block's sliding or full attention."""
     return ["sliding_attention" if windowed else "full_attention" for windowed in config.windowed]

@@ -1,4 +1,8 @@
-"""A model's files from Hugging Face's hub. `org/name@revision` names a branch, tag or commit."""
+"""Downloads a model's files from Hugging Face's hub, all from one commit, or finds a local folder.
+
+`org/name@revision` names a branch, tag or commit. `HuggingFaceSource` holds one `Snapshot`, and
+fetches the weights through it only when they are needed.
+"""
 
 import contextlib
 import dataclasses
@@ -23,11 +27,14 @@ class Snapshot:
 
     folder: Path
     repo: str | None = None
-    """Its name on the hub. None for the user's own."""
+    """The model's name on the hub. None for the user's own folder."""
 
     @classmethod
     def of(cls, name: str, *files: str) -> Self:
-        """Resolves the revision, and fetches those of `files` that the model has."""
+        """Opens a local folder, or resolves a name on the hub to one commit and downloads `files`.
+
+        Those of `files` that the model does not have are passed over.
+        """
         if (folder := Path(remote.local(name)).expanduser()).is_dir():
             return cls(folder)
         repo, has_revision, revision = name.partition("@")
@@ -39,21 +46,22 @@ class Snapshot:
 
     @property
     def commit(self) -> str | None:
+        """The hash of the commit on the hub. None for a local folder."""
         return self.repo and self.folder.name
 
     @property
     def name(self) -> str:
-        """A name for these very files, even after the hub's branch has moved on."""
+        """`repo@commit`, or a local folder's path: a name that holds if the branch moves on."""
         return f"{self.repo}@{self.commit}" if self.repo else str(self.folder)
 
     def fetch(self, *files: str) -> None:
-        """Fetches those of `files` that this commit has."""
+        """Downloads those of `files` that this commit has. For a local folder, does nothing."""
         if self.repo:
             with _client(f"Fetching files of {self.name}") as hub:
                 self._download(hub, *files)
 
     def fetch_weights(self) -> Path:
-        """Fetches the one file of weights, or the shards that the index names."""
+        """Downloads `model.safetensors`, or the shards that the index names. Returns the folder."""
         if not self.repo:
             return self.folder
         with _client(f"Fetching the weights of {self.name}") as hub:
@@ -63,7 +71,8 @@ class Snapshot:
                 wanted = io.weight_files(self.folder) or [io.WEIGHTS]
                 if missing := [file for file in wanted if not (self.folder / file).is_file()]:
                     self._download(hub, *missing)
-                # Offline, a snapshot may lack files without a word. Asking for one gives the cause.
+                # Offline, `snapshot_download` skips missing files silently. Asking for one by name
+                # raises an error that gives the cause.
                 for file in (file for file in missing if not (self.folder / file).is_file()):
                     hub.hf_hub_download(self.repo, file, revision=self.commit)
             except hub.errors.LocalEntryNotFoundError as error:
@@ -82,6 +91,7 @@ class Snapshot:
 
 
 def _check_name(name: str, repo: str, revision: str) -> None:
+    """Raises if `repo` and `revision` cannot be on the hub, or `name` looks like a mistyped run."""
     folder = Path(repo).expanduser()
     if folder.is_dir():
         raise UserError(f"{repo} is a folder, which has no revisions. Drop '@{revision}'.")
@@ -96,7 +106,11 @@ def _check_name(name: str, repo: str, revision: str) -> None:
 
 @contextlib.contextmanager
 def _client(action: str) -> Iterator[ModuleType]:
-    """The hub's client. Its errors, which change with its HTTP library, become ours."""
+    """Yields the `huggingface_hub` module, and turns any error inside into a `UserError`.
+
+    All errors are caught, since their types change with the client's HTTP library. `action` begins
+    the message.
+    """
     hub = require("huggingface_hub", "hf")
     require("huggingface_hub.errors", "hf")
     try:

@@ -1,4 +1,7 @@
-"""The size of the pictures that a Hugging Face model's processor makes."""
+"""Reads the size of the images that a Hugging Face model's processor makes.
+
+Loading sizes a DINOv2 by it, and export checks that the source's processor still fits the model.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,7 +12,10 @@ _LARGEST = 4096
 
 
 def processed_size(processor: Mapping[str, Any]) -> int | None:
-    """From the content of a preprocessor_config.json. None if it makes no square of one size."""
+    """Returns the side, in pixels, of the images that a preprocessor_config.json asks for.
+
+    Returns None if the processor does not make squares of one size.
+    """
     crops = processor.get("do_center_crop", True) and processor.get("crop_size")
     size = crops or (processor.get("do_resize", True) and processor.get("size"))
     if isinstance(size, Mapping):

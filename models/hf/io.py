@@ -1,4 +1,8 @@
-"""A Hugging Face model's files: reading and writing them."""
+"""Reads and writes the files of a Hugging Face folder: JSON, safetensors and their index.
+
+This is the lowest layer of `hf/`, and knows no architecture. Tensors are memory-mapped NumPy
+arrays, so opening a model reads none of its weights.
+"""
 
 import json
 import tempfile
@@ -21,6 +25,7 @@ _DTYPES: dict[str, Any] = {
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Reads a file that holds one JSON object. Any failure is a `UserError` that names the file."""
     try:
         content = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError) as error:
@@ -31,14 +36,17 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def weight_files(folder: Path) -> list[str]:
-    """The one file of weights, or the shards that the index names. Empty if there is neither."""
+    """Lists a folder's weights: `model.safetensors`, else the index's shards, else nothing."""
     if (folder / WEIGHTS).is_file():
         return [WEIGHTS]
     return sorted(set(read_index(folder).values())) if (folder / INDEX).is_file() else []
 
 
 def read_index(folder: Path) -> dict[str, str]:
-    """Each tensor's shard."""
+    """Reads the safetensors index, and returns the name of each tensor's shard file.
+
+    A shard outside the folder is an error.
+    """
     shards = read_json(folder / INDEX).get("weight_map")
     if not (isinstance(shards, dict) and {type(shard) for shard in shards.values()} == {str}):
         raise UserError(f"{folder / INDEX} has no weight_map. Copy or download it again.")
@@ -53,7 +61,7 @@ def read_index(folder: Path) -> dict[str, str]:
 
 
 def open_tensors(folder: Path) -> dict[str, np.ndarray]:
-    """Every tensor by its name, mapped into memory and not yet read."""
+    """Returns every tensor of a model's folder by its name, memory-mapped and not yet read."""
     if not (files := weight_files(folder)):
         raise UserError(
             f"{folder} has no {WEIGHTS}. PyTorch's .bin files are pickles, and are never read: "
@@ -63,7 +71,10 @@ def open_tensors(folder: Path) -> dict[str, np.ndarray]:
 
 
 def open_file(path: Path) -> dict[str, np.ndarray]:
-    """safetensors checks the file. It cannot give FP8 tensors to NumPy, so they are mapped here."""
+    """Returns every tensor of one safetensors file by its name, memory-mapped and not yet read.
+
+    The safetensors library only validates the file, since it cannot give FP8 tensors to NumPy.
+    """
     safetensors = require("safetensors", "hf")
     try:
         safetensors.safe_open(path, framework="numpy")
@@ -89,10 +100,11 @@ def write_folder(
     weights: str = WEIGHTS,
     config: str = "config.json",
 ) -> None:
-    """Writes it whole or not at all. Each of `files` is bytes, a text, or a value for JSON.
+    """Writes `tensors` as one safetensors file, and the other `files`, completely or not at all.
 
-    An empty folder that exists is filled and not replaced. So it keeps its owner and its mode, and
-    may be a mount point or the working directory.
+    Each of `files` is bytes, a text, or a value for JSON. `weights` names the tensors' file, and
+    `config` the one of `files` that arrives last. An empty folder that exists is filled and not
+    replaced. So it keeps its owner and its mode, and may be a mount point or the working directory.
     """
     safetensors, writer = require("safetensors", "hf"), require("safetensors.numpy", "hf")
     folder = folder.resolve()

@@ -1,4 +1,8 @@
-"""PEFT's folder: an adapter_config.json, and tensors under the names of transformers' layers."""
+"""Reads and writes PEFT's LoRA folder: `adapter_config.json` and `adapter_model.safetensors`.
+
+Everything here goes by the names of transformers' layers. `io/adapters.py` maps those to and from
+the zoo's weights.
+"""
 
 import collections
 import dataclasses
@@ -25,10 +29,10 @@ _UNDERSTOOD = {
     *("task_type", "auto_mapping", "peft_version", "megatron_core", "qalora_group_size"),
     *("eva_config", "revision"),
 }
-# PEFT would pass these over in silence: a tensor that belongs to no layer of its own, and
-# Mixtral's router and experts, which transformers 5 renames as it loads them.
+# The tensors that cannot be saved whole, since PEFT would silently ignore them: one that is no
+# layer's weight or bias, and Mixtral's router and experts, which transformers 5 renames on loading.
 _NOT_SAVED = re.compile(r"(?<!\.weight)(?<!\.bias)$|\.block_sparse_moe\.")
-# The other ways to initialize change the base's weights too.
+# The values that are accepted for these settings. Other initializations change the base's weights.
 _CHOICES = {
     "peft_type": ("LORA",),
     "init_lora_weights": (True, "gaussian", "eva", "orthogonal"),
@@ -36,17 +40,18 @@ _CHOICES = {
 
 
 class Factors(NamedTuple):
-    """A layer's adapter, which adds `scale * b @ a` to its `[outputs, inputs]` weight."""
+    """A layer's adapter, which adds `scale * b @ a` to its `(outputs, inputs)` weight."""
 
     a: np.ndarray
     b: np.ndarray
     scale: float
 
     def change(self) -> np.ndarray:
+        """Returns `scale * b @ a` in float32, which is what merging adds to the weight."""
         return self.b.astype(np.float32) @ self.a.astype(np.float32) * np.float32(self.scale)
 
     def plus(self, other: "Factors") -> "Factors":
-        """One adapter, of both ranks together, that adds what the two add."""
+        """Joins two adapters of a layer into one that adds as both do, at the sum of the ranks."""
         b = other.b.astype(np.float32) * np.float32(other.scale / self.scale)
         a = np.vstack([self.a, other.a.astype(np.float32)])
         return Factors(a, np.hstack([self.b, b]), self.scale)
@@ -54,11 +59,12 @@ class Factors(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Adapters:
-    """All that such a folder says."""
+    """The content of a PEFT folder: its base's name, its LoRA factors and its whole tensors."""
 
     base: str
+    """The name or folder of the model that the adapters apply to."""
     factors: Mapping[str, Factors]
-    """By their layers' names."""
+    """The adapters, by the names of their layers in transformers."""
     whole: Mapping[str, np.ndarray]
     """The tensors that take the place of the base's, by name."""
     keeps_ties: bool = False
@@ -66,7 +72,7 @@ class Adapters:
 
 
 def read(folder: Path) -> Adapters:
-    """Refuses, by name, every setting and tensor that it cannot honour."""
+    """Reads a PEFT folder. A setting that plain LoRA does not have is an error that names it."""
     settings = io.read_json(folder / CONFIG)
     for name, value in settings.items():
         if value and name not in _UNDERSTOOD and value not in _CHOICES.get(name, ()):
@@ -103,7 +109,11 @@ def read(folder: Path) -> Adapters:
 
 
 def _setting(folder: Path, settings: Mapping[str, Any], layer: str, kind: str) -> float:
-    """A layer's "rank" or "alpha": that of the first pattern that ends its name, or the usual."""
+    """Returns a layer's LoRA rank or alpha, as `kind` says, from PEFT's `settings`.
+
+    The first entry of `rank_pattern` or `alpha_pattern` that matches the end of the layer's name
+    wins. Without one, it is the folder's `r` or `lora_alpha`.
+    """
     field, patterns = "r" if kind == "rank" else "lora_alpha", f"{kind}_pattern"
     try:
         own = (settings.get(patterns) or {}).items()
@@ -117,7 +127,10 @@ def _setting(folder: Path, settings: Mapping[str, Any], layer: str, kind: str) -
 
 
 def write(folder: Path, adapters: Adapters, files: Mapping[str, Any], **more: Any) -> int:
-    """Writes the folder, with further `files` and settings. Returns the bytes of its tensors."""
+    """Writes `adapters` as a PEFT folder, and returns the size of its tensors in bytes.
+
+    `files` are written beside them, and `more` are further fields of adapter_config.json.
+    """
     if lost := list(filter(_NOT_SAVED.search, adapters.whole)):
         raise UserError(
             f"PEFT has no place for a trained {some(lost, 2)}. Export in float32, which merges "

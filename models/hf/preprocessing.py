@@ -1,4 +1,8 @@
-"""The files that tell transformers how to prepare a model's input."""
+"""The files that tell transformers how to prepare a model's input: tokenizer and image processor.
+
+Export writes both kinds through this module, and loading reads a processor into an `ImageInfo`.
+`tokenizing.py` then adjusts the tokenizer's files, so that they encode as training did.
+"""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -22,7 +26,13 @@ Files = tuple[dict[str, Any], dict[str, Any]]
 
 
 def tokenizer_files(tokenizer: "Tokenizer | None") -> Files:
-    # Left out, these would take the architecture's defaults, which are ids of another vocabulary.
+    """Converts a tokenizer for an export. Returns fields for config.json, and its files by name.
+
+    Byte and character tokenizers become a tokenizer.json too. Without a tokenizer, or for one of
+    bare ids, there are no files.
+    """
+    # The start and end ids are always written, even as None. Left out, they would take the
+    # architecture's defaults, which are ids of another vocabulary.
     stop_ids = list(tokenizer.stop_ids) if tokenizer else []
     settings: dict[str, Any] = {
         "bos_token_id": tokenizer and tokenizer.bos_id,
@@ -52,18 +62,21 @@ def tokenizer_files(tokenizer: "Tokenizer | None") -> Files:
 
 
 def _alphabet_tokenizer(tokens: list[str], decoder: str, **options: Any) -> dict[str, Any]:
-    """Byte-pair encoding with no merges gives one token for each character or byte."""
+    """Builds the content of a tokenizer.json with one token for each character or byte in `tokens`.
+
+    It is byte-pair encoding with no merges.
+    """
     vocab = {token: i for i, token in enumerate(tokens)}
     model = {"type": "BPE", "vocab": vocab, "merges": [], **options}
     return {"version": "1.0", "added_tokens": [], "decoder": {"type": decoder}, "model": model}
 
 
 class ImageInfo(NamedTuple):
-    """What a classifier's outputs mean, and how images are prepared for it."""
+    """A classifier's class names, and how images are cropped, resized and normalized for it."""
 
     class_names: Sequence[str]
     mean: Sequence[float]
-    """For each channel, of pixels from 0 to 1. `std` likewise."""
+    """Each channel's mean, for pixels from 0 to 1. `std` is on the same scale."""
     std: Sequence[float]
     crop: float | None = 1.0
     """The share of the shorter side that is cut from the middle. None squeezes the whole image."""
@@ -92,7 +105,10 @@ _PROCESSORS: dict[str, dict[str, Any]] = {
 
 
 def read_images(settings: Mapping[str, Any], names: Sequence[str], channels: int) -> ImageInfo:
-    """From the content of a preprocessor_config.json."""
+    """Builds an `ImageInfo` from a preprocessor_config.json's content and the class `names`.
+
+    What the file leaves out takes the default of its processor's class in transformers.
+    """
     kind = settings.get("image_processor_type") or settings.get("feature_extractor_type")
     defaults = next((x for name, x in _PROCESSORS.items() if str(kind).startswith(name)), {})
     settings = defaults | {name: value for name, value in settings.items() if value is not None}
@@ -106,6 +122,7 @@ def read_images(settings: Mapping[str, Any], names: Sequence[str], channels: int
 
 
 def _read_framing(settings: Mapping[str, Any]) -> Framing:
+    """Works out from a processor's settings how it resizes and crops an image."""
     size, resample = settings.get("size", 224), settings.get("resample", BILINEAR)
     if isinstance(size, Mapping):
         keeps_shape = bool(size.get("shortest_edge"))
@@ -119,7 +136,7 @@ def _read_framing(settings: Mapping[str, Any]) -> Framing:
 
 
 def _side(size: Any) -> int:
-    """A processor writes a size as a number, as a pair, or as a dict."""
+    """Returns the pixels of a side from a processor's size, which is a number, a pair or a dict."""
     side = size.get("shortest_edge") or size.get("height") if isinstance(size, Mapping) else size
     side = side[0] if isinstance(side, list) and side else side
     if not (isinstance(side, int) and side > 0):
@@ -128,6 +145,10 @@ def _side(size: Any) -> int:
 
 
 def image_files(images: "ImageInfo | ImageData", config: Any) -> Files:
+    """Converts a ViT's class names and image preparation for an export.
+
+    Returns the label fields for config.json, and preprocessor_config.json by its name.
+    """
     if not isinstance(images, ImageInfo):
         framing = getattr(images, "framing", ())
         images = ImageInfo(images.class_names, images.mean, images.std, *framing)

@@ -1,7 +1,8 @@
-"""Rotary positions in a config.json.
+"""Translates the settings of rotary positions between a Hugging Face config.json and our config.
 
-transformers 5 has one `rope_parameters`. Version 4 had `rope_theta` beside `rope_scaling`, and
-every version reads that form, so exports have it where they can.
+The families call these functions from their `read` and `write`. transformers 5 has one
+`rope_parameters`. Version 4 had `rope_theta` beside `rope_scaling`, and every version reads that
+form, so exports have it where they can.
 """
 
 import math
@@ -17,14 +18,18 @@ _SUPPORTED = f"plain, linear, yarn or longrope positions, or llama3's with {_LLA
 
 
 def rope_field(theirs: Mapping[str, Any]) -> str:
-    """The field that says how positions are stretched."""
+    """Returns which of `rope_scaling` and `rope_parameters` has a config.json's rotary settings."""
     return "rope_scaling" if theirs.get("rope_scaling") else "rope_parameters"
 
 
 def read_rope(
     theirs: Mapping[str, Any], default_base: float = 10_000, default_share: float | None = None
 ) -> Fields:
-    """Our fields. Only a family that has a `default_share` can turn a part of each head."""
+    """Reads a config.json's rotary base, stretching and share of a head, as our config's fields.
+
+    The defaults are the family's. Only a family that has a `default_share` may rotate just a part
+    of each head.
+    """
     field = rope_field(theirs)
     rope = theirs.get(field) or {}
     ours = {"rope_base": float(rope.get("rope_theta", theirs.get("rope_theta", default_base)))}
@@ -39,7 +44,10 @@ def read_rope(
 
 
 def _read_stretch(rope: Mapping[str, Any], context: Any, longest: Any) -> Fields | None:
-    """`context` and `longest` are the contexts before and after. None: we lack this kind."""
+    """Reads the context stretching in `rope` as our fields. Returns None for a kind that we lack.
+
+    `context` is the length of the context before stretching, and `longest` the length after.
+    """
     kind, stretch = rope.get("rope_type", rope.get("type", "default")), rope.get("factor")
     gain = rope.get("attention_factor")
     if kind == "default":
@@ -73,11 +81,15 @@ def _read_stretch(rope: Mapping[str, Any], context: Any, longest: Any) -> Fields
 
 
 def write_rope(config: GPTConfig) -> Fields:
+    """Returns our rotary settings as a config.json's `rope_theta` and `rope_scaling`."""
     return {"rope_theta": config.rope_base, "rope_scaling": write_stretch(config)}
 
 
 def write_stretch(config: GPTConfig) -> Fields | None:
-    """Leaves out what has its usual value, since servers refuse fields that they do not know."""
+    """Returns the `rope_scaling` for a config.json, or None if the positions are not stretched.
+
+    A field with its usual value is left out, since servers refuse fields that they do not know.
+    """
     kind, variant, gain = config.rope_kind, config.variant, config.rotary_gain
     if kind == "default":
         return None
@@ -101,7 +113,10 @@ def write_stretch(config: GPTConfig) -> Fields | None:
 
 
 def read_rope_by_type(theirs: Mapping[str, Any], base: float, window_base: float) -> Fields:
-    """For a family whose windowed layers have positions of their own. The bases are defaults."""
+    """Reads our rotary fields from a config.json whose windowed layers have settings of their own.
+
+    `base` and `window_base` are the default rotary bases of the full and the windowed layers.
+    """
     by_type, longest = theirs.get("rope_parameters") or {}, theirs.get("max_position_embeddings")
     full = (by_type.get("full_attention") or {}) | (theirs.get("rope_scaling") or {})
     ours, local = (
@@ -110,7 +125,7 @@ def read_rope_by_type(theirs: Mapping[str, Any], base: float, window_base: float
     )
     if by_type.keys() - {"full_attention", "sliding_attention"}:
         raise refusal("rope_parameters", by_type, "an entry for each type of layer")
-    if not ours.get("rope_truncate", True):  # transformers passes it over here, and servers do not.
+    if not ours.get("rope_truncate", True):  # transformers ignores it here, but servers do not.
         raise refusal(rope_field(theirs), full, "truncate=True in this family")
     if "rope_context" not in local and "rope_stretch" not in local:
         return ours | {"window_rope_base": local["rope_base"]}
@@ -121,7 +136,11 @@ def read_rope_by_type(theirs: Mapping[str, Any], base: float, window_base: float
 
 
 def write_rope_by_type(config: GPTConfig, window_base: float) -> Fields:
-    """Adds the newer form if the older would mean plain windows of `window_base`, wrongly."""
+    """Returns the config.json's rotary fields, for a family whose windowed layers have their own.
+
+    `rope_theta` and `rope_scaling` alone imply that those layers are unstretched, with the base
+    `window_base`. Where that is wrong, `rope_parameters` is added, with an entry for each type.
+    """
     plain = {"rope_type": "default", "rope_theta": config.rope_base}
     full = plain | (write_stretch(config) or {})
     local = plain | {"rope_theta": config.window_rope_base} if config.window_rope_base else full
@@ -132,4 +151,5 @@ def write_rope_by_type(config: GPTConfig, window_base: float) -> Fields:
 
 
 def _longrope_gain(stretch: float, context: int) -> float:
+    """Returns LongRoPE's default factor on rotated features, given the original `context`."""
     return math.sqrt(1 + math.log(max(stretch, 1)) / math.log(context))

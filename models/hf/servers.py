@@ -1,4 +1,8 @@
-"""Where an export will load. This was read in vLLM's and SGLang's sources, and never run."""
+"""Predicts whether vLLM and SGLang load an export correctly, and on how many GPUs.
+
+`export` adds the answer to its report. The rules were read in the two servers' sources, and neither
+server was run.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -24,16 +28,18 @@ _KNOWN = (
 
 
 class _Gap(NamedTuple):
-    """Something that transformers computes, and that these servers do not."""
+    """A model option that transformers computes, but that some servers refuse or get wrong."""
 
     servers: tuple[str, ...]
     families: tuple[str, ...]
     applies: Callable[[Any, Fp8Format | None], object]
-    """Given our config, and the FP8 format if there is one."""
+    """Whether a model has the option, given our config and the FP8 format or None."""
     effect: str
+    """What goes wrong, as the rest of a sentence that begins with the server's name."""
 
 
 def _has_window(config: Any, _: object) -> bool:
+    """Whether any block has a sliding window that is shorter than the model's context."""
     return any(config.windowed) and config.window < config.longest
 
 
@@ -76,7 +82,10 @@ _GAPS = (
 
 
 def describe(table: TensorTable, theirs: Mapping[str, Any], fp8: Fp8Format | None) -> str:
-    """Says which servers read a language model's export rightly. `theirs` is its config.json."""
+    """Returns sentences on which servers load an exported language model, and on how many GPUs.
+
+    `theirs` is the export's config.json, and `fp8` its FP8 format, if it has one.
+    """
     if theirs["model_type"] not in _KNOWN:
         return f"Whether vLLM and SGLang read a {theirs['model_type']} rightly was not checked."
     family = table.family.model_type
@@ -95,12 +104,14 @@ def describe(table: TensorTable, theirs: Mapping[str, Any], fp8: Fp8Format | Non
 
 
 def parallel_sizes(table: TensorTable, text: Mapping[str, Any], block: int) -> list[int]:
-    """The numbers of GPUs that can share each layer in whole heads, and in whole blocks of scales.
+    """Lists the tensor-parallel sizes, of 1, 2, 4 and 8, at which a server can split every layer.
 
-    Keys and values are copied where there are more GPUs than their heads.
+    Each GPU must get whole heads, and whole scale blocks of `block` features. Keys and values are
+    copied where there are more GPUs than their heads. `text` is the text model's config.json.
     """
     config = table.config
-    # A layer that ends attention or an MLP is cut by its inputs, and the one before it likewise.
+    # Servers split the last layer of attention or an MLP by its inputs, and the layer before it by
+    # those same features, so these are the widths that must divide.
     ends = [n for n in table.linear_kernels() if n.endswith((".out.kernel", ".down.kernel"))]
     widths = {table.shape(name)[-2] for name in ends}
     heads = [config.heads, text.get("linear_num_key_heads", config.heads)]
@@ -117,4 +128,5 @@ def parallel_sizes(table: TensorTable, text: Mapping[str, Any], block: int) -> l
 
 
 def _either(sizes: list[int]) -> str:
+    """Joins numbers for a sentence, as in "1, 2 or 4"."""
     return " or ".join(filter(None, [", ".join(map(str, sizes[:-1])), *map(str, sizes[-1:])]))

@@ -1,4 +1,8 @@
-"""Where our weights lie among a Hugging Face model's tensors. One table serves both ways."""
+"""Maps each of our weights to the Hugging Face tensors that hold it, in both directions.
+
+`TensorTable` expands a `Family`'s patterns for one config. Loading joins tensors through it, in
+`checkpoint.py`, and export splits weights through it.
+"""
 
 import re
 from collections.abc import Callable, Iterator
@@ -14,15 +18,20 @@ _SUFFIXES = {"kernel": ".weight", "scale": ".weight", "embedding": ".weight", "b
 
 
 class _Entry(NamedTuple):
+    """One of our weights in a `TensorTable`: its shape, its layout and its tensors' names."""
+
     shape: tuple[int, ...]
     layout: Layout
     theirs: list[list[str]]
-    """Their tensors' names: one list, or one for each expert."""
+    """The Hugging Face tensors' names: one list, or one for each expert."""
     has_experts: bool
 
 
 class TensorTable:
-    """The table of one model: each of our weights, and the tensors that hold it."""
+    """For one model, the mapping between our weights and the Hugging Face tensors that hold them.
+
+    Iterating over it gives our weights' names, in the order to read them in.
+    """
 
     def __init__(self, family: Family, config: TransformerConfig):
         self.family, self.config = family, config
@@ -47,19 +56,23 @@ class TensorTable:
         return iter(by_kind(self._entries))
 
     def linear_kernels(self) -> list[str]:
-        """Our names of the kernels that can be FP8: most of those in the blocks."""
+        """Returns our names of the kernels that can be FP8: most of those in the blocks."""
         return by_kind(fp8_kernels(self.config))
 
     def shape(self, name: str) -> tuple[int, ...]:
+        """Returns the shape that our weight `name` has in the zoo."""
         return self._entries[name].shape
 
     def shapes(self, name: str) -> dict[str, tuple[int, ...]]:
-        """The names and shapes of the tensors that hold one of our weights."""
+        """Returns the names and shapes of the Hugging Face tensors that hold our weight `name`."""
         nothing = np.broadcast_to(np.float32(0), self.shape(name))
         return {their: shape for their, (_, shape) in self._parts(name, nothing)}
 
     def split(self, name: str, weight: np.ndarray) -> dict[str, np.ndarray]:
-        """Their tensors for one of our weights, or for any array with a column for each of its."""
+        """Cuts our weight `name` into the Hugging Face tensors that hold it, by their names.
+
+        `weight` may also be another array with the same columns, such as its scales or LoRA's B.
+        """
         tensors = {}
         for their, (views, shape) in self._parts(name, weight):
             rows = [view.reshape(-1, *shape[1:]) for view in views]
@@ -73,7 +86,11 @@ class TensorTable:
         dtype: Any = np.float32,
         shape: tuple[int, ...] | None = None,
     ) -> np.ndarray:
-        """The reverse of `split`, given each tensor by its name."""
+        """Assembles our weight `name` from Hugging Face's tensors, which `tensor` gives by name.
+
+        This is the reverse of `split`. Give a `shape` to assemble another array with the weight's
+        columns, such as its scales.
+        """
         weight = np.empty(shape or self.shape(name), dtype)
         for their, (views, _) in self._parts(name, weight):
             cuts = np.cumsum([view.size for view in views[:-1]], dtype=int)
@@ -82,7 +99,7 @@ class TensorTable:
         return weight
 
     def _parts(self, name: str, weight: np.ndarray) -> Iterator[tuple[str, Part]]:
-        """Each of their tensors by name: a list of views of the weight, and its shape."""
+        """Yields each Hugging Face tensor's name, with its views into `weight` and its shape."""
         entry = self._entries[name]
         matrices = list(weight) if entry.has_experts else [weight]
         for names, matrix in zip(entry.theirs, matrices, strict=True):

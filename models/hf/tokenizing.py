@@ -1,4 +1,8 @@
-"""What makes transformers encode a text as training did, and stop where training taught."""
+"""Adjusts an export so that transformers encodes text as training did, and stops where it taught.
+
+`io/exporting.py` applies these functions to the tokenizer's files that `preprocessing.py` makes,
+and to the token ids in config.json and generation_config.json.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -19,7 +23,7 @@ _QWEN_WORDS = (
 
 
 def closing_id(tokenizer: Any) -> int | None:
-    """The token with which the chat template ends an answer, if it has such a token."""
+    """Returns the id of the token with which the chat template ends an answer, or None."""
     try:
         closing = ChatTemplate(tokenizer).end_of_turn()
     except UserError:  # No template, or one that cannot write a plain conversation.
@@ -30,7 +34,11 @@ def closing_id(tokenizer: Any) -> int | None:
 
 
 def with_token_ids(said: Mapping[str, Any], tokenizer: Any) -> dict[str, Any]:
-    """A config.json or generation_config.json that also lists every end that training teaches."""
+    """Returns a copy of a config.json or generation_config.json with the tokenizer's special ids.
+
+    `eos_token_id` gains the tokenizer's stop ids, and the token that closes an answer in its chat
+    template. `bos_token_id` is set if the tokenizer puts anything before a text.
+    """
     listed = said.get("eos_token_id")
     listed = listed if isinstance(listed, list) else [listed]
     ends = dict.fromkeys([*tokenizer.stop_ids, closing_id(tokenizer), *listed])
@@ -44,7 +52,11 @@ def with_token_ids(said: Mapping[str, Any], tokenizer: Any) -> dict[str, Any]:
 
 
 def as_trained(files: Mapping[str, Any], tokenizer: Any, model_type: str) -> dict[str, Any]:
-    """A tokenizer's files, without all that would make `AutoTokenizer` give other ids."""
+    """Rewrites a tokenizer's `files` so that `AutoTokenizer` gives the same ids as training did.
+
+    It turns off truncation, padding and tokens that would close a text, and names the plain class
+    that reads tokenizer.json as it stands.
+    """
     content = files["tokenizer.json"] | {"truncation": None, "padding": None}
     config = {k: v for k, v in files["tokenizer_config.json"].items() if k not in _OVERRIDING}
     config["tokenizer_class"] = _PLAIN_CLASS
@@ -65,13 +77,14 @@ def as_trained(files: Mapping[str, Any], tokenizer: Any, model_type: str) -> dic
 
 
 def _is_qwens(content: Mapping[str, Any]) -> bool:
+    """Whether a tokenizer.json normalizes and splits text just as Qwen's tokenizer class does."""
     steps = (content.get("pre_tokenizer") or {}).get("pretokenizers") or [{}]
     splits_alike = steps[0].get("pattern") == {"Regex": _QWEN_WORDS} and len(steps) == 2
     return splits_alike and content.get("normalizer") == {"type": "NFC"}
 
 
 def _opening_only(tokenizer: Any) -> dict[str, Any]:
-    """A post-processor that opens a text as training did, and puts nothing after it."""
+    """Builds a tokenizer.json post-processor that adds training's start tokens and nothing else."""
     ids = list(tokenizer.opening)
     first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
     single = [*[{"SpecialToken": {"id": "opening", "type_id": 0}}] * bool(ids), first]

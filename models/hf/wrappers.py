@@ -1,7 +1,8 @@
-"""Models that read images too. The text model inside is taken out to load, and put back to export.
+"""Takes the text model out of a multimodal checkpoint to load it, and puts it back to export it.
 
-A family sees only a plain text model's config and names. The rest, called the tower here, is the
-vision encoder, its projector, and layers that only a server's speculative decoding runs.
+A wrapper is such a model, like Gemma 3. A `Family` sees only a plain text model's config and names.
+The rest, called the tower here, is the vision encoder, its projector, and layers that only a
+server's speculative decoding runs. The sources and the export in `models/io/` call this module.
 """
 
 import dataclasses
@@ -16,7 +17,10 @@ from nnx_fp8.models.hf.family import Fields
 
 
 class Wrapper(NamedTuple):
+    """A multimodal architecture around a text model: its class, other parts and defaults."""
+
     model_class: str
+    """The whole model's class in transformers."""
     text_type: str
     """The text model's `model_type`, where `text_config` names none."""
     tower: tuple[str, ...]
@@ -24,9 +28,10 @@ class Wrapper(NamedTuple):
     ties: bool
     """What the outer config assumes for `tie_word_embeddings`."""
     text_ties: bool
-    """What `text_config` assumes for it."""
+    """What `text_config` assumes for `tie_word_embeddings`."""
 
     def in_tower(self, name: str) -> bool:
+        """Whether the tensor or layer called `name` lies outside the text model, in the tower."""
         return name.removeprefix("model.").partition(".")[0] in self.tower
 
 
@@ -39,7 +44,7 @@ WRAPPERS = {
         "Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe_text", _QWEN, False, False
     ),
 }
-"""By the outer `model_type`."""
+"""The multimodal architectures whose text model loads, by the outer `model_type`."""
 
 TEMPLATE = "chat_template.json"
 PROCESSOR_FILES = (
@@ -57,14 +62,16 @@ _PREFIX = re.compile(r"(model\.)?(language_model\.)+(model\.)?")
 
 
 def wrapper_of(theirs: Mapping[str, Any]) -> Wrapper | None:
+    """Returns the multimodal architecture that a config.json describes, or None for any other."""
     return WRAPPERS.get(str(theirs.get("model_type")))
 
 
 def text_config(theirs: Mapping[str, Any], names: Callable[[], Collection[str] | None]) -> Fields:
-    """The config that the text model would have alone. Its family has the defaults.
+    """Extracts from a multimodal config.json the config that its text model would have alone.
 
-    The two levels often disagree on tying, as in Mistral Small 3. Then the head is tied only if the
-    files hold none. `names` lists their tensors, or gives None if there are no weights.
+    Missing fields are left to the family's defaults. The outer and inner configs often disagree on
+    tying the head, as in Mistral Small 3. Then it is tied only if the files hold no head. `names()`
+    lists their tensors, or gives None if there are no weights.
     """
     wrapper, text = WRAPPERS[theirs["model_type"]], theirs.get("text_config")
     if not isinstance(text, Mapping):
@@ -78,7 +85,10 @@ def text_config(theirs: Mapping[str, Any], names: Callable[[], Collection[str] |
 
 
 def text_name(name: str) -> str:
-    """What a plain text model calls a tensor or a layer. Any other name stays as it is."""
+    """Renames a tensor or layer of a multimodal model to what a plain text model calls it.
+
+    `model.language_model.norm` becomes `model.norm`. A name without such a prefix stays as it is.
+    """
     if not (prefix := _PREFIX.match(name)):
         return name
     rest = name[prefix.end() :]
@@ -86,19 +96,28 @@ def text_name(name: str) -> str:
 
 
 def wrapped_name(name: str, prefix: str = MODULES) -> str:
-    """The reverse of `text_name`. Any other name stays as it is."""
+    """Renames a plain text model's tensor or layer to its name inside a multimodal model.
+
+    This is the reverse of `text_name`: `prefix` replaces `model.`. Other names but the head's stay.
+    """
     if f"{name}.".startswith(_HEAD):
         return "language_model." * prefix.startswith("language_model.") + name
     return prefix + name.removeprefix("model.") if name.startswith("model.") else name
 
 
 def tower_name(name: str) -> str:
-    """What transformers' classes call a tensor or a layer of the tower, whatever a file does."""
+    """Renames a vision tower's tensor or layer to what transformers' classes call it.
+
+    Files spell these names in several ways, and this spelling is the one that PEFT uses.
+    """
     return "model." + name.removeprefix("model.").replace(".vision_model.", ".")
 
 
 def text_part(named: Mapping[str, Any], wrapper: Wrapper | None) -> dict[str, Any]:
-    """All but the tower, by plain names. A text model saved alone may still have a wrapper's."""
+    """Drops the vision tower's entries from `named`, and gives the rest a plain text model's names.
+
+    It renames them without a `wrapper` too, since a text model saved alone may keep such a prefix.
+    """
     return {
         name if text_name(name) in named else text_name(name): value
         for name, value in named.items()
@@ -108,7 +127,10 @@ def text_part(named: Mapping[str, Any], wrapper: Wrapper | None) -> dict[str, An
 
 @dataclasses.dataclass(frozen=True)
 class Surroundings:
-    """All of a source but its text model, as an export puts it back."""
+    """All of a multimodal checkpoint but its text model, which an export puts back around that.
+
+    It has the outer config.json, the vision tower's tensors and the processor's files.
+    """
 
     config: Mapping[str, Any]
     tower: Mapping[str, np.ndarray]
@@ -118,11 +140,15 @@ class Surroundings:
 
     @staticmethod
     def prefix_in(names: Collection[str]) -> str:
+        """Finds the prefix of the text model's tensors among a multimodal checkpoint's `names`."""
         found = (_PREFIX.match(name) for name in names if text_name(name).startswith("model."))
         return next((prefix[0] for prefix in found if prefix), MODULES)
 
     def config_around(self, text: Mapping[str, Any]) -> Fields:
-        """What readers look for at the top level is set there, and the rest is the source's."""
+        """Returns the source's outer config.json, with the exported `text` as its `text_config`.
+
+        Token ids, the dtype, quantization and tying are set at the top level, where readers look.
+        """
         stale = (*_OF_THE_FILES, "dtype", "transformers_version", "_name_or_path")
         outer = {field: value for field, value in self.config.items() if field not in stale}
         raised = (*_TOKEN_IDS, *_OF_THE_FILES, _TIE)
@@ -131,12 +157,14 @@ class Surroundings:
         return outer | {"text_config": inner}
 
     def tensors_around(self, text: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Returns the `text` model's tensors by their multimodal names, and the vision tower's."""
         return {wrapped_name(name, self.prefix): t for name, t in text.items()} | dict(self.tower)
 
     def plain_layers(self, of_text: Collection[str], as_patterns: bool) -> list[str]:
-        """The layers that an FP8 export leaves alone: the tower's, and those `of_text`.
+        """Lists the layers that an FP8 export leaves out of FP8: those `of_text`, and the tower's.
 
-        compressed-tensors takes patterns, and needs them, since each reader renames the modules.
+        `as_patterns` gives regular expressions. compressed-tensors needs those, since each reader
+        renames the modules.
         """
         if as_patterns:
             tower = [rf"(.*\.)?{part}\..*" for part in WRAPPERS[self.config["model_type"]].tower]

@@ -1,4 +1,7 @@
-"""DINOv2: a ViT with layer scale, whose head also reads the patches. The largest has SwiGLU."""
+"""DINOv2: a ViT with layer scale, whose head also reads the patches. The largest has SwiGLU.
+
+Its `FAMILY` maps Hugging Face's config and tensors to ours, as changes to `vit.py`.
+"""
 
 import dataclasses
 from collections.abc import Mapping
@@ -12,12 +15,16 @@ from nnx_fp8.models.hf.family import BLOCK, Family, Fields, Part, refusal, same,
 
 
 def _hidden(width: int, ratio: float, gated: bool) -> int:
-    """SwiGLU takes two thirds of the features, rounded up to a multiple of 8."""
+    """Returns the MLP's hidden features for DINOv2's `mlp_ratio`, which is `ratio` times the width.
+
+    SwiGLU (`gated`) takes two thirds of those, rounded up to a multiple of 8.
+    """
     plain = int(width * ratio)
     return (int(plain * 2 / 3) + 7) // 8 * 8 if gated else plain
 
 
 def _read(theirs: Mapping[str, Any]) -> Fields:
+    """Reads from a config.json the classes, the MLP's size, and SwiGLU's activation."""
     ratio, gated = theirs.get("mlp_ratio", 4), theirs["use_swiglu_ffn"]
     if not isinstance(ratio, int | float):
         raise refusal("mlp_ratio", ratio, "a single number")
@@ -26,18 +33,25 @@ def _read(theirs: Mapping[str, Any]) -> Fields:
 
 
 def _ratio(config: ViTConfig) -> float:
-    """A whole number where one fits, since transformers 5 takes no other."""
+    """Returns the `mlp_ratio` for a config.json that gives our MLP's hidden features.
+
+    It is a whole number where one fits, since transformers 5 takes no other.
+    """
     exact = config.hidden_size * (1.5 if config.gated else 1) / config.width
     fits = _hidden(config.width, int(exact), config.gated) == config.hidden_size
     return int(exact) if fits else exact
 
 
 def _row(w: np.ndarray, config: Any) -> list[Part]:
+    """The layout of a vector that Hugging Face stores as one row, `(1, width)`."""
     return [(w, (1, *w.shape))]
 
 
 def family(model_type: str, stem: str, fields: Mapping[str, tuple[str, Any]]) -> Family:
-    """A form of DINOv2, with further `fields`. The names of its classes begin with `stem`."""
+    """Builds the `Family` of one form of DINOv2, with further config `fields` of its own.
+
+    The names of its classes in transformers begin with `stem`, as in `Dinov2Model`.
+    """
     layer = model_type + ".encoder.layer.{block}."
     shared = {k: v for k, v in vit.FAMILY.fields.items() if k != "intermediate_size"}
     swiglu = {

@@ -1,4 +1,7 @@
-"""Gemma 3's text model: four norms in a block, and windowed blocks with their own rotary base."""
+"""Gemma 3's text model: four norms in a block, and windowed blocks with their own rotary base.
+
+Its `FAMILY` maps Hugging Face's config and tensors to ours, as changes to `llama.py`.
+"""
 
 import dataclasses
 from collections.abc import Mapping
@@ -11,6 +14,7 @@ from nnx_fp8.models.hf.rope import read_rope_by_type, write_rope_by_type
 
 
 def _read(theirs: Mapping[str, Any]) -> Fields:
+    """Reads from a config.json the rotary settings, the unwindowed blocks and attention's bias."""
     bases = theirs.get("rope_theta", 1e6), theirs.get("rope_local_base_freq", 1e4)
     ours = read_rope_by_type(theirs, *bases)
     period = theirs.get("sliding_window_pattern", 6)
@@ -20,6 +24,7 @@ def _read(theirs: Mapping[str, Any]) -> Fields:
 
 
 def _write(config: GPTConfig) -> Fields:
+    """Returns the config.json's fields for layer types, rotary settings and attention's bias."""
     base = config.window_rope_base or config.rope_base
     theirs = {"layer_types": layer_types(config), "rope_local_base_freq": base}
     return theirs | write_rope_by_type(config, base) | llama.write_attention_bias(config)

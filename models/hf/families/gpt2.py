@@ -1,4 +1,7 @@
-"""GPT-2. Its layers are `Conv1D`s, which store a weight as `[inputs, outputs]`, as we do."""
+"""GPT-2. Its layers are `Conv1D`s, which store a weight as `(inputs, outputs)`, as we do.
+
+Its `FAMILY` maps Hugging Face's config and tensors to ours. No other family builds on it.
+"""
 
 from typing import Any
 
@@ -8,6 +11,10 @@ from nnx_fp8.models.hf.family import BLOCK, Family, Part, same
 
 
 def _concatenated_qkv(w: np.ndarray, config: Any) -> list[Part]:
+    """The layout of GPT-2's `c_attn`, whose columns are all queries, then keys, then values.
+
+    Our `qkv` has the same shape, with its columns grouped by head.
+    """
     return [(w.reshape(-1, config.heads, 3, config.head_size).swapaxes(1, 2), w.shape)]
 
 

@@ -1,4 +1,7 @@
-"""Llama 1 to 3 and SmolLM. The later families are described by how they differ from it."""
+"""Llama 1 to 3 and SmolLM. The later families are described by how they differ from it.
+
+Its `FAMILY` maps Hugging Face's config and tensors to ours. Its helpers serve those families too.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -19,20 +22,24 @@ LAYER = "model.layers.{block}."
 
 
 def read_attention_bias(theirs: Mapping[str, Any], mlp_bias: bool = False) -> Fields:
+    """Reads a config.json's `attention_bias` as our field: "same" if it equals `mlp_bias`."""
     biased = bool(theirs.get("attention_bias"))
     return {"attention_bias": "same" if biased == mlp_bias else "all" if biased else "none"}
 
 
 def write_attention_bias(config: GPTConfig) -> Fields:
+    """Returns a config.json's `attention_bias`: whether all of attention's layers have a bias."""
     return {"attention_bias": config.biased_attention == "all"}
 
 
 def _read(theirs: Mapping[str, Any]) -> Fields:
+    """Reads the biases and the rotary settings from a config.json, as our fields."""
     bias = bool(theirs.get("mlp_bias"))
     return {"bias": bias} | read_attention_bias(theirs, bias) | read_rope(theirs)
 
 
 def _write(config: GPTConfig) -> Fields:
+    """Returns the config.json's fields for the biases and the rotary settings."""
     return {"mlp_bias": config.bias} | write_attention_bias(config) | write_rope(config)
 
 
@@ -52,7 +59,7 @@ FIELDS: dict[str, tuple[str, Any]] = {
 
 
 def with_defaults(fields: Mapping[str, tuple[str, Any]] = FIELDS, **defaults: Any) -> Fields:
-    """The same fields, for a family that assumes other values where a file has none."""
+    """Copies a `Family.fields` table, by default Llama's, with other `defaults` for some fields."""
     return {name: (ours, defaults.get(name, value)) for name, (ours, value) in fields.items()}
 
 

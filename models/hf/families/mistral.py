@@ -1,4 +1,7 @@
-"""Mistral: a Llama without biases, whose blocks may all see only a window."""
+"""Mistral: a Llama without biases, whose blocks may all see only a window.
+
+Its `FAMILY` maps Hugging Face's config and tensors to ours, as changes to `llama.py`.
+"""
 
 import dataclasses
 

@@ -1,4 +1,7 @@
-"""Mixtral: a Mistral with experts in every block."""
+"""Mixtral: a Mistral with experts in every block.
+
+Its `FAMILY` maps Hugging Face's config and tensors to ours, as changes to `mistral.py`.
+"""
 
 import dataclasses
 
@@ -19,7 +22,10 @@ _EXPERT = _MIXTURE + "experts.{expert}."
 
 
 def _as_published(tensors: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """transformers 5 calls the mixture `mlp`, and can save it that way."""
+    """Renames and unstacks a Mixtral's tensors to the form in which it was published.
+
+    transformers 5 calls the mixture `mlp` and stacks its experts, and can save them that way.
+    """
     renamed = {name.replace(".mlp.", ".block_sparse_moe."): t for name, t in tensors.items()}
     return unstack_experts(renamed, "w1", "w3", "w2")
 

@@ -1,4 +1,7 @@
-"""OLMo 2: a Llama that normalizes each branch's output, not its input, and all heads together."""
+"""OLMo 2: a Llama that normalizes each branch's output, not its input, and all heads together.
+
+Its `FAMILY` maps Hugging Face's config and tensors to ours, as changes to `llama.py`.
+"""
 
 import dataclasses
 

@@ -1,4 +1,7 @@
-"""OLMo 3: an OLMo 2 with windowed blocks, which have rotary positions of their own."""
+"""OLMo 3: an OLMo 2 with windowed blocks, which have rotary positions of their own.
+
+Its `FAMILY` maps Hugging Face's config and tensors to ours, as changes to `olmo2.py`.
+"""
 
 import dataclasses
 from collections.abc import Mapping
@@ -14,6 +17,7 @@ _BASE = 500_000.0
 
 
 def _read(theirs: Mapping[str, Any]) -> Fields:
+    """Reads from a config.json the rotary settings, the unwindowed blocks and attention's bias."""
     windowed = [(i + 1) % 4 > 0 for i in range(theirs["num_hidden_layers"])]
     ours = read_rope_by_type(theirs, theirs.get("rope_theta", _BASE), _BASE)
     ours |= {"global_layers": read_layer_types(theirs, windowed)}
@@ -21,6 +25,7 @@ def _read(theirs: Mapping[str, Any]) -> Fields:
 
 
 def _write(config: GPTConfig) -> Fields:
+    """Returns the config.json's fields for rotary settings, layer types and attention's bias."""
     theirs = write_rope_by_type(config, _BASE) | {"layer_types": layer_types(config)}
     return theirs | llama.write_attention_bias(config)
 

@@ -1,4 +1,7 @@
-"""Phi-3 and Phi-4: a Mistral with fused tensors, LongRoPE, and partial rotary positions."""
+"""Phi-3 and Phi-4: a Mistral with fused tensors, LongRoPE, and partial rotary positions.
+
+Its `FAMILY` maps Hugging Face's config and tensors to ours, as changes to `mistral.py`.
+"""
 
 import dataclasses
 from collections.abc import Mapping
@@ -13,6 +16,7 @@ from nnx_fp8.models.hf.rope import ORIGINAL, SHARE, read_rope, rope_field, write
 
 
 def _read(theirs: Mapping[str, Any]) -> Fields:
+    """Reads a config.json's rotary settings as our fields. They must be plain or LongRoPE."""
     field = rope_field(theirs)
     rope = theirs.get(field) or {}
     kind = rope.get("rope_type", rope.get("type", "default"))
@@ -23,6 +27,7 @@ def _read(theirs: Mapping[str, Any]) -> Fields:
 
 
 def _write(config: GPTConfig) -> Fields:
+    """Returns the config.json's rotary fields, in the spelling of the published Phi models."""
     theirs: Fields = {**write_rope(config), SHARE: config.variant.rope_share}
     if config.rope_kind == "longrope":  # As published: transformers 4 takes no other spelling.
         rope = theirs["rope_scaling"]
@@ -32,6 +37,7 @@ def _write(config: GPTConfig) -> Fields:
 
 
 def _queries_keys_values(w: np.ndarray, config: Any) -> list[Part]:
+    """The layout of Phi's `qkv_proj`: one tensor whose rows are all queries, keys, then values."""
     return [([view for view, _ in separate_qkv(w, config)], w.T.shape)]
 
 

@@ -1,4 +1,7 @@
-"""Qwen2 and 2.5: a Llama with biases on its queries, keys and values, and an optional window."""
+"""Qwen2 and 2.5: a Llama with biases on its queries, keys and values, and an optional window.
+
+Its `FAMILY` maps Hugging Face's config and tensors to ours, as changes to `llama.py`.
+"""
 
 import dataclasses
 from collections.abc import Mapping
@@ -10,7 +13,11 @@ from nnx_fp8.models.hf.family import Fields, layer_types, read_layer_types
 
 
 def read_window(theirs: Mapping[str, Any]) -> Fields:
-    """Files name a window even where they use none. The first blocks never have it."""
+    """Reads a Qwen config.json's sliding window, and the blocks that ignore it, as our fields.
+
+    Files name a window even where they use none, so `use_sliding_window` decides. Unless there are
+    `layer_types`, the first `max_window_layers` blocks ignore it.
+    """
     if not (theirs.get("use_sliding_window") and theirs.get("sliding_window", 4096)):
         return {}
     first = theirs.get("max_window_layers", 28)
@@ -20,6 +27,7 @@ def read_window(theirs: Mapping[str, Any]) -> Fields:
 
 
 def write_window(config: GPTConfig) -> Fields:
+    """Returns a Qwen config.json's fields for the sliding window and the blocks that have it."""
     return {
         "use_sliding_window": config.window is not None,
         "sliding_window": config.window,

@@ -1,4 +1,7 @@
-"""Qwen3: a Qwen2 that normalizes each head's queries and keys, and needs no biases."""
+"""Qwen3: a Qwen2 that normalizes each head's queries and keys, and needs no biases.
+
+Its `FAMILY` maps Hugging Face's config and tensors to ours, as changes to `qwen2.py`.
+"""
 
 import dataclasses
 

@@ -1,4 +1,7 @@
-"""Qwen3.5's text model: Gated DeltaNet in most blocks, and gated attention in the others."""
+"""Qwen3.5's text model: Gated DeltaNet in most blocks, and gated attention in the others.
+
+Its `FAMILY` maps Hugging Face's config and tensors to ours, as changes to `qwen3.py`.
+"""
 
 import dataclasses
 from collections.abc import Mapping
@@ -16,18 +19,21 @@ _OURS, _THEIRS = BLOCK + "delta_net.", llama.LAYER + "linear_attn."
 
 
 def _read(theirs: Mapping[str, Any]) -> Fields:
+    """Reads from a config.json each block's mixer, the rotary settings and attention's bias."""
     layers, types = theirs["num_hidden_layers"], theirs.get("layer_types")
     if types is None:
         interval = theirs.get("full_attention_interval", 4)
         types = [[*_MIXERS][(i + 1) % interval == 0] for i in range(layers)]
     if len(types) != layers or not set(types) <= _MIXERS.keys():
         raise refusal("layer_types", types, "linear_attention or full_attention for each layer")
-    # Its positions have three axes, for pictures. In a text, all three are the token's place.
+    # Qwen3.5's rotary positions have three axes, for images. In a text all three are the token's
+    # place, so plain rotary positions compute the same.
     ours = read_rope(theirs, default_share=0.25) | {"mixers": [_MIXERS[kind] for kind in types]}
     return ours | llama.read_attention_bias(theirs)
 
 
 def _write(config: GPTConfig) -> Fields:
+    """Returns the config.json's fields for rotary settings, layer types and attention's bias."""
     rope = {"rope_type": "default", "rope_theta": config.rope_base}
     rope |= {SHARE: config.variant.rope_share} | (write_stretch(config) or {})
     types = {ours: theirs for theirs, ours in _MIXERS.items()}
@@ -36,7 +42,10 @@ def _write(config: GPTConfig) -> Fields:
 
 
 def _by_head(w: np.ndarray, config: Any) -> list[np.ndarray]:
-    """Views of the columns of the queries, the keys, the values and any gates."""
+    """Splits a DeltaNet weight's columns into views of the queries, keys, values and output gates.
+
+    Each is `(key_heads, its features, inputs)`. For the convolution, the gates' view is empty.
+    """
     sizes = config.variant
     values = sizes.delta_value_heads // sizes.delta_key_heads * sizes.delta_value_size
     cuts = np.cumsum([sizes.delta_key_size, sizes.delta_key_size, values])
@@ -44,12 +53,14 @@ def _by_head(w: np.ndarray, config: Any) -> list[np.ndarray]:
 
 
 def _qkv_and_z(w: np.ndarray, config: Any) -> list[Part]:
+    """The layout of a DeltaNet's `qkv` kernel: `in_proj_qkv`, and the output gates' `in_proj_z`."""
     *qkv, z = _by_head(w, config)
     gates = z.size // len(w)
     return [(qkv, (w.shape[1] - gates, len(w))), (z, (gates, len(w)))]
 
 
 def _convolution(w: np.ndarray, config: Any) -> list[Part]:
+    """The layout of a DeltaNet's convolution: Hugging Face stores `(channels, 1, taps)`."""
     return [(_by_head(w, config)[:3], (w.shape[1], 1, len(w)))]
 
 

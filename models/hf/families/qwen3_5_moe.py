@@ -1,4 +1,7 @@
-"""Qwen3.5's text model with experts in every block, beside one that all tokens share."""
+"""Qwen3.5's text model with experts in every block, beside one that all tokens share.
+
+Its `FAMILY` maps Hugging Face's config and tensors to ours, as changes to `qwen3_5.py`.
+"""
 
 import dataclasses
 

@@ -1,4 +1,7 @@
-"""Qwen3-MoE: a Qwen3 with experts in all or some of its blocks."""
+"""Qwen3-MoE: a Qwen3 with experts in all or some of its blocks.
+
+Its `FAMILY` maps Hugging Face's config and tensors to ours, as changes to `qwen3.py`.
+"""
 
 import dataclasses
 from collections.abc import Mapping
@@ -19,6 +22,7 @@ _EXPERT = llama.LAYER + "mlp.experts.{expert}."
 
 
 def _read(theirs: Mapping[str, Any]) -> Fields:
+    """Reads from a config.json the dense blocks, expert weighting, window, positions and bias."""
     step, named = theirs.get("decoder_sparse_step", 1), theirs.get("mlp_only_layers") or ()
     dense = [i for i in range(theirs.get("num_hidden_layers", 24)) if i in named or (i + 1) % step]
     ours = {
@@ -30,6 +34,7 @@ def _read(theirs: Mapping[str, Any]) -> Fields:
 
 
 def _write(config: GPTConfig) -> Fields:
+    """Returns the config.json's fields for dense blocks, experts, window, positions and bias."""
     theirs = {
         "intermediate_size": config.dense_hidden or config.hidden_size,
         "decoder_sparse_step": 1,

@@ -1,4 +1,7 @@
-"""SmolLM3: a Llama in which some blocks have no rotary positions, and some may have a window."""
+"""SmolLM3: a Llama in which some blocks have no rotary positions, and some may have a window.
+
+Its `FAMILY` maps Hugging Face's config and tensors to ours, as changes to `llama.py`.
+"""
 
 import dataclasses
 from collections.abc import Mapping
@@ -10,18 +13,21 @@ from nnx_fp8.models.hf.family import Fields, layer_types, read_layer_types, refu
 
 
 def _read(theirs: Mapping[str, Any]) -> Fields:
+    """Reads from a config.json Llama's fields, and which blocks are rotary and which windowed."""
     layers, turning = theirs["num_hidden_layers"], theirs.get("no_rope_layers")
     if turning is None:
         turning = [(i + 1) % theirs.get("no_rope_layer_interval", 4) > 0 for i in range(layers)]
     if len(turning) < layers or not set(turning) <= {0, 1}:
         raise refusal("no_rope_layers", turning, "0 or 1 for each layer")
-    turning = [bool(entry) for entry in turning[:layers]]  # In spite of the name, 1 has them.
+    # In spite of the name `no_rope_layers`, a 1 means that the block has rotary positions.
+    turning = [bool(entry) for entry in turning[:layers]]
     windowed = [bool(theirs.get("use_sliding_window")) and not turns for turns in turning]
     ours = {"rope_layers": turning, "global_layers": read_layer_types(theirs, windowed)}
     return llama.FAMILY.read({"rope_theta": 2e6, **theirs}) | ours
 
 
 def _write(config: GPTConfig) -> Fields:
+    """Returns Llama's config.json fields, and which blocks are rotary and which windowed."""
     return llama.FAMILY.write(config) | {
         "no_rope_layers": [int(turns) for turns in config.turning],
         "use_sliding_window": any(config.windowed),

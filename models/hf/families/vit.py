@@ -1,4 +1,7 @@
-"""The vision transformer, and what the other image families take from it."""
+"""The vision transformer, and what the other image families take from it.
+
+Its `FAMILY` maps Hugging Face's config and tensors to ours. DeiT and DINOv2 are changes to it.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,7 +13,10 @@ from nnx_fp8.models.hf.family import BLOCK, Family, Fields, Part, same, separate
 
 
 def class_names(theirs: Mapping[str, Any]) -> list[str]:
-    """Empty for a bare backbone, whose config may have labels all the same."""
+    """Reads the names of a classifier's classes from its config.json, in the order of its logits.
+
+    The list is empty for a bare backbone, whose config may have labels all the same.
+    """
     if any(name.endswith(("Model", "Backbone")) for name in theirs.get("architectures") or ()):
         return []
     labels = theirs.get("id2label") or {}
@@ -19,28 +25,37 @@ def class_names(theirs: Mapping[str, Any]) -> list[str]:
 
 
 def read_head(theirs: Mapping[str, Any]) -> Fields:
+    """Reads the number of classes from a config.json, as our field. A bare backbone has 0."""
     return {"classes": len(class_names(theirs))}
 
 
 def write_head(config: ViTConfig, bare_class: str) -> Fields:
-    """The labels, or for a model without a head, their class that has none."""
+    """Returns the config.json's fields for a ViT's head: a placeholder label for each class.
+
+    For a model without a head, they name `bare_class` as its architecture instead.
+    """
     if not config.classes:
         return {"architectures": [bare_class]}
     return {"id2label": {str(i): f"LABEL_{i}" for i in range(config.classes)}}
 
 
 def _convolution(w: np.ndarray, config: Any) -> list[Part]:
+    """The layout of the patch embedding, which Hugging Face stores as a convolution.
+
+    Our `(pixels, width)` kernel is its `(width, channels, patch, patch)`. The bias is the same.
+    """
     if w.ndim > 1:
         w = w.reshape(config.patch_size, config.patch_size, -1, config.width).transpose(3, 2, 0, 1)
     return [(w, w.shape)]
 
 
 def rank_three(w: np.ndarray, config: Any) -> list[Part]:
+    """The layout of tokens or positions that Hugging Face stores as `(1, tokens, width)`."""
     return [(w, (1,) * (3 - w.ndim) + w.shape)]
 
 
 def tensors_under(prefix: str) -> dict[str, tuple]:
-    """A ViT's tensors, where the classifier calls its backbone `prefix`."""
+    """Returns a ViT's `Family.tensors`, for a classifier that calls its backbone `prefix`."""
     layer = prefix + ".encoder.layer.{block}."
     qkv = [f"{layer}attention.attention.{name}" for name in ("query", "key", "value")]
     return {
