@@ -1,4 +1,8 @@
-"""A model's description, which checkpoints store so that it can be built again from them alone."""
+"""A model's description, or card, which checkpoints store so that they alone can rebuild the model.
+
+`ZooModel`, the base class of `GPT` and `ViT`, hands the card to `training.save`. `io/loading.py`
+reads it back, and `weights.build` makes a model from it.
+"""
 
 import dataclasses
 import glob
@@ -27,26 +31,33 @@ CONFIGS: dict[str, type[TransformerConfig]] = {"gpt": GPTConfig, "vit": ViTConfi
 
 @dataclasses.dataclass(frozen=True)
 class Card:
+    """Everything about a zoo model but its arrays: the config, and what was done to each layer.
+
+    That is each layer's recipe, and whether it is compressed, frozen or has an adapter.
+    """
+
     config: TransformerConfig
     recipe: Recipe | None
-    """That of the first layer that is in FP8, and of every layer not named below."""
+    """The recipe of the first layer that is in FP8, and of every layer not in `other_recipes`."""
     other_recipes: Mapping[str, Recipe | None]
     """The layers that have another recipe or none, by path."""
     compressed: Mapping[str, Cast] = dataclasses.field(default_factory=dict)
-    """The layers whose kernels are stored in FP8, and how."""
+    """The layers whose kernels are stored in FP8, by path, each with its format and scaling."""
     adapters: Mapping[str, tuple[int, float]] = dataclasses.field(default_factory=dict)
     """The rank and the alpha of each layer's adapter."""
     trainable: Sequence[str] = ()
-    """The Params that train, beside any adapters, in a model whose others are frozen."""
+    """In a partly frozen model, the paths of the Params that still train, adapters aside."""
     origin: str = ""
+    """The JSON files of the Hugging Face model that the weights came from, as `ZooModel.origin`."""
     widened: Sequence[str] = ()
     """The layers whose kernels are float32 among narrower weights, as `merge_lora` leaves them."""
     adapted_parts: Mapping[str, tuple[int, ...]] = dataclasses.field(default_factory=dict)
-    """For an adapter that changes only some of a fused kernel's matrices, their places."""
+    """For an adapter that changes only some of a fused kernel's matrices, their indices."""
 
     @classmethod
     def of(cls, model: Any) -> "Card":
-        # A site that `convert(trace=...)` added is not in the model that the config builds.
+        """Describes a GPT or ViT as it stands. The model may be abstract, from `nnx.eval_shape`."""
+        # Leave out the sites that `convert(trace=...)` added. The config does not build those.
         built = {
             p: x for p, x in matmul_layers(model).items() if x.site and type(x) is not OwnParam
         }
@@ -80,7 +91,10 @@ class Card:
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "Card":
-        """A field that `stored` lacks takes its default. An unknown one is a TypeError."""
+        """Reads a card from the JSON form that `to_dict` gives.
+
+        A field that `stored` lacks takes its default. An unknown config field is a TypeError.
+        """
         others = {path: recipe_from_json(x) for path, x in stored.get("other_recipes", {}).items()}
         return cls(
             CONFIGS[stored["type"]](**stored["config"]),
@@ -95,6 +109,7 @@ class Card:
         )
 
     def to_dict(self) -> dict[str, Any]:
+        """Returns the card as plain data, for a checkpoint's JSON metadata."""
         return {
             "type": "gpt" if isinstance(self.config, GPTConfig) else "vit",
             "config": dataclasses.asdict(self.config),
@@ -109,7 +124,11 @@ class Card:
         }
 
     def apply(self, model: Any, rngs: nnx.Rngs) -> None:
-        """Gives all that it describes to a model that was built with `config` and `recipe`."""
+        """Changes a fresh model in place to match the card: its recipes, compression and adapters.
+
+        The model must have been built from the card's `config` and `recipe`. Weights that the card
+        does not train are frozen, and `rngs` initializes the adapters.
+        """
         wanted = dict.fromkeys(Card.of(model).other_recipes, self.recipe) | {**self.other_recipes}
         convert(model, wanted)
         changed = self.compressed or self.widened
@@ -132,12 +151,13 @@ class Card:
 
 
 class ZooModel(nnx.Module):
-    """What GPT and ViT share: a card in their checkpoints, and loading from Hugging Face."""
+    """The base class of `GPT` and `ViT`: it loads from Hugging Face, and describes itself."""
 
     config_class: ClassVar[type[TransformerConfig]]
     transformer: Transformer
     origin = ""
-    """What the Hugging Face model that the weights came from said, as JSON. Exports repeat it."""
+    """The `config.json` and other small files of the Hugging Face model that the weights came from,
+    as one JSON object by file name. Exports repeat them. It is empty if there was no such model."""
 
     @classmethod
     def from_pretrained(
@@ -151,11 +171,42 @@ class ZooModel(nnx.Module):
         revision: str | None = None,
         image_size: int | None = None,
     ) -> Self:
-        """Loads a model from a Hugging Face name or folder, or PEFT's, one array at a time.
+        """Builds a model with the weights of a Hugging Face model, or of a PEFT adapter on one.
 
-        With `compressed`, the blocks' kernels are stored in FP8, as by `fp8.compress`. Those of an
-        FP8 checkpoint then keep their own values and scales. `revision` is a branch, tag or commit
-        on the hub. A ViT takes pictures of another `image_size` by resampling its positions.
+        It needs the `hf` extra, but no PyTorch. The weights are read from safetensors, one array at
+        a time. The loaded model has no dropout. Of a model that also reads images, only the text
+        model is loaded. Its tokenizer is `open_source(name).tokenizer`.
+
+        Args:
+            name: A model on the hub, as `org/name` or `org/name@revision`, or a folder with a
+                `config.json`. A PEFT folder loads as its base, with the adapters merged in.
+            recipe: The FP8 recipe of the blocks' linear layers, or `None` for no FP8.
+            dtype: The dtype of activations, float32 or bfloat16. By default float32.
+            param_dtype: The dtype of the parameters, float32 or bfloat16. By default float32.
+            compressed: Store the blocks' kernels in FP8, as `fp8.compress` does, so that they do
+                not train. An FP8 checkpoint then keeps its own values and scales, and the layers
+                that it left out of FP8 stay uncompressed. By default it is dequantized.
+            revision: A branch, tag or commit on the hub. Use this argument for one that is
+                `latest`, `best` or all digits, which after `@` would be a run's step.
+            image_size: For a ViT, another height and width of its images, in pixels, which must be
+                a multiple of the patch size. The stored positions are resampled bicubically.
+
+        Returns:
+            The model, a `GPT` or a `ViT` as the class that this is called on.
+
+        Raises:
+            UserError: If the stored model is of the other class, if a tensor is missing, extra or
+                misshapen, or if its config has an option that the zoo does not compute.
+
+        Examples:
+            >>> from nnx_fp8.models import GPT, GPTConfig, export
+            >>> tiny = GPT(GPTConfig(layers=1, heads=2, width=16), None, rngs=nnx.Rngs(0))
+            >>> folder = export(tiny, "tiny-gpt2").folder
+            >>> model = GPT.from_pretrained(folder, recipe="rowwise")
+            >>> model.config.width, type(model.recipe).__name__
+            (16, 'RowwiseScaling')
+            >>> np.array_equal(model.tokens.embedding[...], tiny.tokens.embedding[...])
+            True
         """
         source = models.open_source(name, revision=revision).expecting(cls.config_class)
         if image_size is not None and cls.config_class is not ViTConfig:
@@ -169,9 +220,12 @@ class ZooModel(nnx.Module):
 
     @property
     def recipe(self) -> Recipe | None:
-        """The first layer's recipe, which `convert` may have changed since it was built."""
+        """The current recipe of the first block's `qkv` layer, or `None` if that has no FP8."""
         return getattr(self.transformer.parts[0].mixer.qkv, "recipe", None)
 
     def checkpoint_metadata(self) -> dict[str, Any]:
-        """What `save` and `train` store for `load_run`, which could not build a user's subclass."""
+        """Returns the model's description, which `save` and `train` store for `load_run`.
+
+        A user's subclass gives an empty dict, since `load_run` could not build that class.
+        """
         return {"model": Card.of(self).to_dict()} if ZooModel in type(self).__bases__ else {}

@@ -1,4 +1,8 @@
-"""Adapters from PEFT and to it. Its layers are transformers', so our fused ones are cut apart."""
+"""Loads LoRA adapters from a PEFT folder, and writes a model's adapters as one.
+
+PEFT adapts the layers of transformers, so our fused kernels, such as `qkv`, are split or joined on
+the way. `open_source` and `export` call this module, and `hf/peft.py` handles the files themselves.
+"""
 
 import dataclasses
 import functools
@@ -36,7 +40,7 @@ _TOKENS, _HEAD, _THEIR_HEAD = "tokens.embedding", "head.embedding", "lm_head.wei
 
 
 class PeftSource(Source):
-    """A folder of PEFT's, merged into the model that it names."""
+    """A PEFT folder as a stored model: the base that it names, with its adapters merged in."""
 
     def __init__(self, name: str):
         self.name, self._folder = name, Path(remote.local(name)).expanduser()
@@ -72,6 +76,7 @@ class PeftSource(Source):
         return with_ends(load_tokenizer(self._folder), json.loads(self.origin).values())
 
     def weights(self, skip: Sequence[str] = ()) -> Weights:
+        """Returns a reader of the base's weights, with the folder's tensors and adapters put in."""
         table, of_base = self._table, self.base.weights(skip)
 
         def read(name: str) -> Any:
@@ -93,7 +98,7 @@ class PeftSource(Source):
         self.base.check_weights(skip)
 
     def surroundings(self) -> wrappers.Surroundings:
-        """As the base's, with any adapters of the tower merged into it."""
+        """Returns the base's vision tower and outer config, with the tower's adapters merged in."""
         around, own = self.base.surroundings(), self.of_tower
         tower = dict(around.tower)
         keys = {wrappers.tower_name(key): key for key in tower}
@@ -111,17 +116,24 @@ class PeftSource(Source):
         return io.read_json(self._folder / peft.CONFIG).get("revision")
 
     def _factors(self, tensor: str) -> peft.Factors | None:
+        """Returns the adapter on the Hugging Face weight called `tensor`, or None."""
         return self.adapters.factors.get(tensor.removesuffix(".weight"))
 
     def _is_transposed(self, tensor: str) -> bool:
+        """Whether `tensor` is stored as `(inputs, outputs)`, as in GPT-2's `Conv1D` layers."""
         return self.family.linear_class == "Conv1D" and tensor != _THEIR_HEAD
 
     def _change(self, tensor: str) -> np.ndarray:
+        """Returns what an adapter adds to the weight called `tensor`, in that weight's layout."""
         change = self.adapters.factors[tensor.removesuffix(".weight")].change()
         return change.T if self._is_transposed(tensor) else change
 
     def _with_own_tables(self, config: GPTConfig) -> GPTConfig:
-        """The adapter's own tables may have more rows, and part a head from its embedding."""
+        """Adjusts the base's config to the embedding and head that the PEFT folder stores, if any.
+
+        They may have more rows than the base's, and may untie the head from the embedding. A stored
+        head that stays tied is dropped from `self._whole`.
+        """
         (their_tokens,) = TensorTable(self.family, config).shapes(_TOKENS)
         tokens, head = self._whole.get(their_tokens), self._whole.get(_THEIR_HEAD)
         if tokens is None and head is None:
@@ -137,6 +149,7 @@ class PeftSource(Source):
         return dataclasses.replace(config, tie_head=is_tied, vocab_size=rows)
 
     def _check_tensors(self) -> None:
+        """Raises unless every tensor and adapter of the folder fits a layer of the base."""
         shapes = {their: s for name in self._table for their, s in self._table.shapes(name).items()}
         found = {name: tensor.shape for name, tensor in self._whole.items()}
         unfit = [name for name, shape in found.items() if shapes.get(name) != shape]
@@ -154,7 +167,7 @@ class PeftSource(Source):
 def _parted(
     adapters: peft.Adapters, wrapper: wrappers.Wrapper | None
 ) -> tuple[peft.Adapters, peft.Adapters]:
-    """What a folder has for a wrapper's tower, and what it has for the text model."""
+    """Splits a PEFT folder's content into the vision tower's part and the text model's."""
 
     def of_tower(named: Mapping[str, Any]) -> dict[str, Any]:
         names = filter(wrapper.in_tower, named) if wrapper else ()
@@ -173,10 +186,10 @@ def _parted(
 def write_adapters(
     card: Card, read: Weights, folder: Path, files: Mapping[str, Any], base_name: str | None
 ) -> tuple[int, HuggingFaceSource]:
-    """Writes what a model adds to its base as PEFT's folder.
+    """Writes a PEFT folder with all that a model adds to its Hugging Face base.
 
-    Every weight is compared with the base's. A changed layer with no adapter is saved whole.
-    Returns the tensors' bytes, and the model that PEFT is to load them onto.
+    Every weight is compared with the base's, and a changed layer with no adapter is saved whole.
+    Returns the tensors' size in bytes, and the model that PEFT is to load them onto.
     """
     base = _open_base(card, base_name)
     table, of_base = TensorTable(base.family, card.config), base.weights()
@@ -238,7 +251,10 @@ def write_adapters(
 
 
 def reopen(card: Card, name: str | None) -> HuggingFaceSource | PeftSource | None:
-    """The model `name`, or else the card's source at its recorded commit. None for a run."""
+    """Opens the model `name`, or else the source of the card's weights, at its original commit.
+
+    Returns None if there is neither, or if the name is that of one of our runs.
+    """
     commit = None if name else said_in(card.origin).get(COMMIT)
     name = name or said_in(card.origin).get(NAME)
     folder = Path(name or "").expanduser()
@@ -251,6 +267,7 @@ def reopen(card: Card, name: str | None) -> HuggingFaceSource | PeftSource | Non
 
 
 def _open_base(card: Card, name: str | None) -> HuggingFaceSource | PeftSource:
+    """Opens the base that a model's adapters are exported for, and checks its architecture."""
     if not card.adapters:
         raise UserError("This model has no adapters. Train with --lora-rank, or export in float32.")
     if (base := reopen(card, name)) is None:
@@ -269,7 +286,10 @@ def _open_base(card: Card, name: str | None) -> HuggingFaceSource | PeftSource:
 
 
 def _is_held_as(theirs: np.ndarray, ours: np.ndarray, cast: Cast | None) -> bool:
-    """Whether `ours` is the base's weight, as it stands or rounded as a frozen weight may be."""
+    """Whether our frozen weight `ours` is the base's weight `theirs`, exactly or after rounding.
+
+    The roundings that count are to bfloat16, and to FP8 by `cast` for a compressed kernel.
+    """
 
     def equals(x: Any) -> bool:
         return squared(np.asarray(x, np.float32) - ours) <= 1e-12 * squared(ours)

@@ -1,4 +1,8 @@
-"""Scoring a stored model on held-out data."""
+"""Scores a stored model on held-out data, for commands such as `eval-model` and `export`.
+
+`held_out_batches` opens the data to suit a `Source`, through the tasks of `nnx_fp8.data`.
+`evaluate` and `classify` then run a model over it, with the loops of `training.evaluation`.
+"""
 
 import dataclasses
 import functools
@@ -20,7 +24,7 @@ from nnx_fp8.models.losses import Batch, class_scores, labels_and_mask
 from nnx_fp8.models.weights import Model
 from nnx_fp8.training.evaluation import add_up, for_each, means, total_scores
 
-# Attention over the whole context of a Llama would not fit in memory.
+# Caps the default context for scoring. Attention over all of a Llama's would not fit in memory.
 _DEFAULT_CONTEXT = 1024
 
 
@@ -33,9 +37,10 @@ def held_out_batches(
     context: int | None = None,
     **text_options: Any,
 ) -> Any:
-    """A Grain dataset that fits the model: all of `path`, or else its run's held-out split.
+    """Returns a Grain dataset of evaluation batches, tokenized or resized to suit a stored model.
 
-    Without either, it is the held-out part of the default text or images.
+    It holds all of the data at `path`. Without a path it is the held-out split of the model's own
+    run, or for any other model that of the built-in text or images.
     """
     config = source.config
     if isinstance(config, GPTConfig) and context is not None and context > config.longest:
@@ -49,7 +54,10 @@ def held_out_batches(
 
 
 def _own_task(source: Source, context: int | None, text_options: dict[str, Any]) -> Task:
-    """The data of the run itself, provided that it is still split as it was then."""
+    """Reopens the data that the source's run was trained on, or else the built-in data.
+
+    Raises if a run's data has changed since, because its held-out split may have been trained on.
+    """
     stored = source.data or {"version": versions.CURRENT}
     origin = {name: value for name, value in stored.items() if name != "version"}
     open_task = functools.partial(_task, source, origin, context, text_options, is_own=True)
@@ -74,6 +82,11 @@ def _task(
     version: int = versions.CURRENT,
     is_own: bool = False,
 ) -> Task:
+    """Opens text, chats or images with the source's tokenizer or image preparation.
+
+    `origin` has the data's options, such as its path. `is_own` says that it is the source's default
+    data, and not a path that the user gave.
+    """
     config, ignore = source.config, [source.folder] if source.folder else []
     if isinstance(config, GPTConfig):
         own = {name: value for name, value in text_options.items() if name != "label_field"}
@@ -106,32 +119,34 @@ def _task(
 
 
 def evaluate(model: Model, batches: Iterable[Batch]) -> dict[str, float]:
-    """The mean `"loss"`, for a ViT the `"accuracy"`, and the `"count"` that they are means of.
+    """Scores a model on `batches`, as after `eval()`, and returns the means over them.
 
-    A ViT with over five classes also has a `"top5_accuracy"`. It computes as after `eval()`,
-    whatever the model's mode.
+    The keys are `"loss"`, the `"count"` of targets or images, and for a ViT `"accuracy"`. A ViT
+    with over five classes also has `"top5_accuracy"`.
     """
     totals = total_scores(evaluating(model), batches)
     return means(totals) | {"count": totals["count"]}
 
 
 class Classified(NamedTuple):
-    """What a ViT made of some images."""
+    """The result of `classify`: a ViT's mean scores, and its prediction for each image."""
 
     scores: dict[str, float]
-    """As `evaluate` gives them."""
+    """The mean loss, the accuracy and the count, as `evaluate` returns them."""
     labels: np.ndarray
+    """Each image's true class, `(images,)`."""
     predicted: np.ndarray
+    """Each image's likeliest class, `(images,)`."""
 
     def by_class(self) -> dict[int, tuple[int, float]]:
-        """For each class that has images, their number and the share that it got right."""
+        """Maps each class that has images to their number, and the accuracy on them."""
         counts = np.bincount(self.labels)
         right = np.bincount(self.labels, self.labels == self.predicted)
         return {int(i): (int(counts[i]), right[i] / counts[i]) for i in np.flatnonzero(counts)}
 
 
 def classify(model: Model, batches: Iterable[Batch]) -> Classified:
-    """`evaluate` for a ViT, which also keeps each image's label and likeliest class."""
+    """Scores a ViT as `evaluate` does, and also keeps each image's label and predicted class."""
     scores, *rows = zip(*for_each(_classify, evaluating(model), batches), strict=True)
     labels, mask, predicted = map(np.concatenate, rows)
     totals = add_up(scores)
@@ -140,6 +155,7 @@ def classify(model: Model, batches: Iterable[Batch]) -> Classified:
 
 
 def _classify(model: Any, batch: Batch) -> tuple:
+    """Runs one batch, and returns its summed scores, labels, mask and predicted classes."""
     logits = model(batch["images"])
     labels, mask = labels_and_mask(batch, "labels", logits.shape[:1])
     return class_scores(logits, batch), labels, mask, logits.argmax(axis=-1)

@@ -1,4 +1,8 @@
-"""Writes a model as a Hugging Face folder: in float32, in bfloat16, in FP8, or as adapters."""
+"""Writes a model as a Hugging Face folder: in float32, in bfloat16, in FP8, or as PEFT adapters.
+
+`export` takes a live model, and the `export` command calls `write` with a stored one's weights.
+`hf/` supplies the config, the tensors' names and the other files, and `adapters.py` writes PEFT's.
+"""
 
 import dataclasses
 import functools
@@ -43,17 +47,23 @@ Scales = Literal["auto", "block", "channel"]
 
 @dataclasses.dataclass(frozen=True)
 class Exported:
-    """What `export` wrote. Layers have their Hugging Face names."""
+    """The report that `export` returns: where the folder is, and what it holds.
+
+    Printing it gives a summary, which for a language model says whether vLLM and SGLang read it.
+    """
 
     folder: Path
+    """The folder that was written."""
     size: int
-    """Bytes of all tensors."""
+    """The bytes of all its tensors."""
     fp8_layers: list[str]
+    """The Hugging Face names of the layers that are stored in FP8."""
     weights: Weights = dataclasses.field(repr=False)
-    """Our weights as a reader of the folder will see them."""
+    """Reads a weight by our name for it, rounded as a reader of the folder will see it."""
     fp8_format: Fp8Format | None
+    """The `quant_method` and scale blocks of an FP8 export. None for the other formats."""
     notes: Sequence[str] = ()
-    """What else it holds, and where it will load."""
+    """Sentences on what else the folder holds, and where it will load."""
 
     def __str__(self) -> str:
         text = f"Wrote {self.folder} ({self.size / 2**20:,.1f} MiB of weights)."
@@ -77,24 +87,50 @@ def export(
     base: str | os.PathLike | None = None,
     scales: Scales = "auto",
 ) -> Exported:
-    """Writes a folder that transformers loads. It appears whole or not at all.
+    """Writes a GPT or ViT as a folder that Hugging Face's transformers, or PEFT, loads.
 
-    Adapters are merged, and a format that would round them away is refused. A model that came from
-    Hugging Face gets back what its source said, such as its context, its stop ids and its
-    generation_config.json, and its vision tower. Print the result to see where it will load.
+    It needs the `hf` extra. The folder appears whole or not at all. Except in the format `"peft"`,
+    adapters are merged into the weights. A model that came from Hugging Face gets back what its
+    source had: its family, its other config fields, its stop ids, its `generation_config.json` and
+    any vision tower.
 
     Args:
-        model: A GPT or ViT with the architecture of one of their families, in any recipe.
-        folder: It must not exist yet, or be empty.
-        format: "fp8" is for language models: E4M3 kernels, and bfloat16 for the rest. "peft"
-            writes only the adapters, and the layers that trained whole, for PEFT to load.
+        model: A `GPT` or `ViT` in any recipe. One of the supported Hugging Face families must have
+            its architecture.
+        folder: A local folder that does not exist yet, or is empty.
+        format: `"float32"` or `"bfloat16"` writes all weights in that dtype. `"fp8"` writes the
+            blocks' kernels in E4M3, and the rest in bfloat16. Kernels that are FP8 already keep
+            their values and scales where the format has room for them. `"peft"` writes only the
+            adapters, and the layers that trained whole. The last two are for language models.
         tokenizer: A GPT's tokenizer, to write that and its chat template too.
-        images: A ViT's `class_names`, `mean` and `std`, as its source or data has them.
-        optimizer: The one that trained bfloat16 parameters, which holds their further bits.
-        base: For "peft", the Hugging Face model to load them onto. For the other formats, the one
-            that has the vision tower. By default, the model's source.
-        scales: For "fp8", one for each 128x128 "block" or for each "channel". "auto" takes blocks
-            if 128 divides every side, unless the weights have scales for channels already.
+        images: An object with a ViT's `class_names`, `mean` and `std`, such as its `ImageData` or
+            `open_source(name).images`, to write its labels and its image processor too.
+        optimizer: The `fp8.optim.adamw` optimizer that trained bfloat16 parameters. Its remainders
+            restore their low bits.
+        base: For `"peft"`, the Hugging Face model to load the adapters onto. For the other formats,
+            the one that has the vision tower. By default, the model's own source.
+        scales: For `"fp8"`, which values share a scale. `"block"` is 128x128 of them, as
+            `quant_method: "fp8"`. It needs 128 to divide both sides of every kernel, and GPT-2 has
+            no such form. `"channel"` is one channel, as `compressed-tensors`. `"auto"` takes scale
+            blocks where they fit, unless the weights have scales for channels or tensors already.
+
+    Returns:
+        An `Exported`, with the `folder`, the tensors' `size` in bytes and the `fp8_layers`. Print
+            it to see which servers should load the folder.
+
+    Raises:
+        UserError: If no family computes the model, if it has parameters that its architecture has
+            no place for, if a weight is not finite, or if the format would round its merged
+            adapters away.
+
+    Examples:
+        >>> from nnx_fp8.models import GPT, GPTConfig, export
+        >>> model = GPT(GPTConfig(layers=1, heads=2, width=16), None, rngs=nnx.Rngs(0))
+        >>> exported = export(model, "tiny-gpt2", format="fp8")
+        >>> sorted(path.name for path in exported.folder.iterdir())
+        ['config.json', 'model.safetensors']
+        >>> exported.fp8_layers[0]
+        'transformer.h.0.attn.c_proj'
     """
     refuse_unknown_weights(model)
     weights = get_weights(model, optimizer)
@@ -111,7 +147,10 @@ def write(
     base: str | os.PathLike | None = None,
     scales: Scales = "auto",
 ) -> Exported:
-    """`export` for weights that are in no model."""
+    """Writes a Hugging Face or PEFT folder from a model's card and a reader of its weights.
+
+    This is `export` without a built model, and takes the same further arguments.
+    """
     folder, format = Path(folder).expanduser(), dtype_name(format)
     config, base = card.config, os.fspath(base) if base else None
     check_export(config, folder, format, base, scales, card.origin)
@@ -160,7 +199,10 @@ def _write_model(
     scales: Scales,
     around: wrappers.Surroundings | None,
 ) -> Exported:
-    """Writes the weights with `theirs` as their config.json, and with the other `files`."""
+    """Writes a whole model to `folder`: its tensors, `theirs` as config.json, and other `files`.
+
+    `around` is the vision tower and outer config to put back around a text model, if there are any.
+    """
     fp8 = _fp8_format(table, weights, scales) if format == "fp8" else None
     theirs["torch_dtype"] = dtype = "float32" if format == "float32" else "bfloat16"
     tensors, linear = _tensors(table, weights, dtype, fp8), table.linear_kernels()
@@ -174,11 +216,13 @@ def _write_model(
         tensors, theirs = around.tensors_around(tensors), around.config_around(theirs)
         fp8_layers = [wrappers.wrapped_name(name, around.prefix) for name in fp8_layers]
         files = {**around.files, **files}
-        if "chat_template.jinja" in files:  # A processor would prefer its own to training's.
+        # Drop the processor's own template, which it would prefer to the one that training used.
+        if "chat_template.jinja" in files:
             files.pop(wrappers.TEMPLATE, None)
         notes.append(f"It is a {theirs['model_type']} again, with its source's vision tower.")
     if isinstance(table.config, ViTConfig) and not table.config.classes:
-        tensors = {name.partition(".")[2]: t for name, t in tensors.items()}  # No `dinov2.` first.
+        # A bare backbone's tensors have no prefix such as `dinov2.`.
+        tensors = {name.partition(".")[2]: t for name, t in tensors.items()}
     io.write_folder(folder, tensors, files | {"config.json": theirs})
 
     if not isinstance(table.config, ViTConfig):
@@ -191,7 +235,11 @@ def _write_model(
 def _surroundings(
     card: Card, theirs: dict[str, Any], base: str | None
 ) -> wrappers.Surroundings | None:
-    """The wrapper that the model was taken out of. If that is not at hand, it says so."""
+    """Fetches the vision tower and outer config of the multimodal model that held this one.
+
+    Returns None if there was no such model, and also, with a warning, if it cannot be read. A
+    `base` that cannot be read is an error.
+    """
     if not (model_type := said_in(card.origin).get(WRAPPER)):
         return None
     try:
@@ -221,7 +269,10 @@ def check_export(
     scales: str = "auto",
     origin: str = "",
 ) -> None:
-    """Refuses what `export` would refuse, without the wait for a model's weights."""
+    """Raises `UserError` if `export` would refuse these arguments or this architecture.
+
+    It needs no weights, so a command can call it before the wait for those.
+    """
     buckets.refuse_url(folder, "What `export` writes from Python")
     if format not in (formats := get_args(ExportFormat)):
         raise UserError(f"The format must be one of {', '.join(formats)}, not {format!r}.")
@@ -249,18 +300,27 @@ def check_export(
 
 
 def _layers(table: TensorTable, names: list[str]) -> list[str]:
+    """Returns the names of the Hugging Face layers that hold our kernels called `names`."""
     return [their.removesuffix(".weight") for name in names for their in table.shapes(name)]
 
 
 def _takes_blocks(table: TensorTable) -> bool:
-    """transformers infers the block size from the number of scales, and has no FP8 Conv1D."""
+    """Whether the model can be exported in FP8 with a scale for each 128x128 scale block.
+
+    128 must divide every kernel's sides, since transformers infers the size of a scale block from
+    the number of scales. GPT-2 is out too, since transformers has no FP8 `Conv1D`.
+    """
     shapes = (shape for name in table.linear_kernels() for shape in table.shapes(name).values())
     fits = not any(side % quantized.BLOCK for shape in shapes for side in shape)
     return fits and table.family.linear_class == "Linear"
 
 
 def _fp8_format(table: TensorTable, read: Weights, scales: Scales) -> Fp8Format:
-    """For "auto", per block where that fits, unless the weights have other scales already."""
+    """Chooses whether an FP8 export has a scale for each scale block or for each channel.
+
+    "auto" takes scale blocks where they fit, unless the weights are FP8 already, with scales for
+    whole channels or tensors.
+    """
     if scales == "channel" or not _takes_blocks(table):
         return quantized.PER_CHANNEL
     if scales == "block":
@@ -275,6 +335,10 @@ def _fp8_format(table: TensorTable, read: Weights, scales: Scales) -> Fp8Format:
 def _tensors(
     table: TensorTable, read: Weights, dtype: str, fp8: Fp8Format | None
 ) -> dict[str, np.ndarray]:
+    """Converts all our weights to Hugging Face tensors by name, in `dtype` or for kernels in `fp8`.
+
+    Raises if a weight is not finite, or if the rounding would lose the merged adapters.
+    """
     tensors: dict[str, np.ndarray] = {}
     linear, loss = set(table.linear_kernels()), AdapterLoss()
 
@@ -310,7 +374,11 @@ def _tensors(
 def _as_stored(
     table: TensorTable, name: str, weight: Any, fp8: Fp8Format
 ) -> dict[str, tuple[np.ndarray, np.ndarray]] | None:
-    """An FP8 weight's own values and scales by their tensors' names, if the format has room."""
+    """Splits a weight that is FP8 already into Hugging Face's tensors, without rounding it again.
+
+    Returns `(values, scales)` by tensor name, or None if the weight is not E4M3 or the format `fp8`
+    cannot hold its scales exactly.
+    """
     if not (isinstance(weight, Fp8Weight) and weight.data.dtype == quantized.E4M3):
         return None
     across, along = fp8.block or (1, weight.data.shape[-2])

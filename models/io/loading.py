@@ -1,4 +1,8 @@
-"""Models from where they are stored: our runs, Hugging Face names and folders, and PEFT's."""
+"""Opens a stored model by its name: one of our runs, a Hugging Face model or a PEFT folder.
+
+`open_source` picks the kind of `Source`, for `from_pretrained` and for every command that takes a
+model. `RunSource`, the kind for runs, is defined here on top of `training.checkpoint`.
+"""
 
 import dataclasses
 import functools
@@ -38,7 +42,10 @@ _LAYOUT = ("scan_layers", "longest", "vocab_size", "param_dtype", "image_size")
 
 
 class RunSource(Source):
-    """One checkpoint of one of our runs. If that has averaged weights, they are the model's."""
+    """The model in one checkpoint of one of our runs.
+
+    If the checkpoint has an average of the weights (`--ema-decay`), that average is what loads.
+    """
 
     def __init__(self, name: str, step: Step | None = None):
         self.name, self.step = name, step
@@ -80,8 +87,11 @@ class RunSource(Source):
         return load_tokenizer(self.metadata["tokenizer"])
 
     def weights(self, skip: Sequence[str] = ()) -> Weights:
+        """Verifies the checkpoint's arrays, and returns a reader of its weights by name."""
+
         def find() -> str:
-            # The optimizer holds the last bits of bfloat16 parameters.
+            # Verify more than the model's arrays if more will be read: the averaged weights, or the
+            # optimizer's remainders, which are the low bits of bfloat16 parameters.
             needed = "/" if self.is_averaged or self.config.param_dtype == "bfloat16" else "/model/"
             return str(storage.find(self.name, self.step, verify=storage.ARRAYS + needed))
 
@@ -109,11 +119,16 @@ class RunSource(Source):
         return super().can_scan and not (self.card.adapters or self.card.compressed)
 
     def stored_casts(self) -> Mapping[str, Cast]:
-        casts = {} if self.card.adapters else self.card.compressed  # Merged, they are FP8 no more.
+        # Adapters are merged on reading, which turns compressed kernels into float32.
+        casts = {} if self.card.adapters else self.card.compressed
         return {name: cast for path, cast in casts.items() for name in unrolled(self.config, path)}
 
     def _card(self, config: Any, recipe: RecipeLike) -> Card:
-        """The run's own adapters and FP8 kernels stay as they are, if its arrays still fit."""
+        """Describes the model to build from this run, for a `config` and a `recipe` or "saved".
+
+        It keeps the run's adapters and compressed kernels, provided that the stored arrays have the
+        shapes and dtypes that `config` needs.
+        """
         if recipe != "saved":
             card = weights.plain_card(config, recipe)
         elif self._unknown_recipe:
@@ -142,7 +157,11 @@ class RunSource(Source):
         class_names: Sequence[str] | None = None,
         optimizer: nnx.Optimizer | None = None,
     ) -> list[str]:
-        """As for any source. A model with the run's own kind of adapters takes them unmerged."""
+        """Copies the run's weights into `model`, as `Source.load_into` does, and returns the notes.
+
+        If `model` has the run's own adapters and compression, the adapters are restored unmerged,
+        to train further. Otherwise they are merged into the weights.
+        """
         own, stored = Card.of(model), self.card
         fields = "adapters", "adapted_parts", "compressed"
         alike = all(getattr(own, field) == getattr(stored, field) for field in fields)
@@ -158,10 +177,14 @@ class RunSource(Source):
         return notes
 
     def _has_layout_of(self, config: Any) -> bool:
+        """Whether a model of `config` has arrays of the stored shapes and dtypes."""
         return all(getattr(config, f, None) == getattr(self.config, f, None) for f in _LAYOUT)
 
     def _fill(self, model: Model) -> None:
-        """Brings the recorded scales along too, where the model is the run's own."""
+        """Fills a blank model with the run's weights, and with its histories if it matches the run.
+
+        It matches if it has the run's recipes, adapters, compression and array shapes.
+        """
         own = dataclasses.replace(self.card, config=model.config)
         is_own = Card.of(model) == own and not self._unknown_recipe
         if is_own and self._has_layout_of(model.config):
@@ -170,6 +193,7 @@ class RunSource(Source):
             self.load_into(model)
 
     def _restore(self, model: Model) -> None:
+        """Restores the checkpoint's state into `model`, with averaged weights if it has them."""
         state = {averaging.PART: averaging.WeightAverage(model)} if self.is_averaged else {}
         training.restore(self.name, model, step=self.step, state=state)
         for average in state.values():
@@ -177,11 +201,35 @@ class RunSource(Source):
 
 
 def open_source(name: str | os.PathLike, *, revision: str | None = None) -> Source:
-    """Opens a run (`FOLDER`, `FOLDER@best`, `FOLDER@1200`), or a Hugging Face name or folder.
+    """Opens a stored model, to read its config and tokenizer or to load its weights later.
 
-    Any of those folders may be in a bucket. One of PEFT's opens as its base, with the adapters
-    merged. `revision` is a branch, tag or commit on the hub. `org/name@revision` says the same,
-    unless it looks like a run's step.
+    No weights are loaded yet. A revision on the hub is resolved once, so that the config, the
+    tokenizer and the weights all come from one commit. Offline, Hugging Face's cache is used.
+
+    Args:
+        name: A run's folder, which stands for its latest checkpoint, or `FOLDER@best` or
+            `FOLDER@1200` for another. Or a Hugging Face model: `org/name`, `org/name@revision` or a
+            folder with a `config.json`. Or a PEFT folder, which opens as its base with the adapters
+            merged. Any of these folders may be in a bucket.
+        revision: A branch, tag or commit on the hub. Use this argument for one that is `latest`,
+            `best` or all digits, which after `@` would be a run's step.
+
+    Returns:
+        A `Source`. Its `config` is a `GPTConfig` or a `ViTConfig`, and a GPT's has a `tokenizer`.
+            `load(recipe)` builds the model, and `load_into(model)` fills one that you built. For a
+            ViT, `prepare_image(file)` gives the array that the model takes.
+
+    Raises:
+        UserError: If there is no such model, or the zoo cannot compute its architecture.
+
+    Examples:
+        >>> from nnx_fp8.data import load_tokenizer
+        >>> from nnx_fp8.models import GPT, GPTConfig, export, open_source
+        >>> model = GPT(GPTConfig(layers=1, heads=2, width=16), None, rngs=nnx.Rngs(0))
+        >>> _ = export(model, "tiny-gpt2", tokenizer=load_tokenizer("byte"))
+        >>> source = open_source("tiny-gpt2")
+        >>> source.config.width, source.tokenizer.encode("Hi").tolist()
+        (16, [72, 105])
     """
     name = os.fspath(name)
     if revision is not None:
@@ -204,15 +252,37 @@ def load_run(
     recipe: RecipeLike = "saved",
     dtype: DTypeLike | None = None,
 ) -> Any:
-    """A run's GPT or ViT from its folder alone, in `eval()` mode and with its recorded scales.
+    """Rebuilds a run's GPT or ViT from its folder alone, ready for inference.
 
-    A run with `--ema-decay` gives its averaged weights.
+    It takes the runs of the training scripts, and those that `train` or `save` wrote for a `GPT`
+    or a `ViT`. A run with `--ema-decay` gives its averaged weights. In the run's own recipes, the
+    model also has the amax histories that were saved.
 
     Args:
-        step: "latest" (the default), "best" or a number. `FOLDER@best` says the same.
-        recipe: One recipe for all layers, or None for no FP8. By default each has the run's,
-            and the class of a recipe of your own must have been imported.
-        dtype: Another dtype for the activations.
+        path: The run's folder. `FOLDER@best` or `FOLDER@1200` also chooses the step.
+        step: `"latest"` (the default), `"best"` by validation, or a step's number.
+        recipe: One recipe for all layers, or `None` for no FP8. With `"saved"` each layer has the
+            recipe that it was trained in, and the class of a recipe of your own must have been
+            imported.
+        dtype: The dtype of activations, float32 or bfloat16. By default the run's.
+
+    Returns:
+        The `GPT` or `ViT`, in `eval()` mode.
+
+    Raises:
+        UserError: If the run holds any other model, a subclass included. Build that model yourself,
+            and fill it with `nnx_fp8.training.restore`.
+
+    Examples:
+        >>> from nnx_fp8.models import GPT, GPTConfig, load_run
+        >>> from nnx_fp8.training import save
+        >>> model = GPT(GPTConfig(layers=1, heads=2, width=16), None, rngs=nnx.Rngs(0))
+        >>> _ = save("runs/tiny", model)
+        >>> loaded = load_run("runs/tiny")
+        >>> loaded.config == model.config
+        True
+        >>> np.array_equal(loaded.tokens.embedding[...], model.tokens.embedding[...])
+        True
     """
     source = RunSource(os.fspath(path), step)
     model = source.load(recipe, dtype=dtype)

@@ -1,4 +1,9 @@
-"""What every stored model offers, and the one that a Hugging Face name or folder holds."""
+"""`Source`, the interface to a stored model, and its implementation for Hugging Face models.
+
+`open_source` in `loading.py` returns these. A source reads weights by name, through `hf/`, and
+`models/weights.py` puts them into a model. Runs and PEFT folders have subclasses of their own, in
+`loading.py` and `adapters.py`.
+"""
 
 import abc
 import dataclasses
@@ -33,9 +38,9 @@ from nnx_fp8.recipes import Cast, Recipe, RecipeLike, RowwiseScaling
 NAME = "_name_or_path"
 """The field of an origin's config.json that names the model, as the base of its adapters."""
 COMMIT = "_commit_hash"
-"""The field beside it that records the hub's commit."""
+"""The field of an origin's config.json that holds the model's commit on the hub."""
 WRAPPER = "_wrapper"
-"""The field beside it that has the `model_type` of the wrapper that held the text model."""
+"""The field of an origin's config.json with the `model_type` of the multimodal model around it."""
 # The small files of a Hugging Face model that its exports repeat.
 _REPEATED = (
     *("config.json", "generation_config.json"),
@@ -44,61 +49,84 @@ _REPEATED = (
 
 
 class Source(abc.ABC):
-    """A stored model. Opening one reads its description, and no weights."""
+    """A stored model, as `open_source` returns it: a run, a Hugging Face model or a PEFT folder.
+
+    Opening one reads its description, and no weights. `load` or `load_into` reads those.
+    """
 
     name: str
+    """The name or folder that was opened."""
     config: Any
-    """A GPTConfig or a ViTConfig."""
+    """The stored model's `GPTConfig` or `ViTConfig`."""
     recipe: Recipe | None = None
-    """The recipe that it was trained in."""
+    """The recipe that a run was trained in. None for no FP8, and for any other source."""
     other_recipes: Mapping[str, Recipe | None] = {}
     """The layers that were trained in another recipe or in none, by path."""
     has_tokenizer = True
+    """False for a run that was saved without a tokenizer."""
     images: ImageInfo | None = None
+    """A ViT's class names, and how its images are framed and normalized."""
     data: Mapping[str, Any] | None = None
     """The keywords with which `load_text` or `load_images` opened a run's data."""
     data_fingerprint: str | None = None
-    """The fingerprint that the Task of that data had during the run."""
+    """The fingerprint that a run's data had during training."""
     seed: int | None = None
-    """The seed that decided the order of that data."""
+    """The seed that decided the order of a run's data."""
     optimizer: str | None = None
-    """The --optimizer of that run."""
+    """A run's `--optimizer`."""
     folder: Path | None = None
     """A run's folder."""
     origin = ""
-    """As a model's."""
+    """The JSON files of the Hugging Face model that the weights came from, as `ZooModel.origin`."""
     notes: Sequence[str] = ()
-    """What the user should know of the weights that it gives."""
+    """Messages for the user about the loaded weights, such as that a vision tower is unused."""
     may_grow = False
     """Whether `load_into` takes a model with a larger vocabulary, as after --add-tokens."""
 
     @property
     @abc.abstractmethod
     def tokenizer(self) -> Tokenizer:
-        """A GPT's tokenizer. It is an error to ask for one that was not stored."""
+        """The tokenizer of a stored GPT. Raises `UserError` if none was stored."""
 
     @property
     def data_name(self) -> str:
-        """The data that it is scored on by default, in words."""
+        """A phrase for messages that names the data on which the model is scored by default."""
         return "the run's held-out split" if self.data else "the built-in data's held-out split"
 
     @property
     def can_scan(self) -> bool:
-        """Whether it computes the same when loaded with `scan_layers`."""
+        """Whether the model can be loaded with `scan_layers=True` and still compute the same."""
         return self.config.can_scan
 
     def expecting(self, kind: type) -> Self:
-        """Itself, provided that its config is of this kind."""
+        """Returns this source if its config is of the class `kind`, and else raises `UserError`."""
         if not isinstance(self.config, kind):
             own = type(self.config).__name__.removesuffix("Config")
             raise UserError(f"{self.name} is a {own}. Use {own}.from_pretrained.")
         return self
 
     def load(self, recipe: RecipeLike, *, compressed: bool = False, **changes: Any) -> Any:
-        """Builds the model in `recipe`, where "saved" gives each layer the one it was trained in.
+        """Builds the stored model, and fills it with the stored weights.
 
-        With `compressed`, the blocks' kernels are stored in FP8. `changes` are to the config, such
-        as `dtype`. Those that are None are passed over.
+        Args:
+            recipe: The FP8 recipe of the blocks' linear layers, or `None` for no FP8. `"saved"`
+                gives each layer of a run the recipe that it was trained in.
+            compressed: Store the blocks' kernels in FP8, as `fp8.compress` does.
+            **changes: Fields of the config to replace, such as `dtype` or `scan_layers`. Those that
+                are `None` are ignored.
+
+        Returns:
+            A `GPT` or a `ViT`.
+
+        Raises:
+            UserError: If the stored weights do not fit the changed config.
+
+        Examples:
+            >>> from nnx_fp8.models import GPT, GPTConfig, export, open_source
+            >>> tiny = GPT(GPTConfig(layers=1, heads=2, width=16), None, rngs=nnx.Rngs(0))
+            >>> source = open_source(export(tiny, "to-load").folder)
+            >>> source.load(None, dtype="bfloat16").config.dtype
+            'bfloat16'
         """
         changes = {field: value for field, value in changes.items() if value is not None}
         config = dataclasses.replace(self.config, **changes)
@@ -120,12 +148,31 @@ class Source(abc.ABC):
         class_names: Sequence[str] | None = None,
         optimizer: nnx.Optimizer | None = None,
     ) -> list[str]:
-        """Gives the weights to a model in any recipe, sharded or not, scanned or not.
+        """Copies the stored weights into a model that you built, in place, and resets its scales.
 
-        Its scales start afresh. It may have a shorter context or another image size, and a ViT
-        keeps its own head if its classes, or their `class_names`, are not the stored ones. The
-        `optimizer` of bfloat16 parameters gets the bits that they cannot hold. Returns notes for
-        the user.
+        Args:
+            model: A `GPT` or `ViT` of the stored architecture, in any recipe, sharded or not, and
+                scanned or not. It may have a shorter context, other rotary settings or another
+                image size.
+            class_names: The names of a ViT's classes. If they, or the number of classes, differ
+                from the stored ones, the model keeps its own head.
+            optimizer: For bfloat16 parameters, their `fp8.optim.adamw` optimizer. Its remainders
+                get the low bits that the parameters cannot hold.
+
+        Returns:
+            Notes to show the user, such as that the head is new.
+
+        Raises:
+            UserError: If the model's architecture does not fit the stored weights.
+
+        Examples:
+            >>> from nnx_fp8.models import GPT, GPTConfig, export, open_source
+            >>> config = GPTConfig(layers=1, heads=2, width=16)
+            >>> stored, model = (GPT(config, None, rngs=nnx.Rngs(seed)) for seed in (0, 1))
+            >>> open_source(export(stored, "to-copy").folder).load_into(model)
+            []
+            >>> np.array_equal(model.tokens.embedding[...], stored.tokens.embedding[...])
+            True
         """
         new = self.new_weights(model.config, class_names)
         read = weights.at_image_size(self.weights(new), model.config)
@@ -139,9 +186,28 @@ class Source(abc.ABC):
         return [*self.notes, about_head] if new else [*self.notes]
 
     def prepare_image(self, image: Any, image_size: int | None = None) -> np.ndarray:
-        """A file or an array as this ViT takes it: normalized float32, `[size, size, channels]`.
+        """Resizes, crops and normalizes one image for the stored ViT.
 
-        Give `image_size` for a model that was loaded with one.
+        A run's images are prepared as in its evaluation, and a Hugging Face model's as its
+        processor says.
+
+        Args:
+            image: An image file's path, a Pillow image or an array of pixels.
+            image_size: The height and width in pixels, for a model that was loaded with an
+                `image_size`. By default the stored one.
+
+        Returns:
+            Normalized float32 pixels, `(size, size, channels)`.
+
+        Raises:
+            UserError: If the source does not say how its images are prepared.
+
+        Examples:
+            >>> from nnx_fp8.models import ViT, ViTConfig, export, open_source
+            >>> model = ViT(ViTConfig(layers=1, heads=2, width=16), None, rngs=nnx.Rngs(0))
+            >>> source = open_source(export(model, "tiny-vit").folder)
+            >>> source.prepare_image(np.zeros((40, 60, 3), np.uint8)).shape
+            (28, 28, 1)
         """
         if self.images is None:
             raise UserError(f"{self.name} does not say how images are prepared for it.")
@@ -150,7 +216,10 @@ class Source(abc.ABC):
         return data.prepare_image(image, size=size, channels=channels, **how)
 
     def origin_under(self, new_weights: Sequence[str]) -> str:
-        """The origin of a model that took all weights but those. A new head has other labels."""
+        """Returns the `origin` for a model that loaded all weights but `new_weights` from here.
+
+        New weights mean a new head, so the stored class labels are left out.
+        """
         if not (new_weights and self.origin):
             return self.origin
         files = json.loads(self.origin)
@@ -160,26 +229,32 @@ class Source(abc.ABC):
 
     @abc.abstractmethod
     def weights(self, skip: Sequence[str] = ()) -> Weights:
-        """At their full precision, with adapters merged. Those in `skip` need not exist.
+        """Returns a function that reads one weight by name, at full precision and adapters merged.
 
-        A ViT's positions are as they were stored, which may be for another size than `config`'s.
+        The weights named in `skip` need not exist. A ViT's positions are as they were stored, which
+        may be for another image size than `config`'s.
         """
 
     def check_weights(self, skip: Sequence[str] = ()) -> None:  # noqa: B027 (a run has checksums)
-        """Refuses weights that contradict `config`, before a model of that size is built."""
+        """Raises if the stored weights contradict `config`, before a model of its size is built."""
 
     def stored_casts(self) -> Mapping[str, Cast]:
-        """How the kernels that are stored in FP8 are scaled, by their layers' unrolled paths."""
+        """Returns the `Cast` of each kernel that is stored in FP8, by its layer's unrolled path."""
         return {}
 
     def _card(self, config: Any, recipe: RecipeLike) -> Card:
+        """Describes the model that `load` builds for a `config` and a `recipe`, or "saved"."""
         return weights.plain_card(config, self.recipe if recipe == "saved" else recipe)
 
     def _fill(self, model: Model) -> None:
+        """Gives the stored weights to the blank model that `load` has built."""
         self.load_into(model)
 
     def new_weights(self, config: Any, class_names: Sequence[str] | None) -> Sequence[str]:
-        """The parameters that a model with `config` cannot take from here."""
+        """Names the weights that a model of `config` cannot load from here: a new head, or none.
+
+        The head is new if the classes differ in number or name. Any other misfit is a `UserError`.
+        """
         if self.may_grow:
             config = dataclasses.replace(config, vocab_size=self.config.vocab_size)
         if differences := _differences(self.config, config):
@@ -197,10 +272,10 @@ class Source(abc.ABC):
 
 
 class HuggingFaceSource(Source):
-    """A model of one of the families in `hf/families`, by its name on the hub or its folder.
+    """A Hugging Face model of one of the families in `hf/families`, on the hub or in a folder.
 
     The hub's revision is resolved once, so the config, the tokenizer and the weights are of one
-    commit. Of a model in one of `hf/wrappers`, it is the text model.
+    commit. Of a model that also reads images (`hf/wrappers.py`), only the text model is loaded.
     """
 
     def __init__(self, name: str):
@@ -225,9 +300,10 @@ class HuggingFaceSource(Source):
         if self.snapshot.commit:
             said[COMMIT] = self.snapshot.commit
         if self.wrapper:
-            self.snapshot.fetch(*wrappers.PROCESSOR_FILES)  # Now, since an export may be offline.
+            # An export needs these files, and may run offline, so they are cached at once.
+            self.snapshot.fetch(*wrappers.PROCESSOR_FILES)
             said[WRAPPER] = self._outer["model_type"]
-            files.pop(preprocessing.PROCESSOR, None)  # It belongs to the tower.
+            files.pop(preprocessing.PROCESSOR, None)  # That file belongs to the vision tower.
             self.notes = [f"Only the text model of {name} is loaded. Its vision tower is unused."]
         self.origin = json.dumps(files | {"config.json": said})
         if isinstance(self.config, ViTConfig):
@@ -237,7 +313,10 @@ class HuggingFaceSource(Source):
                 self._take_size(size)
 
     def _take_size(self, size: int) -> None:
-        """Sizes the model for its processor's pictures. DINOv2 stores 518, and is shown 224."""
+        """Sets `config.image_size` to the processor's `size`, rounded down to whole patches.
+
+        The two can differ: DINOv2 stores positions for 518 pixels, and its processor crops to 224.
+        """
         patch = self.config.patch_size
         self.config = dataclasses.replace(self.config, image_size=max(size // patch, 1) * patch)
         if size % patch:
@@ -251,7 +330,8 @@ class HuggingFaceSource(Source):
         own: Any = load_tokenizer(self._own_tokenizer or self.snapshot.name)
         if self._own_tokenizer or not self.wrapper:
             return own
-        # A wrapper may keep its chat template with its processor, and its ends in `text_config`.
+        # A multimodal model may keep its chat template with its processor, and its stop ids in
+        # `text_config`.
         path, settings = self.snapshot.folder / wrappers.TEMPLATE, own.config
         if path.is_file() and not settings.get("chat_template"):
             settings = settings | {"chat_template": io.read_json(path).get("chat_template")}
@@ -263,7 +343,11 @@ class HuggingFaceSource(Source):
         return Checkpoint(folder, TensorTable(self.family, config), self._fp8, skip, self.wrapper)
 
     def surroundings(self) -> wrappers.Surroundings:
-        """What lies around a wrapper's text model. Any FP8 weight there becomes bfloat16."""
+        """Reads all of a multimodal model but its text model, for an export to put back.
+
+        That is the outer config, the vision tower and the processor's files. Any FP8 weight of the
+        tower becomes bfloat16.
+        """
         assert self.wrapper is not None
         tensors = io.open_tensors(self._weights_folder)
         tower = {name: tensor for name, tensor in tensors.items() if self.wrapper.in_tower(name)}
@@ -290,7 +374,10 @@ class HuggingFaceSource(Source):
         return self.snapshot.fetch_weights()
 
     def _tensor_names(self) -> Collection[str] | None:
-        """From the index where there is one, so that no shard is fetched. None without weights."""
+        """Lists the names of the stored tensors, or returns None if the model has no weights.
+
+        They are read from the index where there is one, so that no shard is downloaded.
+        """
         folder = self.snapshot.folder
         self.snapshot.fetch(io.INDEX)
         if (folder / io.INDEX).is_file() and not (folder / io.WEIGHTS).is_file():
@@ -299,7 +386,10 @@ class HuggingFaceSource(Source):
 
 
 def with_ends(tokenizer: Any, configs: Iterable[Mapping[str, Any]], **changes: Any) -> Tokenizer:
-    """A Hugging Face tokenizer that also stops at each config's `eos_token_id`."""
+    """Returns a Hugging Face tokenizer whose stop ids also include each config's `eos_token_id`.
+
+    `changes` replace fields of the tokenizer's stored form, such as `tokenizer_config`.
+    """
     listed = (config.get("eos_token_id") for config in configs)
     ends = [i for ids in listed for i in (ids if isinstance(ids, list) else [ids])]
     ends = [int(i) for i in ends if isinstance(i, int | float) and 0 <= i < tokenizer.vocab_size]
@@ -309,9 +399,10 @@ def with_ends(tokenizer: Any, configs: Iterable[Mapping[str, Any]], **changes: A
 
 
 def storage_casts(card: Card, source: Source | None) -> dict[str, Cast]:
-    """How to compress each layer of a card's model: as the source has it, or else for its recipe.
+    """Chooses the FP8 format and scaling for compressing each layer of a card's model, by path.
 
-    What an FP8 source has left out of FP8 is not compressed.
+    An FP8 `source` decides them, and the layers that it left out of FP8 are not compressed.
+    Otherwise each layer's recipe decides, and a layer with none or with FP4 is scaled rowwise.
     """
     model = nnx.eval_shape(lambda: weights.build(card))
     sites = {path: layer.site for path, layer in matmul_layers(model).items() if layer.site}
@@ -330,18 +421,25 @@ def storage_casts(card: Card, source: Source | None) -> dict[str, Cast]:
 
 
 def said_in(origin: str) -> dict[str, Any]:
-    """The config.json of the Hugging Face model that some weights came from. Empty if none did."""
+    """Returns the config.json in a model's `origin`, the files of its Hugging Face source.
+
+    The result is empty for a model that did not come from Hugging Face.
+    """
     return json.loads(origin or "{}").get("config.json", {})
 
 
 def lasting_name(name: str) -> str:
-    """A model's name that holds in any working directory."""
+    """Makes a model's name valid in any working directory: a folder becomes an absolute path."""
     folder = Path(name).expanduser()
     return str(folder.resolve()) if folder.is_dir() else name
 
 
 def _differences(stored: Any, wanted: Any) -> list[str]:
-    """What makes a model of the `wanted` config compute something else from the same weights."""
+    """Lists, in words, the fields in which the `wanted` config does not fit the `stored` weights.
+
+    The classes, the image size and rotary settings may differ. The vocabulary and learned positions
+    may be shorter.
+    """
     if type(stored) is not type(wanted):
         return [f"it has a {type(stored).__name__}, not a {type(wanted).__name__}"]
     old, new = stored.computation(), wanted.computation()
