@@ -1,4 +1,8 @@
-"""Attention, the usual mixer of a block's tokens, and its cache."""
+"""The self-attention layer of a block, and its key-value cache for decoding.
+
+`blocks.py` builds it as a block's usual mixer. This module has the FP8 projections, norms, rotary
+positions and cache. The scores and softmax are computed by `nnx_fp8.ops.attention`.
+"""
 
 import functools
 from typing import Any, NamedTuple, Self
@@ -18,12 +22,16 @@ from nnx_fp8.sharding import constrain
 
 
 class KVCache(NamedTuple):
-    """One layer's keys and values so far, each `[batch, kv_heads, capacity, head_size]`."""
+    """One layer's keys and values so far, each `(batch, kv_heads, capacity, head_size)`."""
 
     keys: jax.Array
     values: jax.Array
 
     def write(self, keys: jax.Array, values: jax.Array, start: int | jax.Array) -> Self:
+        """Returns the cache with new `keys` and `values` written from position `start` on.
+
+        Both are `(batch, kv_heads, tokens, head_size)`. `start` is a number, or `(batch,)`.
+        """
         write = jax.vmap(functools.partial(jax.lax.dynamic_update_slice_in_dim, axis=1))
         starts = jnp.broadcast_to(start, len(keys))
         return self._replace(
@@ -34,9 +42,10 @@ class KVCache(NamedTuple):
 class Attention(nnx.Module):
     """Self-attention with FP8 projections. Scores and softmax stay out of FP8.
 
-    Queries, keys and values come from one layer, so their input is quantized and kept once.
-    Its columns are `[kv_heads, queries of that head + key + value, head_size]`, so that an even
-    split of the columns gives each device whole heads. An output gate follows its own query.
+    Queries, keys and values come from one layer, `qkv`, so their input is cast and kept once. Its
+    columns are grouped by key head: that head's queries, then its key, then its value. So an even
+    split of the columns gives each device whole heads. With `attention_gate`, each query's columns
+    are followed by those of its output gate.
     """
 
     def __init__(self, config: TransformerConfig, *, recipe: Recipe | None, rngs: nnx.Rngs):
@@ -69,7 +78,10 @@ class Attention(nnx.Module):
     def __call__(
         self, x: jax.Array, positions: Positions, cache: KVCache | None, key: jax.Array | None
     ) -> tuple[jax.Array, KVCache | None]:
-        """Maps `[batch, tokens, width]` to the same, and adds the tokens to the cache."""
+        """Applies self-attention to `x`, `(batch, tokens, width)`. Returns `(result, cache)`.
+
+        A `cache` gets the new keys and values added. A random `key` turns attention dropout on.
+        """
         config = self.config
         q, k, v = self._project(x)
         if config.variant.attention_gate:
@@ -84,11 +96,15 @@ class Attention(nnx.Module):
         return self.out(constrain(jax.lax.collapse(y, 2), "batch", None, "heads")), cache
 
     def empty_cache(self, batch: int, capacity: int) -> KVCache:
+        """Returns a zeroed key-value cache for `batch` rows of up to `capacity` tokens."""
         shape = (batch, self.config.num_kv_heads, capacity, self.config.head_size)
         return KVCache(*(jnp.zeros(shape, self.config.dtype) for _ in range(2)))
 
     def _project(self, x: jax.Array) -> tuple[jax.Array, ...]:
-        """Queries, keys and values, each `[batch, tokens, its heads, features]`."""
+        """Projects `x` to queries, keys and values, each `(batch, tokens, its heads, head_size)`.
+
+        With `attention_gate`, the queries' last axis is twice as long, and ends with the gates.
+        """
         config = self.config
         group = config.heads // config.num_kv_heads * (1 + config.variant.attention_gate)
         qkv = constrain(self.qkv(x), "batch", None, "heads")
@@ -98,7 +114,10 @@ class Attention(nnx.Module):
 
 
 def _normalized(norm: nnx.LayerNorm | nnx.RMSNorm, x: jax.Array) -> jax.Array:
-    """A norm's size says whether it takes one head at a time, or all of them."""
+    """Normalizes queries or keys, `(batch, tokens, heads, head_size)`, and keeps their shape.
+
+    The norm's own size decides whether it takes one head at a time, or all heads together.
+    """
     return norm(x.reshape(*x.shape[:2], -1, norm.num_features)).reshape(x.shape)
 
 
@@ -109,7 +128,12 @@ def attend(
     cache: KVCache | None,
     key: jax.Array | None,
 ) -> tuple[jax.Array, KVCache | None]:
-    """Attention on three of `[batch, tokens, heads, head_size]`. A `key` turns dropout on."""
+    """Computes softmax attention on projected queries, keys and values. Returns it and the cache.
+
+    The three and the result are `(batch, tokens, its heads, head_size)`. With a `cache`, the keys
+    and values are written into it at `mask.start`, and the queries attend to the cache. A random
+    `key` turns dropout on.
+    """
     q, k, v = qkv
     if cache is not None:
         assert mask.start is not None

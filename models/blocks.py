@@ -1,4 +1,8 @@
-"""A transformer block, in the order in which it runs: the mixer, the MLP, and their sum."""
+"""One transformer block: a mixer and then an MLP, each added to the residual stream.
+
+A mixer is the layer through which tokens see each other: `Attention` or `DeltaNet`. The MLP is an
+`Fp8NormMLP` or a `MixtureOfExperts`. `transformer.py` builds and runs the blocks.
+"""
 
 from typing import Any
 
@@ -15,12 +19,13 @@ from nnx_fp8.models.positions import Positions
 from nnx_fp8.recipes import Recipe
 from nnx_fp8.sharding import constrain
 
-# A mixer is built, called and asked for an empty cache as `Attention` is. Its name is its path.
+# The mixers, by the attribute that a block stores each under. A mixer has the same constructor,
+# `__call__` and `empty_cache` as `Attention`.
 MIXERS: dict[str, Any] = {"attention": Attention, "delta_net": DeltaNet}
 
 
 class Block(nnx.Module):
-    """A mixer, then an MLP or a mixture of experts, each added to the residual stream.
+    """A transformer block: attention or DeltaNet, then an MLP or experts, each with a residual.
 
     A block changes no state of its own: its dropout key is an argument, and amaxes leave as
     gradients. So JAX's plain `scan` and `checkpoint` can take it as a pytree.
@@ -43,6 +48,7 @@ class Block(nnx.Module):
 
     @property
     def mixer(self) -> Any:
+        """The block's `Attention` or `DeltaNet`, which is stored under the name of its kind."""
         return getattr(self, self.kind)
 
     def __call__(
@@ -53,9 +59,11 @@ class Block(nnx.Module):
         key: jax.Array | None,
         path_rate: jax.Array | None = None,
     ) -> tuple[jax.Array, tuple[Any, Balance | None]]:
-        """Returns the new stream, and beside it the new cache and the experts' balance.
+        """Runs the block on `x`, `(batch, tokens, width)`. Returns `(new x, (cache, balance))`.
 
-        `path_rate` is the chance that an example skips a branch. It needs a `key`.
+        `cache` is the mixer's decoding cache or None, and `balance` is None without experts. `key`
+        turns on dropout, and also stochastic depth: `path_rate` is the chance that an example skips
+        a branch.
         """
         keys = split_key(key, 3)
         with jax.named_scope(self.kind):
@@ -74,7 +82,10 @@ class Block(nnx.Module):
         key: jax.Array | None,
         path_rate: jax.Array | None,
     ) -> jax.Array:
-        """Adds the branch called `name` to the stream, after its own norm and scale."""
+        """Adds the output of the branch `name`, "attention" or "mlp", to the residual stream `x`.
+
+        First the branch gets its post-norm, layer scale, stochastic depth and dropout, if any.
+        """
         if self.config.post_norms:
             branch = getattr(self, f"{name}_post_norm")(branch)
         if self.config.variant.layer_scale:

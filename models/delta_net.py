@@ -1,7 +1,8 @@
-"""Gated DeltaNet, the mixer of Qwen3.5 whose time and memory are linear in the tokens.
+"""Gated DeltaNet, Qwen3.5's alternative to attention, with time and memory linear in the tokens.
 
-Each head remembers a matrix S from keys to values. For each token, it forgets a little, moves the
-value that it holds for the key towards the new one, and answers the query:
+`blocks.py` builds it as a block's mixer. Each head remembers a matrix S from keys to values. For
+each token, it forgets a little, moves the value that it holds for the key towards the new one, and
+answers the query:
 
     S = decay * S
     S = S + rate * outer(k, v - k @ S)
@@ -25,26 +26,28 @@ from nnx_fp8.recipes import Recipe
 from nnx_fp8.sharding import annotate, constrain
 
 CHUNK = 128
-"""The tokens in one step of the recurrence, a power of two. With fewer, launches dominate."""
+"""The tokens in one step of the recurrence, a power of two. With fewer, the time goes into
+launching GPU kernels."""
 
-# A GPU's default precision would round float32 operands to 10 bits.
+# A matmul in full precision. A GPU's default would round float32 operands to 10 bits.
 _dot = functools.partial(jnp.matmul, precision="highest")
 
 
 class DeltaCache(NamedTuple):
-    """All that one layer keeps of its tokens so far, however many they are."""
+    """One DeltaNet layer's decoding cache. Its size does not depend on the number of tokens."""
 
     recent: jax.Array
-    """The convolution's last inputs, `[batch, taps - 1, channels]`."""
+    """The convolution's last inputs, `(batch, taps - 1, channels)`."""
     state: jax.Array
-    """S in float32, `[batch, value_heads, key_size, value_size]`."""
+    """The recurrence's state S in float32, `(batch, value_heads, key_size, value_size)`."""
 
 
 class DeltaNet(nnx.Module):
-    """The mixer, with FP8 projections. The convolution and the recurrence are in float32.
+    """A Gated DeltaNet layer: a recurrent replacement for attention, with FP8 projections.
 
-    The columns of `qkv` are `[key_heads, query + key + its values + their output gates]`, so that
-    an even split of the columns gives each device whole heads.
+    Its gates, its short convolution and its recurrence are float32. The columns of `qkv` are
+    grouped by key head: its query, its key, its values, then their output gates. So an even split
+    of the columns gives each device whole heads.
     """
 
     def __init__(self, config: TransformerConfig, *, recipe: Recipe | None, rngs: nnx.Rngs):
@@ -56,7 +59,7 @@ class DeltaNet(nnx.Module):
         init = normal(config.init_std)
         self.qkv = fp8.Fp8Linear(config.width, channels + values, kernel_init=init, **common)
         self.conv = nnx.Param(init(rngs.params(), (sizes.delta_taps, channels)))
-        # Each head's rate, then each head's time step. A decay is exp(-speed * time step).
+        # `gates` gives each head's rate, then each head's time step. A decay is exp(-speed * step).
         self.gates = Projection(config.width, 2 * heads, std=config.init_std, bias=False, rngs=rngs)
         self.step_bias = nnx.Param(jnp.ones(heads, jnp.float32))
         speeds = jax.random.uniform(rngs.params(), (heads,), jnp.float32, 0.01, 16)
@@ -72,7 +75,10 @@ class DeltaNet(nnx.Module):
     def __call__(
         self, x: jax.Array, positions: Positions, cache: DeltaCache | None, key: jax.Array | None
     ) -> tuple[jax.Array, DeltaCache | None]:
-        """Maps `[batch, tokens, width]` to the same. Each document starts from nothing."""
+        """Mixes the tokens of `x`, `(batch, tokens, width)`. Returns the result and the new cache.
+
+        Each document starts from a zero state. `key` is unused, since the layer has no dropout.
+        """
         assert positions.indices is not None
         sizes, shape = self.config.variant, x.shape[:2]
         indices = jnp.broadcast_to(positions.indices, shape)
@@ -88,13 +94,15 @@ class DeltaNet(nnx.Module):
         y, state = delta_rule(q, k, v, rates, log_decays, (indices == 0) & real, past.state)
         y = self.norm(y) * jax.nn.silu(gate.reshape(y.shape).astype(jnp.float32))
 
-        if cache is not None:  # The real tokens come first, so `seen` ends after so many.
+        if cache is not None:
+            # Keep the convolution's inputs up to the last real token. Padding follows those.
             cut = functools.partial(jax.lax.dynamic_slice_in_dim, slice_size=sizes.delta_taps - 1)
             cache = DeltaCache(jax.vmap(cut)(seen, real.sum(axis=1)), state)
         y = jax.lax.collapse(y, 2).astype(x.dtype)
         return self.out(constrain(y, "batch", None, "heads")), cache
 
     def empty_cache(self, batch: int, capacity: int) -> DeltaCache:
+        """Returns a zeroed cache for `batch` rows. Its size does not depend on `capacity`."""
         return self._empty(batch)
 
     def _empty(self, batch: int) -> DeltaCache:
@@ -104,7 +112,11 @@ class DeltaNet(nnx.Module):
         return DeltaCache(jnp.zeros(recent, self.config.dtype), jnp.zeros(state, jnp.float32))
 
     def _convolve(self, seen: jax.Array, indices: jax.Array) -> jax.Array:
-        """Each channel's sum over the last tokens of its document. `seen` has the earlier ones."""
+        """Applies the causal, depthwise convolution and its activation, within each document.
+
+        `seen` is `(batch, taps - 1 + tokens, channels)`: the cached inputs, then the new ones.
+        `indices`, `(batch, tokens)`, has each new token's place in its document.
+        """
         taps, tokens = self.conv[...].astype(jnp.float32), indices.shape[1]
         total = jnp.zeros((), jnp.float32)
         for i in range(len(taps)):
@@ -114,7 +126,11 @@ class DeltaNet(nnx.Module):
         return ACTIVATIONS[self.config.activation](total)
 
     def _heads(self, qkv: jax.Array) -> tuple[jax.Array, ...]:
-        """Queries and keys of unit length, and values: `[batch, tokens, value_heads, size]`."""
+        """Splits the convolved `qkv` into q, k and v, each `(batch, tokens, value_heads, size)`.
+
+        Queries and keys get unit length, and are repeated for each of their value heads. Queries
+        are then divided by the root of their size.
+        """
         sizes, shape = self.config.variant, qkv.shape[:2]
         cuts = [sizes.delta_key_size, 2 * sizes.delta_key_size]
         q, k, v = jnp.split(qkv.reshape(*shape, sizes.delta_key_heads, -1), cuts, axis=-1)
@@ -123,7 +139,7 @@ class DeltaNet(nnx.Module):
         return q * sizes.delta_key_size**-0.5, k, v.reshape(*shape, sizes.delta_value_heads, -1)
 
     def _gates(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The rates and the logarithms of the decays, each `[batch, tokens, value_heads]`."""
+        """Computes the update rates and the log decays, each `(batch, tokens, value_heads)`."""
         rates, steps = jnp.split(self.gates(x.astype(jnp.float32)), 2, axis=-1)
         own = (self.step_bias, self.log_speed)
         bias, log_speed = (param[...].astype(jnp.float32)[None, None] for param in own)
@@ -139,22 +155,26 @@ def delta_rule(
     starts: jax.Array,
     state: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
-    """The recurrence at the top of this file. Returns every y, and the last S.
+    """Runs the gated delta rule over a sequence. Returns every token's output, and the last state.
 
-    Inside a chunk, the tokens' changes to S solve one triangular system. So all work is matmuls,
-    and only two of them wait for the previous chunk.
+    For each token, the state S is multiplied by the decay, `rate * outer(k, v - k @ S)` is added to
+    it, and the output is `q @ S`. Inside a chunk of tokens, these changes to S solve one triangular
+    system. So all work is matmuls, and only two of them wait for the previous chunk.
 
     Args:
-        q, k, v: `[batch, tokens, heads, size]`.
-        rates, log_decays: `[batch, tokens, heads]`. A token with both at 0 leaves S as it is.
-        starts: `[batch, tokens]`: true where a document begins, and S is cleared.
-        state: The first S, `[batch, heads, key_size, value_size]`.
+        q: Queries, `(batch, tokens, heads, key_size)`.
+        k: Keys, of the same shape.
+        v: Values, `(batch, tokens, heads, value_size)`. The outputs have this shape too.
+        rates: How far each token moves S, `(batch, tokens, heads)`.
+        log_decays: Of the same shape. A token with 0 here and in `rates` leaves S as it is.
+        starts: `(batch, tokens)`: true where a document begins, and S is cleared.
+        state: The first S, `(batch, heads, key_size, value_size)`.
     """
     batch, tokens, heads, _ = q.shape
     size = min(CHUNK, 1 << (tokens - 1).bit_length())
 
     def in_chunks(x: jax.Array) -> jax.Array:
-        """To `[chunks, batch, heads, size, features]`."""
+        """Pads and splits the tokens into `(chunks, batch, heads, size, features)`."""
         x = jnp.pad(x, ((0, 0), (0, -tokens % size), (0, 0), (0, 0)))
         x = x.reshape(batch, -1, size, *x.shape[2:]).transpose(1, 0, 3, 2, 4)
         return constrain(x, "batch", "heads", None, None)
@@ -164,10 +184,12 @@ def delta_rule(
     documents = jnp.cumsum(in_chunks(starts[..., None, None]), axis=-2)
     sees = (documents == documents.mT) & jnp.tri(size, dtype=bool)[None, None, None]
     logs = jnp.where(sees, log_decays.mT, 0).sum(axis=-1, keepdims=True)
-    # What is left at token i of what token j wrote, and of the S that entered the chunk.
+    # The decay up to token i: of what token j wrote, and of the S that entered the chunk.
     of_tokens = jnp.exp(jnp.where(sees, logs - logs.mT, -jnp.inf))
     of_state = jnp.where(documents == 0, jnp.exp(logs), 0)
 
+    # A token adds `outer(k, change)` to S, where the changes are `fresh - readers @ S` for the S
+    # that entered the chunk. `writers` are the keys, decayed to the chunk's end.
     solve = _inverse(jnp.tril(rates * _dot(k, k.mT) * of_tokens, -1)) * rates.mT
     fresh, readers = _dot(solve, v), _dot(solve * of_state.mT, k)
     writers = k * of_tokens[..., -1:, :].mT
@@ -186,9 +208,10 @@ def delta_rule(
 
 @jax.custom_jvp
 def _inverse(lower: jax.Array) -> jax.Array:
-    """The inverse of `1 + lower`, for strictly lower triangular matrices. It works by halves.
+    """Inverts `identity + lower`, for strictly lower triangular matrices of a power-of-two size.
 
-    A power series would take fewer steps, but for alike keys its huge terms would cancel.
+    It recurses on the two halves of the diagonal. A power series would take fewer steps, but for
+    similar keys its huge terms would cancel, and lose the result.
     """
     half = lower.shape[-1] // 2
     if not half:

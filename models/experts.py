@@ -1,4 +1,8 @@
-"""A top-k mixture of experts that drops no token."""
+"""A top-k mixture of experts that drops no token. It takes the MLP's place in a `Block`.
+
+This module has the router and the balancing loss. The experts are `Fp8GroupedLinear` layers, and
+`ops/routing.py` and `ops/rounds.py` bring each token to its experts, also across devices.
+"""
 
 import dataclasses
 import functools
@@ -33,14 +37,16 @@ class Balance(NamedTuple):
     imbalance: jax.Array
     """The Switch Transformer's balancing loss."""
     largest_load: jax.Array
+    """The busiest expert's number of tokens, divided by the mean over the experts."""
     smallest_load: jax.Array
+    """The idlest expert's number of tokens, divided by that mean."""
 
 
 class SharedExpert(nnx.Module):
-    """An MLP that every token meets, with a router of its own that says how much it counts."""
+    """An MLP that every token passes through, weighted by a sigmoid gate of its own."""
 
     def __init__(self, config: TransformerConfig, *, recipe: Recipe | None, rngs: nnx.Rngs):
-        bare = Variant(pre_norms=False)  # Its input has met the norm of the other experts.
+        bare = Variant(pre_norms=False)  # `MixtureOfExperts` has normalized its input already.
         own = dataclasses.replace(config, hidden=config.variant.shared_hidden, variant=bare)
         self.mlp = dense_mlp(own, recipe=recipe, rngs=rngs)
         self.router = Projection(config.width, 1, std=config.init_std, bias=False, rngs=rngs)
@@ -50,7 +56,10 @@ class SharedExpert(nnx.Module):
 
 
 class MixtureOfExperts(nnx.Module):
-    """Normalizes, sends each token through its best few expert MLPs, and mixes the results."""
+    """Normalizes each token, sends it through its top-k expert MLPs, and sums their results.
+
+    The weights of that sum come from a float32 router. The experts multiply in FP8.
+    """
 
     def __init__(self, config: TransformerConfig, *, recipe: Recipe | None, rngs: nnx.Rngs):
         self.config = config
@@ -81,9 +90,9 @@ class MixtureOfExperts(nnx.Module):
             self.shared = SharedExpert(config, recipe=recipe, rngs=rngs)
 
     def __call__(self, x: jax.Array, real: jax.Array | None = None) -> tuple[jax.Array, Balance]:
-        """Returns the mixture, shaped like `x`, and how even the load was.
+        """Applies the experts to `x`, `(batch, tokens, width)`. Returns the result and the balance.
 
-        `real` is false for the tokens that are padding. They are routed to no expert.
+        `real`, `(batch, tokens)`, is false for padding, which is routed to no expert.
         """
         config = self.config
         normed = constrain(self.norm(x), "batch", None, None)
@@ -91,12 +100,14 @@ class MixtureOfExperts(nnx.Module):
         real = jnp.ones(len(tokens), bool) if real is None else real.ravel()
         shares = Shares.of(len(tokens), config.experts)
         probabilities = jax.nn.softmax(self.router(tokens.astype(jnp.float32)))
-        # On each device, since XLA would gather all tokens for `top_k`.
+        # Each device runs `top_k` on its own tokens. Left to itself, XLA would gather them all.
         best = functools.partial(jax.lax.top_k, k=config.experts_per_token)
         weights, chosen = shares.run(best, (shares.tokens,), shares.tokens)(probabilities)
         if config.normalizes_experts:
             weights /= weights.sum(axis=-1, keepdims=True)
 
+        # Each expert's rows are padded to whole tiles, whose size follows the rows at an even load.
+        # With a plain `ragged_dot`, XLA would multiply every token by every expert.
         rows = chosen.size // devices_along(shares.replicas) // config.experts
         tile = max(layer.tile_for(x, rows) for layer in (self.up, self.down))
         assignment = Assignment.of(
@@ -115,7 +126,11 @@ class MixtureOfExperts(nnx.Module):
 
 
 def _balance(loads: jax.Array, probabilities: jax.Array, real: jax.Array) -> Balance:
-    """Over the real tokens of all devices. The gradient flows through the probabilities."""
+    """Computes the balancing loss and the extreme loads, over the real tokens of all devices.
+
+    `loads`, `(experts,)`, counts each expert's tokens. `probabilities`, `(tokens, experts)`, is the
+    router's output, and the gradient flows only through that.
+    """
     shares = loads.astype(jnp.float32) / jnp.maximum(loads.sum(), 1)
     means = jnp.where(real[:, None], probabilities, 0).sum(0) / jnp.maximum(real.sum(), 1)
     count = len(loads)

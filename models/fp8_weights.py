@@ -1,4 +1,8 @@
-"""A kernel in FP8 on the host, on its way between a file and a model."""
+"""`Fp8Weight`: an FP8 kernel with its scales on the host, on its way between a file and a model.
+
+The readers in `weights.py` and `hf/checkpoint.py` return it, so that loading and export can pass
+FP8 values on without rounding them again.
+"""
 
 import dataclasses
 from typing import Any
@@ -11,10 +15,11 @@ from nnx_fp8.recipes import WHOLE_AXIS, Cast
 
 @dataclasses.dataclass(frozen=True)
 class Fp8Weight:
-    """FP8 values, `[..., inputs, outputs]`. `np.asarray` gives the real values.
+    """An FP8 kernel and its scales as NumPy arrays. `np.asarray` dequantizes it to float32.
 
-    Every column has scales of its own, so that columns can be reordered, as when a file's queries,
-    keys and values are joined. `scale` is `[..., runs, outputs]`, for runs of `rows` inputs.
+    `data` is `(..., inputs, outputs)`, and `scale` is `(..., ceil(inputs / rows), outputs)`: one
+    scale for every `rows` inputs of each column. Every column has scales of its own so that columns
+    can be reordered, as when a file's queries, keys and values are joined.
     """
 
     data: np.ndarray
@@ -23,6 +28,7 @@ class Fp8Weight:
 
     @classmethod
     def of(cls, stored: StoredKernel) -> "Fp8Weight":
+        """Copies a compressed kernel to the host, and repeats its scales for every column."""
         across, along = stored.cast.block
         *_, inputs, outputs = stored.shape
         scale = np.asarray(stored.matrices().real_scale()).reshape(stored.scale.shape)
@@ -35,7 +41,10 @@ class Fp8Weight:
         return (self.data.astype(np.float32) * scale).astype(dtype or np.float32, copy=False)
 
     def scale_for(self, cast: Cast) -> np.ndarray | None:
-        """The same scales in the shape that `cast` gives them. None if they do not fit it."""
+        """Returns the scales, one for each scale block of `cast`, or None if that would be lossy.
+
+        It would be if `cast` has another format, or scale blocks other than those of the values.
+        """
         *_, inputs, outputs = self.data.shape
         pairs = zip(cast.block, (outputs, inputs), strict=True)
         across, along = (side if size == WHOLE_AXIS else min(size, side) for size, side in pairs)

@@ -1,4 +1,8 @@
-"""The small parts that the zoo's models are built from."""
+"""Small parts that the zoo's models are built from: norms, the MLP, initializers and dropout.
+
+Most build one of the library's layers, or Flax's, from a `TransformerConfig`. The blocks, the
+mixers, the experts, `GPT` and `ViT` all use them.
+"""
 
 import math
 from typing import Any
@@ -15,7 +19,10 @@ from nnx_fp8.sharding import annotate
 
 
 class Projection(nnx.Module):
-    """A linear layer that stays out of FP8. It is no `nnx.Linear`, so `convert` passes it by."""
+    """A linear layer that never runs in FP8, for routers, gates and a ViT's patches and head.
+
+    It is not an `nnx.Linear`, so that `fp8.convert` leaves it alone.
+    """
 
     def __init__(
         self, in_features: int, out_features: int, *, std: float, bias: bool = True, rngs: nnx.Rngs
@@ -24,13 +31,13 @@ class Projection(nnx.Module):
         self.bias = nnx.Param(jnp.zeros(out_features, jnp.float32)) if bias else None
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        # A GPU's default precision would round float32 operands to 10 bits.
+        # Ask for full precision, since a GPU's default would round float32 operands to 10 bits.
         y = jnp.dot(x, self.kernel[...].astype(x.dtype), precision="highest")
         return y if self.bias is None else y + self.bias[...].astype(x.dtype)
 
 
 class NoNorm(nnx.Module):
-    """Stands where other families have a norm."""
+    """The identity. It takes a norm's place in families that have none there, such as OLMo."""
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return x
@@ -41,23 +48,28 @@ def normal(std: float) -> Initializer:
 
 
 def residual_init(config: TransformerConfig) -> Initializer:
-    """For layers that add to the residual stream, whose variance must not grow with depth."""
+    """Returns the initializer for layers that add to the residual stream.
+
+    It divides `init_std` by `sqrt(2 * layers)`, so the stream's variance does not grow with depth.
+    """
     return normal(config.init_std / math.sqrt(2 * config.layers))
 
 
 def norm_layer(
     config: TransformerConfig, rngs: nnx.Rngs, features: int | None = None
 ) -> nnx.LayerNorm | nnx.RMSNorm:
+    """Builds the config's kind of norm, over `features` or by default over the model's width."""
     size, dtype = features or config.width, jnp.dtype(config.dtype)
     return make_norm(config.norm, size, epsilon=config.norm_epsilon, dtype=dtype, rngs=rngs)
 
 
 def input_norm(config: TransformerConfig, rngs: nnx.Rngs) -> nnx.LayerNorm | nnx.RMSNorm | NoNorm:
-    """The norm before a mixer or an MLP."""
+    """Builds the norm before a mixer or an MLP, or the identity if the variant has no pre-norms."""
     return norm_layer(config, rngs) if config.variant.pre_norms else NoNorm()
 
 
 def dense_mlp(config: TransformerConfig, *, recipe: Recipe | None, rngs: nnx.Rngs) -> Fp8NormMLP:
+    """Builds a block's MLP without experts, with its input norm and its axes named for sharding."""
     mlp = Fp8NormMLP(
         config.width,
         config.hidden_size,
@@ -80,15 +92,19 @@ def dense_mlp(config: TransformerConfig, *, recipe: Recipe | None, rngs: nnx.Rng
 
 
 def cast_params(model: nnx.Module, dtype: str) -> None:
-    """Parameters are drawn in float32, so that a seed gives the same weights in either dtype."""
+    """Casts all of a model's Params to `dtype`, in place.
+
+    They are drawn in float32 and cast afterwards, so a seed gives the same weights in either dtype.
+    """
     for _, param in nnx.to_flat_state(nnx.state(model, nnx.Param)):
         param.set_value(param[...].astype(dtype))
 
 
 def set_up_linear(layer: Any, *names: str | None) -> None:
-    """Names the axes of a layer's kernel, and gives its gradient the precision it has without FP8.
+    """Gives a linear layer's kernel the logical axes `names`, and sets its gradient's precision.
 
-    The bias has the same axes, but for the input's.
+    The bias gets the same names, without the input axis. The kernel's gradient is rounded to the
+    compute dtype, as it is without FP8.
     """
     annotate(layer.kernel, *names)
     if layer.bias is not None:
@@ -97,15 +113,19 @@ def set_up_linear(layer: Any, *names: str | None) -> None:
 
 
 def dropout(x: jax.Array, rate: float, key: jax.Array | None) -> jax.Array:
-    """Dropout with the mask that `key` gives. Without a key, nothing is dropped."""
+    """Applies dropout with the mask that `key` gives. Without a key, returns `x` unchanged."""
     return x if key is None else nnx.Dropout(rate)(x, rngs=key)
 
 
 def drop_path(x: jax.Array, rate: jax.Array, key: jax.Array) -> jax.Array:
-    """Zeroes whole examples of `[batch, tokens, width]`, and enlarges the rest to keep the mean."""
+    """Applies stochastic depth: zeroes each example of `(batch, tokens, width)` with chance `rate`.
+
+    The other examples are divided by `1 - rate`, which keeps the mean.
+    """
     kept = jax.random.bernoulli(key, 1 - rate, (len(x), 1, 1))
     return jnp.where(kept, x.astype(jnp.float32) / (1 - rate), 0).astype(x.dtype)
 
 
 def split_key(key: jax.Array | None, count: int) -> list[jax.Array | None]:
+    """Splits a random key into a list of `count` keys. None gives a list of as many Nones."""
     return [None] * count if key is None else list(jax.random.split(key, count))

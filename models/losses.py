@@ -1,4 +1,8 @@
-"""Cross-entropy, and a form of it for large vocabularies that never holds all the logits."""
+"""Cross-entropy losses and scores, for class labels and for next tokens.
+
+`GPT` and `ViT` call these. `token_loss` includes the head's matmul, so that with a large vocabulary
+it can work through the positions in chunks, and never hold all the logits.
+"""
 
 import functools
 import math
@@ -18,7 +22,10 @@ MAX_LOGITS = 2**28
 
 
 def labels_and_mask(batch: Batch, name: str, shape: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
-    """A batch's labels, and the weight of each: its `"mask"`, or else ones."""
+    """Returns `batch[name]` and its float32 weights: the batch's `"mask"`, or else ones.
+
+    Raises unless both have the given `shape`.
+    """
     labels = jnp.asarray(batch[name])
     mask = jnp.asarray(batch["mask"] if "mask" in batch else jnp.ones(shape), jnp.float32)
     for key, array in ((name, labels), ("mask", mask)):
@@ -28,12 +35,15 @@ def labels_and_mask(batch: Batch, name: str, shape: tuple[int, ...]) -> tuple[ja
 
 
 def mean_loss(total: jax.Array, count: jax.Array) -> jax.Array:
-    """The mean, or 0 for a batch that is all masked."""
+    """Divides a summed loss by its `count`. A batch that is all masked gives 0, and not NaN."""
     return total / jnp.where(count > 0, count, 1)
 
 
 def cross_entropy(logits: jax.Array, labels: jax.Array, mask: jax.Array) -> jax.Array:
-    """The masked sum of the losses. It is infinite if a label that counts is out of range."""
+    """Sums the cross-entropies of `logits`, `(..., classes)`, to integer `labels`, times `mask`.
+
+    The sum is infinite if a label with a positive weight is out of range.
+    """
     # Unlike a gather, a selection fuses with its neighbours and splits over a sharded vocabulary.
     is_label = labels[..., None] == jnp.arange(logits.shape[-1])
     picked = jnp.sum(jnp.where(is_label, logits, 0), axis=-1)
@@ -42,7 +52,10 @@ def cross_entropy(logits: jax.Array, labels: jax.Array, mask: jax.Array) -> jax.
 
 
 def class_loss(logits: jax.Array, batch: Batch) -> jax.Array:
-    """The mean cross-entropy to a batch's "targets", `[batch, classes]`, or else to its labels."""
+    """Returns a classifier's mean cross-entropy over a batch, weighted by the batch's mask.
+
+    It is to the soft `"targets"`, `(batch, classes)`, if there are any, and else to the `"labels"`.
+    """
     labels, mask = labels_and_mask(batch, "labels", logits.shape[:1])
     if "targets" not in batch:
         return mean_loss(cross_entropy(logits, labels, mask), mask.sum())
@@ -53,7 +66,10 @@ def class_loss(logits: jax.Array, batch: Batch) -> jax.Array:
 
 
 def class_scores(logits: jax.Array, batch: Batch) -> dict[str, jax.Array]:
-    """Sums over a batch: "loss", "correct", "count", and with over five classes "in_top5"."""
+    """Returns a classifier's `"loss"`, `"correct"` and `"count"`, each summed over a batch.
+
+    With over five classes, `"in_top5"` counts the labels that are among the five likeliest.
+    """
     labels, mask = labels_and_mask(batch, "labels", logits.shape[:1])
     scores = {
         "loss": cross_entropy(logits, labels, mask),
@@ -67,7 +83,11 @@ def class_scores(logits: jax.Array, batch: Batch) -> dict[str, jax.Array]:
 
 
 def token_logits(features: jax.Array, table: jax.Array, vocab_size: int) -> jax.Array:
-    """Float32 logits for each row of `table`, and minus infinity for the rows that pad it."""
+    """Multiplies `features`, `(batch, tokens, width)`, by the head's `table`, `(rows, width)`.
+
+    Returns float32 logits, `(batch, tokens, rows)`. The rows from `vocab_size` on are padding, and
+    get minus infinity.
+    """
     logits = logits_einsum("btd,vd->btv", features, table.astype(features.dtype))
     logits = jnp.where(jnp.arange(len(table)) < vocab_size, logits, -jnp.inf)
     return constrain(logits, "batch", None, "vocab")
@@ -76,7 +96,11 @@ def token_logits(features: jax.Array, table: jax.Array, vocab_size: int) -> jax.
 def token_loss(
     features: jax.Array, table: jax.Array, targets: jax.Array, mask: jax.Array, vocab_size: int
 ) -> jax.Array:
-    """The summed cross-entropy of `token_logits`, a few positions at a time if they are many."""
+    """Applies the head's `table` to `features`, and returns the masked sum of the cross-entropies.
+
+    `features` is `(batch, tokens, width)`, and `targets` and `mask` are `(batch, tokens)`. If a
+    device would hold more than `MAX_LOGITS` logits, the positions are taken in chunks.
+    """
     devices = max(jax.sharding.get_abstract_mesh().size, 1)
     chunks = min(math.ceil(targets.size * len(table) / devices / MAX_LOGITS), targets.shape[1])
     if chunks <= 1:
@@ -86,18 +110,25 @@ def token_loss(
 
 
 def _gathered(table: jax.Array, features: jax.Array) -> jax.Array:
-    """The table as the matmul needs it. Under FSDP this is a transfer, so loops do it ahead."""
+    """Casts the head's table to the features' dtype, and gathers its width onto each device.
+
+    Under FSDP that is a transfer, so the loops over chunks do it once, beforehand.
+    """
     return constrain(table.astype(features.dtype), "vocab", None)
 
 
 def _loss(
     vocab_size: int, features: jax.Array, table: jax.Array, targets: jax.Array, mask: jax.Array
 ) -> jax.Array:
+    """Returns the summed cross-entropy of the head's logits, all of which are held at once."""
     return cross_entropy(token_logits(features, table, vocab_size), targets, mask)
 
 
 def _split_positions(x: jax.Array, chunks: int) -> jax.Array:
-    """`[batch, tokens, ...]` to `[chunks, batch, fewer tokens, ...]`, which keeps its sharding."""
+    """Pads and splits `(batch, tokens, ...)` into `(chunks, batch, tokens / chunks, ...)`.
+
+    Splitting the positions, and not the batch, keeps the array's sharding.
+    """
     padding = [(0, 0), (0, -x.shape[1] % chunks)] + [(0, 0)] * (x.ndim - 2)
     return jnp.pad(x, padding).reshape(len(x), chunks, -1, *x.shape[2:]).swapaxes(0, 1)
 
@@ -106,6 +137,7 @@ def _split_positions(x: jax.Array, chunks: int) -> jax.Array:
 def _chunked_loss(
     vocab_size: int, features: jax.Array, table: jax.Array, targets: jax.Array, mask: jax.Array
 ) -> jax.Array:
+    """Sums the cross-entropy one chunk at a time, over arrays that `_split_positions` has split."""
     gathered = _gathered(table, features)
 
     def step(chunk: tuple) -> jax.Array:
@@ -117,12 +149,14 @@ def _chunked_loss(
 def _chunked_forward(
     vocab_size: int, features: jax.Array, table: jax.Array, targets: jax.Array, mask: jax.Array
 ) -> tuple[jax.Array, tuple]:
-    """Takes each chunk's gradients while its logits exist, so that they are never recomputed.
+    """The forward rule of `_chunked_loss`: returns the loss, and its gradients as the residuals.
 
-    The loss is a scalar, so the backward pass has only to scale these.
+    Each chunk's gradients are taken while its logits exist, so that those are never recomputed. The
+    loss is a scalar, so the backward pass has only to scale these gradients.
     """
     gathered = _gathered(table, features)
-    # Each device sums the table's gradient over its own rows, and these sums cross the links once.
+    # Each device sums the table's gradient over all chunks of its own rows of the batch, and those
+    # sums are reduced once, after the loop. Otherwise XLA reduces across devices for every chunk.
     parts = math.gcd(splits("batch"), features.shape[1])
 
     def by_device(x: jax.Array) -> jax.Array:
@@ -137,7 +171,7 @@ def _chunked_forward(
         features_grad = jnp.einsum("btv,vd->btd", grad, gathered)
         return constrain(sums, "batch", "vocab", None), (loss, features_grad, mask_grad)
 
-    # A bfloat16 sum would lose the later chunks.
+    # The running sums are float32, since bfloat16 ones would lose the later chunks.
     zeros = jnp.zeros_like(table, jnp.float32, shape=(parts, *table.shape))
     sums, (losses, features_grad, mask_grad) = jax.lax.scan(step, zeros, (features, targets, mask))
     sent = sums if parts == 1 else sums.astype(features.dtype)
@@ -146,6 +180,7 @@ def _chunked_forward(
 
 
 def _chunked_backward(vocab_size: int, grads: tuple, cotangent: jax.Array) -> tuple:
+    """The backward rule of `_chunked_loss`: scales the saved gradients by the loss's cotangent."""
     return jax.tree.map(lambda g: (cotangent * g.astype(cotangent.dtype)).astype(g.dtype), grads)
 
 

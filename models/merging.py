@@ -1,4 +1,8 @@
-"""Kernels that an adapter was merged into, and what rounding them would cost the adapter."""
+"""Detects when rounding a kernel would erase the LoRA adapter that was merged into it.
+
+An adapter is small beside its kernel, so bfloat16 or FP8 can round most of it away. `weights.py`
+and `io/exporting.py` add up that error with `AdapterLoss`, and refuse such a merge.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +16,7 @@ MOST_LOST = 0.05
 
 
 class Merged(np.ndarray):
-    """A float32 kernel that remembers the adapter's part in it."""
+    """A float32 kernel with an adapter merged in. `change` is what the adapter added."""
 
     change: np.ndarray
     factors: tuple[np.ndarray, np.ndarray, float] | None = None
@@ -20,13 +24,14 @@ class Merged(np.ndarray):
 
     @classmethod
     def of(cls, kernel: Any, change: np.ndarray) -> "Merged":
+        """Returns `kernel + change`, as a `Merged` that remembers `change`."""
         merged = (np.asarray(kernel) + change).view(cls)
         merged.change = change
         return merged
 
 
 class AdapterLoss:
-    """Adds up what a narrow format loses of the adapters, kernel by kernel.
+    """Adds up, kernel by kernel, how much of the merged adapters is lost by rounding to a format.
 
     A kernel that the format held exactly is rounded back to where it was, so its adapter is lost.
     Any other kernel has that rounding error with or without an adapter, and does not count.
@@ -36,7 +41,10 @@ class AdapterLoss:
         self._lost = self._size = 0.0
 
     def add(self, weight: Any, rounding_error: Callable[[np.ndarray], float]) -> None:
-        """`rounding_error(kernel)` is the sum of squares of what the format changes in a kernel."""
+        """Counts a `Merged` weight's adapter and its rounding error. Other weights are ignored.
+
+        `rounding_error(kernel)` gives the sum of squares of what the format changes in a kernel.
+        """
         if isinstance(weight, Merged):
             merged = np.asarray(weight)
             error = rounding_error(merged)
@@ -44,7 +52,10 @@ class AdapterLoss:
             self._size += squared(weight.change)
 
     def refuse(self, what: str, remedy: str) -> None:
-        """Raises if too much is lost. `what` names the format."""
+        """Raises `UserError` if the error so far exceeds `MOST_LOST` of the adapters' norm.
+
+        In the message, `what` names the format, and `remedy` says what to do.
+        """
         if self._size and (share := (self._lost / self._size) ** 0.5) > MOST_LOST:
             raise UserError(
                 f"Merged and rounded to {what}, the adapters would be off by {share:.0%}, since "
@@ -53,4 +64,5 @@ class AdapterLoss:
 
 
 def squared(x: Any) -> float:
+    """Returns the sum of the squares of `x`, accumulated in float64."""
     return float(np.square(x).sum(dtype=np.float64))

@@ -1,4 +1,8 @@
-"""A ViT's learned positions for another image size, resampled as transformers does it."""
+"""Resamples a ViT's learned position embeddings for another image size, as transformers does.
+
+`weights.at_image_size` calls it during loading and export. It has PyTorch's bicubic filters in
+NumPy, so that the positions match those of transformers.
+"""
 
 import math
 
@@ -8,7 +12,7 @@ from nnx_fp8.models.config import ViTConfig
 
 
 def resample_positions(positions: np.ndarray, config: ViTConfig) -> np.ndarray:
-    """Fits the positions of any square grid of patches, `[tokens, width]`, to `config`'s grid.
+    """Resamples position embeddings, `(tokens, width)`, from any square grid to `config`'s patches.
 
     The rows of the class and distillation tokens come first, and stay as they are.
     """
@@ -25,25 +29,31 @@ def resample_positions(positions: np.ndarray, config: ViTConfig) -> np.ndarray:
 
 
 def _bicubic(old: int, new: int) -> np.ndarray:
-    """PyTorch's weights, `[new, old]`. Past an edge, it repeats the edge."""
+    """Returns the matrix, `(new, old)`, of PyTorch's bicubic interpolation along one axis.
+
+    Past an edge, the filter repeats the edge's value.
+    """
     taps = np.arange(-2, old + 2)
     weights = _cubic(taps - _centres(old, new), a=-0.75)
     return weights @ np.eye(old)[taps.clip(0, old - 1)]
 
 
 def _antialiased(old: int, new: int) -> np.ndarray:
-    """PyTorch's weights with `antialias`. The filter widens to shrink, and stops at an edge."""
+    """Returns the matrix, `(new, old)`, of PyTorch's antialiased bicubic resize along one axis.
+
+    The filter widens when the grid shrinks, and is cut off and renormalized at an edge.
+    """
     weights = _cubic((np.arange(old) - _centres(old, new)) / max(old / new, 1), a=-0.5)
     return weights / weights.sum(axis=1, keepdims=True)
 
 
 def _centres(old: int, new: int) -> np.ndarray:
-    """Where the middle of each new patch lies among the old ones, as a column."""
+    """Returns the centre of each new patch in the old grid's coordinates, as `(new, 1)`."""
     return (np.arange(new)[:, None] + 0.5) * old / new - 0.5
 
 
 def _cubic(distance: np.ndarray, a: float) -> np.ndarray:
-    """Keys' cubic kernel, whose slope at a distance of 1 is `a`."""
+    """Evaluates Keys' cubic interpolation filter, whose slope at a distance of 1 is `a`."""
     x = np.abs(distance)
     near, far = ((a + 2) * x - a - 3) * x**2 + 1, a * (x - 1) * (x - 2) ** 2
     return np.select([x < 1, x < 2], [near, far])

@@ -1,4 +1,8 @@
-"""Rotary positions: plain, stretched (linear, Llama 3, YaRN), and chosen by length (LongRoPE)."""
+"""Rotary position embeddings: plain, stretched (linear, Llama 3, YaRN) or LongRoPE.
+
+`GPT` calls `rotation` once for each kind of block, and `Attention` applies the result to its
+queries and keys. `hf/rope.py` translates the settings to and from Hugging Face's configs.
+"""
 
 from typing import NamedTuple
 
@@ -10,15 +14,21 @@ from nnx_fp8.models.config import GPTConfig
 
 
 class Rotation(NamedTuple):
-    """How a block turns its queries and keys. A `batch` of 1 stands for all rows."""
+    """The rotary angles by which a block rotates its queries and keys.
+
+    A batch axis of size 1 stands for all rows.
+    """
 
     angles: jax.Array
-    """`[batch, tokens, pairs]`. A head's features beyond those pairs stay as they are."""
+    """`(batch, tokens, pairs)`. A head's features beyond those pairs stay as they are."""
     gain: float | jax.Array | None = None
-    """Multiplies the turned features."""
+    """A factor on the rotated features, for YaRN and LongRoPE. None stands for 1."""
 
     def apply(self, x: jax.Array) -> jax.Array:
-        """Turns feature `i` with feature `i + pairs`, the pairing of Hugging Face's Llama."""
+        """Rotates queries or keys, `(batch, tokens, heads, head_size)`, by the angles, in float32.
+
+        Feature `i` is paired with feature `i + pairs`, as in Hugging Face's Llama.
+        """
         cos, sin = jnp.cos(self.angles)[..., None, :], jnp.sin(self.angles)[..., None, :]
         if self.gain is not None:
             cos, sin = cos * self.gain, sin * self.gain
@@ -32,12 +42,15 @@ class Rotation(NamedTuple):
 def rotation(
     config: GPTConfig, indices: jax.Array, real: jax.Array | None, *, windowed: bool, turns: bool
 ) -> Rotation:
-    """The rotation of one kind of block, for tokens at these `indices` in their documents.
+    """Computes the rotary angles of one kind of block, for tokens at the given positions.
 
     Args:
-        real: False for padding, which does not count towards a document's length.
-        windowed: Whether the block has the window, and so perhaps a base of its own.
-        turns: If False, all angles are zero, so that scanned blocks can still be one program.
+        config: Has the rotary base and the stretching.
+        indices: Each token's place in its document, `(batch, tokens)`.
+        real: False for padding, which does not count towards a document's length in LongRoPE.
+        windowed: Whether the block has the sliding window, and so perhaps a base of its own.
+        turns: Whether the block has rotary positions. If not, all angles are zero, so that scanned
+            blocks can still be one program.
     """
     gain = config.rotary_gain
     own_base = config.window_rope_base if windowed else None
@@ -57,17 +70,19 @@ def rotation(
 
 
 def _speeds(config: GPTConfig, frequencies: np.ndarray) -> np.ndarray | float:
-    """What stretching multiplies each pair's frequency by.
+    """Returns the factor by which context stretching multiplies each pair's rotary frequency.
 
-    Llama 3 and YaRN slow the pairs that turn seldom in the original context by the whole factor,
-    those that turn often not at all, and the ones between by a blend.
+    Linear stretching slows all pairs alike. Llama 3 and YaRN slow the pairs that make few turns in
+    the original context by the whole stretch, those that make many not at all, and the ones between
+    by a blend.
     """
     slowest = 1 / config.rope_stretch
     if config.rope_kind == "llama3":
         return np.interp(config.rope_context * frequencies / (2 * np.pi), [1, 4], [slowest, 1])
     if config.rope_kind != "yarn":
         return slowest
-    # The numbers of the pairs that make just the given turns, which need not be whole.
+    # YaRN blends between the two pairs that make exactly `rope_turns` turns in the original
+    # context. Their indices may be fractional.
     logs = np.log(config.rope_context / (2 * np.pi * np.array(config.variant.rope_turns)))
     last, first = config.rotary_size / 2 * logs / np.log(config.rope_base)
     if config.variant.rope_truncate:
@@ -78,7 +93,10 @@ def _speeds(config: GPTConfig, frequencies: np.ndarray) -> np.ndarray | float:
 
 
 def _document_lengths(indices: jax.Array, real: jax.Array | None) -> jax.Array:
-    """For each token, the length that its document reaches in this call."""
+    """Returns for each token, `(batch, tokens)`, the length that its document reaches in this call.
+
+    That is one more than the position of the document's last real token.
+    """
     goes_on = indices > 0 if real is None else (indices > 0) & real
     is_last = jnp.pad(~goes_on[:, 1:], ((0, 0), (0, 1)), constant_values=True)
     columns = jnp.where(is_last, jnp.arange(is_last.shape[1])[None], is_last.shape[1])

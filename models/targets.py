@@ -1,4 +1,8 @@
-"""Which layers of a zoo model take adapters, and which train whole: by our names or by PEFT's."""
+"""Resolves `--lora-targets` and `--trainable` to the layers and Params of a zoo model.
+
+Both flags take parts of our own paths, or the names that PEFT's users know, such as `q_proj`. The
+training scripts use the result to add adapters, and to freeze the other weights.
+"""
 
 import fnmatch
 from collections.abc import Iterator, Sequence
@@ -13,7 +17,8 @@ from nnx_fp8.layers.linear import fused_widths
 from nnx_fp8.layers.site import path_name
 from nnx_fp8.models.weights import BLOCKS
 
-# Their layer: ours, and its places among the matrices that our kernel holds side by side. (): all.
+# Maps a layer's name in PEFT to our layer, and to its indices among the matrices that our kernel
+# holds side by side. An empty tuple stands for all of them.
 _LAYERS: dict[str, tuple[str, tuple[int, ...]]] = {
     "q_proj": ("attention.qkv", (0,)),
     "k_proj": ("attention.qkv", (1,)),
@@ -33,7 +38,11 @@ _TABLES = {"embed_tokens": "tokens", "wte": "tokens", "lm_head": "head", "classi
 
 
 def adapted_parts(model: Any, targets: Sequence[str]) -> dict[str, tuple[int, ...]]:
-    """The layers that `targets` name, each with the fused matrices that are meant. (): all."""
+    """Finds the layers that the LoRA `targets` name. With no targets, all linear layers of blocks.
+
+    Maps each layer's path to the indices of the targeted matrices in its fused kernel, such as
+    `(0, 2)` for the queries and values of `qkv`. An empty tuple stands for the whole kernel.
+    """
     layers = {path: x for path, x in matmul_layers(model).items() if path.startswith(BLOCKS)}
     counts = {path: len(fused_widths(layer.kernel)) for path, layer in layers.items()}
     chosen: dict[str, set[int]] = {}
@@ -52,7 +61,11 @@ def adapted_parts(model: Any, targets: Sequence[str]) -> dict[str, tuple[int, ..
 
 
 def whole_params(model: Any, names: Sequence[str]) -> list[str]:
-    """The paths of the Params that `names` take in. A tied head is the embedding."""
+    """Returns the paths of the Params that `names` match, which are to train without an adapter.
+
+    A name is part of a path, or a Hugging Face name such as `lm_head`. For a model with a tied
+    head, "head" matches the embedding.
+    """
     params = [path_name(path) for path, _ in nnx.to_flat_state(nnx.state(model, nnx.Param))]
     chosen = set()
     for given in _names(names):
@@ -69,10 +82,10 @@ def whole_params(model: Any, names: Sequence[str]) -> list[str]:
 
 
 def _names(given: Sequence[str]) -> Iterator[str]:
-    """Other tools take such lists with commas."""
+    """Yields each name in `given`, splitting entries at spaces, and at commas as other tools do."""
     return (name for entry in given for name in entry.replace(",", " ").split())
 
 
 def _matches(path: str, glob: str) -> bool:
-    """Whether the glob names a run of whole parts of the path."""
+    """Whether `glob` matches one or more whole, consecutive parts of the dotted `path`."""
     return fnmatch.fnmatchcase(f".{path}.", f"*.{glob}.*")

@@ -1,4 +1,8 @@
-"""The stack of blocks that GPT and ViT share, unrolled or scanned."""
+"""The stack of transformer blocks that GPT and ViT share, unrolled or scanned.
+
+`GPT` and `ViT` hand it embeddings, and put their heads on its output. It builds the `Block`s of
+`blocks.py`, and runs them with the config's `scan_layers`, `remat` and dropout.
+"""
 
 import itertools
 import operator
@@ -26,7 +30,8 @@ from nnx_fp8.sharding import constrain
 # The mixers' caches: one for each block, or a stack of them for each stack of blocks.
 Caches = list[Any]
 
-# What each setting of `remat` keeps for the backward pass, beside a block's input.
+# What each setting of `remat` keeps for the backward pass, beside a block's input. Even "full"
+# keeps the amaxes. Without them, XLA reads each tensor again, and all-reduces its amax again.
 _KEPT = {
     "full": SAVE_AMAXES,
     "save-fp8": SAVE_FP8,
@@ -35,7 +40,10 @@ _KEPT = {
 
 
 def plain_blocks(config: TransformerConfig, recipe: Recipe | None) -> int:
-    """How many of the last blocks stay out of the recipe."""
+    """Returns how many of the last blocks run without quantization.
+
+    That is `config.plain_blocks` if it is set, and else the share that the recipe asks for.
+    """
     if recipe is None or config.plain_blocks is not None:
         return config.plain_blocks or 0
     share = recipe.plain_share
@@ -43,20 +51,26 @@ def plain_blocks(config: TransformerConfig, recipe: Recipe | None) -> int:
 
 
 class Output(NamedTuple):
+    """What `Transformer` returns: the final features, and the by-products of its blocks."""
+
     features: jax.Array
+    """The tokens after the final norm, `(batch, tokens, width)`."""
     balance_loss: jax.Array
+    """The experts' balancing loss, already times `config.balance_weight`. 0 without experts."""
     caches: Caches | None
+    """The updated decoding caches, if any were passed in."""
     metrics: dict[str, jax.Array]
-    """With experts, the largest and the smallest load of any, where 1 is an even share."""
+    """The largest and the smallest load of any expert, where 1 is an even share. Else empty."""
 
 
 class Transformer(nnx.Module):
-    """Dropout on the embeddings, the blocks, and a final norm.
+    """The body of a GPT or ViT: dropout on the embeddings, then the blocks, then a final norm.
 
     Scanned or unrolled, the same seed gives the same weights and the same dropout masks.
 
-    Scanned blocks of one kind are one stack, at `blocks`. Where several kinds take turns, each
-    place in their pattern has a stack: `blocks["4n+1"]` holds blocks 1, 5, 9 and so on.
+    Unrolled, `blocks` is a list. Scanned, it is a stack: one `Block` whose arrays have a leading
+    axis of layers. Where several kinds of block alternate, each place in their pattern has a stack:
+    `blocks["4n+1"]` holds blocks 1, 5, 9 and so on.
     """
 
     def __init__(self, config: TransformerConfig, *, recipe: Recipe | None, rngs: nnx.Rngs):
@@ -73,7 +87,8 @@ class Transformer(nnx.Module):
             stacks = {name: stack_of(numbers) for name, numbers in config.stacks.items()}
             self.blocks: Any = nnx.Dict(stacks) if config.period > 1 else stacks.popitem()[1]
         else:
-            # These are drawn stacked too, so that no initialization compiles once per layer.
+            # Unrolled blocks are initialized as a stack too, and then taken apart, so that the
+            # initialization is not compiled once for each layer.
             blocks = {}
             for kind in dict.fromkeys(kinds):
                 numbers = [i for i, own in enumerate(kinds) if own == kind]
@@ -90,9 +105,10 @@ class Transformer(nnx.Module):
     def __call__(
         self, x: jax.Array, positions: Positions | Sequence[Positions], caches: Caches | None = None
     ) -> Output:
-        """Maps embeddings, `[batch, tokens, width]`, to features. With caches, drops nothing.
+        """Runs embeddings, `(batch, tokens, width)`, through the blocks and the final norm.
 
-        `positions` serve all blocks, or are a list with an entry for each.
+        `positions` is one `Positions` for all blocks, or a list with an entry for each. With
+        `caches`, as in decoding, there is no dropout, and the output has the updated caches.
         """
         if isinstance(positions, Positions):
             positions = [positions] * self.config.layers
@@ -112,13 +128,14 @@ class Transformer(nnx.Module):
 
     @property
     def parts(self) -> list[Block]:
-        """The blocks in their order, or if they are scanned, their stacks."""
+        """The `Block` modules in order: one for each block, or if scanned one for each stack."""
         if not self.config.scan_layers:
             return list(self.blocks)
         names = self.config.stacks
         return [self.blocks[name] for name in names] if len(names) > 1 else [self.blocks]
 
     def empty_caches(self, batch: int, capacity: int) -> Caches:
+        """Returns zeroed decoding caches for `batch` rows of up to `capacity` tokens each."""
         caches = [block.mixer.empty_cache(batch, capacity) for block in self.parts]
         if not self.config.scan_layers:
             return caches
@@ -128,10 +145,15 @@ class Transformer(nnx.Module):
     def _scan(
         self, x: jax.Array, positions: Sequence[Positions], caches: Any, key: jax.Array | None
     ) -> tuple[jax.Array, Any, Balance | None]:
+        """Runs the stacked blocks in `lax.scan`. Returns the new `x`, the caches and the balances.
+
+        One iteration runs one block of each stack. `key` seeds dropout, which is off without it.
+        """
         count, period = self.config.layers, self.config.period
         keys = None if key is None else jax.random.split(key, count)
         layers, choices, rates = [], [], self._path_rates(key)
         for i, stack in enumerate(self.parts):
+            # The stack's distinct `Positions`, and for each of its blocks the index of its own.
             kinds = {id(own): own for own in positions[i::period]}
             chosen = jnp.array([list(kinds).index(id(own)) for own in positions[i::period]])
             own_keys = None if keys is None else keys[i::period]
@@ -146,7 +168,8 @@ class Transformer(nnx.Module):
                 results.append(result)
             return x, results
 
-        # A stack has one recipe, so its last blocks run in a further loop, on a view without one.
+        # A stack has one recipe for all its layers. So the last blocks, which stay unquantized, run
+        # in a scan of their own, over a slice of the stack whose recipe is removed.
         recipes = (site.recipe for _, site in sites_in(self.blocks))
         first_plain = count - max((plain_blocks(self.config, r) for r in recipes), default=0)
         cuts = sorted({0, first_plain // period, -(-first_plain // period), count // period})
@@ -164,6 +187,10 @@ class Transformer(nnx.Module):
     def _unroll(
         self, x: jax.Array, positions: Sequence[Positions], caches: Any, key: jax.Array | None
     ) -> tuple[jax.Array, Any, Balance | None]:
+        """Runs the blocks in a Python loop. Returns the new `x`, the caches and the balances.
+
+        The experts' balances are stacked over the blocks that have experts, or None if none has.
+        """
         call, keys, results = self._block_call(), split_key(key, self.config.layers), []
         rates = self._path_rates(key)
         for i, block in enumerate(self.blocks):
@@ -177,35 +204,42 @@ class Transformer(nnx.Module):
         return x, caches and list(new_caches), stacked
 
     def _path_rates(self, key: jax.Array | None) -> jax.Array | None:
-        """Each block's rate of stochastic depth, if this call drops any path."""
+        """Returns each block's rate of stochastic depth, `(layers,)`, or None if that is off."""
         rates = self.config.path_rates
         return jnp.array(rates, jnp.float32) if rates and key is not None else None
 
     def _block_call(self) -> Callable:
+        """Returns `call(block, *args)`, inside `jax.checkpoint` if the config asks for remat."""
+
         def call(block: Block, *args: Any) -> tuple:
             return block(*args)
 
         if self.config.remat == "none":
             return call
         policy = _KEPT[self.config.remat]
-        # A loop over single blocks already keeps XLA from recomputing any of them too early.
+        # `prevent_cse` is needless where each iteration of a scan is one block: the loop already
+        # keeps XLA from recomputing any of them too early.
         is_alone = self.config.scan_layers and self.config.period == 1
         return jax.checkpoint(call, policy=policy, prevent_cse=not is_alone)
 
 
 def _choose(number: jax.Array, kinds: Sequence[Positions]) -> Positions:
-    """One of the kinds of positions, in a loop that is one program for all of them."""
+    """Selects `kinds[number]` for a traced `number`, array by array.
+
+    Scanned blocks share one program, so each picks its own mask and rotary angles at run time.
+    """
     if len(kinds) == 1:
         return kinds[0]
     return jax.tree.map(lambda *xs: jax.lax.select_n(number, *map(jnp.asarray, xs)), *kinds)
 
 
 def _split(stacks: Any, count: int) -> tuple[Any, Any]:
-    """The first `count` layers of every array, and the others."""
+    """Splits a pytree of stacked arrays in two: the first `count` layers, and the rest."""
     arrays, structure = jax.tree.flatten(stacks)
     first, rest = zip(*(max_dtype.split(array, count) for array in arrays), strict=True)
     return jax.tree.unflatten(structure, first), jax.tree.unflatten(structure, rest)
 
 
 def _joined(stacks: Sequence[Any]) -> Any:
+    """Concatenates pytrees of stacked arrays along their leading axis of layers."""
     return jax.tree.map(lambda *arrays: jnp.concatenate(arrays), *stacks)

@@ -1,4 +1,8 @@
-"""The details of an architecture that only a checkpoint sets, so that none of them is a flag."""
+"""`Variant`: the architectural details that only a checkpoint sets, so none of them is a flag.
+
+A config holds one as `config.variant`. The families in `hf/families/` fill it in, and the blocks
+and models read it. Like `config.py`, this module imports no JAX.
+"""
 
 import dataclasses
 import math
@@ -15,12 +19,18 @@ Readout = Literal["class", "class_and_mean", "two_heads"]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Variant:
-    """How a family departs from the block that the config's other fields describe.
+    """The details in which a model family departs from what the config's other fields describe.
 
-    A pattern has an entry for each block, and repeats if there are more blocks than entries.
+    `from_pretrained` and `--init-from` set it, and a run stores it. To set it yourself, pass
+    `variant=Variant(...)` to a config. The defaults change nothing.
 
-    >>> Variant(mixers=("delta_net", "attention") * 3).mixers
-    ('delta_net', 'attention')
+    `mixers` and `rope_layers` are patterns: they have an entry for each block, and repeat if there
+    are more blocks than entries. A pattern is stored in its shortest form.
+
+    Examples:
+        >>> from nnx_fp8.models.variant import Variant
+        >>> Variant(mixers=("delta_net", "attention") * 3).mixers
+        ('delta_net', 'attention')
     """
 
     pre_norms: bool = True
@@ -30,12 +40,12 @@ class Variant:
     attention_gate: bool = False
     """Multiply attention's result by a sigmoid gate, which is projected beside the queries."""
     shared_hidden: int = 0
-    """Features inside an expert that every token meets, behind a sigmoid gate. 0: there is none."""
+    """Hidden features of a shared expert, which every token passes through. 0: there is none."""
     layer_scale: bool = False
     """Multiply each branch by a learned vector before it joins the stream, as in DINOv2."""
 
     registers: int = 0
-    """A ViT's further tokens that have no position, and that no head reads."""
+    """The number of a ViT's register tokens, which have no position, and which no head reads."""
     distillation_token: bool = False
     """A ViT has a second token beside its class token, as DeiT does."""
     mask_token: bool = False
@@ -45,30 +55,33 @@ class Variant:
     two_heads gives the distillation token a head too, and takes the mean of their logits."""
 
     mixers: tuple[Mixer, ...] = ("attention",)
-    """The pattern of the layers that mix the tokens."""
+    """The pattern of the blocks' mixers: which have attention, and which a Gated DeltaNet."""
     delta_key_heads: int = 16
     """A DeltaNet's heads of queries and keys. They must divide its heads of values."""
     delta_value_heads: int = 32
+    """A DeltaNet's heads of values."""
     delta_key_size: int = 128
+    """Features of each of a DeltaNet's query and key heads."""
     delta_value_size: int = 128
+    """Features of each of a DeltaNet's value heads."""
     delta_taps: int = 4
     """The tokens that a DeltaNet's convolution sees."""
 
     rope_layers: tuple[bool, ...] = (True,)
     """The pattern of the blocks that have rotary positions."""
     rope_share: float = 1.0
-    """The share of a head's features that turn. They are its first ones."""
+    """The share of a head's features that rotary positions rotate. They are its first ones."""
     rope_gain: float | None = None
-    """YaRN and LongRoPE multiply the turned features by this. None: YaRN's usual factor, or 1."""
+    """YaRN and LongRoPE multiply the rotated features by this. None: YaRN's usual factor, or 1."""
     rope_turns: tuple[float, ...] = (1.0, 32.0)
     """YaRN wholly stretches pairs with fewer turns in `rope_context` than the first number, and
     leaves alone those with more than the second."""
     rope_truncate: bool = True
-    """YaRN's blend between the two begins and ends at a whole pair."""
+    """Round the two ends of YaRN's blend, which `rope_turns` sets, to whole pairs."""
     rope_short_factors: tuple[float, ...] = ()
     """LongRoPE's stretch of each pair, in a document of up to `rope_context` tokens."""
     rope_long_factors: tuple[float, ...] = ()
-    """The same in a longer document."""
+    """LongRoPE's stretch of each pair, in a longer document."""
 
     def __post_init__(self) -> None:
         for name, value in list(vars(self).items()):
@@ -102,7 +115,10 @@ class Variant:
             )
 
     def delta_products(self, width: int) -> tuple[int, int]:
-        """A DeltaNet's multiplications for one token: by its weights, and with its state."""
+        """Counts a DeltaNet layer's multiplications for one token, as `(by weights, by its state)`.
+
+        `width` is the model's. The config's count of FLOPs uses them.
+        """
         keys = self.delta_key_heads * self.delta_key_size
         values = self.delta_value_heads * self.delta_value_size
         by_weights = width * (2 * keys + 3 * values + 2 * self.delta_value_heads)
@@ -111,11 +127,11 @@ class Variant:
 
 
 def repeated(pattern: Sequence[T], count: int) -> tuple[T, ...]:
-    """A pattern's entry for each of `count` blocks."""
+    """Repeats or cuts `pattern` to exactly `count` entries, one for each block."""
     return tuple(pattern[i % len(pattern)] for i in range(count))
 
 
 def shortest_pattern(entries: Sequence[T]) -> tuple[T, ...]:
-    """The fewest entries that give all of these when they repeat."""
+    """Returns the shortest prefix of `entries` that, repeated and cut, gives all of them."""
     entries = tuple(entries)
     return next(entries[:n] for n in range(1, len(entries) + 1) if entries[n:] == entries[:-n])

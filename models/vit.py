@@ -1,4 +1,8 @@
-"""The image classifier: a vision transformer."""
+"""The image classifier: a vision transformer, which its config also makes a DeiT or a DINOv2.
+
+`ViT` puts a patch embedding, class tokens and a head around the `Transformer` of `transformer.py`,
+which it shares with `GPT`. The training scripts call its `loss_and_metrics`.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -17,14 +21,24 @@ from nnx_fp8.sharding import annotate, constrain
 
 
 class ViT(ZooModel):
-    """A vision transformer whose blocks' linear layers are FP8. It classifies from a class token.
+    """A vision transformer that classifies square images, with FP8 linear layers in its blocks.
 
-    The patch embedding, norms, softmax and the head stay out of FP8. `recipe=None` is the plain
-    baseline, with the same parameters and initial values. With `classes=0` it is a bare backbone,
-    which has only `features`.
+    The patch embedding, norms, softmax and the head stay out of FP8. `eval()` turns dropout and
+    stochastic depth off, and scales each token by itself. With `config.classes=0` the model is a
+    bare backbone, which gives `features` but no logits.
 
-    A batch is `{"images": normalized NHWC, "labels": [batch]}`, and optionally a `"mask"` that
-    weighs the images. The loss takes soft `"targets"`, `[batch, classes]`, if the batch has them.
+    Args:
+        config: The architecture and dtypes, such as an entry of `VIT_PRESETS`.
+        recipe: The FP8 recipe of the blocks' linear layers, as a name or a `Recipe`. `None` gives
+            the baseline without FP8, which has the same parameters and initial values.
+        rngs: Seeds the initial weights, and dropout and stochastic depth if the config has them.
+
+    Examples:
+        >>> from nnx_fp8.models import ViT, ViTConfig
+        >>> config = ViTConfig(layers=1, heads=2, width=16, classes=10)
+        >>> model = ViT(config, recipe="delayed", rngs=nnx.Rngs(0))
+        >>> type(model.transformer.blocks[0].mlp.up).__name__, model.head.kernel.shape
+        ('Fp8Linear', (16, 10))
     """
 
     config_class = ViTConfig
@@ -58,38 +72,126 @@ class ViT(ZooModel):
         cast_params(self, config.param_dtype)
 
     def __call__(self, images: jax.typing.ArrayLike) -> jax.Array:
-        """Float32 logits, `[batch, classes]`, for normalized NHWC images."""
+        """Computes the class logits of a batch of images.
+
+        Args:
+            images: Normalized floats, `(batch, image_size, image_size, channels)`. For a stored
+                model, `open_source(name).prepare_image(file)` makes one such image.
+
+        Returns:
+            Float32 logits, `(batch, classes)`.
+
+        Raises:
+            UserError: If the images are integers or have another shape, or the model has no head.
+
+        Examples:
+            >>> from nnx_fp8.models import ViT, ViTConfig
+            >>> model = ViT(ViTConfig(layers=1, heads=2, width=16), None, rngs=nnx.Rngs(0))
+            >>> model(jnp.ones((2, 28, 28, 1))).shape
+            (2, 10)
+        """
         return self._classify(images)[0]
 
     def features(self, images: jax.typing.ArrayLike, *, all_tokens: bool = False) -> jax.Array:
-        """Float32 embeddings, `[batch, width]`: each image's class token, after the last norm.
+        """Computes an embedding of each image: its class token, after the last norm.
 
-        With `all_tokens` they are `[batch, tokens, width]`, as transformers' `last_hidden_state`.
-        The patches are the last `config.patches` tokens, row by row.
+        It needs no head. The recipe changes the embeddings slightly, so make a search index and its
+        queries in the same one.
+
+        Args:
+            images: Normalized floats, `(batch, image_size, image_size, channels)`.
+            all_tokens: Return every token, like `last_hidden_state` in transformers. The class
+                token comes first, then any distillation token and registers. The last
+                `config.patches` tokens are the patches, row by row.
+
+        Returns:
+            Float32 embeddings, `(batch, width)`, or with `all_tokens` `(batch, tokens, width)`.
+
+        Examples:
+            >>> from nnx_fp8.models import ViT, ViTConfig
+            >>> model = ViT(ViTConfig(layers=1, heads=2, width=16), None, rngs=nnx.Rngs(0))
+            >>> images = jnp.ones((2, 28, 28, 1))
+            >>> model.features(images).shape, model.features(images, all_tokens=True).shape
+            ((2, 16), (2, 17, 16))
         """
         tokens = self._encode(images).features.astype(jnp.float32)
         return tokens if all_tokens else tokens[:, 0]
 
     def loss(self, batch: losses.Batch) -> jax.Array:
-        """What training minimizes: the mean cross-entropy, and the experts' balancing loss."""
+        """Computes the training loss: the mean cross-entropy, plus any experts' balancing loss.
+
+        Args:
+            batch: A dict with normalized `"images"`, `(batch, image_size, image_size, channels)`,
+                and integer `"labels"`, `(batch,)`. An optional `"mask"`, `(batch,)`, weighs the
+                images. Optional soft `"targets"`, `(batch, classes)`, take the labels' place in the
+                loss, as for mixup or label smoothing.
+
+        Returns:
+            A float32 scalar, in nats per image. A label out of range makes it non-finite.
+
+        Examples:
+            An untrained model's loss is close to the logarithm of the number of classes.
+
+            >>> from nnx_fp8.models import ViT, ViTConfig
+            >>> model = ViT(ViTConfig(layers=1, heads=2, width=16), None, rngs=nnx.Rngs(0))
+            >>> loss = model.loss({"images": jnp.ones((2, 28, 28, 1)), "labels": np.array([3, 7])})
+            >>> bool(abs(loss - np.log(10)) < 0.5)
+            True
+        """
         return self.loss_and_metrics(batch)[0]
 
     def loss_and_metrics(self, batch: losses.Batch) -> tuple[jax.Array, dict[str, jax.Array]]:
-        """`loss`, and what a run logs beside it: the largest and the smallest expert's load."""
+        """Computes the training loss, and the metrics that a run logs beside it.
+
+        Args:
+            batch: `"images"` and `"labels"`, and optionally `"mask"` and `"targets"`, as for
+                `loss`.
+
+        Returns:
+            What `loss` returns, and a dict of scalars. With experts the dict has
+                `"largest_expert_load"` and `"smallest_expert_load"`, where 1 is an even share of
+                the tokens. Without experts it is empty.
+
+        Examples:
+            >>> from nnx_fp8.models import ViT, ViTConfig
+            >>> model = ViT(ViTConfig(layers=1, heads=2, width=16), None, rngs=nnx.Rngs(0))
+            >>> batch = {"images": jnp.ones((2, 28, 28, 1)), "labels": np.array([3, 7])}
+            >>> loss, metrics = model.loss_and_metrics(batch)
+            >>> loss.shape, metrics
+            ((), {})
+        """
         _, weights = losses.labels_and_mask(batch, "labels", jnp.shape(batch["images"])[:1])
         logits, output = self._classify(batch["images"], weights != 0)
         return losses.class_loss(logits, batch) + output.balance_loss, output.metrics
 
     def score(self, batch: losses.Batch) -> dict[str, jax.Array]:
-        """Sums that add up over batches: `"loss"` and `"correct"`, of `"count"` images.
+        """Computes the sums by which a batch is evaluated. Unlike means, they add up over batches.
 
-        With over five classes, `"in_top5"` counts the labels that are among the five likeliest.
+        Args:
+            batch: `"images"`, `"labels"` and optionally `"mask"`, as for `loss`. Soft `"targets"`
+                are ignored.
+
+        Returns:
+            Scalars, each weighted by the mask: the summed cross-entropy, `"loss"`, the number of
+                right predictions, `"correct"`, and the number of images, `"count"`. With over five
+                classes, `"in_top5"` counts the labels that are among the five likeliest.
+
+        Examples:
+            >>> from nnx_fp8.models import ViT, ViTConfig
+            >>> model = ViT(ViTConfig(layers=1, heads=2, width=16), None, rngs=nnx.Rngs(0))
+            >>> sums = model.score({"images": jnp.ones((2, 28, 28, 1)), "labels": np.array([3, 7])})
+            >>> sorted(sums), float(sums["count"])
+            (['correct', 'count', 'in_top5', 'loss'], 2.0)
         """
         return losses.class_scores(self(batch["images"]), batch)
 
     def _classify(
         self, images: jax.typing.ArrayLike, real: jax.Array | None = None
     ) -> tuple[jax.Array, Output]:
+        """Returns the logits, `(batch, classes)`, and the transformer's output that the head read.
+
+        `real`, `(batch,)`, is false for the images that only pad a batch.
+        """
         if self.head is None:
             raise UserError(
                 "This ViT is a backbone without a head, so it has no logits. Use its `features`, "
@@ -98,8 +200,10 @@ class ViT(ZooModel):
         output, readout = self._encode(images, real), self.config.variant.readout
 
         def mean_of(start: int, count: int = 1) -> jax.Array:
+            """The mean of `count` tokens from index `start` on, `(batch, width)`."""
             tokens = output.features[:, start : start + count].astype(jnp.float32)
-            # Or the gradient would take the layout of the head's kernel, and be gathered whole.
+            # Keep the result sharded by batch. Without this, its gradient would take the sharding
+            # of the head's kernel, and be gathered whole.
             return constrain(tokens.mean(axis=1), "batch", None)
 
         features = mean_of(0)
@@ -111,7 +215,10 @@ class ViT(ZooModel):
         return self.head(features), output
 
     def _encode(self, images: jax.typing.ArrayLike, real: jax.Array | None = None) -> Output:
-        """The transformer's output. `real` is false for the images that only pad a batch."""
+        """Embeds the images' patches, puts the class tokens before them, and runs the blocks.
+
+        `real`, `(batch,)`, is false for the images that only pad a batch, which experts pass over.
+        """
 
         def for_each_image(param: nnx.Param) -> jax.Array:
             rows = jnp.atleast_2d(param[...].astype(jnp.float32))
@@ -130,7 +237,10 @@ class ViT(ZooModel):
         return self.transformer(x, Positions(Mask(causal=False), real=real))
 
     def _cut_patches(self, images: jax.Array) -> jax.Array:
-        """`[batch, patches, pixels]`, row by row. A matmul on these is the strided convolution."""
+        """Cuts images into flat patches, `(batch, patches, pixels)`, in row-major order.
+
+        A matmul on the result equals the usual strided convolution.
+        """
         size, patch, channels = self.config.image_size, self.config.patch_size, self.config.channels
         if images.shape[1:] != (size, size, channels) or jnp.issubdtype(images.dtype, jnp.integer):
             raise UserError(

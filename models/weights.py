@@ -1,8 +1,9 @@
-"""A model's weights by name, in a form that does not depend on how the model is laid out.
+"""Reads and writes a model's weights by name, in a form that does not depend on its layout.
 
 A name is a weight's path in the unrolled model, such as `transformer.blocks.0.mlp.up.kernel`.
 Scanned layers are taken apart, shards are joined, and the vocabulary has no padding. Adapters are
 merged into their kernels, and bfloat16 parameters are joined with their optimizer's remainders.
+All loading and export in `io/` passes through this form, one NumPy array at a time.
 """
 
 import dataclasses
@@ -45,13 +46,17 @@ _VOCAB_TABLES = ("tokens.embedding", "head.embedding")
 
 
 def build(card: Card) -> Any:
+    """Builds the GPT or ViT that a card describes, with random weights from seed 0."""
     model = _new_model(card.config, card.recipe)
     card.apply(model, nnx.Rngs(0))
     return model
 
 
 def clear_weights(model: Model, chosen: Callable[[str], bool] = lambda name: True) -> Model:
-    """Sets weights to zero. In the jit that builds the model, they are then never drawn."""
+    """Zeroes, in place, the weights whose names `chosen` accepts, and returns the model.
+
+    Inside the jit that builds the model, XLA then never draws their random values.
+    """
     for names, _, variable in _named_weights(model):
         if chosen(names[0]):
             variable.set_value(jax.tree.map(jnp.zeros_like, variable.get_value()))
@@ -59,23 +64,28 @@ def clear_weights(model: Model, chosen: Callable[[str], bool] = lambda name: Tru
 
 
 def plain_card(config: TransformerConfig, recipe: RecipeLike) -> Card:
-    """The card of `GPT(config, recipe)` or `ViT(config, recipe)`."""
+    """Returns the card of a fresh `GPT(config, recipe)` or `ViT`, and allocates no weights."""
     return Card.of(nnx.eval_shape(lambda: _new_model(config, recipe)))
 
 
 def blank_model(
     config: TransformerConfig, recipe: RecipeLike, mesh: jax.sharding.Mesh | None = None
 ) -> Any:
-    """A model with zeros for weights. Drawing them only to replace them is slow."""
+    """Builds a GPT or ViT whose weights are zeros, sharded over any `mesh`, to load weights into.
+
+    Drawing random weights only to replace them would be slow.
+    """
     return create(lambda: clear_weights(_new_model(config, recipe)), mesh=mesh)
 
 
 def blank_model_of(card: Card) -> Any:
+    """Builds the model that a card describes, with zeros for weights, to load weights into."""
     return create(lambda: clear_weights(build(card)), mesh=None)
 
 
 @functools.cache
 def weight_shapes(config: TransformerConfig) -> dict[str, tuple[int, ...]]:
+    """Returns the shape of each weight of a model of `config` by name, unrolled and unpadded."""
     shapes = {}
     for names, _, param in _named_weights(_abstract_model(config)):
         for name in names:
@@ -86,18 +96,24 @@ def weight_shapes(config: TransformerConfig) -> dict[str, tuple[int, ...]]:
 
 @functools.cache
 def fp8_kernels(config: TransformerConfig) -> tuple[str, ...]:
-    """The names of the kernels that a recipe reaches."""
+    """Returns the unrolled names of the kernels that a recipe applies to: those in the blocks."""
     paths = (path for path in matmul_layers(_abstract_model(config)) if path.startswith(BLOCKS))
     return tuple(f"{name}.kernel" for path in paths for name in unrolled(config, path))
 
 
 def by_kind(names: Iterable[str]) -> list[str]:
-    """The order to read weights in. Those that a checkpoint may hold in one stack come together."""
+    """Sorts weights' names so that the same weight of every block comes together.
+
+    That is the order to read them in, since a checkpoint may hold those in one stacked array.
+    """
     return sorted(names, key=without_numbers)
 
 
 def unrolled(config: TransformerConfig, path: str) -> list[str]:
-    """The paths of the layers that lie at `path`: one, or one for each block of a stack."""
+    """Translates a path in the model as it is built into its paths in the unrolled model.
+
+    A path inside a scanned stack gives one for each block of the stack. Any other gives itself.
+    """
     if not _is_stacked(config, path):
         return [path]
     blocks, rest = range(config.layers), path.removeprefix(BLOCKS)
@@ -108,7 +124,10 @@ def unrolled(config: TransformerConfig, path: str) -> list[str]:
 
 
 def with_new_tokens(read: Weights, vocab_size: int) -> Weights:
-    """Pads short tables with the mean of their rows, so that new tokens hardly disturb the old."""
+    """Wraps a reader of weights so that the embedding and the head have at least `vocab_size` rows.
+
+    Each added row is the mean of the others, so that new tokens hardly disturb the old.
+    """
 
     def grown(name: str) -> Any:
         weight = read(name)
@@ -121,7 +140,7 @@ def with_new_tokens(read: Weights, vocab_size: int) -> Weights:
 
 
 def at_image_size(read: Weights, config: TransformerConfig) -> Weights:
-    """Resamples a ViT's positions, if they were learned at another size than `config`'s."""
+    """Wraps a reader of weights so that a ViT's positions are resampled to `config`'s size."""
     if not isinstance(config, ViTConfig):
         return read
     return lambda name: (
@@ -130,7 +149,11 @@ def at_image_size(read: Weights, config: TransformerConfig) -> Weights:
 
 
 def get_weights(model: Model, optimizer: nnx.Optimizer | None = None) -> Weights:
-    """The weights as they are now. Replacing them later does not change what is read."""
+    """Returns a function that reads each of a live model's weights by name, onto the host.
+
+    It reads the arrays that the model has at this call, even if they are replaced later. The
+    `optimizer` supplies the remainders of bfloat16 parameters.
+    """
     nodes = {"model": model, "optimizer": optimizer}
     arrays = {
         item: {name: entry.value for name, entry in entries_of(node).items()}
@@ -141,9 +164,11 @@ def get_weights(model: Model, optimizer: nnx.Optimizer | None = None) -> Weights
 
 
 def weights_from(model: Model, stored: Any, fetch: Callable[[str, str], Any]) -> Weights:
-    """The weights of a model that may be abstract, from arrays named as a checkpoint names them.
+    """Returns a function that reads weights by name, from arrays named as a checkpoint names them.
 
-    `stored` has the dtype of each of those by item and name, and `fetch(item, name)` gives it.
+    `model` gives only the structure, and may be abstract. `stored[item][name]` has the dtype of
+    each array, for the items "model" and "optimizer", and `fetch(item, name)` gives the array. A
+    weight comes as float32, as an `Fp8Weight` if compressed, or as `Merged` if it has an adapter.
     """
     config, adapters = model.config, lora.adapters_in(model)
     places = {
@@ -190,11 +215,12 @@ def weights_from(model: Model, stored: Any, fetch: Callable[[str, str], Any]) ->
 def set_weights(
     model: Model, read: Weights, keep: Collection[str] = (), optimizer: nnx.Optimizer | None = None
 ) -> None:
-    """Replaces all weights but those to `keep`, in their shards, and forgets the old scales.
+    """Replaces a model's weights in place by what `read` gives, except for those named in `keep`.
 
-    An embedding table that is longer than the model's is cut. What bfloat16 parameters cannot hold
-    goes to the remainders of the `optimizer`. Merged adapters that the model's kernels would round
-    away are an error, after which the model is of no use.
+    Each keeps its dtype and sharding. The model's amax histories are emptied, and its adapters are
+    zeroed. An embedding table that is longer than the model's is cut. What bfloat16 parameters
+    cannot hold goes to the remainders of the `optimizer`. Merged adapters that the model's kernels
+    would round away are an error, after which the model is of no use.
     """
     config = model.config
     remainders = dict(remainder.remainders_in(optimizer)) if optimizer else {}
@@ -225,14 +251,14 @@ def set_weights(
         "To train them further, keep their rank and the run's other settings. To merge them, use "
         "float32 parameters that are not compressed.",
     )
-    # They were learned for the weights that are gone.
+    # Zero the adapters, since they were learned for the weights that have just been replaced.
     for adapter in lora.adapters_in(model).values():
         adapter.lora_b[...] *= 0
     fp8.reset(model)
 
 
 def refuse_unknown_weights(model: Model) -> None:
-    """Refuses a model with weights that its config does not have, which an export would drop."""
+    """Raises if the model has weights that its config lacks, since an export would drop them."""
     known = weight_shapes(model.config)
     unknown = [names[0] for names, _, _ in _named_weights(model) if names[0] not in known]
     if unknown:
@@ -247,7 +273,10 @@ _join, _split = jax.jit(remainder.join), jax.jit(remainder.split)
 
 
 def _compressed(weight: Any, like: StoredKernel) -> Any:
-    """The values and the scales. FP8 weights keep their own, where `like` has room for them."""
+    """Returns `[values, scales]`: one weight in the FP8 format and scaling of the kernel `like`.
+
+    A weight that is FP8 already keeps its values and scales, if that scaling can hold them exactly.
+    """
     scale = weight.scale_for(like.cast) if isinstance(weight, Fp8Weight) else None
     if scale is not None:
         return [weight.data, scale]
@@ -256,6 +285,7 @@ def _compressed(weight: Any, like: StoredKernel) -> Any:
 
 
 def _rounding_error(kernel: np.ndarray, like: Any) -> float:
+    """Returns the sum of squared errors from storing `kernel` in the format that `like` has."""
     if isinstance(like, StoredKernel):
         stored = compression.quantize_kernel(kernel, like.cast, like.axes)
         return squared(np.asarray(stored.astype(np.float32)) - kernel)
@@ -263,7 +293,8 @@ def _rounding_error(kernel: np.ndarray, like: Any) -> float:
 
 
 def _placed_like(old: jax.Array, value: np.ndarray) -> jax.Array:
-    if not old.committed:  # Then jit may still move it to wherever the other arguments are.
+    """Puts a host array on the devices, with the sharding of `old` if that is committed to any."""
+    if not old.committed:  # Left uncommitted, it can follow a jit's other arguments.
         return jnp.asarray(value)
     return jax.make_array_from_callback(value.shape, old.sharding, lambda index: value[index])
 
@@ -278,7 +309,10 @@ def _abstract_model(config: TransformerConfig) -> Model:
 
 
 def _named_weights(model: Model) -> Iterator[tuple[list[str], tuple, Any]]:
-    """Each weight's name, or a name for each layer that is stacked in it, its path and Variable."""
+    """Yields `(names, path, variable)` for each of a model's weights, but not for its adapters.
+
+    `names` has the weight's one unrolled name, or for a scanned stack one name for each layer.
+    """
     config = model.config
     adapters = {f"{path}.adapter" for path in lora.adapters_in(model)}
     for path, variable in nnx.to_flat_state(nnx.state(model, WEIGHTS)):
@@ -289,9 +323,10 @@ def _named_weights(model: Model) -> Iterator[tuple[list[str], tuple, Any]]:
 
 
 def _is_stacked(config: TransformerConfig, name: str) -> bool:
+    """Whether the weight `name` lies in a scanned stack, which has a leading axis of layers."""
     return config.scan_layers and name.startswith(BLOCKS)
 
 
 def _rows(config: TransformerConfig, name: str) -> int | None:
-    """How many rows of a padded table are real."""
+    """Returns the unpadded number of rows of a GPT's embedding or head, and None for any other."""
     return config.vocab_size if isinstance(config, GPTConfig) and name in _VOCAB_TABLES else None
