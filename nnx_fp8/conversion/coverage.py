@@ -1,4 +1,7 @@
-"""How much of a model is in FP8, what is not, and what perhaps should not be."""
+"""Measures how much of a model is in FP8, and explains what is not, or perhaps should not be.
+
+`convert` fills its report from these functions, and `diagnose` uses `weight_share`.
+"""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -28,7 +31,11 @@ _OUT_OF_REACH = (
 
 
 def weights_in(model: Any) -> dict[str, nnx.Variable]:
-    """The Params of rank 2 or more, but for biases and norms that only heads or a stack made so."""
+    """Returns the model's weight matrices by path: its weights of rank 2 or more, frozen ones too.
+
+    Adapters are left out. So are biases and norms' scales, which heads or stacking may give such a
+    rank.
+    """
     vectors: set[int] = set()
     for _, module in nnx.iter_modules(model, graph=True):
         if isinstance(module, _NORMS) or hasattr(module, "kernel"):
@@ -41,7 +48,10 @@ def weights_in(model: Any) -> dict[str, nnx.Variable]:
 
 
 def in_fp8(model: Any, survey: Survey | None = None) -> set[int]:
-    """The ids of the Params that are multiplied in FP8. Only a trace shows a bare hook's."""
+    """Returns the ids of the Params that are multiplied in FP8.
+
+    An `Fp8DotGeneral` holds no kernel, so the Params that it reads count only with a `survey`.
+    """
     found: set[int] = set()
     for path, layer in matmul_layers(model).items():
         if layer.recipe is not None:
@@ -51,17 +61,22 @@ def in_fp8(model: Any, survey: Survey | None = None) -> set[int]:
 
 
 def weight_share(model: Any, survey: Survey | None = None) -> float:
+    """Returns the share, from 0 to 1, of the weight matrices' values that are multiplied in FP8."""
     weights, quantized = weights_in(model).values(), in_fp8(model, survey)
     return sum(w.size for w in weights if id(w) in quantized) / max(sum(w.size for w in weights), 1)
 
 
 def flop_share(model: Any, survey: Survey) -> float:
+    """Returns the share, from 0 to 1, of the surveyed call's matmul FLOPs that ask for FP8."""
     paths = [p for p, x in matmul_layers(model).items() if x.recipe and x.recipe.quantize_forward]
     return sum(survey.flops.get(path, 0) for path in paths) / max(sum(survey.flops.values()), 1)
 
 
 def left_out(model: Any, listed: Iterable[nnx.Variable], survey: Survey | None) -> dict[str, str]:
-    """The weights that are neither in FP8 nor `listed` already, and matmuls that have no site."""
+    """Returns, by path, why each weight matrix that is neither in FP8 nor `listed` was left out.
+
+    With a `survey`, it also lists each Param that is read by a matmul which cannot be converted.
+    """
     accounted = in_fp8(model, survey) | set(map(id, listed))
     reasons = {
         path: _NOT_REACHED if survey else _NOT_TRACED
@@ -75,7 +90,10 @@ def left_out(model: Any, listed: Iterable[nnx.Variable], survey: Survey | None) 
 
 
 def doubts(converted: Mapping[str, LayerKind]) -> dict[str, str]:
-    """These go by names and sizes, so they are only hints."""
+    """Returns, by path, why some converted layers may be better left out of FP8.
+
+    It looks for routers, heads and narrow layers by name and size, so these are only hints.
+    """
     found = {}
     for path, layer in converted.items():
         inputs, outputs = layer.sides or (_NARROW, _NARROW)
@@ -90,6 +108,7 @@ def doubts(converted: Mapping[str, LayerKind]) -> dict[str, str]:
 
 
 def _params_in(model: Any) -> dict[str, nnx.Variable]:
+    """Returns all weights but adapters, whether they train or not, each under one of its paths."""
     nodes = nnx.iter_graph(model, graph=True)
     params = {
         id(node): (path, node)

@@ -1,4 +1,7 @@
-"""Which layers `include=` and `exclude=` name."""
+"""Resolves the `include=` and `exclude=` of `convert`, `compress` and `add_lora` to layers.
+
+A filter is a glob over layers' paths, a function of a path and a layer, or a list of these.
+"""
 
 import fnmatch
 from collections.abc import Callable, Sequence
@@ -18,7 +21,7 @@ NOT_INCLUDED = "not included"
 def left_out(
     model: nnx.Module, layers: dict[str, LayerKind], include: Filter, exclude: Filter
 ) -> dict[str, str]:
-    """The layers that the filters pass over, each with the reason."""
+    """Returns the paths of the layers that the filters leave out, each with the reason."""
     chosen = layers if include is None else matching(model, layers, "include", include)
     reasons = {path: NOT_INCLUDED for path in layers if path not in chosen}
     return reasons | dict.fromkeys(matching(model, layers, "exclude", exclude), "excluded")
@@ -27,14 +30,18 @@ def left_out(
 def matching(
     model: nnx.Module, layers: dict[str, LayerKind], name: str, wanted: Filter
 ) -> set[str]:
-    """The paths of the layers that a filter names. `name` is what an error calls the filter."""
+    """Returns the paths of the layers that the filter `wanted` matches.
+
+    A glob or function that matches no layer raises a `UserError`, which calls the filter `name`.
+    """
     tests = [wanted] if isinstance(wanted, str) or callable(wanted) else list(wanted or ())
     aliases = _aliases_in(model) if tests else {}
 
     def matches(test: Any, path: str, layer: nnx.Module) -> bool:
         if callable(test):
             return test(path, layer)
-        # The further sites of a Param have its path, and then "@2" and so on.
+        # A glob also matches all that lies under its path, and a Param's further sites, whose paths
+        # end in "@2" and so on.
         return any(fnmatch.fnmatchcase(path, glob) for glob in (test, f"{test}[.@]*"))
 
     found: set[str] = set()
@@ -52,7 +59,7 @@ def matching(
 
 
 def _aliases_in(model: nnx.Module) -> dict[int, list[str]]:
-    """Every path of each module, since a filter may name a shared layer by any of them."""
+    """Maps each module's id to all of its paths, since a filter may name a shared layer by any."""
     paths: dict[int, list[str]] = {}
 
     def visit(node: Any, path: tuple, ancestors: frozenset[int]) -> None:

@@ -1,4 +1,7 @@
-"""Reading a traced function: its matmuls, where they come from, and which inputs they read."""
+"""Lists the matmuls of a jaxpr, with their FLOPs, their source lines and the inputs that they read.
+
+`survey.py` uses it to link matmuls to Params, and `verify` to list those that are not in FP8.
+"""
 
 import dataclasses
 import math
@@ -7,23 +10,28 @@ from typing import Any
 
 from jax.extend import core, source_info_util
 
-# The result of one of these is no longer the weights that went in, whatever its size.
+# Prefixes of the primitives whose result never counts as a copy of an operand, whatever its size.
 _CONSUMING = ("gather", "scatter", "reduce_", "arg", "pallas_call")
 
 
 @dataclasses.dataclass(frozen=True)
 class Dot:
+    """One matmul or convolution in a jaxpr."""
+
     shapes: str  # as in "[8,16] x [16,4]"
-    flops: int  # over all turns of the scans around it
+    flops: int  # over all iterations of the scans around it
     scope: str  # the named scopes around it
     source: str  # the user's file, line and function
     operands: tuple[frozenset[int], frozenset[int]]
-    """For each side, the numbers of the function's inputs that it is a cast or changed copy of."""
+    """For each operand, the indices of the jaxpr's inputs that it is a cast or changed copy of."""
     is_convolution: bool
 
 
 def dots_in(jaxpr: Any) -> list[Dot]:
-    """Convolutions too. A `while` loop counts once, and so does each branch of a `cond`."""
+    """Returns every matmul and convolution in `jaxpr`, with those in nested jaxprs.
+
+    The FLOPs count each iteration of a `scan`, but a `while` loop and each branch of a `cond` once.
+    """
     dots: list[Dot] = []
     inputs = [frozenset([i]) for i in range(len(jaxpr.invars))]
     _walk(jaxpr, inputs, dots, runs=1, scope="", source="")
@@ -33,8 +41,12 @@ def dots_in(jaxpr: Any) -> list[Dot]:
 def _walk(
     jaxpr: Any, inputs: Sequence[frozenset], dots: list[Dot], runs: int, scope: str, source: str
 ) -> list[frozenset]:
-    """Adds to `dots`, and returns which inputs each result is a copy of."""
-    # Where an operation has more operands than its body, as a `cond` has, they come first.
+    """Appends the matmuls of `jaxpr` to `dots`, and returns the origins of the jaxpr's results.
+
+    A value's origin is the set of the outermost jaxpr's inputs that it is a copy of. `inputs` holds
+    the origins of this jaxpr's arguments, and `runs` says how often it runs.
+    """
+    # Pair them from the end, since extra operands, such as the index of a `cond`, come first.
     origins = dict(zip(jaxpr.invars[::-1], inputs[::-1], strict=False))
 
     def origin(variable: Any) -> frozenset:
@@ -66,7 +78,10 @@ def _walk(
 
 
 def _copies(equation: Any, operands: Sequence[frozenset]) -> Iterator[frozenset]:
-    """A result that is larger than an operand, as with a bias or a norm's scale, is none of it."""
+    """Yields the origin of each result of `equation`: that of all operands at least as large as it.
+
+    So an activation does not count as a copy of the bias or the norm's scale that went into it.
+    """
     sizes = [getattr(variable.aval, "size", 0) for variable in equation.invars]
     for result in equation.outvars:
         size = getattr(result.aval, "size", 0)
@@ -74,6 +89,7 @@ def _copies(equation: Any, operands: Sequence[frozenset]) -> Iterator[frozenset]
 
 
 def _flops(equation: Any) -> int:
+    """Returns the FLOPs of one `dot_general` or ragged dot, at two for each multiply-add."""
     lhs, rhs = (variable.aval.shape for variable in equation.invars[:2])
     ragged = equation.params.get("ragged_dot_dimension_numbers")
     numbers = ragged.dot_dimension_numbers if ragged else equation.params["dimension_numbers"]
@@ -83,13 +99,14 @@ def _flops(equation: Any) -> int:
 
 
 def _convolution_flops(equation: Any) -> int:
-    """The zeros that a transposed convolution puts between its inputs do not count."""
+    """Returns a convolution's FLOPs, without the zeros that a transposed one inserts."""
     kernel, result, params = equation.invars[1].aval, equation.outvars[0].aval, equation.params
     features = kernel.shape[params["dimension_numbers"].rhs_spec[0]]
     return 2 * result.size * kernel.size // max(features * math.prod(params["lhs_dilation"]), 1)
 
 
 def _turns(equation: Any) -> int:
+    """Returns how often an equation's body runs: a scan's length, a `shard_map`'s shards, or 1."""
     if equation.primitive.name == "shard_map":
         axes = equation.params.get("newly_manual_axes") or equation.params.get("manual_axes", ())
         return math.prod(equation.params["mesh"].shape[axis] for axis in axes)

@@ -1,4 +1,7 @@
-"""Choosing the kernels that `compress` and `add_lora` act on."""
+"""Chooses the kernels, or weight matrices, that `compress` and `add_lora` can act on.
+
+Both need more than `convert` does: a kernel that one layer alone uses, as a plain matrix product.
+"""
 
 import collections
 
@@ -13,7 +16,11 @@ from nnx_fp8.layers.weights import WEIGHTS
 
 
 def chosen_kernels(model: nnx.Module, include: Filter, exclude: Filter) -> dict[str, LayerKind]:
-    """The layers by path. One that cannot take part is named in a warning."""
+    """Returns, by path, the layers that pass the filters and can be compressed or adapted.
+
+    Convolutions and layers with no FP8 form are passed over. A warning names any other chosen layer
+    that cannot take part. If none is left, it raises `UserError`.
+    """
     found, holders, normalized = matmul_layers(model), _holders(model), normalized_params(model)
     kernels, left, left_out = {}, [], filters.left_out(model, found, include, exclude)
     for path, layer in found.items():
@@ -42,7 +49,7 @@ def chosen_kernels(model: nnx.Module, include: Filter, exclude: Filter) -> dict[
 
 
 def normalized_params(model: nnx.Module) -> dict[int, str]:
-    """By their ids, the Params that a wrapper normalizes in place, with the wrapper's kind.
+    """Maps the id of each matrix under `nnx.SpectralNorm` or `nnx.WeightNorm` to that class's name.
 
     Such a Param can be neither frozen nor compressed: the wrapper would pass it over, or fail.
     """
@@ -56,6 +63,6 @@ def normalized_params(model: nnx.Module) -> dict[int, str]:
 
 
 def _holders(model: nnx.Module) -> collections.Counter[int]:
-    """How many modules hold each Variable, by its id."""
+    """Counts the module attributes that hold each Variable, by its id. Two or more are a tie."""
     modules = {id(module): module for _, module in nnx.iter_modules(model, graph=True)}
     return collections.Counter(id(x) for module in modules.values() for x in vars(module).values())

@@ -1,4 +1,8 @@
-"""`add_lora` and `merge_lora`: training small adapters beside frozen weights."""
+"""`add_lora` and `merge_lora`: training small adapters beside frozen weights.
+
+The adapter itself is in `layers/adapter.py`, and lives in a layer's site. `kernels.py` chooses the
+layers, and `readers.py` finds those whose adapters cannot be merged.
+"""
 
 import fnmatch
 from collections.abc import Sequence
@@ -27,26 +31,39 @@ def add_lora(
     trainable: Sequence[str] = (),
     rngs: nnx.Rngs,
 ) -> list[str]:
-    """Gives each layer an adapter, in place, and returns those layers' paths.
+    """Adds a LoRA adapter to each chosen layer, and freezes the model's other Params, in place.
 
-    A layer then computes x W + (alpha / rank) x A B. A and B are `nnx.LoRAParam`s, and B starts at
-    zero, so no output changes. All other Params are frozen: make the optimizer afterwards.
+    A layer then computes `x @ W + (alpha / rank) * x @ A @ B`. A and B are float32
+    `nnx.LoRAParam`s, and their products stay out of FP8. B starts at zero, so no output changes at
+    first. A frozen weight is no `nnx.Param`, so it costs no gradient and no optimizer state: make
+    the optimizer after this call.
+
+    It reaches the same layers as `fp8.compress`, and likewise warns of those that it leaves out.
 
     Args:
         model: Any NNX model: plain, converted or compressed.
-        rank: The number of columns of A.
-        alpha: By default, the rank.
-        include: Only these layers get an adapter, as for `convert`.
-        exclude: Not these.
-        trainable: Globs of Params that go on training, such as "head" for a new classifier. A layer
-            whose kernel trains gets no adapter.
-        rngs: For the initial values of A.
+        rank: The inner size of an adapter. A is `(inputs, rank)`, and B is `(rank, outputs)`.
+        alpha: An adapter's output is multiplied by `alpha / rank`. By default it equals `rank`.
+        include: The layers to adapt, by default all: globs or a function, as for `convert`.
+        exclude: The layers that get no adapter, in the same forms. They are still frozen.
+        trainable: Globs of the Params that go on training, such as "head" for a new classifier. A
+            layer whose kernel trains gets no adapter.
+        rngs: The random streams for the initial values of A.
 
-    >>> model = nnx.Sequential(nnx.Linear(64, 64, rngs=nnx.Rngs(0)))
-    >>> add_lora(model, 4, rngs=nnx.Rngs(1))
-    ['layers.0']
-    >>> [param.shape for _, param in nnx.to_flat_state(nnx.state(model, nnx.Param))]
-    [(64, 4), (4, 64)]
+    Returns:
+        The paths of the layers that got an adapter.
+
+    Raises:
+        UserError: If a chosen layer has an adapter already, or a glob matches nothing. Also if a
+            kernel under `nnx.SpectralNorm` or `nnx.WeightNorm` is not in `trainable`, since it
+            cannot be frozen.
+
+    Examples:
+        >>> model = nnx.Sequential(nnx.Linear(32, 32, rngs=nnx.Rngs(0)))
+        >>> fp8.add_lora(model, rank=4, rngs=nnx.Rngs(1))
+        ['layers.0']
+        >>> [param.shape for param in jax.tree.leaves(nnx.state(model, nnx.Param))]
+        [(32, 4), (4, 32)]
     """
     alpha = rank if alpha is None else alpha
     if not isinstance(rank, int) or rank < 1 or not alpha > 0:
@@ -75,13 +92,30 @@ def add_lora(
 
 
 def merge_lora(model: nnx.Module, dtype: DTypeLike = jnp.float32) -> None:
-    """Adds each adapter to its kernel and removes it, in place. The weights are Params again.
+    """Adds each LoRA adapter into its kernel and removes the adapter, in place.
 
-    The merged kernels have `dtype`, compressed ones too. The default keeps an adapter whole, where
-    bfloat16 would lose a sixth of one that is 1% of its kernel, and FP8 most of it.
+    The frozen weights become Params again. A compressed kernel that had no adapter stays as it is.
 
-    An adapter stays, with a warning, if another module reads its kernel too, as a tied embedding
-    does. That module has never seen the adapter, so a merge would change the model's outputs.
+    An adapter stays, with a warning, if one of the model's methods also reads its layer's
+    `.kernel`, as for a tied embedding. That method has never seen the adapter, so a merge would
+    change the model's outputs. A read in a function outside the model's classes is not detected, so
+    leave such a layer out of `add_lora`.
+
+    Args:
+        model: A model that `fp8.add_lora` has given adapters.
+        dtype: The dtype of the merged kernels, compressed ones too. A layer without a `dtype` of
+            its own then computes in at least this precision. The default keeps an adapter whole,
+            where bfloat16 would lose a sixth of one that is 1% of its kernel.
+
+    Raises:
+        UserError: If the model has no adapter.
+
+    Examples:
+        >>> model = nnx.Sequential(nnx.Linear(32, 32, rngs=nnx.Rngs(0)))
+        >>> _ = fp8.add_lora(model, rank=4, rngs=nnx.Rngs(1))
+        >>> fp8.merge_lora(model)
+        >>> [param.shape for param in jax.tree.leaves(nnx.state(model, nnx.Param))]
+        [(32,), (32, 32)]
     """
     adapters = adapters_in(model)
     if not adapters:
@@ -110,12 +144,12 @@ def merge_lora(model: nnx.Module, dtype: DTypeLike = jnp.float32) -> None:
 
 
 def adapters_in(model: nnx.Module) -> dict[str, Adapter]:
-    """By their layers' paths."""
+    """Returns the model's LoRA adapters, by the paths of their layers."""
     return {p: x.site.adapter for p, x in matmul_layers(model).items() if x.site and x.site.adapter}
 
 
 def _params_to_freeze(model: nnx.Module, trainable: Sequence[str]) -> dict[int, nnx.Param]:
-    """By their ids."""
+    """Returns, by id, every Param that is no adapter and that no glob of `trainable` matches."""
     params = {
         path_name(path): node
         for path, node in nnx.iter_graph(model, graph=True)

@@ -1,4 +1,7 @@
-"""Finding the layers whose kernels other modules read too, as a tied embedding does."""
+"""Finds the layers whose kernels are also read by other code, as for a tied embedding.
+
+`merge_lora` keeps the adapters of such layers, since merging would change what that code reads.
+"""
 
 import dis
 import inspect
@@ -14,10 +17,11 @@ _NOT_VALUES = ("shape", "dtype", "ndim", "size", "sharding")
 
 
 def other_readers(model: nnx.Module) -> dict[str, str]:
-    """By a layer's path, the class of a module whose code reads that layer's kernel.
+    """Maps the path of each layer whose kernel is read outside its call to the reader's class name.
 
-    It reads the methods' code, since no input is at hand to trace them with. `self.head.kernel`
-    counts for the layers named `head`, and `layer.kernel` or `self.layers[0].kernel` for all.
+    It inspects the methods' bytecode, since no input is at hand to trace them with.
+    `self.head.kernel` counts for the layers named `head`, and `layer.kernel` or
+    `self.layers[0].kernel` for all layers under that module.
     """
     paths = {id(layer.module): path for path, layer in matmul_layers(model).items()}
     found: dict[str, str] = {}
@@ -27,13 +31,14 @@ def other_readers(model: nnx.Module) -> dict[str, str]:
                 inner: list[object] = [each for _, each in nnx.iter_modules(module, graph=True)]
                 if holder.opname == "LOAD_ATTR":
                     inner = [getattr(each, holder.argval, None) for each in inner]
-                elif holder.argval == "self":  # A layer's own call is what its adapter is part of.
+                elif holder.argval == "self":  # A layer's own call includes its adapter.
                     inner = [] if method.co_name == "__call__" else [module]
                 found |= {paths[id(x)]: type(module).__name__ for x in inner if id(x) in paths}
     return found
 
 
 def _methods(cls: type) -> Iterator[types.CodeType]:
+    """Yields the code of the methods and properties of `cls`, but for `__init__` and libraries'."""
     for base in cls.__mro__:
         if not f"{base.__module__}.".startswith(_LIBRARIES):
             for name, member in vars(base).items():
@@ -43,7 +48,10 @@ def _methods(cls: type) -> Iterator[types.CodeType]:
 
 
 def _holders(code: types.CodeType) -> Iterator[dis.Instruction]:
-    """The step before each `.kernel` whose values this code takes."""
+    """Yields the instruction that loads `x`, for each `x.kernel` in `code` and its inner functions.
+
+    Reads of the kernel's shape, dtype and the like do not count.
+    """
     steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
     for before, step, after in zip(steps, steps[1:], steps[2:], strict=False):
         is_read = step.opname in ("LOAD_ATTR", "LOAD_METHOD") and step.argval == "kernel"

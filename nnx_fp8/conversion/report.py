@@ -1,4 +1,7 @@
-"""What `convert` says that it did, and left."""
+"""`ConversionReport`, which `convert` returns, and the shortening of long lists of paths.
+
+Error messages and the diagnostics' reports use `collapsed` too.
+"""
 
 import collections
 import dataclasses
@@ -11,21 +14,38 @@ from nnx_fp8.recipes import Recipe
 
 @dataclasses.dataclass(frozen=True)
 class ConversionReport:
-    """What `convert` did, by path: the layers that now have the recipe, and why others do not."""
+    """The result of `fp8.convert`: which layers got the recipe, and why the others did not.
+
+    Printing it gives a summary. Layers go by their paths, such as "blocks.0.mlp.up".
+
+    Examples:
+        >>> fp8.convert(nnx.Sequential(nnx.Linear(32, 32, rngs=nnx.Rngs(0))), "rowwise")
+        Converted to FP8 (rowwise): 1
+          layers.0
+        In FP8 now: 100.0% of the weights
+        Converted, but consider exclude=: 1
+          too narrow to gain speed. min_size=512 leaves these out:
+            layers.0
+    """
 
     recipe: Recipe | dict[str, Recipe | None] | None
-    """For a map, the recipe of each converted layer."""
+    """The recipe that was asked for. If that was a map, each converted layer's recipe by path."""
     converted: list[str]
+    """The paths of the layers that this call gave a recipe, or took out of FP8."""
     skipped: dict[str, str]
-    """The layers that this call left as they were, and other weights that are not in FP8."""
+    """By path, the reason for each layer that this call left as it was, and for each other weight
+    matrix that is not in FP8."""
     unchecked: list[str] = dataclasses.field(default_factory=list)
     """Converted subclasses whose own `__call__` could not be tried, and may bypass FP8."""
     doubtful: dict[str, str] = dataclasses.field(default_factory=dict)
-    """Converted layers that are usually better left out, and why."""
+    """By path, why a converted layer may be better left out: it looks like a head or a router, or
+    is too narrow to gain speed."""
     weight_share: float = 0.0
-    """Of the values in Params of rank 2 or more, the share that is now multiplied in FP8."""
+    """The share, from 0 to 1, of the values in weight matrices that are multiplied in FP8. Biases
+    and the scales of NNX's norms do not count."""
     flop_share: float | None = None
-    """Of the traced call's matmul FLOPs, with attention's and convolutions', the share in FP8."""
+    """The share of the traced call's matmul FLOPs that are in FP8, or `None` without `trace`. The
+    total includes attention and convolutions."""
 
     def __repr__(self) -> str:
         given = self.recipe
@@ -48,7 +68,7 @@ class ConversionReport:
 
 
 def collapsed(paths: Iterable[str]) -> list[str]:
-    """Paths that differ only in their numbers become one glob, such as "blocks.*.up (12)"."""
+    """Merges paths that differ only in their numbers into a counted glob: "blocks.*.up (12)"."""
     alike = collections.defaultdict(list)
     for path in paths:
         alike[without_numbers(path)].append(path or "(the model itself)")
@@ -56,10 +76,12 @@ def collapsed(paths: Iterable[str]) -> list[str]:
 
 
 def without_numbers(path: str) -> str:
+    """Replaces each number in a path by a star, so "blocks.3.up" becomes "blocks.*.up"."""
     return re.sub(r"\d+", "*", path)
 
 
 def _section(title: str, reasons: Mapping[str, str]) -> list[str]:
+    """Returns a titled section of the report, as lines, with the paths grouped by their reason."""
     lines = [f"{title}: {len(reasons)}"] if reasons else []
     for reason in dict.fromkeys(reasons.values()):
         paths = collapsed(path for path, own in reasons.items() if own == reason)

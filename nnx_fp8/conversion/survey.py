@@ -1,4 +1,9 @@
-"""Tracing one call of a model, to learn which matmuls it has and whose Params they read."""
+"""Traces one call of a model, to learn which matmuls it has and which Params they read.
+
+This is the `trace=` of `convert`. On a copy of the model, a probe stands in for each site that a
+module could have, and `layers/interception.py` hands it the matmuls on its Param. Each matmul runs
+in a numbered scope, by which `jaxprs.py` finds it again.
+"""
 
 import collections
 import dataclasses
@@ -27,9 +32,9 @@ _LABEL = re.compile(r"surveyed(\d+)_matmul")
 
 
 class _Use(NamedTuple):
-    """A module whose methods multiply by a Param, and have no site for that yet."""
+    """A Param that one module's methods multiply by, and that has no site there yet."""
 
-    path: tuple  # the module's
+    path: tuple  # the module's path in the model
     keys: Keys
     shape: tuple[int, ...]  # the Param's, as the methods see it: without the axes of a stack
     groups: int | None
@@ -38,16 +43,21 @@ class _Use(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Survey:
+    """The matmuls that one traced call of a model reached."""
+
     new_layers: dict[str, LayerKind]
     """The matmuls by hand that could be converted, by the path that each would have."""
     flops: dict[str | None, int]
-    """By layer. Under None are those of all other matmuls."""
+    """The FLOPs of each layer, by path. Those of all matmuls outside a layer are under None."""
     kernels: dict[str | None, set[int]]
-    """The ids of the Params that those matmuls read."""
+    """The ids of the Params that each layer's matmuls read, under the same keys."""
 
 
 def survey(model: nnx.Module, call: Callable[[Any], object]) -> Survey:
-    """Traces `call` on a copy of the model, which has shapes in place of values."""
+    """Traces `call(model)` on an abstract copy, and returns the matmuls that it reached.
+
+    Nothing is computed, and `model` does not change.
+    """
     refuse_new_transforms()
     graphdef, params, *rest = nnx.split(model, WEIGHTS, ..., graph=True)
     paths = list(matmul_layers(model))
@@ -57,6 +67,7 @@ def survey(model: nnx.Module, call: Callable[[Any], object]) -> Survey:
     readings: dict[str, set[KernelAxes | None]] = collections.defaultdict(set)
 
     def found(use: _Use) -> str:
+        """Gives a matmul by hand a path, and returns the named scope that identifies it."""
         name = first = path_name(use.path + use.keys)
         while name in paths and not _is_same(uses.get(name), use):
             name = f"{first}@{int(name.partition('@')[2] or 1) + 1}"  # A Param's further sites.
@@ -108,11 +119,12 @@ def survey(model: nnx.Module, call: Callable[[Any], object]) -> Survey:
 
 
 def _is_same(earlier: _Use | None, use: _Use) -> bool:
+    """Returns whether two uses of a Param can share a site: their module and groups match."""
     return earlier is not None and (earlier.path, earlier.groups) == (use.path, use.groups)
 
 
 def _new_layer(owner: nnx.Module, path: str, use: _Use, axes: KernelAxes | None) -> OwnParam:
-    """A layer whose site is not yet part of the model."""
+    """Returns the `OwnParam` for a matmul by hand. Its site is not yet installed in `owner`."""
     stack = own_params.param_at(owner, use.keys).shape[: -len(use.shape)]
     site = own_params.ParamSite(use.keys, stack, use.groups, use.sides, axes)
     layer = OwnParam(site, owner, path.removeprefix(path_name(use.path)).lstrip("."))
@@ -121,6 +133,7 @@ def _new_layer(owner: nnx.Module, path: str, use: _Use, axes: KernelAxes | None)
 
 
 def _matrices_in(module: nnx.Module) -> Iterator[Keys]:
+    """Yields the keys that lead from `module` to each weight of rank 2 or more under it."""
     for keys, node in nnx.iter_graph(module, graph=True):
         if isinstance(node, WEIGHTS) and getattr(node.get_raw_value(), "ndim", 0) > 1:
             yield keys  # type: ignore[misc]
@@ -128,7 +141,11 @@ def _matrices_in(module: nnx.Module) -> Iterator[Keys]:
 
 @dataclasses.dataclass(eq=False)
 class _Probe:
-    """Stands in for the site that a module could have for one Param, and reports its matmuls."""
+    """Stands in for the site that a module could have for one Param, and reports its matmuls.
+
+    It is an `interception.Multiplier`. It calls `found` for each matmul, and adds the kernel's axes
+    in that matmul to `readings`, or None for any other use of the Param.
+    """
 
     path: tuple
     keys: Keys
@@ -167,17 +184,21 @@ class _Probe:
 
 
 def _hidden(w: jax.Array) -> jax.Array:
-    """No value is followed through this, so a module further out does not claim the matmul too."""
+    """Returns `-w`, which `interception` does not follow, so no outer module claims the matmul too.
+
+    The sign does not matter, since a survey computes no values.
+    """
     return jnp.negative(w)
 
 
 class _Reached(Exception):
-    """Ends a trial call at the hook."""
+    """Raised by a stand-in hook, to end a trial call as soon as the layer calls its hook."""
 
 
 def reaches_its_site(layer: LayerKind) -> bool | None:
-    """Whether a subclass's own `__call__` would get to a hook. None if a trial call cannot tell.
+    """Returns whether calling the layer would call its hook, or None if a trial call cannot tell.
 
+    A subclass of a Flax layer may replace `__call__` and multiply by hand, which bypasses a hook.
     The trial is traced on a copy, so it computes and changes nothing.
     """
     if layer.site or not (isinstance(layer, Stock) and layer.has_own_call):

@@ -1,4 +1,8 @@
-"""Is FP8 really on, and is it hurting the model? The public names are exported by `nnx_fp8`."""
+"""Tools that tell whether FP8 hurts a model, and whether a compiled program really uses it.
+
+Start with `health.py` for `diagnose`, and `verification.py` for `verify`. `plots.py` draws, and
+`compiled/` reads programs built for a GPU. `nnx_fp8` itself exports the public names.
+"""
 
 import lazy_loader
 

@@ -1,4 +1,8 @@
-"""`diagnose`: which layers FP8 hurts, by how much, and what to do about it."""
+"""`diagnose` and its report: which layers FP8 hurts, by how much, and what to do about it.
+
+`taps.py` takes the measurements in a backward pass, `measurements.py` turns them into figures for
+each layer, and `remedies.py` judges those and proposes other recipes.
+"""
 
 import collections
 import dataclasses
@@ -25,25 +29,55 @@ _SHOWN = 8
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Diagnosis(Tabular):
+    """The result of `fp8.diagnose`: how much FP8 harms each layer, and which recipes would help.
+
+    It prints its verdict, what `apply` would do, and a table of the 8 worst layers. A notebook
+    shows it as HTML. The table has these columns:
+
+    - Error: the largest relative error of the layer's three products, or the share of its input or
+      kernel that is clipped or flushed to zero. Rounding alone gives 0.04 to 0.08.
+    - Of loss noise: the layer's share of the squared first-order change in the loss. It finds
+      layers that round like any other, but matter more.
+    - Cosine: between the kernel's gradient in the whole FP8 model and in full precision.
+
+    Examples:
+        >>> model = nnx.Sequential(nnx.Linear(16, 16, rngs=nnx.Rngs(0)))
+        >>> x = np.random.default_rng(0).normal(size=(16, 16)).astype(np.float32)
+        >>> report = fp8.diagnose(lambda model, x: model(x).mean(), model, x, candidates=[])
+        >>> report.to_dict()["layers"][0]["recipe"]
+        'delayed'
+        >>> print(report.details())
+        | Layer | Recipe | Error | Of loss noise | Cosine | Tensor | Amax | Clipped | Flushed | ...
+    """
+
     layers: list[LayerHealth]
-    """The layers that ran, the worst first."""
+    """The measurements of each layer that ran, the worst first."""
     worst: list[str]
-    """The names of those that are damaged or, where rounding adds up, add the most to it."""
+    """The names of the layers that are damaged or, where rounding adds up, add the most to it."""
     proposal: dict[str, Recipe | None]
     """A better recipe for some layers, by path. None means no FP8. A sound model has none."""
     loss: float
+    """The loss on the batch in full precision."""
     fp8_loss: float
+    """The loss on the batch with the recipes that were judged."""
     proposed_loss: float | None = None
-    """The loss with the proposal applied."""
+    """The loss with the proposal applied, or `None` if there is no proposal."""
     weight_share: float = 1.0
-    """The share of the model's weights that these layers multiply by."""
+    """The share of the model's weights that the judged layers multiply by, from 0 to 1."""
 
     def apply(self, model: nnx.Module) -> None:
-        """Gives `model` the recipes that were judged, and those proposed in their place."""
+        """Converts `model` in place to the proposed recipes, and elsewhere to the judged ones.
+
+        Diagnose again afterwards, to see what is left. The example of `fp8.diagnose` shows a call.
+
+        Args:
+            model: The model that was diagnosed, or one with the same paths. It need not be
+                converted yet.
+        """
         convert(model, {layer.path: layer.recipe for layer in self.layers} | self.proposal)
 
     def to_dict(self) -> dict[str, Any]:
-        """The report as dicts, lists, numbers and strings."""
+        """Returns the whole report as dicts, lists, numbers and strings. Recipes go by name."""
 
         def plain(x: Any) -> Any:
             if isinstance(x, Recipe):
@@ -56,7 +90,11 @@ class Diagnosis(Tabular):
         return plain(self)
 
     def details(self) -> str:
-        """A table of every layer's three tensors."""
+        """Returns a text table with rows for every layer's input, kernel and output gradient.
+
+        A row has the tensor's amax, the shares of its values that are clipped and flushed to zero,
+        and its signal-to-noise ratio. Sound E4M3 has about 31 dB, and E5M2 25.
+        """
         rows = [[*self._rows()[0][:5], "Tensor", "Amax", "Clipped", "Flushed", "SNR (dB)"]]
         for x in self.layers:
             head = self._cells(x)
@@ -68,6 +106,7 @@ class Diagnosis(Tabular):
         return as_text(rows)
 
     def _cells(self, x: LayerHealth) -> list[str]:
+        """Returns one layer's table cells: name, recipe, error, share of noise and cosine."""
         share = x.loss_noise / (sum(layer.loss_noise for layer in self.layers) or 1)
         cosine = "-" if x.cosine is None else f"{x.cosine:.4f}"
         error = f"{x.error:.3f}" if x.is_measured or remedies.is_damaged(x) else "-"
@@ -100,6 +139,7 @@ class Diagnosis(Tabular):
         return [" ".join(verdict) or healthy, losses, *(self._advice() if self.proposal else ())]
 
     def _advice(self) -> list[str]:
+        """Returns the lines that say what `apply` would change, and which loss it would give."""
         changed = collections.Counter(
             self.proposal[x.path] for x in self.layers if x.path in self.proposal
         )
@@ -142,16 +182,52 @@ def diagnose(
     recipe: RecipeLike = None,
     candidates: Sequence[RecipeLike] | None = None,
 ) -> Diagnosis:
-    """Measures what FP8 does to each layer in one training step. Changes no state.
+    """Measures how much FP8 harms each layer in one training step, and proposes better recipes.
+
+    It takes one gradient in full precision, measuring what each recipe would do to each layer's
+    true tensors, and one in FP8. It works on copies, so it changes no state. It judges a training
+    step even after `eval()`, unless `fp8.freeze` has fixed the scales. Matmuls on a module's own
+    Params are judged only if they were converted first.
+
+    - A layer is damaged if its error is above 0.15, or 0.35 with NVFP4. The proposal is the first
+      candidate that mends it, or else its own recipe without the damaged products, or else no FP8.
+    - If no layer is damaged, rounding may still add up to a higher loss. The proposal is then a
+      finer recipe for all layers, if that helps, with the noisiest forward products out of FP8.
+    - A layer whose input or output gradient is all zeros cannot be judged. Diagnose again after a
+      few steps of training.
+
+    A stack of scanned layers shares one recipe, so a proposal for it is coarser.
 
     Args:
-        loss_fn: `loss_fn(model, *batch)` returns the loss, or `(loss, aux)`.
-        model: With or without FP8 layers.
-        *batch: A typical batch.
-        recipe: Judge all layers under this recipe. By default each keeps its own, and a model
+        loss_fn: A function `loss_fn(model, *batch)` that returns the loss, or `(loss, aux)`.
+        model: Any NNX model, with or without FP8 layers.
+        *batch: The other arguments of `loss_fn`: a typical batch.
+        recipe: A recipe under which to judge all layers. By default each keeps its own, and a model
             without FP8 layers is judged under "delayed".
         candidates: Recipes to measure as well, and to propose, in order of preference. By default
             rowwise, MXFP8 and block, on an accelerator only where they are native.
+
+    Returns:
+        A `Diagnosis`. Print it, read `.worst`, `.proposal` or `.details()`, or call
+        `.apply(model)`.
+
+    Raises:
+        UserError: If the loss depends on no FP8 layer of the model.
+
+    Examples:
+        One huge row takes the whole range of a shared scale, and the other rows round to zero:
+
+        >>> model = nnx.Sequential(nnx.Linear(16, 16, rngs=nnx.Rngs(0)))
+        >>> x = np.random.default_rng(0).normal(size=(16, 16)).astype(np.float32)
+        >>> x[0] *= 1e6
+        >>> def loss_fn(model, x):
+        ...     return model(x).mean()
+        >>> report = fp8.diagnose(loss_fn, model, x, candidates=["rowwise"])
+        >>> report.worst
+        ['layers.0']
+        >>> report.apply(model)
+        >>> model.layers[0].recipe.name
+        'rowwise'
     """
     subject = nnx.clone(model, graph=True)
     if recipe is not None or not any(sites_in(subject)):
@@ -176,7 +252,10 @@ def diagnose(
 def _measure(
     loss_fn: Callable, model: nnx.Module, batch: tuple, candidates: list[Recipe]
 ) -> tuple[list[LayerHealth], float, float]:
-    """The layers, and the loss without FP8 and with it."""
+    """Takes one gradient without FP8 and one with it, on copies of `model`.
+
+    Returns each layer's measurements, the loss without FP8, and the loss with it.
+    """
     tapped, found = taps.tapped_copy(model, candidates)
     rounding = nnx.clone(model, graph=True)
     loss, exact = taps.run(loss_fn, tapped, *batch, wrt=(taps.Sums, nnx.Param))
@@ -192,6 +271,7 @@ def _measure(
 
 
 def _candidates(given: Sequence[RecipeLike] | None) -> list[Recipe]:
+    """Resolves the `candidates` of `diagnose`. None gives the finer recipes for this device."""
     if given is not None:
         return [r for r in map(resolve, [given] if isinstance(given, str | Recipe) else given) if r]
     device = hardware.current()
@@ -200,7 +280,7 @@ def _candidates(given: Sequence[RecipeLike] | None) -> list[Recipe]:
 
 
 def _spelled(recipe: Recipe | None) -> str:
-    """As one would write it for `convert`."""
+    """Returns a recipe as one would type it for `convert`: a quoted name or a constructor."""
     if recipe is None:
         return "no FP8"
     fields = (f for f in dataclasses.fields(recipe) if getattr(recipe, f.name) != f.default)

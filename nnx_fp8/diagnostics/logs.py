@@ -1,4 +1,7 @@
-"""Reading the JSON Lines files that a run writes, also while it is writing them."""
+"""Reads the JSON Lines files that a run writes, also while it is writing them.
+
+`plots.py` and the scripts read metrics through it, and `nnx_fp8.training` exports `read_metrics`.
+"""
 
 import io
 import json
@@ -15,31 +18,44 @@ METRICS = "metrics.jsonl"
 
 
 def read_metrics(run: str | os.PathLike) -> list[dict[str, Any]]:
-    """The lines of a run's metrics.jsonl, oldest first. A value that was not finite is NaN.
-
-    Every line has "step". Other keys, such as "val_loss", are only in some:
-
-        scores = {x["step"]: x["val_loss"] for x in read_metrics(run) if "val_loss" in x}
+    """Reads the log lines of a run's `metrics.jsonl`.
 
     Args:
-        run: The folder that `train` wrote to, or its place in a bucket. It may be under way.
+        run: The folder that `train` wrote to, or its place in a bucket. The run may be under way: a
+            last line that is only half written is skipped.
+
+    Returns:
+        A dict for each line, oldest first. Every line has "step". Other keys, such as "val_loss",
+        are only in some. A value that was not finite is NaN.
+
+    Raises:
+        UserError: If the file cannot be read, or a line is no JSON object with a whole "step".
+
+    Examples:
+        >>> from nnx_fp8.training import read_metrics
+        >>> with open("metrics.jsonl", "w") as file:
+        ...     print('{"step": 1, "loss": 4.0}', file=file)
+        ...     print('{"step": 2, "loss": 3.0, "val_loss": 3.5}', file=file)
+        >>> {x["step"]: x["val_loss"] for x in read_metrics(".") if "val_loss" in x}
+        {2: 3.5}
     """
     lines = read_lines(Path(run).expanduser() / METRICS)
     return [{k: math.nan if v is None else v for k, v in line.items()} for line in lines]
 
 
 def series(lines: list[dict[str, Any]], metric: str) -> dict[int, float]:
-    """One metric by step, from the lines in which it is a number."""
+    """Returns one metric's values by step, from the log lines in which it is a number."""
     return {x["step"]: x[metric] for x in lines if isinstance(x.get(metric), int | float)}
 
 
 def metrics_in(logs: Iterable[list[dict[str, Any]]]) -> list[str]:
-    """The metrics that any of these runs has logged as a number."""
+    """Returns the sorted names of the metrics that any of these runs has logged as a number."""
     items = (item for log in logs for line in log for item in line.items())
     return sorted({name for name, value in items if isinstance(value, int | float)} - {"step"})
 
 
 def require_metrics(metrics: Sequence[str], logs: Iterable[list[dict[str, Any]]]) -> None:
+    """Raises `UserError`, with the choices, if any of `metrics` is in none of the runs' logs."""
     known = metrics_in(logs)
     if not known:
         raise UserError("None of these runs has logged a step yet.")
@@ -48,7 +64,10 @@ def require_metrics(metrics: Sequence[str], logs: Iterable[list[dict[str, Any]]]
 
 
 def read_lines(path: Path) -> list[dict[str, Any]]:
-    """A file with one object on each line, and a "step" in each object."""
+    """Reads a JSON Lines file, local or in a bucket, in which each object has a whole "step".
+
+    Blank lines and a half-written last line are skipped. Any other bad line raises `UserError`.
+    """
     try:
         content = buckets.Bucket(path).read("") if buckets.is_url(path) else path.read_bytes()
         text = content.decode(json.detect_encoding(content))

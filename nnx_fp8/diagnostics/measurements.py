@@ -1,4 +1,7 @@
-"""What FP8 does to each layer, read from the sums that its tap kept."""
+"""The figures that `diagnose` reports for each layer: errors, clipped shares and loss noise.
+
+They are computed on the host, from the sums that `taps.py` collects. `remedies.py` judges them.
+"""
 
 import dataclasses
 import math
@@ -14,12 +17,16 @@ from nnx_fp8.recipes import ROLES, Recipe
 
 @dataclasses.dataclass(frozen=True)
 class TensorHealth:
+    """What casting does to one operand: a layer's input, kernel or output gradient."""
+
     amax: float
+    """The largest magnitude over all uses of the layer. NaN if the tensor is not finite."""
     clipped: float
     """The share of all values that lie beyond the format's range."""
     flushed: float
     """The share of all values that are not zero, but become zero."""
     snr_db: float
+    """The signal-to-noise ratio of the cast values, in decibels."""
     wastes_range: bool = False
     """Whether its scale is so large that no value comes near the top of the format."""
 
@@ -37,35 +44,47 @@ class Measurement:
     loss_noise: float
     """The squared first-order change of the loss, summed over rows. Compare it between layers."""
     product_errors: tuple[float, ...]
-    """`error` for the forward product, the input's gradient and the kernel's gradient apart."""
+    """The `error` of each product: forward, the input's gradient and the kernel's gradient."""
 
 
 @dataclasses.dataclass(frozen=True)
 class LayerHealth(Measurement):
+    """One layer's measurement under its own recipe, with its place and the candidates' results."""
+
     path: str
     index: tuple[int, ...]
-    """Which one of a stack of layers."""
+    """The layer's position in its stack, or `()` if it is not stacked."""
     cosine: float | None
-    """Between the kernel's gradients in the whole FP8 model and in the full-precision one.
+    """The cosine between the kernel's gradients in the whole FP8 model and in full precision.
     None if the kernel has no gradient, or one of all zeros."""
     candidates: list[Measurement]
+    """What each candidate recipe would do to the same tensors."""
 
     @property
     def is_measured(self) -> bool:
-        """False if its input or its output's gradient is all zeros, which round to no error."""
+        """Whether the layer can be judged: neither its input nor its output gradient is all zeros.
+
+        Zeros round with no error, whatever the recipe.
+        """
         return self.input.amax != 0 and self.grad.amax != 0
 
     @property
     def wastes_range(self) -> bool:
+        """Whether the scale of any of its three tensors is far too large for the values."""
         return any(tensor.wastes_range for tensor in (self.input, self.kernel, self.grad))
 
     @property
     def name(self) -> str:
+        """The layer's path, followed by its index if it is one of a stack: "blocks.up[3]"."""
         return (self.path or "(the model)") + (str(list(self.index)) if self.index else "")
 
 
 def read(path: str, tap: taps.Tap, kernel_grads: list[Any]) -> Iterator[LayerHealth]:
-    """One result for each layer of a stack that ran."""
+    """Yields a `LayerHealth` from a tap's sums: one for a plain layer, or one for each of a stack.
+
+    Layers that did not run are skipped. `kernel_grads` holds the kernel's gradient without FP8 and
+    with it.
+    """
     sums = {name: np.asarray(x[...]) for name, x in tap.sums.items()}
     for index in np.ndindex(sums["kernel_count"].shape[:-1]):
         amaxes = {name: float(np.asarray(x[...])[index][0]) for name, x in tap.amaxes.items()}
@@ -79,6 +98,8 @@ def read(path: str, tap: taps.Tap, kernel_grads: list[Any]) -> Iterator[LayerHea
 
 
 def _measurement(recipe: Recipe, sums: dict[str, float], amaxes: dict[str, float]) -> Measurement:
+    """Turns the sums that a tap kept for one recipe into relative errors and shares of values."""
+
     def error(name: str) -> float:
         noise, energy = sums[f"{name}_noise"], sums[f"{name}_energy"]
         if noise == 0:
@@ -96,7 +117,8 @@ def _measurement(recipe: Recipe, sums: dict[str, float], amaxes: dict[str, float
         )
 
     x, w, dy = map(tensor, ROLES)
-    # One huge row can hide the loss of all the others from a relative error.
+    # Count the share of lost values as an error too. One huge row dominates a relative error, and
+    # can hide that all the other rows became zero.
     x_lost, w_lost = x.clipped + x.flushed, w.clipped + w.flushed
     lost = max(x_lost, w_lost), w_lost, x_lost
     errors = tuple(
@@ -107,6 +129,10 @@ def _measurement(recipe: Recipe, sums: dict[str, float], amaxes: dict[str, float
 
 
 def _cosine(kernels: list[Any], index: tuple) -> float | None:
+    """Returns the cosine between two gradients of a kernel, for the layer at `index` of its stack.
+
+    It is None if the kernel does not train, or if both gradients are all zeros.
+    """
     if not all(isinstance(kernel, nnx.Param) for kernel in kernels):
         return None
     a, b = (np.asarray(kernel[...])[index].astype(np.float64).ravel() for kernel in kernels)

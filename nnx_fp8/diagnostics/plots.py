@@ -1,4 +1,8 @@
-"""Plots, which need the `plot` extra. Each returns its Matplotlib figure."""
+"""Plots of amax histories, scaled values, runs' metrics and a classifier's results.
+
+This module is `fp8.plots`, and the scripts draw with it too. It needs the `plot` extra. Each plot
+is returned as a Matplotlib figure, which a notebook shows and `save` writes to a file.
+"""
 
 import dataclasses
 import math
@@ -26,15 +30,32 @@ Runs = str | os.PathLike | Mapping[str, str | os.PathLike]
 MOST_CLASSES = 100
 _LONGEST_NAME = 24
 _MAX_LABELS, _MAX_MARKERS = 10, 30
-# Otherwise Matplotlib takes what lies between two dollar signs for a formula.
+# Options that draw text as it is. Matplotlib would take what lies between dollar signs for math.
 _LITERAL = {"parse_math": False, "usetex": False}
 
 
 def amax_history(model: Any) -> Any:
-    """Each delayed layer's recorded amaxes, and the scales that the running maximum gave.
+    """Plots each delayed layer's recorded amaxes over recent steps, and the scales that they gave.
 
-    It reaches back `history_len` steps, so raise that to see more. The last scale is exact. Earlier
-    ones are lower bounds, since the older amaxes that they also covered are gone.
+    It reaches back the recipe's `history_len` steps, so raise that to see more. The last scale is
+    exact. Earlier ones are lower bounds, since the older amaxes that they also covered are gone.
+
+    Args:
+        model: An NNX model with delayed layers, after some steps of `fp8.grad`.
+
+    Returns:
+        A Matplotlib figure. It has a column each for the input, the kernel and the output's
+        gradient, with the amaxes above and the scales below.
+
+    Raises:
+        UserError: If no amax is recorded yet.
+
+    Examples:
+        >>> layer = fp8.Fp8Linear(8, 8, rngs=nnx.Rngs(0))
+        >>> grads = nnx.jit(fp8.grad(lambda layer: layer(jnp.ones((2, 8))).sum()))(layer)
+        >>> figure = fp8.plots.amax_history(layer)
+        >>> [plot.get_title() for plot in figure.axes[:3]]
+        ['input', 'kernel', 'grad']
     """
     layers = {path or "layer": x.metas() for path, x in sites_in(model) if x.metas()}
     if not any(meta.amax_history.any() for metas in layers.values() for meta in metas.values()):
@@ -67,7 +88,27 @@ def amax_history(model: Any) -> Any:
 def histogram(
     x: ArrayLike, recipe: RecipeLike = "current", axis: int = -1, operand: Role = "input"
 ) -> Any:
-    """The magnitudes of `x` after scaling, against the range of the FP8 format."""
+    """Plots a histogram of a tensor's magnitudes after scaling, against the range of the format.
+
+    Shaded bands show which values are flushed to zero, are subnormal, or are clipped.
+
+    Args:
+        x: The tensor, in real values.
+        recipe: The recipe to scale it by, or that recipe's name.
+        axis: The axis that a product would sum over, as for `fp8.quantize`.
+        operand: "input", "kernel" or "grad": which of the recipe's casts to use.
+
+    Returns:
+        A Matplotlib figure, whose title gives the share of the values that are flushed to zero.
+
+    Raises:
+        UserError: If `x` has no finite value other than zero.
+
+    Examples:
+        >>> x = np.float32([[1e6, 1e3, 1e3, 1e-3]])
+        >>> fp8.plots.histogram(x, "current").axes[0].get_title()
+        'current scaling, E4M3: 25.0% flushed to zero'
+    """
     q, resolved = quantize(x, recipe, axis, operand), resolve(recipe)
     assert resolved is not None
     scales = np.asarray(
@@ -99,9 +140,24 @@ def histogram(
 
 
 def losses(*runs: Runs) -> Any:
-    """Training and validation losses, overlaid. A run is a folder, or `{label: folder}`.
+    """Plots the training and validation losses of one or more runs, overlaid.
 
-    With `shadow_every`, a third plot shows how near the gradients were to those without FP8.
+    If a run had `shadow_every`, a third plot shows how near its gradients were to those without
+    FP8.
+
+    Args:
+        *runs: The runs' folders, each with a `metrics.jsonl`. A dict `{label: folder}` gives runs
+            their names in the legend.
+
+    Returns:
+        A Matplotlib figure.
+
+    Examples:
+        >>> from pathlib import Path
+        >>> _ = Path("metrics.jsonl").write_text('{"step": 1, "loss": 4.0, "val_loss": 4.2}')
+        >>> figure = fp8.plots.losses({"my run": "."})
+        >>> [plot.get_title() for plot in figure.axes]
+        ['Training loss', 'Validation loss']
     """
     logs, titles = _read_runs(runs), {"loss": "Training loss", "val_loss": "Validation loss"}
     if "shadow_grad_cosine" in metrics_in(logs.values()):
@@ -114,9 +170,28 @@ def losses(*runs: Runs) -> Any:
 
 
 def compare(*runs: Runs, metrics: str | Sequence[str] = "loss") -> Any:
-    """Each metric of the runs, overlaid, and below it each run's gap to the first.
+    """Plots metrics of several runs, overlaid, and below each metric the runs' gaps to the first.
 
-    A run is a folder, or `{label: folder}`. A gap is drawn at the steps that both runs logged.
+    A gap is drawn at the steps that both runs logged.
+
+    Args:
+        *runs: The runs' folders, or dicts `{label: folder}`. The first run is the baseline.
+        metrics: A key of `metrics.jsonl`, such as "grad_norm", or a list of keys.
+
+    Returns:
+        A Matplotlib figure, with a column for each metric.
+
+    Raises:
+        UserError: If no run has logged one of the metrics.
+
+    Examples:
+        >>> from pathlib import Path
+        >>> for run, loss in [("baseline", 4.0), ("fp8", 4.25)]:
+        ...     Path(run).mkdir()
+        ...     _ = Path(run, "metrics.jsonl").write_text(f'{{"step": 1, "loss": {loss}}}')
+        >>> curves, gaps = fp8.plots.compare("baseline", "fp8", metrics="loss").axes
+        >>> [float(line.get_ydata()[0]) for line in gaps.lines]
+        [0.0, 0.25]
     """
     logs, names = _read_runs(runs), [metrics] if isinstance(metrics, str) else metrics
     require_metrics(names, logs.values())
@@ -133,7 +208,23 @@ def compare(*runs: Runs, metrics: str | Sequence[str] = "loss") -> Any:
 
 
 def images(pictures: ArrayLike, captions: Sequence[Sequence[str]], columns: int = 6) -> Any:
-    """A grid of NHWC images whose pixels run from 0 to 1, each under the lines of its caption."""
+    """Draws a grid of images, each under its caption.
+
+    Args:
+        pictures: An array of shape `(images, height, width, channels)`, with pixels from 0 to 1.
+            Values outside that range are clipped.
+        captions: For each image, the lines of its caption. Lines are cut to 24 characters.
+        columns: The number of images in a row of the grid.
+
+    Returns:
+        A Matplotlib figure.
+
+    Examples:
+        >>> captions = [["cat", "91%"], ["dog", "64%"]]
+        >>> figure = fp8.plots.images(np.zeros((2, 8, 8, 3)), captions, columns=2)
+        >>> figure.axes[1].get_title().splitlines()
+        ['dog', '64%']
+    """
     pixels, rows = np.clip(np.asarray(pictures), 0, 1), math.ceil(len(captions) / columns)
     figure = _figure(1.9 * columns, 2.2 * rows)
     plots = figure.subplots(rows, columns, squeeze=False).ravel()
@@ -148,9 +239,24 @@ def images(pictures: ArrayLike, captions: Sequence[Sequence[str]], columns: int 
 def confusion(
     labels: ArrayLike, predicted: ArrayLike, class_names: Sequence[str], *, most: int = 20
 ) -> Any:
-    """How many images of each class were taken for each class, shaded by their share of the row.
+    """Draws a classifier's confusion matrix, with true classes down and predicted ones across.
 
-    Of more than `most` classes, it draws those that take part in the most mistakes.
+    A cell shows its number of images, and is shaded by its share of the row.
+
+    Args:
+        labels: The true class of each image, as integers of shape `(images,)`.
+        predicted: The predicted class of each image, in the same shape.
+        class_names: The name of each class, in the order of those integers.
+        most: The most classes to draw. Of more, it draws those that take part in the most mistakes,
+            and adds a column for all others.
+
+    Returns:
+        A Matplotlib figure, whose title gives the accuracy.
+
+    Examples:
+        >>> figure = fp8.plots.confusion([0, 0, 1, 1], [0, 1, 1, 1], ["cat", "dog"])
+        >>> figure.axes[0].get_title()
+        '75.00% of 4 images are right'
     """
     truth, guess, count = np.asarray(labels), np.asarray(predicted), len(class_names)
     wrong = np.concatenate([truth[truth != guess], guess[truth != guess]])
@@ -182,7 +288,22 @@ def confusion(
 
 
 def save(figure: Any, path: str | os.PathLike) -> None:
-    """Writes a figure in the format of its suffix, or else as PNG, and makes its folder."""
+    """Writes a figure to a local file, and makes the file's folder if it is missing.
+
+    Args:
+        figure: A Matplotlib figure, such as the other functions of `fp8.plots` return.
+        path: The file. Its suffix chooses the format, and without one it is PNG.
+
+    Raises:
+        UserError: If the file cannot be written, the format is unknown, or `path` is in a bucket.
+
+    Examples:
+        >>> import os
+        >>> figure = fp8.plots.images(np.zeros((1, 8, 8, 3)), [["black"]], columns=1)
+        >>> fp8.plots.save(figure, "plots/black.png")
+        >>> os.listdir("plots")
+        ['black.png']
+    """
     buckets.refuse_url(path, "A plot")
     file = Path(path).expanduser()
     try:
@@ -193,11 +314,13 @@ def save(figure: Any, path: str | os.PathLike) -> None:
 
 
 def _short(name: str) -> str:
+    """Returns a name on one line, cut to `_LONGEST_NAME` characters with an ellipsis."""
     name = one_line(name)
     return name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 1]}…"
 
 
 def _read_runs(runs: Sequence[Runs]) -> dict[str, list[dict[str, Any]]]:
+    """Returns each run's log lines by its label. A run without a label goes by its folder."""
     folders: dict[str, Any] = {}
     for run in runs:
         folders |= run if isinstance(run, Mapping) else {os.fspath(run): run}
@@ -225,7 +348,8 @@ def _as_text(legend: Any, labels: Iterable[object]) -> None:
 
 
 def _figure(width: float, height: float) -> Any:
+    """Returns an empty figure of this size in inches, which pyplot does not keep open."""
     pyplot = require("matplotlib.pyplot", "plot")
     figure = pyplot.figure(figsize=(width, height), layout="constrained")
-    pyplot.close(figure)  # or a notebook would show it twice, and a script would leak it
+    pyplot.close(figure)  # Left open, a notebook would show it twice, and a script leak it.
     return figure

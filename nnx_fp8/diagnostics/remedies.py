@@ -1,4 +1,8 @@
-"""What `diagnose` proposes: the least that mends a model, in FP8 for as long as that helps."""
+"""Judges the measurements of `diagnose`, and proposes the smallest change that mends a model.
+
+`health.py` calls `propose`. A finer recipe is tried first, and a product leaves FP8 only where that
+is not enough.
+"""
 
 import collections
 import dataclasses
@@ -8,19 +12,19 @@ from collections.abc import Mapping, Sequence
 from nnx_fp8.diagnostics.measurements import LayerHealth, Measurement
 from nnx_fp8.recipes import Recipe
 
-# Rounding alone gives a product a relative error of 0.04 to 0.08.
+# A layer with a larger relative error is damaged. Rounding alone gives 0.04 to 0.08.
 _DAMAGED = 0.15
-# With four bits it gives 0.13 to 0.18, and rounds a tenth of the values to zero.
+# The limit for four bits, where rounding gives 0.13 to 0.18, and zeroes a tenth of the values.
 _DAMAGED_FP4 = 0.35
 # The losses with and without FP8 are far apart if they differ by this share.
 _FAR_APART = 0.01
-# One batch's gap is mostly noise. So a quarter of that gap counts too, if the mean cosine between
-# the gradients with and without FP8 is below this.
+# One batch's gap in the loss is mostly noise, so the gradients are consulted too. If the mean
+# cosine between those with and without FP8 is below this, a quarter of `_FAR_APART` is enough.
 _TURNED = 0.98
 # A proposal for sound layers leaves at most this share of their noise in the loss. It gains less
 # than that on other batches, since the noisiest layers of one batch are partly so by chance.
 _GOAL = 0.25
-# A finer recipe for all layers is worth proposing if it leaves at most this share.
+# A finer recipe for all layers is worth proposing if it leaves at most this share of the noise.
 _WORTHWHILE = 0.8
 _SWITCHES = ("quantize_forward", "quantize_input_grad", "quantize_kernel_grad")
 
@@ -30,29 +34,33 @@ _Stacks = dict[str, list[LayerHealth]]
 
 
 def is_damaged(layer: Measurement) -> bool:
+    """Returns whether a layer's error is well above what rounding alone gives in its recipe."""
     return layer.error > _limit(layer.recipe)
 
 
 def _limit(recipe: Recipe) -> float:
+    """Returns the relative error above which a layer in this recipe counts as damaged."""
     return _DAMAGED_FP4 if recipe.has_four_bits else _DAMAGED
 
 
 def far_apart(loss: float, fp8_loss: float) -> bool:
+    """Returns whether the two losses differ by more than 1% of `loss`, or either is NaN."""
     return not abs(fp8_loss - loss) <= _FAR_APART * abs(loss)
 
 
 def mean_cosine(layers: Sequence[LayerHealth]) -> float:
+    """Returns the mean cosine between the layers' gradients with and without FP8, or else 1."""
     cosines = [layer.cosine for layer in layers if layer.cosine is not None]
     return sum(cosines) / len(cosines) if cosines else 1.0
 
 
 def chance(layers: Sequence[LayerHealth]) -> float:
-    """The standard deviation that the luck of rounding gives this batch's loss in FP8."""
+    """Estimates the standard deviation that random rounding errors give this batch's FP8 loss."""
     return math.sqrt(sum(layer.loss_noise for layer in layers))
 
 
 def rounding_adds_up(layers: Sequence[LayerHealth], loss: float, fp8_loss: float) -> bool:
-    """Whether FP8 raises the loss by more than chance would, though no single layer may show it."""
+    """Returns whether FP8 raises the loss by more than chance, though no one layer may show it."""
     gap = fp8_loss - loss
     if mean_cosine(layers) < _TURNED:
         return gap > _FAR_APART / 4 * abs(loss)
@@ -62,7 +70,11 @@ def rounding_adds_up(layers: Sequence[LayerHealth], loss: float, fp8_loss: float
 def propose(
     layers: Sequence[LayerHealth], loss: float, fp8_loss: float
 ) -> tuple[list[str], Proposal]:
-    """The names of the worst layers, and better recipes. Damage is mended before anything else."""
+    """Returns the names of the worst layers, and better recipes by path.
+
+    If any layer is damaged, only that damage is mended. Otherwise it looks for rounding that adds
+    up over the layers. A sound model gives an empty list and an empty proposal.
+    """
     stacks: _Stacks = collections.defaultdict(list)
     for layer in layers:
         stacks[layer.path].append(layer)
@@ -77,7 +89,11 @@ def propose(
 
 
 def _cure(stack: list[LayerHealth]) -> Recipe | None:
-    """A finer recipe; or else the layers' own, without the damaged products; or else no FP8."""
+    """Returns the recipe that mends a damaged layer, or a whole stack of them.
+
+    That is the first candidate under which none is damaged; or else their own recipe, with the
+    damaged products out of FP8; or else None, for no FP8.
+    """
     for i, candidate in enumerate(stack[0].candidates):
         if not any(is_damaged(layer.candidates[i]) for layer in stack):
             return candidate.recipe
@@ -88,14 +104,16 @@ def _cure(stack: list[LayerHealth]) -> Recipe | None:
 
 
 def _without(recipe: Recipe, switches: Sequence[str]) -> Recipe | None:
+    """Returns `recipe` with these `quantize_*` fields off, or None if no product is left in FP8."""
     rest = dataclasses.replace(recipe, **dict.fromkeys(switches, False))  # type: ignore[arg-type]
     return rest if any(product.lhs for product in rest.table()) else None
 
 
 def _quieter(stacks: _Stacks) -> Proposal:
-    """A finer recipe everywhere if that helps, and then the noisiest forward products out of FP8.
+    """Proposes recipes that cut the layers' total loss noise to at most `_GOAL` of what it is.
 
-    Only the forward product bears on the loss, so the other two stay in FP8.
+    It takes a finer recipe everywhere if that helps, and then takes the noisiest forward products
+    out of FP8. Only the forward product bears on the loss, so the other two stay in FP8.
     """
 
     def noise(measured: Mapping[str, Sequence[Measurement]]) -> dict[str, float]:
@@ -104,7 +122,7 @@ def _quieter(stacks: _Stacks) -> Proposal:
     count = len(next(iter(stacks.values()))[0].candidates)
     finer = [{p: [x.candidates[i] for x in s] for p, s in stacks.items()} for i in range(count)]
     before = sum(noise(stacks).values())
-    # Of those that reach the goal, the first is preferred.
+    # Take the first candidate that reaches the goal, or else the least noisy one.
     best = min(finer, key=lambda m: max(sum(noise(m).values()), _GOAL * before), default=stacks)
     chosen = best if sum(noise(best).values()) <= _WORTHWHILE * before else stacks
 

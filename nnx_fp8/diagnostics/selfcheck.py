@@ -1,4 +1,7 @@
-"""Comparing a device's own FP8 arithmetic with the emulation that the test suite verifies."""
+"""Compares a device's own FP8 arithmetic with the CPU's emulation, which the test suite verifies.
+
+The benchmark checks each recipe in this way before it times a GPU.
+"""
 
 import dataclasses
 
@@ -20,7 +23,10 @@ MIN_AGREEMENT_DB = 36.0
 
 
 def keep_the_cpu() -> None:
-    """Adds the CPU, which is the reference, to a JAX_PLATFORMS without it. Call this first."""
+    """Adds the CPU to a `JAX_PLATFORMS` that lacks it, since `agreement` needs it as the reference.
+
+    Call this before JAX first uses a device.
+    """
     platforms = jax.config.jax_platforms
     if platforms and "cpu" not in platforms.split(","):
         jax.config.update("jax_platforms", f"{platforms},cpu")
@@ -33,10 +39,12 @@ def agreement(
     device: jax.Device,
     mean: float = 0.0,
 ) -> float:
-    """The lowest signal-to-noise ratio, in dB, of a layer's three products against a CPU's.
+    """Returns how well an `Fp8Linear` on `device` agrees with one on the CPU, in decibels.
 
-    `mean` shifts the input and the output's gradient, in standard deviations. Their products then
-    pile up over the rows, which shows whether the kernel's gradient is accumulated in full.
+    That is the lowest signal-to-noise ratio among the output and the two gradients, on random data.
+    `shape` is `(rows, inputs, outputs)`. `mean` shifts the input and the output's gradient, in
+    standard deviations. Their products then pile up over the rows, which shows whether the kernel's
+    gradient is accumulated in full.
     """
     resolved = resolve(recipe)
     assert resolved is not None

@@ -1,4 +1,7 @@
-"""Reports that show as a table in a terminal and as HTML in a notebook."""
+"""Shows a report as a text table in a terminal, and as HTML in a notebook.
+
+The reports of `diagnose` and `verify` subclass `Tabular`.
+"""
 
 import html
 import re
@@ -13,20 +16,23 @@ from nnx_fp8.errors import one_line, printable
 
 
 class Tabular:
-    """A report: its verdict, a header row and body rows, then a few sentences."""
+    """The base class of a report that prints as a verdict, a table and a few closing sentences."""
 
     def _verdict(self) -> Sequence[str]:
+        """Returns the lines above the table."""
         raise NotImplementedError
 
     def _rows(self) -> Sequence[Sequence[str]]:
+        """Returns the table's cells, row by row, with the header first."""
         raise NotImplementedError
 
     def _sentences(self) -> Sequence[str]:
+        """Returns the lines below the table."""
         raise NotImplementedError
 
     def __repr__(self) -> str:
         lines = *self._verdict(), "", as_text(self._rows()), "", *self._sentences()
-        return printable("\n".join(lines))  # The sentences quote layers' names.
+        return printable("\n".join(lines))  # Layers' names may hold any characters.
 
     def _repr_html_(self) -> str:
         def line(tag: str, cells: Sequence[str]) -> str:
@@ -46,7 +52,7 @@ class Tabular:
 
 
 def as_text(rows: Sequence[Sequence[str]]) -> str:
-    """The first row is the header. The result is also a Markdown table."""
+    """Formats rows of cells as an aligned Markdown table. The first row is the header."""
     rows = [[one_line(cell) for cell in row] for row in rows]
     table = Table(box=box.MARKDOWN)
     for title, side in zip(rows[0], _sides(rows), strict=True):
@@ -60,7 +66,7 @@ def as_text(rows: Sequence[Sequence[str]]) -> str:
 
 
 def _sides(rows: Sequence[Sequence[str]]) -> list[str]:
-    """Columns of numbers are aligned to the right."""
+    """Returns each column's alignment: "right" for a column of numbers, and else "left"."""
     numeric = re.compile(r"[-+\d].*|inf|nan|")
     columns = zip(*rows, strict=True)
     return ["right" if all(map(numeric.fullmatch, cells[1:])) else "left" for cells in columns]

@@ -1,8 +1,8 @@
-"""Measuring what FP8 would do to each matmul, while the model itself runs in full precision.
+"""Measures what FP8 would do to each matmul, while the model itself runs in full precision.
 
-A tap stands in for a layer's FP8 matmul. Like an amax, its measurements exist only in the
-backward pass and leave as a cotangent. They are all sums, which is just how autodiff merges
-the uses of a layer.
+A tap replaces a layer's FP8 matmul on a copy of the model, for `diagnose` and the trainer's
+monitors. Like an amax, its measurements exist only in the backward pass, and leave as a cotangent.
+They are all sums, since adding is how autodiff merges the uses of a layer.
 """
 
 import dataclasses
@@ -34,21 +34,26 @@ _SUMS = (
     *(f"{name}_{what}" for name in (*ROLES, *PRODUCTS) for what in ("energy", "noise")),
     "loss_noise",
 )
-# A value is high if it is within this factor of being clipped. Any sound scale leaves some so.
+# A value is "high" if it is within this factor of being clipped. With a sound scale, some are.
 _HIGH = 256
 
 
 class Sums(nnx.Variable):
-    """Zeros, whose gradient is the measurement."""
+    """A Variable of zeros, whose gradient carries one of a tap's sums out of the backward pass."""
 
 
 class Tap(nnx.Module):
-    """A site's observer. The first recipe is the site's own."""
+    """A site's observer, which runs its matmul without FP8 and measures what each recipe would do.
+
+    `recipes` holds the site's own recipe and then the candidates. Each of `sums` has the shape
+    `(*stack, len(recipes))`, and its gradient is the measurement.
+    """
 
     def __init__(self, site: Site, candidates: Sequence[Recipe], stack: tuple[int, ...]):
         assert site.recipe is not None
         self.recipes = (site.recipe, *candidates)
-        # Plain arrays: these are the next step's records, and nothing is recorded into them.
+        # Judge delayed scaling by the records that the next step would use. They are held as plain
+        # arrays, so that nothing is recorded into them.
         records = {role: Record(m.amax_history, "safe") for role, m in site.metas().items()}
         serving = site.fixed_scales and site.deterministic
         self.records = nnx.data(site.fixed_records() if serving else Records(**records))
@@ -58,6 +63,7 @@ class Tap(nnx.Module):
         self.sums = nnx.Dict({name: Sums(jnp.zeros(shape, jnp.float32)) for name in _SUMS})
 
     def __call__(self, matmul: Matmul) -> Matmul:
+        """Returns the measuring matmul to run in place of the site's own."""
         amaxes = [self.amaxes[role].get_value() for role in ROLES]
         return _Tapped(
             matmul.table,
@@ -71,7 +77,7 @@ class Tap(nnx.Module):
 
 
 def tapped_copy(model: nnx.Module, candidates: Sequence[Recipe] = ()) -> tuple[Any, dict[str, Tap]]:
-    """A copy of `model` with a tap on each FP8 layer, and those taps by the layers' paths."""
+    """Returns a copy of `model` with a tap on each FP8 layer, and those taps by path."""
     copy, taps = nnx.clone(model, graph=True), {}
     for path, layer in matmul_layers(copy).items():
         if layer.site and layer.recipe:
@@ -81,7 +87,11 @@ def tapped_copy(model: nnx.Module, candidates: Sequence[Recipe] = ()) -> tuple[A
 
 
 def run(loss_fn: Callable, model: Any, *batch: Any, wrt: Any = Sums, **options: Any) -> Any:
-    """The loss and its gradient, which for a tapped model holds the measurements."""
+    """Returns `loss_fn(model, *batch)`, without any aux, and its gradient for the `wrt` Variables.
+
+    For a tapped model, the gradient for `Sums` holds the measurements. `options` go to
+    `fp8.value_and_grad`.
+    """
 
     def loss_alone(*args: Any) -> jax.Array:
         result = loss_fn(*args)
@@ -94,9 +104,11 @@ def run(loss_fn: Callable, model: Any, *batch: Any, wrt: Any = Sums, **options: 
 def saturation_meter(
     loss_fn: Callable, model: nnx.Module, *others: Any, **options: Any
 ) -> Callable[[Any], dict[str, jax.Array]]:
-    """A function of a batch: the largest shares that any layer would now clip and flush.
+    """Returns a function of a batch that measures how many values FP8 would clip or flush.
 
-    `others` are NNX objects that the loss takes after the batch.
+    That function reads the model's current state, and returns the largest share in any layer, under
+    keys such as "input_clipped" and "grad_flushed". `others` are NNX objects that the loss takes
+    after the batch.
     """
 
     @jax.jit(static_argnums=0)
@@ -142,10 +154,12 @@ class _Tapped(Matmul):
 
 @jax.custom_vjp
 def _observed(y: jax.Array, operands: Any, amaxes: Any, sums: Any) -> jax.Array:
+    """Returns `y` unchanged. Its backward pass, `_observe`, takes the measurements."""
     return y
 
 
 def _observe(saved: Any, dy: jax.Array) -> tuple[Any, ...]:
+    """Passes `dy` on, and returns the measurements as the cotangents of the amaxes and the sums."""
     (x, w, judged), amaxes = saved
     tensors = [a.astype(jnp.float32) for a in (x, w, dy)]
     with jax.default_matmul_precision("high"):  # TF32 on a GPU, a hundred times finer than FP8
@@ -162,6 +176,11 @@ _observed.defvjp(lambda y, operands, amaxes, sums: (y, (operands, amaxes)), _obs
 def _measure(
     matmul: Matmul, tensors: list[jax.Array], exact: Sequence[jax.Array]
 ) -> dict[str, jax.Array]:
+    """Returns each of `_SUMS` for one recipe's matmul.
+
+    `tensors` are the input, the kernel and the output's gradient. `exact` holds their three
+    products without FP8.
+    """
     sums = {}
     for role, a in zip(ROLES, tensors, strict=True):
         count: Any = a.size
@@ -183,24 +202,29 @@ def _measure(
 
 
 def _rounded(matmul: Matmul, a: jax.Array, role: Role) -> tuple[jax.Array, jax.Array]:
-    """A tensor as its first FP8 product sees it, and the magnitudes above which it is clipped."""
+    """Returns `a` as rounded for its first FP8 product, and the magnitudes above which it clips.
+
+    A tensor that is never cast, or only after a rotation, comes back unchanged.
+    """
     operand = matmul.cast(a, role)
     layouts = [
         *zip(matmul.table.casts(role), (operand.along_rows, operand.along_columns), strict=True)
     ]
     for cast, q in reversed(layouts) if role == "kernel" else layouts:
         if cast and not cast.hadamard and isinstance(q, Quantized):
-            # With a hair's room, since amax / scale may round to just above the format's maximum.
+            # Allow a little more, since amax / scale may round to just above the format's maximum.
             top = FORMATS[cast.format].max * (1 + 2**-20)
             return q.dequantize(), dataclasses.replace(q, data=jnp.full_like(a, top)).dequantize()
     return a, jnp.abs(a)
 
 
 def _products(matmul: Matmul, x: jax.Array, w: jax.Array, dy: jax.Array) -> list[jax.Array]:
+    """Returns the three products of `matmul`: the output, and the gradients for `x` and for `w`."""
     y, pull_back = jax.vjp(lambda x, w: matmul(x, w, Request(jnp.float32)), x, w)
     return [y, *pull_back(dy)]
 
 
 def _energies(name: str, actual: jax.Array, expected: jax.Array) -> dict[str, jax.Array]:
+    """Returns sums of squares: `{name}_energy` of `expected`, and `{name}_noise` of the error."""
     noise = jnp.sum((actual - expected) ** 2)
     return {f"{name}_energy": jnp.sum(expected**2), f"{name}_noise": noise}

@@ -1,4 +1,8 @@
-"""`verify`: whether the matmuls that asked for FP8 got it from the compiler."""
+"""`verify` and its report: whether the matmuls that asked for FP8 got it from the compiler.
+
+Each layer's matmul is put in a numbered scope, which survives compilation. `compiled/` builds and
+reads the program, and this module compares its matmuls with those that were asked for.
+"""
 
 import collections
 import dataclasses
@@ -28,14 +32,16 @@ _PLAIN_PRODUCT = re.compile(r"plain_(forward|input_grad|kernel_grad)")
 
 @dataclasses.dataclass(frozen=True)
 class LayerCheck:
+    """What the compiler made of one layer's matmuls: a row of the report of `fp8.verify`."""
+
     name: str
     """A layer's path, or else the named scopes around a matmul."""
     status: Status
-    """A fallback asked for FP8 and did not get it. An unconfirmed layer asked for more FP8
-    matmuls than can be traced back to it, as when the compiler merges or rewrites some. "not meant"
-    did not ask for FP8, and is printed as "unquantized"."""
+    """One of "fp8", "fallback", "unconfirmed" and "not meant", which `fp8.verify` explains."""
     matmuls: int
+    """How many matmuls asked for FP8. If none did, the number of plain ones."""
     evidence: str
+    """What the compiled program shows, such as "cuBLAS call on FP8"."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,29 +49,41 @@ class OtherMatmul:
     """Matmuls that did not ask for FP8, and have the same shapes and source."""
 
     shapes: str
+    """The shapes of the two operands, as in `[8,16] x [16,4]`."""
     source: str
-    """The file, the line and the function."""
+    """The file, the line and the function that they come from."""
     count: int
+    """How many such matmuls the traced function has."""
     flops: int
+    """Their FLOPs in all."""
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Verification(Tabular):
+    """The result of `fp8.verify`: which matmuls of a compiled function have FP8 instructions.
+
+    It prints as a table with a status for each layer, and shows as HTML in a notebook.
+    """
+
     target: str
+    """The name of the device that the function was compiled for."""
     layers: list[LayerCheck]
+    """A check for each layer and each other scope with matmuls, those that asked for FP8 first."""
     note: str
+    """A remark on what a compile for this target can prove."""
     flop_share: float = 0.0
     """The share of the compiled program's matmul FLOPs that have FP8 instructions."""
     others: list[OtherMatmul] = dataclasses.field(default_factory=list)
-    """The largest first."""
+    """The matmuls that did not ask for FP8, those with the most FLOPs first."""
 
     @property
     def fallbacks(self) -> list[str]:
+        """The names of the layers that asked for FP8, and were compiled to something else."""
         return [layer.name for layer in self.layers if layer.status == "fallback"]
 
     @property
     def ok(self) -> bool:
-        """Whether something asked for FP8, and all of that is proven to have got it."""
+        """Whether some layer asked for FP8, and all that asked are proven to have got it."""
         return {layer.status for layer in self.layers} - {"not meant"} == {"fp8"}
 
     def _verdict(self) -> list[str]:
@@ -91,13 +109,45 @@ class Verification(Tabular):
 
 
 def verify(fn: Callable[..., Any], *args: Any, target: str | None = None) -> Verification:
-    """Compiles `fn(*args)` and says, layer by layer, which matmuls are FP8. Runs nothing.
+    """Compiles `fn(*args)`, and reports for each layer whether its matmuls really are in FP8.
+
+    It runs nothing. A training step has three matmuls for each layer, or two where the input needs
+    no gradient. Products that a recipe leaves out of FP8 are not counted. Each layer gets a status:
+
+    - "fp8": each matmul is a cuBLAS FP8 call, or a GPU kernel with FP8 or FP4 tensor-core
+      instructions. FP8 operands in the HLO alone are no proof.
+    - "fallback": it asked for FP8 and got something else, as on a CPU or an A100.
+    - "unconfirmed": fewer FP8 matmuls can be traced to it than it asked for, since the compiler
+      merged or rewrote some.
+    - "not meant", printed as "unquantized": it did not ask for FP8.
+
+    A GPU chooses between cuBLAS and Triton by timing them, which a `target` cannot do. So both are
+    compiled, and a layer counts if either has FP8 instructions. On the GPU itself, leave `target`
+    out to check the program that was chosen.
 
     Args:
-        fn: A model, or any function of one, such as a training step or `fp8.grad(loss_fn)`.
-        *args: Its arguments, or their shapes. Layers are known by path only in these models.
-        target: "h100", "h200", "b200", "l40s" or "a100", which need not be present. By default,
-            this machine's device. Under a mesh, or for arguments on one, as many are compiled for.
+        fn: A model, one of its methods, or any function of a model, such as a training step or
+            `fp8.grad(loss_fn)`.
+        *args: The arguments of `fn`. An array may be a `jax.ShapeDtypeStruct`. Layers are known by
+            path only if their model is `fn` or is among these.
+        target: A GPU to compile for, which need not be present: "a100", "a100-40gb", "l4", "l40s",
+            "rtx4090", "rtx5090", "h100", "h200" or "b200". That needs the `compile` extra. By
+            default, this machine's device. Under a mesh, which may be abstract, or for arguments on
+            one, it compiles for as many GPUs. Give sharding constraints as `jax.P(...)` then, since
+            a `NamedSharding` names this machine's devices.
+
+    Returns:
+        A `Verification`. Its `.ok` is true if every layer that asked for FP8 got it. A plain layer
+        never asked, so also read `.flop_share` and `.others`.
+
+    Examples:
+        A CPU only emulates FP8, so there every FP8 layer is a fallback:
+
+        >>> model = nnx.Sequential(fp8.Fp8Linear(16, 16, rngs=nnx.Rngs(0)))
+        >>> gradient = fp8.grad(lambda model, x: (model(x) ** 2).mean())
+        >>> report = fp8.verify(gradient, model, jnp.ones((16, 16)))  # or with target="h100"
+        >>> report.ok, report.fallbacks
+        (False, ['layers.0'])
     """
     traced, names = _trace(fn, args, target)
     lowered = traced.lower()
@@ -120,10 +170,12 @@ def verify(fn: Callable[..., Any], *args: Any, target: str | None = None) -> Ver
 
 
 def _fp8_share(matmuls: list[hlo.Matmul]) -> float:
+    """Returns the share of these matmuls' FLOPs that are proven to have FP8 instructions."""
     return sum(m.flops for m in matmuls if m.runs_in_fp8) / (sum(m.flops for m in matmuls) or 1)
 
 
 def _others(traced: jax.stages.Traced) -> list[OtherMatmul]:
+    """Returns the matmuls that did not ask for FP8, grouped by shapes and source, largest first."""
     jaxpr = traced.jaxpr.jaxpr
     needed, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
     alike = collections.defaultdict(list)
@@ -135,10 +187,15 @@ def _others(traced: jax.stages.Traced) -> list[OtherMatmul]:
 
 
 def _asks_for_fp8(scope: str) -> bool:
+    """Returns whether a matmul in this named scope is a product that a recipe puts in FP8."""
     return "fp8_matmul" in scope and not _PLAIN_PRODUCT.search(scope)
 
 
 def _trace(fn: Callable, args: tuple, target: str | None) -> tuple[jax.stages.Traced, list[str]]:
+    """Traces `fn(*args)` for `target`, with each layer's matmul in a numbered scope.
+
+    Returns the trace, and the layers' paths in the order of those numbers.
+    """
     if isinstance(owner := getattr(fn, "__self__", None), nnx.Module):
         fn, args = fn.__func__, (owner, *args)  # type: ignore[attr-defined]
     elif isinstance(fn, nnx.Module):
@@ -158,7 +215,8 @@ def _trace(fn: Callable, args: tuple, target: str | None) -> tuple[jax.stages.Tr
         for path, layer in layers.items():
             layer.label(f"layer{len(names)}_label")
             names.append(path or "(the model)")
-        # With the new state, or a step that returns only its loss would lose its backward pass.
+        # Return the new state too. Otherwise the compiler would drop the backward pass of a step
+        # that returns only its loss.
         return fn(*args), nnx.state(args, graph=True)
 
     if target is None:
@@ -171,6 +229,7 @@ class _Shape(nnx.Variable):
 
 
 def _by_layer(matmuls: list[hlo.Matmul], names: list[str]) -> dict[str, list[hlo.Matmul]]:
+    """Groups matmuls by the layer whose numbered scope they lie in, or else by their scopes."""
     found = collections.defaultdict(list)
     for matmul in matmuls:
         labels = _LABEL.findall(matmul.scope)
@@ -179,7 +238,7 @@ def _by_layer(matmuls: list[hlo.Matmul], names: list[str]) -> dict[str, list[hlo
 
 
 def _scope_name(matmul: hlo.Matmul) -> str:
-    """The user's named scopes, without the words that JAX adds for its transforms."""
+    """Names a matmul outside any known layer by the user's scopes, without those that JAX adds."""
     if "fp8_matmul" in matmul.scope:
         return "(layers not among the arguments)"
     words = re.sub(r"\w*jit\([^()]*\)|\w+\(|\)", "", matmul.scope).split("/")[:-1]
@@ -188,7 +247,7 @@ def _scope_name(matmul: hlo.Matmul) -> str:
 
 
 def _evidence(matmul: hlo.Matmul) -> str:
-    """How it is known whether the matmul has FP8 instructions."""
+    """Describes, for the report, the evidence that a matmul has FP8 instructions or lacks them."""
     bits = "FP4" if matmul.dtypes[0].startswith("f4") else "FP8"
     operands = bits if matmul.fp8 else " x ".join(dict.fromkeys(matmul.dtypes))
     if matmul.kind == "cublas":
@@ -204,7 +263,10 @@ def _evidence(matmul: hlo.Matmul) -> str:
 
 
 def _check(name: str, asked: list[hlo.Matmul], paths: list[list[hlo.Matmul]]) -> LayerCheck:
-    """Compares a layer's matmuls as it asked for them with those that each compile gave it."""
+    """Gives a layer its status, by comparing the matmuls that it `asked` for with those compiled.
+
+    `paths` has the layer's matmuls in each compile, such as one with Triton and one with cuBLAS.
+    """
     wanted = [m for m in asked if _asks_for_fp8(m.scope)]
     if wanted:  # The products that the recipe leaves out of FP8 are no fallbacks.
         paths = [[m for m in path if not _PLAIN_PRODUCT.search(m.scope)] for path in paths]

@@ -1,4 +1,8 @@
-"""A low-rank adapter, which a site adds to its product."""
+"""`Adapter`, the two small matrices that LoRA trains beside a frozen kernel.
+
+`conversion.lora.add_lora` puts one in a layer's `Site`, which adds the adapter's output to its own
+product. An adapter's products are never in FP8.
+"""
 
 import functools
 
@@ -16,9 +20,11 @@ from nnx_fp8.sharding import annotate
 
 
 class Adapter(nnx.Module):
-    """(alpha / rank) A B, beside a kernel. A is He-uniform and B is zero, both in float32.
+    """A LoRA adapter, which adds `(alpha / rank) * A @ B` to what a kernel computes.
 
-    With `parts`, it changes only those of the matrices that a fused kernel holds side by side.
+    A is `(..., inputs, rank)` and starts He-uniform. B is `(..., rank, outputs)` and starts at
+    zero. Both are float32. If `parts` is set, to indices into the widths of a fused kernel, the
+    adapter changes only those of the kernel's matrices.
     """
 
     def __init__(
@@ -38,7 +44,7 @@ class Adapter(nnx.Module):
             annotate(self.lora_b, *names[:-2], None, names[-1])
 
     def add_to(self, y: jax.Array, x: jax.Array, dimensions: dots.Dimensions) -> jax.Array:
-        """`y` is the `dot_general` of `x` and the kernel."""
+        """Returns `y` plus the adapter's output. `y` is the `dot_general` of `x` and the kernel."""
         if KernelAxes.in_dot(sum(map(len, self.axes)), dimensions) != self.axes:
             raise UserError(
                 "This call contracts other axes of the kernel than its adapter was made for. "
@@ -47,17 +53,18 @@ class Adapter(nnx.Module):
         return _add(y, x, *self._factors(), dimensions=dimensions)
 
     def add_to_groups(self, y: jax.Array, x: jax.Array, sizes: jax.Array) -> jax.Array:
-        """`y` is the `ragged_dot` of `x` and the kernel."""
+        """Returns `y` plus the adapter's output. `y` is the `ragged_dot` of `x` and the kernel."""
         x = x.astype(y.dtype)
         for factor in self._factors():
             x = ragged.grouped_dot(x, factor, sizes, None, Request(x.dtype), 0)
         return y + x
 
     def change(self, shape: tuple[int, ...]) -> jax.Array:
-        """What it adds to a kernel of this shape, in float32."""
+        """Returns `(alpha / rank) * A @ B` in float32, in the kernel's `shape`, for merging."""
         return self.axes.to_kernel(jnp.matmul(*self._factors(), precision="highest"), shape)
 
     def _factors(self) -> tuple[jax.Array, jax.Array]:
+        """Returns A, and B times `alpha / rank` with the columns outside `parts` set to zero."""
         b = self.lora_b[...] * (self.alpha / self.rank)
         if self.parts:  # The other columns get no gradient, so they stay zero.
             chosen = np.isin(np.arange(len(self.widths)), self.parts).repeat(self.widths)
@@ -69,6 +76,8 @@ class Adapter(nnx.Module):
 def _add(
     y: jax.Array, x: jax.Array, a: jax.Array, b: jax.Array, *, dimensions: dots.Dimensions
 ) -> jax.Array:
+    """Returns `y + x @ a @ b`, with `x` arranged as the matrices that `dimensions` multiply."""
+
     def added(y: jax.Array, x: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
         x = dots.input_matrices(x, dimensions).astype(y.dtype)
         return y + (x @ a.astype(y.dtype) @ b.astype(y.dtype)).reshape(y.shape)

@@ -1,4 +1,4 @@
-"""`calibrate`: delayed scaling's records from forward calls alone.
+"""`calibrate`, which fills delayed scaling's histories from forward calls alone, for `freeze`.
 
 In training, an amax leaves the computation as a cotangent. A sampler has no backward pass, and may
 well loop in a way that allows none. So here each layer sends its amaxes to the host instead.
@@ -28,20 +28,27 @@ _ROLES = ("input", "kernel")
 def calibrate(model: nnx.Module, fn: Callable[[Any], object]) -> None:
     """Replaces the model's histories by the largest amaxes that its layers see in `fn(model)`.
 
-    Use it before `freeze`, on weights that were not trained as they are, such as an averaged copy.
-    Nothing else of the model changes, except that scales which were fixed no longer are.
+    Use it before `fp8.freeze`, on weights that have no records of their own, such as an averaged
+    copy or a pretrained model. It needs no gradient. The history of each input and kernel then
+    holds one entry. Those of gradients, and of layers that were not called, are empty. Nothing else
+    of the model changes, except that an earlier `freeze` is undone.
 
     Args:
-        model: Any NNX model with layers in delayed scaling.
-        fn: Calls its argument on typical inputs, any number of times, under any of JAX's
-            transforms. It is given a copy of the model in `eval()` mode.
+        model: Any NNX model with layers in delayed scaling. It is changed in place.
+        fn: A function that calls its argument on typical inputs, any number of times, in a `jit`,
+            `scan` or `while_loop` too. It is given a copy of the model in `eval()` mode.
 
-    >>> import nnx_fp8 as fp8
-    >>> layer = fp8.Fp8Linear(4, 4, rngs=nnx.Rngs(0))
-    >>> calibrate(layer, lambda layer: [layer(size * jnp.ones((2, 4))) for size in (3, 5, 2)])
-    >>> float(layer.input_meta.amax_history.max())
-    5.0
-    >>> fp8.freeze(layer)
+    Raises:
+        UserError: If no layer has delayed scaling, `fn` reaches none, or an input or a kernel is
+            not finite. The model is then unchanged.
+
+    Examples:
+        >>> layer = fp8.Fp8Linear(8, 8, rngs=nnx.Rngs(0))
+        >>> batches = [size * jnp.ones((2, 8)) for size in (3, 5, 2)]
+        >>> fp8.calibrate(layer, lambda layer: [layer(x) for x in batches])
+        >>> float(layer.input_meta.amax_history.max())
+        5.0
+        >>> fp8.freeze(layer)
     """
     if isinstance(fn, nnx.Module) or not callable(fn):
         raise UserError("calibrate needs a function of the model, such as lambda model: model(x).")
@@ -79,24 +86,33 @@ def calibrate(model: nnx.Module, fn: Callable[[Any], object]) -> None:
 
 
 class _Amaxes:
-    """The largest amax so far in each slot. Every layer of a stack has slots of its own."""
+    """The largest amaxes seen so far, in one flat array on the host.
+
+    Each input and each kernel has an index, or slot, in it. So has each layer of a stack.
+    """
 
     def __init__(self) -> None:
         self.values = np.zeros(0, np.float32)
         self._lock = threading.Lock()  # Each device calls from a thread of its own.
 
     def allot(self, shape: tuple[int, ...]) -> np.ndarray:
+        """Adds an array of new slots, and returns their indices, in this `shape`."""
         slots = len(self.values) + np.arange(np.prod(shape, dtype=int)).reshape(shape)
         self.values = np.pad(self.values, (0, slots.size))
         return slots
 
     def note(self, slots: Any, amaxes: Any) -> None:
+        """Raises each slot to its new amax, if that is larger. Devices call this by a callback."""
         with self._lock, np.errstate(invalid="ignore"):
             np.maximum.at(self.values, np.asarray(slots, int), np.asarray(amaxes))
 
 
 class _Observer(nnx.Module):
-    """Holds a site's slots as metas, so that a `scan` or `vmap` over a stack slices them alike."""
+    """A site's observer during calibration: it makes each matmul report its amaxes.
+
+    It holds the site's slot numbers in metas, so that a `scan` or `vmap` over a stack of layers
+    slices them as it slices the site's own metas.
+    """
 
     def __init__(
         self, metas: Mapping[Any, Fp8Meta], slots: Mapping[str, np.ndarray], note: Callable

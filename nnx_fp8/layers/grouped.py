@@ -1,4 +1,8 @@
-"""`Fp8GroupedLinear`."""
+"""`Fp8GroupedLinear`, the linear layer of a mixture of experts.
+
+It is a `Site` over `ops.ragged`, which pads each expert's rows to whole tiles. Users call it with
+group sizes, and the zoo's experts call `routed`.
+"""
 
 from typing import Any
 
@@ -25,17 +29,38 @@ _LECUN_NORMAL = nnx.initializers.lecun_normal()
 
 
 class Fp8GroupedLinear(Site):
-    """A linear layer per expert, over rows that are sorted by expert.
+    """An FP8 linear layer with a kernel for each expert, for rows that are sorted by expert.
 
-    The first `group_sizes[0]` rows meet `kernel[0]`, the next `group_sizes[1]` meet
-    `kernel[1]`, and so on. The sizes must add up to the number of rows, and may change from
-    call to call without a recompile. Each group is padded to a multiple of `tile` rows: a larger
-    tile wastes more rows, and runs fewer and larger matmuls. By default it follows the rows per
-    expert. Kernel scales are per expert.
+    The first `group_sizes[0]` rows are multiplied by `kernel[0]`, the next `group_sizes[1]` by
+    `kernel[1]`, and so on, as in `lax.ragged_dot`. The sizes may change from call to call without a
+    recompile. The kernel is `(num_groups, in_features, out_features)`, and each expert's matrix has
+    scales of its own.
 
-    >>> experts = Fp8GroupedLinear(3, 8, 16, rngs=nnx.Rngs(0))
-    >>> experts(jnp.ones((10, 8)), jnp.array([4, 0, 6])).shape
-    (10, 16)
+    Each group is padded to whole tiles of rows, and each tile is multiplied by its expert's matrix.
+    For a plain `ragged_dot`, XLA would multiply every row by every expert.
+
+    Args:
+        num_groups: The number of experts.
+        in_features: The size of an input row.
+        out_features: The size of an output row.
+        recipe: A recipe's name, a recipe object, or `None` for no FP8.
+        use_bias: Whether to add a bias, of shape `(num_groups, out_features)`.
+        tile: The rows in a tile, a multiple of 128. A larger tile wastes more rows on padding, and
+            runs fewer and larger matmuls. By default it follows the rows per expert.
+        dtype: The dtype of the computation and the output. By default, that which the input and the
+            kernel promote to.
+        param_dtype: The dtype of the kernel and the bias.
+        kernel_init: Initializes one expert's `(in_features, out_features)` matrix.
+        bias_init: Initializes one expert's bias.
+        rngs: The random streams for the initial values.
+
+    Examples:
+        >>> experts = fp8.Fp8GroupedLinear(3, 8, 16, rngs=nnx.Rngs(0))
+        >>> experts.kernel.shape
+        (3, 8, 16)
+        >>> group_sizes = jnp.array([4, 0, 6])  # The second expert gets no row.
+        >>> jax.jit(experts)(jnp.ones((10, 8)), group_sizes).shape
+        (10, 16)
     """
 
     def __init__(
@@ -75,6 +100,19 @@ class Fp8GroupedLinear(Site):
         return (self.num_groups,) if role == "kernel" else ()
 
     def __call__(self, inputs: jax.Array, group_sizes: ArrayLike) -> jax.Array:
+        """Multiplies each group of rows by its expert's kernel, and adds that expert's bias.
+
+        Args:
+            inputs: An array of shape `(rows, in_features)`, sorted by expert.
+            group_sizes: The number of rows for each expert, of shape `(num_groups,)`.
+
+        Returns:
+            An array of shape `(rows, out_features)`, with the rows in the same order.
+
+        Raises:
+            UserError: If a shape is wrong, or the sizes are not counts that add up to `rows`. Under
+                jit the sizes are not known, so bad ones give an output of NaN instead.
+        """
         self._check(inputs, group_sizes)
         sizes = jnp.asarray(group_sizes, jnp.int32)
         kernel = self.kernel[...]
@@ -85,12 +123,16 @@ class Fp8GroupedLinear(Site):
             y += jnp.dot(
                 member.astype(y.dtype), self.bias[...].astype(y.dtype), precision="highest"
             )
-        # Traced sizes cannot raise, and bad ones must not pass as dropped rows.
+        # Under jit bad sizes cannot raise an error, so they give NaN, and drop no rows silently.
         return nan_unless((sizes.sum() == len(x)) & (sizes >= 0).all(), y)
 
     @untabulated
     def routed(self, x: jax.Array, routes: Routes) -> jax.Array:
-        """The layer on a round's tiles, or on the tokens that go into them. It returns tiles."""
+        """Applies the layer to tokens that `ops.routing` has assigned to tiles, and returns tiles.
+
+        `x` is `(tokens, in_features)`, or is already `(tiles, tile, in_features)`. The result is
+        `(tiles, tile, out_features)`.
+        """
         kernel = self.kernel[...]
         x = x.astype(canonicalize_dtype(x, kernel, dtype=self.dtype))
         y = self._grouped_dot(x, kernel, routes, (x.dtype, x.dtype))
@@ -103,12 +145,13 @@ class Fp8GroupedLinear(Site):
 
     @untabulated
     def tile_for(self, x: jax.Array, rows: int) -> int:
-        """The tile that suits experts with this many rows each, on the device of `x`."""
+        """Returns the tile size for experts with `rows` rows each on the device of `x`."""
         device = hardware.current(x)
         in_one_launch = has_kernels(device, self.table(device), self.kernel.shape)
         return self.tile or (tiles.SMALLEST if in_one_launch else tiles.size_for(rows, 1))
 
     def _check(self, inputs: jax.Array, group_sizes: Any) -> None:
+        """Raises `UserError` for wrong shapes, and for bad group sizes unless they are traced."""
         if inputs.shape[1:] != (self.in_features,) or np.shape(group_sizes) != (self.num_groups,):
             raise UserError(
                 f"This layer takes inputs of shape (rows, {self.in_features}) and "

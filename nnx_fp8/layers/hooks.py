@@ -1,4 +1,8 @@
-"""Hooks: the sites that turn a stock NNX layer to FP8, in place of the function that it calls."""
+"""Hooks: the sites that make a stock NNX layer multiply in FP8.
+
+A Flax layer multiplies by calling a function in one of its attributes, such as `dot_general`.
+`kinds.py` puts a hook there, which has that function's signature and calls `Site._dot`.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -18,7 +22,7 @@ from nnx_fp8.scaling.shared_inputs import note_copy
 
 
 class DotHook(Site):
-    """The `dot_general` of a converted `nnx.Linear` or `nnx.LinearGeneral`."""
+    """The FP8 `dot_general` of a converted `nnx.Linear` or `nnx.LinearGeneral`."""
 
     def __call__(
         self,
@@ -34,13 +38,15 @@ class DotHook(Site):
         return self._dot(lhs, rhs, dimension_numbers, *dtypes, out_sharding, precision)
 
     def _compute_dtype(self, lhs: jax.Array, rhs: jax.Array) -> DTypeLike:
+        """Returns the input's dtype. The layer has promoted its input, but not its kernel."""
         return lhs.dtype
 
 
 class EinsumHook(Site):
-    """The `einsum_op` of an `nnx.Einsum`, called like a two-operand `jnp.einsum`.
+    """The FP8 `einsum_op` of an `nnx.Einsum`, called like a two-operand `jnp.einsum`.
 
-    `jnp.einsum` itself may swap its operands, which would file the kernel's amax as the input's.
+    It turns the equation into a `dot_general` itself, because `jnp.einsum` may swap its operands,
+    which would record the kernel's amax as the input's.
     """
 
     def __call__(self, equation: str, x: jax.Array, w: jax.Array, **options: Any) -> jax.Array:
@@ -48,7 +54,8 @@ class EinsumHook(Site):
             return jnp.einsum(equation, x, w.astype(x.dtype), **options)
         operands, out, _ = parse_einsum_input((equation, x, w))
         x_names, w_names = operands.split(",")
-        # An adapter and stored FP8 values follow the kernel's axes, which then keep their order.
+        # An adapter and a compressed kernel are laid out by the kernel's axes, so with either of
+        # them the kernel is not transposed.
         as_it_is = einsum_axes(x_names, w_names, out) and (self.adapter or source_of(w))
         shared = sorted(set(x_names) & set(w_names), key=(w_names if as_it_is else x_names).index)
         batch = "".join(n for n in shared if n in out)
@@ -56,7 +63,8 @@ class EinsumHook(Site):
         x_free = "".join(n for n in out if n not in w_names)
         w_free = "".join(n for n in (w_names if as_it_is else out) if n not in x_names)
 
-        # Shared axes first. This also takes diagonals, and sums axes that only one side has.
+        # Move the shared axes to the front. These one-operand einsums also take diagonals, and sum
+        # the axes that only one operand has.
         x_order, w_order = batch + contracted + x_free, batch + contracted + w_free
         given, x = x, jnp.einsum(f"{x_names}->{x_order}", x)
         if as_it_is:
@@ -78,7 +86,7 @@ class EinsumHook(Site):
 
 
 class ConvHook(Site):
-    """The `conv_general_dilated` of an `nnx.Conv` whose windows do not overlap.
+    """The FP8 `conv_general_dilated` of an `nnx.Conv` whose windows do not overlap.
 
     Such a convolution cuts its input into patches, and multiplies each by the kernel.
     """
@@ -118,7 +126,7 @@ class ConvHook(Site):
 def is_matmul(
     window: Sequence[int], strides: Any, input_dilation: Any, kernel_dilation: Any, groups: int
 ) -> bool:
-    """Whether a convolution is 1 x 1 or a patch embedding. The arguments are `nnx.Conv`'s."""
+    """Returns whether a convolution is 1 x 1 or a patch embedding, given `nnx.Conv`'s options."""
     strides, input_dilation, kernel_dilation = (
         np.broadcast_to(1 if sizes is None else sizes, len(window))
         for sizes in (strides, input_dilation, kernel_dilation)
@@ -130,21 +138,30 @@ def is_matmul(
 def _patches(
     x: jax.Array, window: Sequence[int], strides: Sequence[int], padding: Any
 ) -> jax.Array:
-    """From `[batch, *sizes, features]` to `[batch, patches, in a patch, ..., features]`."""
+    """Pads `x`, of shape `(batch, *sizes, features)`, and cuts it into non-overlapping patches.
+
+    Each spatial axis becomes two, so an image gives `(batch, rows, window[0], columns, window[1],
+    features)`.
+    """
     if isinstance(padding, str):
         padding = lax.padtype_to_pads(x.shape[1:-1], window, strides, padding)
     if np.any(padding):
         x = lax.pad(x, jnp.zeros((), x.dtype), [(a, b, 0) for a, b in ((0, 0), *padding, (0, 0))])
     shape = [len(x)]
     for axis, (size, stride) in enumerate(zip(window, strides, strict=True), 1):
-        # A window of 1 steps over values. Any other leaves out only what fills no whole patch.
+        # A window of 1 keeps every `stride`th value. A larger window equals its stride, and drops
+        # only the values at the end that fill no whole patch.
         x = lax.slice_in_dim(x, 0, x.shape[axis] // size * size, stride // size, axis)
         shape += [x.shape[axis] // size, size]
     return x.reshape(*shape, x.shape[-1])
 
 
 def einsum_axes(x: str, w: str, out: str) -> KernelAxes | None:
-    """The roles of the kernel's axes, from the three parts of an equation. None if any has none."""
+    """Sorts the kernel's axes into batch, summed and free, for the einsum equation `x,w->out`.
+
+    Returns None if that is no plain matrix product: if `w` has an ellipsis, a repeated axis, or an
+    axis that neither `x` nor `out` has.
+    """
     if "." in w or len(set(w)) < len(w) or not set(w) <= set(x + out):
         return None
     shared = [(axis, name in out) for axis, name in enumerate(w) if name in x]
@@ -153,7 +170,7 @@ def einsum_axes(x: str, w: str, out: str) -> KernelAxes | None:
 
 
 def _reorder(sharding: Any, names: str, new_names: str) -> Any:
-    """The sharding of an array whose axes `names` are rearranged as `new_names`."""
+    """Returns the sharding of an array after its axes `names` are transposed to `new_names`."""
     if sharding is None:
         return None
     placed = dict(zip(names, getattr(sharding, "spec", sharding), strict=False))

@@ -1,8 +1,9 @@
-"""Catching the matmuls that a method applies to its module's own Params.
+"""Redirects the matmuls that a method applies to its module's own Params, such as `x @ self.w`.
 
-JAX hands every operation to its current trace. Ours passes them all on to the one before it, and
-meanwhile follows each Param's value through casts, slices and transposes. A matmul that reads such
-a value goes to that Param's site instead. Nothing is patched, so other code is not affected.
+JAX hands every operation to its current trace. Ours passes them all on to its parent, and meanwhile
+follows each Param's value through casts, slices and transposes. A matmul that reads such a value
+goes to that Param's site instead. Nothing is patched, so other code is not affected.
+`own_params.py` runs a converted module's methods under `following`.
 """
 
 import contextlib
@@ -21,27 +22,31 @@ from nnx_fp8.scaling.transforms import refuse_new_transforms
 
 source_info_util.register_exclusion(__file__)  # Operations keep the user's line as their source.
 
-# After one of these, the first operand's values are as they were, but for rounding.
+# Primitives whose result has the values of their first operand, apart from rounding.
 _KEEPING = {
     "convert_element_type", "copy", "device_put", "name", "pvary", "reshard",
     "sharding_constraint", "stop_gradient", READ,
 }  # fmt: skip
 
-# After one of these, they are at least still the kernel's.
+# Primitives whose result still holds a kernel's values, though perhaps sliced or rearranged.
 _REARRANGING = _KEEPING | {
     "broadcast_in_dim", "dynamic_slice", "reshape", "slice", "split", "squeeze", "transpose",
     "unstack",
 }  # fmt: skip
 
-# Part of jit's cache key. A cached call such as that of `jnp.matmul` would go past every trace.
+# A flag that is part of jit's cache key. Without it, a jitted function such as `jnp.matmul` could
+# run from its cache, and never reach our trace.
 _intercepting = jax.make_user_context(False)
 
 
 class Multiplier(Protocol):
-    """What takes over the matmuls of one Param. In both methods, `w` comes from that Param."""
+    """An object that takes over the matmuls of one Param: a `ParamSite`, or a probe of `convert`.
+
+    In `dense` and `ragged`, `w` comes from that Param, and `x` is the other operand.
+    """
 
     def takes(self, groups: int | None) -> bool:
-        """Whether it is for a `ragged_dot` of this many groups, or with None for a dense matmul."""
+        """Returns whether it takes a `ragged_dot` of this many groups, or if None a dense dot."""
 
     def dense(
         self, x: jax.Array, w: jax.Array, dimensions: Any, dtype: Any, out_sharding: Any
@@ -50,7 +55,7 @@ class Multiplier(Protocol):
     def ragged(self, x: jax.Array, w: jax.Array, sizes: jax.Array, dtype: Any) -> jax.Array: ...
 
     def note_other_use(self) -> None:
-        """Is told that the Param was rearranged, or read by something that is no matmul."""
+        """Called when the Param is rearranged, or is read by an operation that is no matmul."""
 
 
 Followed = Iterable[tuple[Any, Sequence[Multiplier]]]
@@ -58,7 +63,11 @@ Followed = Iterable[tuple[Any, Sequence[Multiplier]]]
 
 @contextlib.contextmanager
 def following(values: Followed) -> Iterator[None]:
-    """In this context, each value's matmuls go to the first of its multipliers that takes them."""
+    """A context in which the matmuls that read any of the given arrays are redirected.
+
+    `values` pairs each array with its multipliers. A matmul on that array, or on a cast, slice or
+    transpose of it, goes to the first multiplier that takes it. Contexts may be nested.
+    """
     refuse_new_transforms()
     with core.take_current_trace() as current:
         trace = current if isinstance(current, _Intercept) else _Intercept(current)
@@ -75,17 +84,22 @@ def following(values: Followed) -> Iterator[None]:
 
 
 class _Intercept(core.Trace):
+    """A JAX trace that redirects the matmuls on followed values, and passes all else on."""
+
     def __init__(self, parent: Any):
         super().__init__()
         self.parent_trace, self.requires_low = parent, parent.requires_low
-        # NNX lets a method change state only in the trace that made it, and compares them by this.
+        # Pose as the parent. NNX lets a method change state only in the trace that made that state,
+        # and compares traces by `_weakref`.
         self._weakref = parent._weakref
-        # By a value's id: the value, which keeps the id in use, and the id of its Param's value.
+        # Maps a followed value's id to the value itself, which keeps that id in use, and to the id
+        # of the Param's value that it came from.
         self.origins: dict[int, tuple[Any, int]] = {}
-        # For each method that is running, the multipliers by those second ids.
+        # One entry for each running method: its multipliers, by the id of their Param's value.
         self.calls: list[dict[int, list[Multiplier]]] = []
 
     def process_primitive(self, primitive: Any, args: Sequence, params: dict, /) -> Any:
+        """Runs one operation, by `_RULES` if it reads a followed value, and follows its results."""
         followed = [self.origins.get(id(arg)) for arg in args]
         name = primitive.name
         if name == "jit" and params["name"] == READ:
@@ -113,12 +127,13 @@ class _Intercept(core.Trace):
         return out
 
     def _multipliers(self, followed: tuple[Any, int] | None) -> list[Multiplier]:
-        """Those of the innermost method come first."""
+        """Returns the multipliers of an entry of `origins`, with the innermost method's first."""
         if followed is None:
             return []
         return [m for call in reversed(self.calls) for m in call.get(followed[1], ())]
 
-    # Everything else is the parent's, so a custom gradient or a `shard_map` is not looked into.
+    # All other methods go to the parent trace, so a matmul inside a custom gradient or a
+    # `shard_map` is not seen.
     def __getattr__(self, name: str) -> Any:
         return getattr(self.parent_trace, name)
 
@@ -133,7 +148,11 @@ class _Intercept(core.Trace):
 
 
 def _origin_of(name: str, args: Sequence, followed: list) -> tuple[Any, int] | None:
-    """The operand of which the result is only a rearranged or rescaled copy."""
+    """Returns the `followed` entry of the operand that primitive `name` rearranges or rescales.
+
+    Rescaling means multiplying or dividing by a scalar. For any other operation it returns None,
+    and the result is not followed.
+    """
     if name in _REARRANGING:
         return followed[0] if name != "device_put" or len(args) == 1 else None
     if name in ("mul", "div") and jnp.ndim(args[1]) == 0:
@@ -142,23 +161,29 @@ def _origin_of(name: str, args: Sequence, followed: list) -> tuple[Any, int] | N
 
 
 def _evaluate(jaxpr: Any, args: Sequence) -> list[Any]:
+    """Runs a jaxpr, open or closed, one operation at a time under the current trace."""
     return core.eval_jaxpr(getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ()), *args)
 
 
-# A rule gets the operands, the multipliers of each, and the parameters. None leaves it to JAX.
+# A rule of `_RULES` gets a primitive's operands, the multipliers of each operand, and its
+# parameters. It returns the result, or None to let JAX run the primitive unchanged.
 _Multipliers = list[list[Multiplier]]
 
 
 def _chosen(
     args: Sequence, multipliers: _Multipliers, side: int, groups: int | None = None
 ) -> Multiplier | None:
-    """A product of two Params has no input, and so is left alone."""
+    """Returns the multiplier for a matmul whose kernel is operand `side`, or None to leave it.
+
+    A product of two Params has no input, so it is left alone, as is one that is not of floats.
+    """
     if multipliers[1 - side] or not all(jnp.issubdtype(a.dtype, jnp.floating) for a in args[:2]):
         return None
     return next((m for m in multipliers[side] if m.takes(groups)), None)
 
 
 def _dot_general(args: Sequence, multipliers: _Multipliers, params: dict) -> jax.Array | None:
+    """Hands a `dot_general` with a Param on either side to that Param's multiplier, if any."""
     (lhs_summed, rhs_summed), (lhs_batch, rhs_batch) = dimensions = params["dimension_numbers"]
     dtype, sharding = params["preferred_element_type"], params["out_sharding"]
     if not lhs_summed:  # `jnp.einsum` writes an elementwise product this way.
@@ -169,7 +194,7 @@ def _dot_general(args: Sequence, multipliers: _Multipliers, params: dict) -> jax
     if multiplier is None:
         return None
 
-    # The kernel comes first. The product is taken the other way round, and its axes put back.
+    # Here the kernel is the left operand. Swap the operands, and transpose the result back.
     w, x = args
     batch = len(lhs_batch)
     x_end = x.ndim - len(rhs_summed)
@@ -183,7 +208,10 @@ def _dot_general(args: Sequence, multipliers: _Multipliers, params: dict) -> jax
 
 
 def _ragged_dot(args: Sequence, multipliers: _Multipliers, params: dict) -> jax.Array | None:
-    """Only the form of `lax.ragged_dot`: rows in groups, and a matrix for each group."""
+    """Hands a ragged product to its kernel's multiplier, if it has the form of `lax.ragged_dot`.
+
+    That form is `(rows, inputs)` in groups, times a matrix for each group. Others give None.
+    """
     x, w, sizes = args
     numbers = params["ragged_dot_dimension_numbers"]
     (x_summed, w_summed), (batch, _) = numbers.dot_dimension_numbers
@@ -202,7 +230,10 @@ def _ragged_dot(args: Sequence, multipliers: _Multipliers, params: dict) -> jax.
 def _traced_again(
     jaxpr: Any, operands: Sequence, multipliers: _Multipliers
 ) -> Callable[..., list[Any]]:
-    """The body of a loop, a branch or a checkpoint, in which its operands are followed."""
+    """Returns a function that evaluates `jaxpr`, and follows the arguments that have multipliers.
+
+    This carries the interception into the body of a loop, a branch or a checkpoint.
+    """
 
     def body(*args: Any) -> list[Any]:
         for arg, operand, own in zip(args, operands, multipliers, strict=True):
@@ -214,24 +245,27 @@ def _traced_again(
 
 
 def _checkpoint(args: Sequence, multipliers: _Multipliers, params: dict) -> list[Any]:
+    """Traces a `jax.checkpoint` again, with the matmuls in its body redirected."""
     body = _traced_again(params["jaxpr"], args, multipliers)
     return jax.checkpoint(body, prevent_cse=params["prevent_cse"], policy=params["policy"])(*args)
 
 
 def _cond(args: Sequence, multipliers: _Multipliers, params: dict) -> list[Any] | None:
-    if params.get("branches_platforms"):  # The compiler chooses this branch, and not the index.
+    """Traces a `cond` again, with the matmuls in its branches redirected."""
+    if params.get("branches_platforms"):  # The platform picks the branch, and not the index.
         return None
     branches = [_traced_again(branch, args[1:], multipliers[1:]) for branch in params["branches"]]
     return lax.switch(args[0], branches, *args[1:])
 
 
 def _scan(args: Sequence, multipliers: _Multipliers, params: dict) -> list[Any]:
+    """Traces a `scan` again, with the matmuls in its body redirected."""
     if "ft_in" in params:  # since jax 0.11
         fixed, carried, _ = (len(list(part)) for part in params["ft_in"].update(args).unpack())
     else:
         fixed, carried = params["num_consts"], params["num_carry"]
     end = fixed + carried
-    # What a loop carries is no longer the Param after its first turn.
+    # The carry is not followed, since after the first iteration it is no longer the Param.
     followed = [[] if fixed <= i < end else own for i, own in enumerate(multipliers)]
     body = _traced_again(params["jaxpr"], args, followed)
 

@@ -1,7 +1,8 @@
-"""The kinds of layer that multiply by a kernel: where it is, its axes, and how FP8 is hooked in.
+"""One interface to every kind of layer that has a kernel: its axes, and how to hook FP8 in.
 
-`convert`, `compress`, `add_lora` and the diagnostics know a layer only through its `LayerKind`.
-A new kind is a subclass here, and a row of `_KINDS`.
+`convert`, `compress`, `add_lora` and the diagnostics get a `LayerKind` for each layer from
+`matmul_layers`, and know the layer only through it. A new kind is a subclass here, and an entry of
+`_KINDS`.
 """
 
 import dataclasses
@@ -25,7 +26,11 @@ from nnx_fp8.scaling.shared_inputs import note_copy
 
 
 class LayerKind:
-    """A view of one module. This base is a bare site, such as an `Fp8DotGeneral`."""
+    """Wraps one layer, to describe its kernel and to add or remove its FP8 site.
+
+    There is a subclass for each kind of layer. This base class serves a module that is only a site
+    and has no kernel, such as an `Fp8DotGeneral`.
+    """
 
     def __init__(self, module: Any, shape: tuple[int, ...] = (), axes: KernelAxes | None = None):
         self.module = module
@@ -49,25 +54,30 @@ class LayerKind:
         return self.module.stack_shape() or ()
 
     def hook(self) -> Site:
-        """The site. A layer that has none gets one, with no recipe yet."""
+        """Returns the layer's site. A layer that has none first gets one, with no recipe yet."""
         return self.module
 
     def unhook(self) -> None:
-        """Takes away the site that `hook` added."""
+        """Removes the site that `hook` added, which leaves the plain layer."""
 
     def set_recipe(self, recipe: RecipeLike) -> None:
+        """Gives the layer this recipe, and hooks it first if it has no site."""
         self.hook().set_recipe(recipe, self.stack)
 
     def unhook_if_idle(self) -> None:
+        """Removes the layer's hook if that has neither a recipe nor an adapter."""
         if self.site and self.site.recipe is None and self.site.adapter is None:
             self.unhook()
 
     def why_no_site(self) -> str | None:
-        """The reason, if the layer cannot be hooked."""
+        """Returns the reason why the layer cannot be hooked, or None if it can."""
         return None
 
     def obstacle(self, min_size: int = 0) -> str | None:
-        """The reason, if the layer cannot be converted."""
+        """Returns the reason why the layer cannot be converted, or None if it can.
+
+        Having fewer than `min_size` input or output features is one such reason.
+        """
         if reason := self.why_no_site():
             return reason
         if self.shape and self.kernel.shape[-len(self.shape) :] != self.shape:
@@ -79,26 +89,31 @@ class LayerKind:
         return None
 
     def label(self, scope: str) -> None:
-        """Puts the layer's matmul in a named scope, which the compiler carries along."""
+        """Puts the layer's matmul in a named scope, to find it in a jaxpr or a compiled program."""
         if self.site:
             self.site.scope = scope
 
 
 class NoFp8Form(LayerKind):
-    """A layer that is never converted, and that the report names."""
+    """The kind of a layer that cannot be converted, such as `nnx.Embed`. Reports still list it."""
 
     def why_no_site(self) -> str:
         return f"{type(self.module).__name__} has no FP8 form"
 
 
 class Grouped(LayerKind):
+    """The kind of an `Fp8GroupedLinear`, whose kernel has a matrix for each expert."""
+
     def __init__(self, module: Fp8GroupedLinear):
         shape = module.num_groups, module.in_features, module.out_features
         super().__init__(module, shape, GROUPED_AXES)
 
 
 class OwnParam(LayerKind):
-    """The matmuls that `owner` applies to a Param by hand. The module is their `ParamSite`."""
+    """The kind of the matmuls that the module `owner` applies to a Param by hand, as in `x @ w`.
+
+    The wrapped module is their `ParamSite`, which `hook` installs in `owner` under `name`.
+    """
 
     def __init__(self, site: own_params.ParamSite, owner: nnx.Module, name: str):
         super().__init__(site)
@@ -115,14 +130,17 @@ class OwnParam(LayerKind):
 
 
 class Stock(LayerKind):
-    """One of Flax's layers, which calls a function in one of its attributes to multiply."""
+    """The base kind of Flax's own layers, which multiply by a function in one of their attributes.
+
+    `hook` replaces the function in `attribute` by an instance of `hook_class`.
+    """
 
     attribute: ClassVar[str] = "dot_general"
     plain: ClassVar[Callable | None] = None
-    """What Flax puts in that attribute."""
+    """The function that Flax puts in that attribute, and that `unhook` restores."""
     hook_class: ClassVar[type[Site]] = DotHook
     input_shape: tuple[int, ...]
-    """The shape of an input that such a layer usually takes."""
+    """The shape of a typical input, for a trial call of the layer."""
 
     @property
     def site(self) -> Site | None:
@@ -147,7 +165,8 @@ class Stock(LayerKind):
             setattr(layer, self.attribute, nnx.data(site))
             layer.promote_dtype = _SparingTheKernel(layer.promote_dtype)
         if site is not layer and isinstance(self.kernel, Compressed) and self.has_own_call:
-            own_params.intercept(layer)  # to know the kernel again after an `astype`
+            # Interception recognizes the compressed kernel even after the subclass's `astype`.
+            own_params.intercept(layer)
         return site
 
     def unhook(self) -> None:
@@ -178,6 +197,8 @@ class Stock(LayerKind):
 
 
 class Linear(Stock):
+    """The kind of an `nnx.Linear`, or of an `Fp8Linear`, which is its own site."""
+
     plain = lax.dot_general
 
     def __init__(self, module: nnx.Linear):
@@ -186,6 +207,8 @@ class Linear(Stock):
 
 
 class LinearGeneral(Stock):
+    """The kind of an `nnx.LinearGeneral`, such as a projection of `nnx.MultiHeadAttention`."""
+
     def __init__(self, module: Any):
         batch, inputs = tuple(module.batch_axis.values()), module.in_features
         shape = (*batch, *inputs, *module.out_features)
@@ -195,6 +218,8 @@ class LinearGeneral(Stock):
 
 
 class Einsum(Stock):
+    """The kind of an `nnx.Einsum` or `Fp8Einsum`. Its equation gives the kernel's axes."""
+
     attribute, plain, hook_class = "einsum_op", jnp.einsum, EinsumHook
 
     def __init__(self, module: nnx.Einsum):
@@ -209,7 +234,10 @@ class Einsum(Stock):
 
 
 class Conv(Stock):
-    """Converted where it is a matmul. It takes no adapter, and its kernel is not compressed."""
+    """The kind of an `nnx.Conv`, which can be converted only if it is 1 x 1 or a patch embedding.
+
+    It takes no adapter, and its kernel is never compressed.
+    """
 
     attribute, plain, hook_class = "conv_general_dilated", lax.conv_general_dilated, ConvHook
 
@@ -227,7 +255,7 @@ class Conv(Stock):
 
 
 _STOCK = {nnx.Linear: Linear, nnx.LinearGeneral: LinearGeneral, nnx.Einsum: Einsum, nnx.Conv: Conv}
-# A module is of the first kind whose class it is an instance of.
+# The order matters: a module takes the kind of the first class that it is an instance of.
 _KINDS: dict[Any, type[LayerKind]] = {
     **_STOCK,
     Fp8GroupedLinear: Grouped,
@@ -237,7 +265,11 @@ _KINDS: dict[Any, type[LayerKind]] = {
 
 
 def matmul_layers(model: Any) -> dict[str, LayerKind]:
-    """Each layer that multiplies by a kernel, once, by its path. A hook counts as its layer."""
+    """Returns a `LayerKind` for each layer of `model` that multiplies by a kernel, by its path.
+
+    Converted and plain layers both count. A shared layer is listed once, and a hook is not listed
+    apart from its layer.
+    """
     nodes = dict(nnx.iter_graph(model, graph=True))
     found: dict[tuple, LayerKind] = {}
     for path, node in nodes.items():
@@ -253,9 +285,9 @@ def matmul_layers(model: Any) -> dict[str, LayerKind]:
 
 @dataclasses.dataclass(frozen=True)
 class _SparingTheKernel:
-    """A layer's `promote_dtype` that leaves the kernel as it is stored.
+    """Wraps a converted layer's `promote_dtype`, so that it promotes everything but the kernel.
 
-    As in `Fp8Linear`, the kernel is then rounded only once.
+    As in `Fp8Linear`, the kernel is then rounded only once, straight to FP8.
     """
 
     promote: Callable[..., Any]
@@ -268,10 +300,11 @@ class _SparingTheKernel:
 
 
 class _HooksRecipe:
-    """Makes `recipe` of a converted layer stand for its hook's. Other layers behave as before.
+    """A descriptor by which `layer.recipe`, on a converted Flax layer, gets and sets its hook's.
 
-    This has to lie on Flax's class, since a converted layer keeps its class. A property would not
-    do: it would hide a layer's own attribute of that name, and Flax 0.12.8 would count it as state.
+    Layers without a hook behave as before. The descriptor has to lie on Flax's class, since a
+    converted layer keeps its class. A property would not do: it would hide a layer's own attribute
+    of that name, and Flax 0.12.8 would count it as state.
     """
 
     def __init__(self, stock: Any, kind: type[Stock]):

@@ -1,4 +1,8 @@
-"""`Fp8Linear`, and the mark of a kernel that holds several layers' matrices."""
+"""`Fp8Linear`, the FP8 replacement for `nnx.Linear`, and the metadata that marks a fused kernel.
+
+The layer is a thin wrapper: `Site` holds its FP8 state and runs its matmul. A fused kernel holds
+several matrices side by side, which Muon and LoRA need to tell apart.
+"""
 
 from typing import Any
 
@@ -14,14 +18,32 @@ from nnx_fp8.scaling.shared_inputs import note_copy
 
 
 class Fp8Linear(Site, nnx.Linear):
-    """`nnx.Linear` whose three matmuls, one forward and two backward, take FP8 operands.
+    """An `nnx.Linear` whose three matmuls, one forward and two backward, take FP8 operands.
 
-    It has `nnx.Linear`'s arguments, parameters and initial values. The recipe chooses the
-    accumulation, so `precision` counts only with `recipe=None`, which is the plain layer.
+    It has the parameters and initial values of `nnx.Linear`. They stay in `param_dtype`, and are
+    cast in each call. With delayed scaling the layer also keeps an amax history for each operand,
+    in `input_meta`, `kernel_meta` and `grad_meta`. Take gradients with `fp8.grad` or
+    `fp8.value_and_grad`, which update those histories.
 
-    >>> layer = Fp8Linear(16, 32, recipe="delayed", rngs=nnx.Rngs(0))
-    >>> layer(jnp.ones((4, 16))).shape
-    (4, 32)
+    Assigning to `layer.recipe` changes the recipe and empties the histories. After `eval()`, each
+    row of an input has scales of its own, so no row affects another row's output.
+
+    Args:
+        in_features: The size of the input's last axis.
+        out_features: The size of the output's last axis.
+        recipe: A recipe's name, a recipe object, or `None` for the plain layer.
+        **kwargs: The other arguments of `nnx.Linear`, such as `use_bias`, `dtype` and the required
+            `rngs`. With a recipe, `precision` is ignored, since the recipe chooses the
+            accumulation, and `dot_general` is refused.
+
+    Examples:
+        >>> layer = fp8.Fp8Linear(16, 32, recipe="delayed", rngs=nnx.Rngs(0))
+        >>> x = jnp.full((4, 16), 3.0)
+        >>> layer(x).shape
+        (4, 32)
+        >>> grads = fp8.grad(lambda layer: layer(x).sum())(layer)
+        >>> float(layer.input_meta.amax_history.max())  # The gradient recorded the input's amax.
+        3.0
     """
 
     def __init__(
@@ -39,6 +61,15 @@ class Fp8Linear(Site, nnx.Linear):
         return self.kernel.get_metadata("logical_axes", ())
 
     def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
+        """Computes `inputs @ kernel + bias`.
+
+        Args:
+            inputs: An array of shape `(..., in_features)`.
+            out_sharding: The output's sharding on an explicit mesh, as for `nnx.Linear`.
+
+        Returns:
+            An array of shape `(..., out_features)`.
+        """
         dimensions = (((jnp.ndim(inputs) - 1,), (0,)), ((), ()))
         if self.recipe is None:
             return self._adapted(super().__call__(inputs, out_sharding), inputs, dimensions)
@@ -56,9 +87,10 @@ class Fp8Linear(Site, nnx.Linear):
 
 
 def mark_fused(kernel: nnx.Variable, *widths: int) -> None:
-    """Records that a kernel holds several matrices side by side, which Muon must treat apart.
+    """Marks a kernel as several matrices side by side, such as a query's, a key's and a value's.
 
-    Its columns are a run of each of these widths in turn, and that pattern may repeat.
+    Its columns are a run of each of `widths` in turn, and that pattern may repeat. Muon
+    orthogonalizes each matrix by itself, and an adapter can be limited to some of them.
     """
     if not widths or min(widths) < 1 or kernel.shape[-1] % sum(widths):
         raise UserError(f"Runs of {widths} columns do not fill a kernel of shape {kernel.shape}.")
@@ -66,5 +98,5 @@ def mark_fused(kernel: nnx.Variable, *widths: int) -> None:
 
 
 def fused_widths(kernel: nnx.Variable) -> tuple[int, ...]:
-    """What `mark_fused` recorded, or else the kernel's whole width."""
+    """Returns the widths that `mark_fused` noted, or else the kernel's whole width as a 1-tuple."""
     return kernel.get_metadata("fused_widths", kernel.shape[-1:])

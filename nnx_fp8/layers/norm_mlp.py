@@ -1,4 +1,8 @@
-"""`Fp8NormMLP`, and the norms and activations that it can be built from."""
+"""`Fp8NormMLP`, a transformer's norm and MLP as one module that stores little for its gradient.
+
+It is built from two `Fp8Linear`s, and fuses them through `ops.dots.gated_mlp` where it can. The zoo
+also uses `make_norm` and `activate` by themselves.
+"""
 
 import functools
 from collections.abc import Callable
@@ -26,14 +30,39 @@ _LECUN_NORMAL = nnx.initializers.lecun_normal()
 
 
 class Fp8NormMLP(nnx.Module):
-    """`down(activation(up(norm(x))))`, without a residual.
+    """A norm followed by a two-layer FP8 MLP: `down(activation(up(norm(x))))`, with no residual.
 
-    If `gated`, `up` is twice as wide: its first half is activated, and multiplies the second.
-    One matmul then serves both halves, and their input is cast only once.
+    For the backward pass it keeps only its input, the output of `up`, and each matmul's input in
+    FP8. It recomputes the norm and the activation. The parts are `.norm`, and the `Fp8Linear`s
+    `.up` and `.down`.
 
-    >>> mlp = Fp8NormMLP(8, 32, norm="rmsnorm", activation="silu", gated=True, rngs=nnx.Rngs(0))
-    >>> mlp(jnp.ones((2, 8))).shape
-    (2, 8)
+    Prefer it to a `jax.checkpoint` around just `jax.nn.gelu` after an FP8 layer, which can stop
+    XLA's cuBLAS path with `RET_CHECK failure ... !has_aux_output`.
+
+    Args:
+        features: The size of the last axis of the input and of the output.
+        hidden: The size of the activation between the two layers.
+        norm: "layernorm", "rmsnorm", or "rmsnorm_offset", which multiplies by `1 + scale`, as in
+            Gemma.
+        activation: "gelu", "gelu_tanh", "silu", "relu", or a function that has no state.
+        gated: If True, `up` is twice as wide: its first half is activated, and multiplies the
+            second, as in SwiGLU. One matmul serves both halves, so their input is cast once.
+        use_bias: Whether `up` and `down` have biases. It does not affect the norm.
+        epsilon: The norm's epsilon.
+        recipe: The recipe of both layers: a name, a recipe object, or `None` for no FP8.
+        dtype: The dtype of the computation. By default, that which the input and the parameters
+            promote to.
+        param_dtype: The dtype of the parameters.
+        kernel_init: Initializes the kernels.
+        down_kernel_init: Initializes the kernel of `down`. By default, `kernel_init`.
+        rngs: The random streams for the initial values.
+
+    Examples:
+        >>> mlp = fp8.Fp8NormMLP(8, 32, activation="silu", gated=True, rngs=nnx.Rngs(0))
+        >>> mlp.up.kernel.shape, mlp.down.kernel.shape
+        ((8, 64), (32, 8))
+        >>> jax.jit(mlp)(jnp.ones((2, 8))).shape
+        (2, 8)
     """
 
     def __init__(
@@ -83,7 +112,8 @@ class Fp8NormMLP(nnx.Module):
         return self.up.recipe
 
     def __setattr__(self, name: str, value: Any) -> None:
-        # Not the property's setter, since Flax 0.12.8 would then count `recipe` as an attribute.
+        # This stands in for a property setter, with which Flax 0.12.8 would count `recipe` as an
+        # attribute.
         if name == "recipe":
             self.up.set_recipe(value)
             self.down.set_recipe(value)
@@ -91,7 +121,15 @@ class Fp8NormMLP(nnx.Module):
             super().__setattr__(name, value)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        # Of the norm, the backward pass keeps only the input.
+        """Applies the norm and the MLP.
+
+        Args:
+            x: An array of shape `(..., features)`.
+
+        Returns:
+            An array of the same shape. The caller adds the residual.
+        """
+        # The backward pass recomputes the norm, and so keeps only the norm's input.
         normed = jax.checkpoint(_call, prevent_cse=False)(self.norm, x)
         if not self._can_fuse(normed):
             return self.down(activate(self.up(normed), self.activation, self.gated))
@@ -103,11 +141,15 @@ class Fp8NormMLP(nnx.Module):
         return dots.gated_mlp(x, kernels, matmuls, requests, scopes, Gated(str(self.activation)))
 
     def _can_fuse(self, x: jax.Array) -> bool:
-        """Whether nothing but a gated activation lies between two matmuls that are wholly FP8."""
+        """Returns whether `up`, the activation and `down` can run as one `dots.gated_mlp`.
+
+        That needs two matmuls that are wholly in FP8, with nothing but a gated activation between
+        them: no bias, adapter, observer or compressed kernel.
+        """
         device = hardware.current(x)
 
         def fuses(cast: Cast | None) -> bool:
-            # For finer scales, XLA would store the activation in float32.
+            # With finer scales XLA would store the activation in float32. Our GPU kernels do not.
             return cast is not None and (cast.per_tensor or device.kernels_multiply(cast))
 
         def is_bare(layer: nnx.Module) -> bool:
@@ -147,7 +189,7 @@ class OffsetRMSNorm(nnx.RMSNorm):
 
 
 def make_norm(kind: Norm, features: int, **options: Any) -> nnx.LayerNorm | nnx.RMSNorm:
-    """The `options` are those of `nnx.LayerNorm`."""
+    """Builds the norm that `kind` names, over `features`. `options` go to its constructor."""
     norms = {"layernorm": nnx.LayerNorm, "rmsnorm": nnx.RMSNorm, "rmsnorm_offset": OffsetRMSNorm}
     if kind not in norms:
         raise UserError(f"norm must be one of {', '.join(norms)}, not {kind!r}.")
@@ -156,7 +198,11 @@ def make_norm(kind: Norm, features: int, **options: Any) -> nnx.LayerNorm | nnx.
 
 @functools.partial(jax.checkpoint, static_argnums=(1, 2))
 def activate(h: jax.Array, activation: Activation, gated: bool) -> jax.Array:
-    """Keeps only `h` for the backward pass: to recompute the rest is cheaper than to store it."""
+    """Applies an activation to `h`. If `gated`, the activated first half multiplies the second.
+
+    The backward pass keeps only `h` and recomputes the rest. Without the checkpoint, XLA would also
+    store a bfloat16 copy of the activation.
+    """
     function = activation if callable(activation) else ACTIVATIONS[activation]
     if not gated:
         return function(h)
@@ -165,4 +211,5 @@ def activate(h: jax.Array, activation: Activation, gated: bool) -> jax.Array:
 
 
 def _call(module: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+    """Returns `module(x)`. Through this, `jax.checkpoint` takes the module as an argument."""
     return module(x)

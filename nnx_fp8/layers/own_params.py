@@ -1,7 +1,8 @@
 """FP8 for a module that multiplies by its Params by hand, as in `x @ self.w[...]`.
 
-Such a module gets a site for each of those Params, in `module.fp8_sites`. It also becomes an
-instance of a subclass of its class, whose methods run under `interception.following`.
+`convert(trace=...)` gives such a module a site for each of those Params, in `module.fp8_sites`. The
+module also becomes an instance of a subclass of its class, whose methods run under
+`interception.following`.
 """
 
 import functools
@@ -29,8 +30,9 @@ PROBES = "fp8_probes"
 class ParamSite(Site):
     """The site of the matmuls that a module's methods apply to one Param.
 
-    `stack` is the leading shape that `nnx.vmap` gave the module. `groups` is the number of kernels
-    in a `lax.ragged_dot`, and None for any other matmul.
+    It is an `interception.Multiplier`. `keys` lead from the module to the Param. `stack` is the
+    leading shape that `nnx.vmap` gave the module. `groups` is the number of kernels in a
+    `lax.ragged_dot`, and None for any other matmul.
     """
 
     def __init__(
@@ -42,7 +44,8 @@ class ParamSite(Site):
         super().__init__(None)
 
     def stack_shape(self) -> tuple[int, ...]:
-        shown = super().stack_shape()  # Metas follow a later stacking or slicing of the module.
+        # Prefer the metas' shape, which stays right if the module is stacked or sliced later.
+        shown = super().stack_shape()
         return self.stack if shown is None else shown
 
     def _scale_shape(self, role: Role) -> tuple[int, ...]:
@@ -50,6 +53,7 @@ class ParamSite(Site):
 
     @untabulated
     def value_in(self, module: nnx.Module) -> jax.Array:
+        """Returns the array of this site's Param in `module`, for `interception` to follow."""
         return value_to_follow(param_at(module, self.keys))
 
     @untabulated
@@ -58,7 +62,7 @@ class ParamSite(Site):
 
     @untabulated
     def note_other_use(self) -> None:
-        """Only the probes of `convert` need to know."""
+        """Does nothing. Only the probes of `convert` track a Param's other uses."""
 
     def dense(
         self, x: jax.Array, w: jax.Array, dimensions: Any, dtype: Any, out_sharding: Any
@@ -71,6 +75,7 @@ class ParamSite(Site):
 
 
 def param_at(module: Any, keys: Keys) -> nnx.Param:
+    """Returns the Param that `keys`, a path of attributes and indices, lead to from `module`."""
     for key in keys:
         by_name = isinstance(key, str) and not isinstance(module, dict)
         module = getattr(module, str(key)) if by_name else module[key]
@@ -78,7 +83,10 @@ def param_at(module: Any, keys: Keys) -> nnx.Param:
 
 
 def value_to_follow(param: nnx.Variable) -> jax.Array:
-    """The array that a method's reads of a Param start from. For a compressed one, its FP8 data."""
+    """Returns the array from which every read of a Param starts: if compressed, its FP8 data.
+
+    A Param that holds a NumPy array is first changed, in place, to hold a JAX array.
+    """
     if not isinstance(jax.tree.leaves(param)[0], jax.Array):  # A NumPy array cannot be followed.
         param.set_value(jax.tree.map(jnp.asarray, param.get_value()))
     value = param.get_raw_value()
@@ -89,18 +97,20 @@ def value_to_follow(param: nnx.Variable) -> jax.Array:
 
 
 def sites_of(module: Any) -> dict[str, ParamSite]:
-    # Not by the Dict's own methods, which `nnx.tabulate` would jit.
+    """Returns the sites that a module has for its own Params, by name. Most modules have none."""
+    # Read the `nnx.Dict` through `vars`, since `nnx.tabulate` would jit its own methods.
     held = vars(vars(module)[OWN_SITES]) if OWN_SITES in vars(module) else {}
     return {name: site for name, site in held.items() if isinstance(site, ParamSite)}
 
 
 def install(module: Any, name: str, site: ParamSite) -> None:
+    """Adds a Param's site to `module.fp8_sites`, and starts intercepting the module's matmuls."""
     setattr(module, OWN_SITES, nnx.data(nnx.Dict(sites_of(module) | {name: site})))
     intercept(module)
 
 
 def remove(module: Any, site: Site) -> None:
-    """The module gets its own class back when it has no site for a Param left."""
+    """Removes a site from `module.fp8_sites`. With none left, the module regains its class."""
     rest = {name: other for name, other in sites_of(module).items() if other is not site}
     if rest:
         setattr(module, OWN_SITES, nnx.data(nnx.Dict(rest)))
@@ -111,16 +121,18 @@ def remove(module: Any, site: Site) -> None:
 
 
 def intercept(module: nnx.Module) -> None:
+    """Changes a module's class, in place, to a subclass whose methods redirect their matmuls."""
     object.__setattr__(module, "__class__", _intercepting(own_class(module)))
 
 
 def own_class(module: nnx.Module) -> type:
-    """The class that the module had before it was intercepted."""
+    """Returns the class that the module had before `intercept`, or else its present class."""
     return vars(type(module)).get("_fp8_own_class", type(module))
 
 
 @functools.cache
 def _intercepting(cls: Any) -> type:
+    """Returns a subclass of `cls`, of the same name, with each method wrapped by `_intercepted`."""
     methods = {name: _intercepted(name, cls) for name in _method_names(cls)}
     names = {name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")}
     members = methods | names | {"_fp8_own_class": cls, "__reduce_ex__": _reduce}
@@ -128,7 +140,10 @@ def _intercepting(cls: Any) -> type:
 
 
 def _method_names(cls: type) -> Iterable[str]:
-    """All but NNX's own. A method may be a function, or a function under `jax.jit`."""
+    """Yields the names of the methods to intercept: `__call__`, and those that `nnx.Module` lacks.
+
+    Other special methods and static ones are left out. A method may be under `jax.jit`.
+    """
     for name in dir(cls):
         member = inspect.getattr_static(cls, name)
         is_method = callable(member) and hasattr(member, "__get__")
@@ -139,6 +154,8 @@ def _method_names(cls: type) -> Iterable[str]:
 
 
 def _intercepted(name: str, cls: type) -> Callable:
+    """Wraps the method `name` of `cls`, so that its matmuls on Params go to their sites."""
+
     @functools.wraps(getattr(cls, name), updated=())
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         sites = [*sites_of(self).values(), *vars(self).get(PROBES, ())]
@@ -149,9 +166,13 @@ def _intercepted(name: str, cls: type) -> Callable:
 
 
 def _reduce(module: Any, protocol: int) -> tuple:
-    """Pickle finds a class by its name, which is that of the module's own class."""
+    """Tells pickle how to rebuild an intercepted module, as its `__reduce_ex__`.
+
+    Pickle finds a class by its name, which would give the module's own class and not the subclass.
+    """
     return _empty, (own_class(module),), module.__getstate__()
 
 
 def _empty(cls: type) -> nnx.Module:
+    """Returns an empty instance of the intercepting subclass of `cls`, for pickle to fill."""
     return object.__new__(_intercepting(cls))

@@ -1,4 +1,8 @@
-"""A site: one place in a model that multiplies in FP8, with its recipe, its metas and its mode."""
+"""`Site`, the module in which one of a model's matmuls keeps its recipe, metas, mode and adapter.
+
+Every FP8 layer, and every hook that `convert` installs, is a `Site`. On each call it turns that
+state into an `ops.matmul.Matmul`, which does the casts and the products.
+"""
 
 import dataclasses
 from collections.abc import Callable, Iterator
@@ -56,7 +60,11 @@ QWIX_REFUSAL = (
 
 
 class Site(nnx.Module):
-    """The base of every FP8 layer and hook. With delayed scaling it has a meta for each operand."""
+    """The base class of every FP8 layer and hook: it holds the state of one matmul.
+
+    With delayed scaling it has a meta, or amax history, for each operand. A subclass multiplies by
+    calling `_dot` or `_grouped_dot`. Assigning to `recipe` calls `set_recipe`.
+    """
 
     recipe: Recipe | None = None
     input_meta: Fp8Meta
@@ -64,25 +72,26 @@ class Site(nnx.Module):
     grad_meta: Fp8Meta
     rounding_seed: RoundingSeed | None = None
     fixed_scales: bool
-    """Whether `fp8.freeze` has made plain calls scale by the records."""
+    """Whether `fp8.freeze` has made calls outside training scale by the recorded amaxes."""
     adapter: Adapter | None = None
-    """What `add_lora` put beside the kernel."""
+    """The LoRA adapter that `add_lora` put beside the kernel, if any."""
     kernel_grad: Literal["full", "narrow"] = "full"
-    """As in `Request`. Converted layers and the zoo's ask for a narrow one."""
+    """The precision of the kernel's gradient. A "narrow" one is rounded to the compute dtype, as
+    a plain layer's is. Converted layers and the zoo's layers ask for that."""
     has_bias = True
-    """False only tells a back end that the output's gradient is not summed for a bias."""
-    # Diagnostics set these two on a copy of a model.
+    """A hint for the back end. False says that no bias needs a sum of the output's gradient."""
+    # Diagnostics and calibration set the next two attributes, on a copy of the model.
     observer: Callable[[Matmul], Matmul] | None = None
-    """Is handed each call's matmul, and returns the one to run."""
+    """A function that is given each call's matmul, and returns the matmul to run in its place."""
     scope = ""
-    """Goes into the name of the matmul, so that it can be found in a compiled program."""
+    """A prefix for the matmul's named scope, by which it can be found in a compiled program."""
 
     def __init__(self, recipe: RecipeLike = "delayed"):
         self.deterministic = False  # the attribute that Module.eval() and .train() set
         self.set_recipe(recipe, stack=())
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "recipe":  # The metas must follow.
+        if name == "recipe":  # A new recipe needs new metas.
             self.set_recipe(value)
         elif name == QWIX_MARK and self.recipe is not None:
             raise UserError(QWIX_REFUSAL)
@@ -90,9 +99,17 @@ class Site(nnx.Module):
             super().__setattr__(name, value)
 
     def set_recipe(self, recipe: RecipeLike, stack: tuple[int, ...] | None = None) -> None:
-        """Changes the recipe, which empties the histories and unfixes the scales, if it is new.
+        """Changes the recipe. Assigning to `layer.recipe` does the same.
 
-        `stack` is the leading shape of a layer that `nnx.vmap` has stacked, if the caller knows it.
+        A new recipe starts with empty histories, and undoes `fp8.freeze`. Setting the current
+        recipe again changes nothing.
+
+        Args:
+            recipe: A recipe's name, a recipe object, or `None` for no FP8.
+            stack: The leading axes that `nnx.vmap` gave the layer. By default, `stack_shape()`.
+
+        Raises:
+            UserError: If the recipe needs state, and the site cannot tell whether it is stacked.
         """
         resolved = resolve(recipe)
         if "recipe" in vars(self) and resolved == self.recipe:
@@ -119,25 +136,31 @@ class Site(nnx.Module):
         self.fixed_scales = False
 
     def stack_shape(self) -> tuple[int, ...] | None:
-        """The leading axes that `nnx.vmap` added. None if nothing here shows them."""
+        """Returns the leading axes that `nnx.vmap` added, or None if no state here shows them."""
         for role, meta in self.metas().items():
             return meta.shape[: -1 - len(self._scale_shape(role))]
         return None if self.rounding_seed is None else self.rounding_seed.shape
 
     def _scale_shape(self, role: Role) -> tuple[int, ...]:
+        """Returns the shape of an operand's scales: `()`, unless each expert has its own."""
         return ()
 
     def _kernel_axes(self) -> tuple[str | None, ...]:
+        """Returns the logical names of the kernel's axes, for sharding, or `()` if it has none."""
         return ()
 
     @untabulated
     def metas(self) -> dict[Role, Fp8Meta]:
+        """Returns the amax histories by role: "input", "kernel" and "grad".
+
+        A recipe without delayed scaling has none, and gives an empty dict.
+        """
         return {
             role: getattr(self, f"{role}_meta") for role in ROLES if f"{role}_meta" in vars(self)
         }
 
     def set_view(self, deterministic: bool | None = None) -> None:
-        """For `nnx.view`.
+        """Sets the mode. `nnx.view` calls this method.
 
         Args:
             deterministic: If True, as after `eval()`, each row of an input has scales of its own,
@@ -156,7 +179,10 @@ class Site(nnx.Module):
         out_sharding: Any,
         precision: lax.PrecisionLike = None,
     ) -> jax.Array:
-        """`lax.dot_general` in this site's recipe, if it has one, with the adapter."""
+        """Computes `lax.dot_general(x, w)` in this site's recipe, and adds the adapter's output.
+
+        Without a recipe it is a plain product in `compute_dtype`. `dtype` is the result's.
+        """
         dimensions = _hashable(numbers)
         if self.recipe is None:
             lhs, rhs = x.astype(compute_dtype), w.astype(compute_dtype)
@@ -168,13 +194,17 @@ class Site(nnx.Module):
         return self._adapted(y, x, dimensions)
 
     def _adapted(self, y: jax.Array, x: jax.Array, numbers: lax.DotDimensionNumbers) -> jax.Array:
-        """Adds the adapter's part, if there is one, to the `dot_general` of `x` and the kernel."""
+        """Adds the adapter's output, if there is one, to `y`, the product of `x` and the kernel."""
         return y if self.adapter is None else self.adapter.add_to(y, x, _hashable(numbers))
 
     def _grouped_dot(
         self, x: jax.Array, w: Any, sizes: Any, dtypes: tuple, tile: int | None = None
     ) -> jax.Array:
-        """`lax.ragged_dot`, likewise. The `dtypes` are those to compute in and to return."""
+        """Computes `lax.ragged_dot(x, w, sizes)` in this site's recipe, plus the adapter's output.
+
+        `w` is `(groups, inputs, outputs)`, and `sizes` holds the group sizes or is a `Routes`.
+        `dtypes` is a pair: the dtype to compute in, and the result's.
+        """
         matmul, request = None, Request(x.dtype)
         if self.recipe is not None:
             x, w, matmul, request = self.prepare(x, w, GROUPED_AXES, *dtypes)
@@ -183,7 +213,10 @@ class Site(nnx.Module):
         return y if self.adapter is None else self.adapter.add_to_groups(y, x, sizes)
 
     def _as_stored(self, w: jax.Array, axes: KernelAxes) -> dots.Kernel:
-        """The FP8 values that `w` was read from, if it was."""
+        """Returns the compressed kernel that `w` was read from, or else `w` itself.
+
+        The matmul then uses the stored FP8 values, and does not cast the real ones again.
+        """
         source = source_of(w)
         if source is None or source.axes != axes:
             return w
@@ -191,16 +224,22 @@ class Site(nnx.Module):
         lhs, rhs, _ = self.table(device).forward
         if lhs and rhs and device.is_native(lhs, rhs) and not device.is_native(lhs, source.cast):
             warn_once(_STORED_OTHERWISE)
-        # Or XLA would transpose a whole stack of kernels for cuBLAS, before the loop over them.
+        # Pin this layer's kernel to row-major order. Otherwise XLA transposes a whole stack of
+        # kernels for cuBLAS before the loop over layers, and so holds a second copy of it.
         return dataclasses.replace(source, data=row_major(source.data)) if device.fp8 else source
 
     @untabulated
     def scope_name(self) -> str:
+        """Returns the `jax.named_scope` for this site's matmul, which says whether it is FP8."""
         return self.scope + ("fp8_matmul" if self.recipe else "matmul")
 
     @untabulated
     def table(self, device: hardware.Hardware) -> Table:
-        """The casts of this mode. In evaluation, no row of an input bears on another's output."""
+        """Returns the casts of the three products, for `device` and this site's mode.
+
+        In `eval()` mode the forward product scales each input row by itself and never rounds at
+        random, so that no row affects another row's output.
+        """
         table = device.table(self.recipe) if self.recipe else Table()
         if not self.deterministic or table.forward.lhs is None:
             return table
@@ -208,7 +247,10 @@ class Site(nnx.Module):
         return table._replace(forward=self._evaluated(table.forward._replace(lhs=lhs, rhs=rhs)))
 
     def _evaluated(self, forward: Product) -> Product:
-        """The forward product in evaluation. A fixed scale depends on no row, and stays."""
+        """Returns the forward product for `eval()` mode, with a scale for each input row.
+
+        A scale that `fp8.freeze` has fixed depends on no row, so it stays.
+        """
         assert forward.lhs is not None
         fixed = self.fixed_scales and forward.lhs.history_len
         return forward if fixed else forward._replace(lhs=forward.lhs.by_row())
@@ -223,9 +265,11 @@ class Site(nnx.Module):
         dtype: DTypeLike | None = None,
         reads_x: bool = True,
     ) -> tuple[jax.Array, Any, Matmul, Request]:
-        """A call's operands, its matmul for this mode and the device of `x`, and its request.
+        """Returns `(x, w, matmul, request)`: all that the functions of `ops` need for one call.
 
-        Without `reads_x`, the matmul's input will be made from `x`, and shares no record with it.
+        The matmul suits this site's mode and the device of `x`. A compressed `w` is replaced by its
+        stored values. Pass `reads_x=False` if the matmul's input is only computed from `x`, so that
+        it shares no record with the layers that read `x` itself.
         """
         assert self.recipe is not None
         refuse_new_transforms()
@@ -250,9 +294,11 @@ class Site(nnx.Module):
         return watched(x, x_warning), watched(self._as_stored(w, axes), w_warning), matmul, request
 
     def _records(self, straight: bool) -> tuple[Records, tuple[str | None, str | None]]:
-        """The records that this call may scale by, and the warnings for a gradient by x and by w.
+        """Returns the records that this call may scale by, and a pair of optional warnings.
 
-        A `straight` call records nothing, so it relies on no record that it would have to keep up.
+        The first warning is for a gradient with respect to the input, and the second for one with
+        respect to the kernel. `straight` marks a call under `jax.jvp` or a higher derivative. It
+        records no amax, so it uses no record that it would have to update.
         """
         histories = {role: meta.get_value() for role, meta in self.metas().items()}
         tracked = any(map(max_dtype.is_tracked, histories.values()))
@@ -266,7 +312,11 @@ class Site(nnx.Module):
 
     @untabulated
     def fixed_records(self) -> Records:
-        """The kernel does not depend on the batch, so there is no reason ever to clip it."""
+        """Returns the records to scale by after `fp8.freeze`.
+
+        The input always takes its record, and may be clipped. The kernel does not depend on the
+        batch, so it takes its own amax wherever its record does not fit.
+        """
         histories = {role: meta.get_value() for role, meta in self.metas().items()}
         return Records(
             Record(histories["input"], "fixed").detached() if "input" in histories else None,
@@ -275,24 +325,29 @@ class Site(nnx.Module):
 
 
 def _hashable(numbers: lax.DotDimensionNumbers) -> dots.Dimensions:
+    """Converts `dot_general`'s dimension numbers to tuples of ints, so that they can be hashed."""
     summed, batch = ((tuple(map(int, lhs)), tuple(map(int, rhs))) for lhs, rhs in numbers)
     return summed, batch
 
 
 def common_dtype(x: jax.Array, w: jax.Array) -> DTypeLike:
+    """Returns the dtype that `x` and `w` promote to, even under strict dtype promotion."""
     with jax.numpy_dtype_promotion("standard"):  # `lax.dot_general` takes mixed dtypes too.
         return jnp.result_type(x, w)
 
 
 def sites_in(node: Any) -> Iterator[tuple[str, Site]]:
-    """Each site under `node` that has a recipe, with its path."""
+    """Yields `(path, site)` for each site under `node` that has a recipe."""
     for path, site in nnx.iter_graph(node, graph=True):
         if isinstance(site, Site) and site.recipe is not None:
             yield path_name(path), site
 
 
 def path_name(path: tuple) -> str:
-    """A path as users write it: "blocks.0.mlp.up". A site goes by its layer's or its Param's."""
+    """Joins an NNX path as users write it, such as "blocks.0.mlp.up".
+
+    A hook is named after its layer, and the site of a module's own Param after that Param.
+    """
     if path and path[-1] in ("dot_general", "einsum_op", "conv_general_dilated"):
         path = path[:-1]
     return ".".join(str(key) for key in path if key != OWN_SITES)

@@ -1,7 +1,8 @@
 """AdamW with one byte for each moment, after FlashOptim (arXiv 2602.23349).
 
-Each run of 32 values shares its scales. The runs lie along one axis of the parameter, so the
+Each group of 32 values shares its scales. The groups lie along one axis of the parameter, so the
 state is sharded as the parameter is, and a rarely used embedding row has scales of its own.
+`codes.py` encodes the moments, and `remainder.py` is the last step of the chain.
 """
 
 import functools
@@ -35,15 +36,42 @@ def adamw(
     weight_decay: float = 1e-4,
     mask: Any | Callable[[Any], Any] | None = None,
 ) -> optax.GradientTransformation:
-    """`optax.adamw`, with its arguments and defaults, and 2.3 bytes of state in place of 8.
+    """Returns an AdamW optimizer that stores its two moments in 8 bits each.
 
-    A bfloat16 parameter takes one more byte, for the remainder that its dtype cannot hold, so that
-    small updates add up. For that this must come last in a chain: clip before it, and give it
-    the schedule.
+    It replaces `optax.adamw`, with the same defaults, and keeps 2.3 bytes of state for each value
+    in place of 8. Arrays of fewer than 4,096 values keep float32 moments. It works on any model,
+    with FP8 or without, but refuses float16 and complex parameters.
 
-    >>> layer = nnx.Linear(128, 128, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
-    >>> chain = optax.chain(optax.clip_by_global_norm(1.0), adamw(3e-4, weight_decay=0.1))
-    >>> optimizer = nnx.Optimizer(layer, chain, wrt=nnx.Param)
+    A bfloat16 parameter takes one more byte, its remainder, for what bfloat16 cannot hold. Together
+    they have about 16 significant bits, so small updates add up. The updates are then exact steps
+    from one bfloat16 value to another, so this must come last in a chain: clip before it, and give
+    it the schedule.
+
+    Args:
+        learning_rate: A number, or an Optax schedule.
+        b1: The decay rate of the gradients' running mean.
+        b2: The decay rate of the gradients' running mean square.
+        eps: Added to the root of the mean square before dividing by it.
+        weight_decay: The strength of the decoupled weight decay, which is multiplied by the
+            learning rate.
+        mask: Which parameters decay: a tree of booleans like the parameters, or a function that
+            makes one from them. By default all do.
+
+    Returns:
+        An `optax.GradientTransformation`, whose `update` needs the parameters.
+
+    Raises:
+        UserError: If `learning_rate`, `b1` or `b2` is a bfloat16 array, in which 0.999 is 1.
+
+    Examples:
+        >>> import optax
+        >>> layer = nnx.Linear(64, 64, use_bias=False, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
+        >>> adamw = fp8.optim.adamw(3e-4, weight_decay=0.1)
+        >>> chain = optax.chain(optax.clip_by_global_norm(1.0), adamw)
+        >>> optimizer = nnx.Optimizer(layer, chain, wrt=nnx.Param)
+        >>> state_bytes = sum(x.nbytes for x in jax.tree.leaves(optimizer.opt_state))
+        >>> round(state_bytes / layer.kernel.size, 1)  # the moments, and the remainder
+        3.3
     """
     if any(getattr(x, "dtype", None) == jnp.bfloat16 for x in (b1, b2, learning_rate)):
         raise UserError(
@@ -59,7 +87,7 @@ def adamw(
 
 
 class CompactAdamState(NamedTuple):
-    """A tree for each field of `Codes`.
+    """The state of 8-bit Adam: the step count, and a parameter-like tree for each field of `Codes`.
 
     A small parameter has float32 moments in `mu` and `nu`, and None in the other fields.
     """
@@ -73,7 +101,10 @@ class CompactAdamState(NamedTuple):
 
 
 def scale_by_adam(b1: float, b2: float, eps: float) -> optax.GradientTransformation:
-    """As optax's. The step is float32, and comes from the new moments before they are rounded."""
+    """Returns the equivalent of `optax.scale_by_adam`, with its moments stored in 8 bits.
+
+    The update is float32, and is computed from the new moments before they are rounded.
+    """
 
     def init(params: Any) -> CompactAdamState:
         return CompactAdamState(jnp.zeros((), jnp.int32), *map_to_trees(_zeros, 5, params))
@@ -91,6 +122,7 @@ def scale_by_adam(b1: float, b2: float, eps: float) -> optax.GradientTransformat
 
 
 def _zeros(param: jax.Array) -> tuple[jax.Array | None, ...]:
+    """Returns one parameter's initial moments, in the order of the fields of `Codes`."""
     if jnp.iscomplexobj(param):
         raise UserError("This optimizer takes no complex parameters. Use optax.adamw for them.")
     if param.size < SMALLEST:
@@ -107,6 +139,10 @@ def _zeros(param: jax.Array) -> tuple[jax.Array | None, ...]:
 
 
 def _update(scalars: tuple, grad: jax.Array, *moments: jax.Array) -> tuple[jax.Array, ...]:
+    """Takes one Adam step for one parameter, and returns the update followed by the new moments.
+
+    `scalars` is `(b1, b2, eps, count)`, and `moments` are the fields of `Codes`.
+    """
     b1, b2, eps, count = scalars
 
     def advance(grad: jax.Array, mu: jax.Array, nu: jax.Array) -> tuple[jax.Array, ...]:
@@ -126,14 +162,18 @@ def _update(scalars: tuple, grad: jax.Array, *moments: jax.Array) -> tuple[jax.A
 
     old = Codes(*moments)
     _, mean, root = from_codes(old)
-    # It is cheaper to compute the moments twice than to store them in float32 in between.
+    # Compute the new moments twice: once for their scales, and again to encode them. The barrier
+    # keeps XLA from merging the two, and so from storing the moments in float32 in between.
     old, scales = lax.optimization_barrier((old, codes.scales_for(mean, root, old)))
     step, mean, root = from_codes(old)
     return step, *codes.encode(mean, root, scales, dither(count))
 
 
 def migrate(optimizer: nnx.Optimizer) -> None:
-    """Recodes the moments of an optimizer that was just filled from the first stored format."""
+    """Re-encodes, in place, 8-bit moments that were restored from a checkpoint in the first format.
+
+    That older format has no `nu_octaves`. See `codes.from_first_format`.
+    """
     recode = functools.partial(sharded_like, lambda same: same, codes.from_first_format)
     nodes = jax.tree.leaves(optimizer.opt_state, lambda x: isinstance(x, CompactAdamState))
     for state in (node for node in nodes if isinstance(node, CompactAdamState)):
@@ -148,7 +188,10 @@ def migrate(optimizer: nnx.Optimizer) -> None:
 
 
 def _layout(param: jax.Array, shape: list[int]) -> jax.NamedSharding | None:
-    """The parameter's sharding, on those axes of its scales that it still divides."""
+    """Returns the sharding for a parameter's scales, of this `shape`, or None if it is not sharded.
+
+    That is the parameter's own sharding, on those axes that the devices still divide evenly.
+    """
     traced = isinstance(param, jax.core.Tracer)
     sharding = jax.typeof(param).sharding if traced else getattr(param, "sharding", None)
     if not isinstance(sharding, jax.NamedSharding) or not any(sharding.spec):

@@ -1,7 +1,8 @@
-"""Muon: Nesterov momentum, of which each matrix is then made nearly orthogonal.
+"""The Muon optimizer: Nesterov momentum, of which each matrix is then made nearly orthogonal.
 
-Orthogonalizing takes fifteen products of a whole matrix with itself. So on a mesh the devices trade
-their shards of all matrices for a few whole ones each, and trade the results back.
+`training/optimizer.py` chains it into the scripts' `--optimizer muon`. Orthogonalizing takes
+fifteen products that need a whole matrix. So on a mesh the devices exchange their shards of all
+matrices for a few whole ones each, and exchange the results back.
 """
 
 import collections
@@ -25,12 +26,16 @@ _MOMENTUM = 0.95
 # Keller Jordan's polynomial. Five rounds of it bring singular values to between 0.7 and 1.2.
 _COEFFICIENTS, _ROUNDS = (3.4445, -4.7750, 2.0315), 5
 _EPSILON = 1e-8
-# AdamW's updates have about this root mean square. With it, Muon takes the same learning rate.
+# AdamW's updates have about this root mean square. Muon's are scaled to it, so that both can take
+# the same learning rate.
 _UPDATE_RMS = 0.2
 
 
 class MuonState(NamedTuple):
-    """Checkpoints name their arrays after these fields."""
+    """Muon's step count, momentum and Newton-Schulz coefficients.
+
+    Checkpoints name their arrays after these fields, so the names must stay.
+    """
 
     count: jax.Array  # type: ignore[assignment]
     mu: Any
@@ -46,6 +51,7 @@ class _Kind(NamedTuple):
 
     @classmethod
     def of(cls, kernel: Any) -> "_Kind":
+        """Reads the kind from a kernel's metadata. A bare array has no axis names or parts."""
         if not isinstance(kernel, nnx.Variable):
             return cls(kernel.shape, (), kernel.shape[-1:])
         return cls(kernel.shape, kernel.get_metadata("logical_axes", ()), fused_widths(kernel))
@@ -54,16 +60,20 @@ class _Kind(NamedTuple):
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class _Kinds:
-    """Carries the Variables' metadata from `init` to `update`, which Flax hands bare arrays."""
+    """Static optimizer state that holds each kernel's `_Kind`.
+
+    `init` sees the Variables and their metadata, but Flax hands `update` bare arrays.
+    """
 
     kinds: tuple[_Kind, ...]
 
 
 def scale_by_muon() -> optax.GradientTransformation:
-    """Muon's direction for kernels of `[..., inputs, outputs]`, sized like AdamW's.
+    """Returns the Optax transformation that turns gradients into Muon's orthogonalized directions.
 
-    Each layer of a stack, each expert, and each part of a kernel that `mark_fused` describes is
-    orthogonalized by itself.
+    Every parameter must be a kernel of shape `(..., inputs, outputs)`. Each layer of a stack, each
+    expert, and each part of a kernel that `mark_fused` describes is orthogonalized by itself. The
+    result has about the size of AdamW's, and no learning rate is applied.
     """
 
     def init(params: Any) -> tuple[MuonState, _Kinds]:
@@ -93,12 +103,17 @@ def scale_by_muon() -> optax.GradientTransformation:
 
 
 def _mesh_sizes() -> dict[str, int]:
+    """Returns the size of each automatic axis of the current mesh. Without a mesh it is empty."""
     mesh = jax.sharding.get_abstract_mesh()
     return {axis: mesh.shape[axis] for axis in mesh.auto_axes}
 
 
 def _teams(kinds: Sequence[_Kind]) -> list[tuple[_Kind, list[int]]]:
-    """Groups kernels of one kind, as few at a time as give each device equally many matrices."""
+    """Groups kernels of one kind into teams, to be orthogonalized together.
+
+    Returns each team's kind, and its indices into `kinds`. A team has the fewest kernels whose
+    matrices divide evenly among the devices. The last team of a kind may be smaller.
+    """
     places = collections.defaultdict(list)
     for place, kind in enumerate(kinds):
         places[kind].append(place)
@@ -113,6 +128,7 @@ def _teams(kinds: Sequence[_Kind]) -> list[tuple[_Kind, list[int]]]:
 def _orthogonalize_team(
     kernels: list[jax.Array], coefficients: jax.Array, kind: _Kind
 ) -> list[jax.Array]:
+    """Orthogonalizes each matrix of these kernels of one kind, sharing the work among devices."""
     sizes = _mesh_sizes()
     spec = partition_spec(kind.shape, kind.axes, sizes)
 
@@ -128,7 +144,7 @@ def _orthogonalize_team(
 
     if not sizes:
         return on_each_device(kernels, coefficients)
-    # Unchecked, since JAX cannot tell that a gather gives every replica the same.
+    # `check_vma` is off, since JAX cannot tell that a gather gives every replica the same values.
     return jax.shard_map(
         on_each_device,
         in_specs=(spec, jax.P()),
@@ -141,9 +157,11 @@ def _orthogonalize_team(
 def _on_whole_matrices(
     function: Callable[[jax.Array], jax.Array], shards: jax.Array, spec: Any, sizes: dict[str, int]
 ) -> jax.Array:
-    """Applies `function` to this device's share of the matrices, inside a `shard_map`.
+    """Applies `function`, which needs whole matrices, to sharded ones inside a `shard_map`.
 
-    `shards` is `[matrices, rows, columns]`, from kernels that are laid out by `spec`.
+    `shards` is this device's `(matrices, rows, columns)`, from kernels that are laid out by `spec`.
+    The devices exchange shards until each holds a few whole matrices, and afterwards exchange the
+    results back, so the result has the shape of `shards`.
     """
     cuts = [(axes,) if isinstance(axes, str) else axes or () for axes in spec]
     replicas = tuple(axis for axis in sizes if not any(axis in cut for cut in cuts))
@@ -165,14 +183,21 @@ def _on_whole_matrices(
 
 
 def _orthogonalize_parts(x: jax.Array, coefficients: jax.Array, widths: Sequence[int]) -> jax.Array:
-    """The columns of `x` are runs of these widths, over and over. Like runs form one matrix."""
+    """Orthogonalizes each of the matrices that are fused side by side in `x`.
+
+    `x` is `(matrices, rows, columns)`. Its columns are runs of `widths`, in a repeating pattern,
+    and the runs at the same place in that pattern form one matrix.
+    """
     runs = jnp.split(x.reshape(*x.shape[:2], -1, sum(widths)), np.cumsum(widths)[:-1], axis=-1)
     parts = [_orthogonalize(lax.collapse(r, 2), coefficients).reshape(r.shape) for r in runs]
     return jnp.concatenate(parts, axis=-1).reshape(x.shape)
 
 
 def _orthogonalize(x: jax.Array, coefficients: jax.Array) -> jax.Array:
-    """Newton-Schulz iteration on `[matrices, rows, columns]`."""
+    """Makes each matrix of `(matrices, rows, columns)` nearly orthogonal, by Newton-Schulz steps.
+
+    The result is scaled to a root mean square of about `_UPDATE_RMS`.
+    """
     if x.shape[1] > x.shape[2]:  # The Gram matrix of the shorter side is the cheaper one.
         return _orthogonalize(x.mT, coefficients).mT
     a, b, c = coefficients.astype(x.dtype)

@@ -1,4 +1,9 @@
-"""The part of each weight that bfloat16 cannot hold, kept in one byte so that no update is lost."""
+"""Keeps the part of each weight that bfloat16 cannot hold in one byte, so small updates add up.
+
+That byte is the weight's remainder, and is optimizer state: the model computes with the bfloat16
+part alone. `adamw` and the trainer's other optimizers end with `keep_remainders`, and export joins
+the two parts again.
+"""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -18,13 +23,20 @@ _HALF_UNIT = 127
 
 
 class RemainderState(NamedTuple):
+    """The state of `keep_remainders`: the step count, and a tree of the parameters' remainders."""
+
     count: jax.Array  # type: ignore[assignment]
     remainder: Any
     """int8 for each bfloat16 parameter, or None. Checkpoints name their arrays after this field."""
 
 
 def keep_remainders() -> optax.GradientTransformation:
-    """The last step of a chain. It turns updates into steps from one bfloat16 value to another."""
+    """Returns an Optax transformation that keeps what bfloat16 parameters would lose of an update.
+
+    It adds each update to the parameter and its remainder, emits the exact step to the nearest
+    bfloat16 value, and keeps the rest as the new remainder. So it must come last in a chain.
+    Updates to wider parameters pass through, and float16 parameters are refused.
+    """
 
     def init_one(param: jax.Array) -> jax.Array | None:
         if param.dtype == jnp.float16:
@@ -54,11 +66,12 @@ def keep_remainders() -> optax.GradientTransformation:
 
 
 def is_narrow(param: jax.Array) -> bool:
+    """Returns whether a parameter is a 16-bit float: bfloat16 or float16."""
     return jnp.result_type(param) in (jnp.bfloat16, jnp.float16)
 
 
 def keep_narrow_remainders() -> optax.GradientTransformation:
-    """`keep_remainders` if any parameter is narrower than float32. Else it has no state at all."""
+    """Returns a `keep_remainders` that has no state, unless a parameter is a 16-bit float."""
     inner = keep_remainders()
 
     def init(params: Any) -> dict[str, Any]:
@@ -75,27 +88,31 @@ def keep_narrow_remainders() -> optax.GradientTransformation:
 
 
 def split(weight: jax.Array, offset: jax.Array | float = 0.5) -> tuple[jax.Array, jax.Array]:
-    """float32 weights as the nearest bfloat16 values, still in float32, and their remainders."""
-    # XLA may skip a cast to bfloat16 that is followed by a cast back, but never this.
+    """Splits float32 weights into the nearest bfloat16 values, in float32, and int8 remainders.
+
+    A remainder is rounded down after `offset` is added, so the default rounds it to nearest.
+    """
+    # XLA may skip a cast to bfloat16 that is followed by a cast back, but not `reduce_precision`.
     rounded = lax.reduce_precision(weight, exponent_bits=8, mantissa_bits=7)
     codes = jnp.floor((weight - rounded) / _code_size(rounded) + offset)
     return rounded, jnp.clip(codes, -_HALF_UNIT, _HALF_UNIT).astype(jnp.int8)
 
 
 def join(param: jax.Array, remainder: jax.Array) -> jax.Array:
-    """The float32 weights that `split` was given, to about 16 significant bits."""
+    """Undoes `split`: returns float32 weights, to about 16 significant bits, from both parts."""
     rounded = param.astype(jnp.float32)
     return rounded + remainder.astype(jnp.float32) * _code_size(rounded)
 
 
 def _code_size(rounded: jax.Array) -> jax.Array:
-    # The floor keeps the size from being flushed to zero.
+    """Returns the unit of each weight's remainder: 1/254 of bfloat16's spacing at that weight."""
+    # The lower limit keeps the result from being flushed to zero.
     binade = jnp.maximum(from_bits(to_bits(rounded) & (0xFF << 23)), 2.0**-100)
     return binade * (2.0**-8 / _HALF_UNIT)
 
 
 def remainders_in(optimizer: nnx.Optimizer) -> Iterator[tuple[tuple, nnx.Variable]]:
-    """The Variables that hold remainders, each with the path of its parameter in the model."""
+    """Yields `(path, variable)` for each remainder in an optimizer, with its parameter's path."""
     for path, variable in nnx.to_flat_state(nnx.state(optimizer, graph=True)):
         if "remainder" in path and getattr(variable.get_value(), "dtype", None) == jnp.int8:
             yield path[path.index("remainder") + 1 :], variable

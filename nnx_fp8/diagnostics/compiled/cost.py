@@ -1,7 +1,9 @@
-"""The time that a compiled program should take on a GPU. It is a model: nothing is timed.
+"""The cost model: estimates the time that a compiled program takes on a GPU. Nothing is timed.
 
-Each kernel takes a launch, and then the longer of its arithmetic and its bytes. Transfers queue on
-one link beside the kernels. Each costs its bytes in memory, and the time that the program waits.
+The dry run and the benchmark give it the events that `schedule.py` reads. A GPU kernel takes a
+launch, and then the longer of its arithmetic and its memory traffic. Transfers queue on one link
+beside the kernels. Each costs its memory traffic, and the time that the program waits for it. The
+model knows nothing of caches, or of how well a kernel is written.
 """
 
 import collections
@@ -18,7 +20,7 @@ from nnx_fp8.diagnostics.compiled.schedule import (
 from nnx_fp8.ops.attention import SCOPES
 
 # What an H100 attains, as shares of its data sheet. Other GPUs are taken to attain the same shares.
-# These are fixed: a job gets faster by changing the program.
+# They describe the hardware, so do not tune them to make a job look faster.
 _WIDE, _NARROW = 700 / 989, 1300 / 1979
 _ATTAINED = {"f32": _WIDE, "tf32": _WIDE, "bf16": _WIDE, "fp8": _NARROW, "fp4": _NARROW}
 _ATTENTION = {"attention": 550 / 989, "attention_backward": 450 / 989}  # of BF16's peak
@@ -32,29 +34,35 @@ TRAFFIC, LAUNCHES, LINKS = "casts, norms and the optimizer", "launches", "links"
 
 @dataclasses.dataclass(frozen=True)
 class Cost:
-    """Of one run of a program, on one device."""
+    """The modelled time of one execution of a program, on one device."""
 
     parts: dict[str, float]
-    """Milliseconds by what takes them, the largest first."""
+    """Milliseconds by category, such as FP8 matmuls, attention or launches, the largest first."""
 
     @property
     def ms(self) -> float:
+        """The total time, in milliseconds."""
         return sum(self.parts.values())
 
 
 def price(gpu: str, schedule: list[Event]) -> Cost:
-    """The modelled time of a program's `schedule` on a row of `GPUS`."""
+    """Estimates the time of a program's `schedule` on `gpu`, which is a key of `GPUS`."""
     seconds = _seconds(GPUS[gpu], schedule)
     return Cost({part: 1e3 * time for part, time in seconds.most_common() if time})
 
 
 def _part(kernel: Kernel) -> str:
+    """Returns the category of `Cost.parts` under which a GPU kernel's time is counted."""
     if kernel.is_attention or any(scope in kernel.scope for scope in SCOPES):
         return ATTENTION
     return TRAFFIC if kernel.unit is None else FP8 if kernel.unit in ("fp8", "fp4") else MATMULS
 
 
 def _seconds(gpu: Gpu, events: list[Event]) -> collections.Counter[str]:
+    """Plays through `events` in order, and returns the seconds that each category takes.
+
+    A transfer overlaps with the GPU kernels after it, until the program waits for its result.
+    """
     parts: dict[str, float] = collections.defaultdict(float)
     link_free = 0.0  # When the link will have finished all that it was given.
     arrivals: dict[str, float] = {}
@@ -77,10 +85,12 @@ def _seconds(gpu: Gpu, events: list[Event]) -> collections.Counter[str]:
 
 
 def _memory_seconds(gpu: Gpu, size: float) -> float:
+    """Returns the time to read or write `size` bytes of the GPU's own memory."""
     return size / (_MEMORY * gpu.bandwidth_gbs * 1e9)
 
 
 def _kernel_seconds(gpu: Gpu, kernel: Kernel) -> float:
+    """Returns a GPU kernel's time without its launch: the longer of arithmetic and traffic."""
     moving = _memory_seconds(gpu, kernel.bytes)
     if kernel.unit is None:
         return moving
@@ -93,6 +103,10 @@ def _kernel_seconds(gpu: Gpu, kernel: Kernel) -> float:
 
 
 def _transfer_seconds(gpu: Gpu, transfer: Transfer) -> float:
+    """Returns the time that a collective occupies the link: a fixed latency, and then its bytes.
+
+    A group that spans several machines is limited by the slower network between them.
+    """
     rate = _LINK * gpu.link_gbs * 1e9
     machines = min(-(-transfer.span // GPUS_IN_A_MACHINE), transfer.devices)
     if machines > 1 and "all-to-all" in transfer.op:  # All that leaves the machine is slow.

@@ -1,4 +1,7 @@
-"""The GPUs that can be compiled for and priced, with the figures of their data sheets."""
+"""The GPUs that can be compiled for and modelled, with the figures of their data sheets.
+
+`offline.py` describes a GPU to the compiler from these, and `cost.py` takes its rates from them.
+"""
 
 import dataclasses
 import re
@@ -6,17 +9,23 @@ import re
 
 @dataclasses.dataclass(frozen=True)
 class Gpu:
+    """The data sheet of one GPU."""
+
     capability: tuple[int, int]
+    """The CUDA compute capability."""
     cores: int
+    """The number of streaming multiprocessors."""
     memory_mib: int
-    """As nvidia-smi gives it."""
+    """The size of its memory, as nvidia-smi gives it."""
     bandwidth_gbs: int
+    """The bandwidth of its memory, in GB a second."""
     link_gbs: int
-    """To the other GPUs of a machine, in one direction: NVLink, or else PCIe."""
+    """GB a second to the other GPUs of a machine, in one direction: by NVLink, or else PCIe."""
     l2_mib: int
     shared_kib: int
+    """The shared memory of one multiprocessor."""
     tflops: dict[str, float]
-    """For dense matmuls that accumulate in float32, by the format of their operands."""
+    """Peak TFLOP/s of dense matmuls that accumulate in float32, by their operands' format."""
 
 
 _A100 = {"f32": 19.5, "tf32": 156, "bf16": 312}
@@ -42,7 +51,10 @@ GPUS_IN_A_MACHINE = 8
 
 
 def gpu_named(device_kind: str) -> str | None:
-    """The row of `GPUS` for a device. The other forms of these chips are slower, and have none."""
+    """Returns the key of `GPUS` for a JAX `device_kind`, such as "NVIDIA H100 80GB HBM3", or None.
+
+    Slower forms of these chips, such as a laptop's or the PCIe H100, give None too.
+    """
     words = set(re.split(r"[ -]", device_kind.lower().replace("rtx ", "rtx")))
     name = next((name for name in GPUS if set(name.split("-")) <= words), None)
     slower = words & {"laptop", "d"} or (name in ("h100", "h200") and words & {"pcie", "nvl"})

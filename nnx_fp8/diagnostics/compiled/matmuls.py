@@ -1,4 +1,7 @@
-"""The matmuls of a program: their formats, their FLOPs, and whether they really run in FP8."""
+"""Describes a compiled program's matmuls: their formats, FLOPs, and whether they run in FP8.
+
+`hlo.py` lists them for `verify`, and `schedule.py` passes their formats on to the cost model.
+"""
 
 import dataclasses
 import math
@@ -12,11 +15,13 @@ _FULL_ACCUMULATION = re.compile(r"operand_precision\W+highest|any_f8_any_f8_f32\
 _WGMMA = re.compile(r"wgmma\.mma_async[\w.]*")
 
 TensorCoreInstructions = Mapping[str, frozenset[str]]
-"""Those in the PTX of each kernel, by the kernel's name."""
+"""The tensor-core instructions in the PTX of each GPU kernel, by the kernel's name."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Matmul:
+    """A description of one matmul in an HLO program, not the callable `ops.matmul.Matmul`."""
+
     dtypes: tuple[str, str]  # of the operands, such as "f8e4m3fn"
     kind: str  # "cublas", "dot", "scaled-dot", or "mosaic" for a kernel of ours
     full_accumulation: bool
@@ -27,6 +32,7 @@ class Matmul:
 
     @property
     def fp8(self) -> bool:
+        """Whether both operands are FP8 or FP4. That does not prove `runs_in_fp8`."""
         return all(dtype.startswith(("f8", "f4")) for dtype in self.dtypes)
 
     @property
@@ -37,7 +43,7 @@ class Matmul:
 
     @property
     def format(self) -> str:
-        """What the GPU multiplies: a key of `Gpu.tflops`."""
+        """The format that the GPU really multiplies in, as a key of `Gpu.tflops`."""
         if self.runs_in_fp8:
             return "fp4" if any("mxf4" in name for name in self.instructions) else "fp8"
         if "f32" in self.dtypes:  # By default a GPU rounds float32 operands to 10 bits.
@@ -46,6 +52,7 @@ class Matmul:
 
 
 def matmul_at(visit: Visit, ptx: TensorCoreInstructions) -> Matmul:
+    """Describes the matmul at `visit`, with its GPU kernel's instructions from `ptx`."""
     i, runs, scope, kernel = visit
     if i.own_kernel:
         return _own_matmul(visit)
@@ -64,7 +71,11 @@ def matmul_at(visit: Visit, ptx: TensorCoreInstructions) -> Matmul:
 
 
 def _own_matmul(visit: Visit) -> Matmul:
-    """Its FP8 operands are stacks that share a contracted axis, and each of the first meets one."""
+    """Describes a call of one of our Hopper matmul kernels.
+
+    Its two FP8 operands are stacks of matrices that share a contracted axis. Each matrix of the
+    first stack is multiplied by one of the second, which gives the FLOPs.
+    """
     i = visit.instruction
     arrays = arrays_in(" ".join(i.operands))
     (lhs_dtype, lhs_shape), (rhs_dtype, _) = (a for a in arrays if a[0].startswith("f8"))

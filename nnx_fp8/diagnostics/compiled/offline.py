@@ -1,4 +1,8 @@
-"""Compiling for an NVIDIA GPU on a machine that has none. Nothing here can be run or timed."""
+"""Compiles for an NVIDIA GPU on a machine that has none. The programs cannot be run or timed.
+
+It describes a GPU of `gpus.py` to JAX's CUDA plugin, which the `compile` extra installs. `verify`,
+the dry run and the benchmark use it for their `target`.
+"""
 
 import contextlib
 import functools
@@ -15,19 +19,22 @@ from nnx_fp8.diagnostics.compiled.gpus import GPUS, Gpu
 from nnx_fp8.errors import UserError, missing_extra
 from nnx_fp8.ops.attention import cudnn
 
-# The machine code is not optimized: nothing runs it, and that would take a third of a compile.
+# Compiler options for every path. The machine code is left unoptimized, since nothing runs it, and
+# optimizing it would take a third of a compile.
 _ALWAYS = {
     "xla_llvm_disable_expensive_passes": True,
     "xla_backend_optimization_level": 0,
     **cudnn.STAND_IN_OPTIONS,
 }
-# A real GPU autotunes each matmul between these two paths, so a claim has to hold on both.
+# The compiler options for matmuls by Triton, and by cuBLAS. A real GPU chooses between the two for
+# each matmul by timing them, so a claim has to hold on both paths.
 PATHS: dict[str, dict[str, Any]] = {
     "triton": _ALWAYS,
     "cublas": {
         **_ALWAYS,
         "xla_gpu_enable_triton_gemm": False,
-        # Only here: unoptimized, Triton's matmuls spill registers, and XLA picks other tiles.
+        # Only this path skips the assembler's optimizations. Without them Triton's matmuls spill
+        # registers, and XLA picks other tiles.
         "xla_gpu_disable_gpuasm_optimizations": True,
         "xla_gpu_experimental_scaled_dot_with_triton": False,  # or jax 0.11 fails on MXFP8
     },
@@ -35,14 +42,16 @@ PATHS: dict[str, dict[str, Any]] = {
 
 
 def with_cudnn(gpu: str | None) -> contextlib.AbstractContextManager:
-    """Inside this, attention is traced and compiled as that GPU would run it. Use one of `PATHS`.
+    """Returns a context in which attention is traced and compiled as the GPU `gpu` would run it.
 
-    None stands for this machine's own device, which needs nothing.
+    Compile with one of `PATHS` inside it. None stands for this machine's own device, for which the
+    context does nothing.
     """
     return cudnn.stand_in(_sheet(gpu).capability) if gpu else contextlib.nullcontext()
 
 
 def _sheet(name: str) -> Gpu:
+    """Returns the data sheet of the GPU with this name, or raises `UserError` with the choices."""
     if name.lower() not in GPUS:
         raise UserError(f"Cannot compile for {name!r}. Choose one of: {', '.join(GPUS)}.")
     return GPUS[name.lower()]
@@ -50,7 +59,10 @@ def _sheet(name: str) -> Gpu:
 
 @functools.cache
 def gpu_devices(name: str, count: int = 1) -> list[jax.Device]:
-    """Devices that can be compiled for. FP8 layers recognize them in an array's sharding."""
+    """Returns `count` stand-in devices of the named GPU, which can be compiled for but run nothing.
+
+    FP8 layers recognize such a device in an array's sharding, and trace as they would on it.
+    """
     gpu = _sheet(name)
     _require_plugin()
     # The compiler would run llvm-symbolizer, where installed, for minutes on unseen diagnostics.
@@ -82,12 +94,15 @@ def gpu_devices(name: str, count: int = 1) -> list[jax.Device]:
 
 
 def lower_for(gpu: str, function: Callable, *args: Any, **jit_options: Any) -> jax.stages.Lowered:
-    """Lowers `function` for such GPUs. `args` are pytrees of arrays, or of their shapes."""
+    """Lowers `jax.jit(function)` for the named GPU. `args` are pytrees of arrays, or of shapes."""
     return trace_for(gpu, function, *args, **jit_options).lower()
 
 
 def trace_for(gpu: str, function: Callable, *args: Any, **jit_options: Any) -> jax.stages.Traced:
-    """For as many GPUs as the current mesh has devices, or else the arguments' mesh, or one."""
+    """Traces `jax.jit(function)` for the named GPU. `args` are pytrees of arrays, or of shapes.
+
+    It uses as many GPUs as the current mesh has devices, or else the arguments' mesh, or else one.
+    """
     shardings = [getattr(x, "sharding", None) for x in jax.tree.leaves(args)]
     meshes = [s.mesh.abstract_mesh for s in shardings if isinstance(s, jax.NamedSharding)]
     like = next((m for m in (jax.sharding.get_abstract_mesh(), *meshes) if not m.empty), None)
@@ -108,6 +123,7 @@ def trace_for(gpu: str, function: Callable, *args: Any, **jit_options: Any) -> j
 
 
 def _require_plugin() -> None:
+    """Raises an error unless JAX's CUDA plugin is installed, in the same version as JAX."""
     for package in ("jax-cuda13-plugin", "jax-cuda12-plugin"):
         try:
             version = importlib.metadata.version(package)

@@ -1,4 +1,8 @@
-"""Compiling so that the GPU's instructions show. FP8 operands in the HLO prove nothing."""
+"""Compiles a program with a dump of its PTX, to learn which tensor-core instructions it uses.
+
+FP8 operands in the HLO prove nothing, since a GPU kernel may widen them before it multiplies.
+`verify`, the dry run and the benchmark compile through this module for that reason.
+"""
 
 import contextlib
 import re
@@ -15,14 +19,14 @@ _TENSOR_CORE = re.compile(r"\b(?:wgmma\.mma_async|mma\.sync|tcgen05\.mma)[\w.:]*
 
 
 def compile_and_inspect(lowered: jax.stages.Lowered, options: Mapping[str, object]) -> hlo.Program:
-    """As `hlo.inspect`, and gives each matmul the tensor-core instructions of its kernel."""
+    """Compiles with these XLA options, and returns `hlo.inspect`'s summary, with the PTX read."""
     return hlo.inspect(*compile_with_ptx(lowered, options))
 
 
 def compile_with_ptx(
     lowered: jax.stages.Lowered, options: Mapping[str, object]
 ) -> tuple[jax.stages.Compiled, dict[str, frozenset[str]]]:
-    """The compiled program, and the tensor-core instructions of each of its kernels."""
+    """Returns the compiled program, and each GPU kernel's tensor-core instructions by its name."""
     with tempfile.TemporaryDirectory() as folder, without_persistent_cache():
         dump = {"xla_dump_to": folder, "xla_dump_emitter_re": "ptx"}
         compiled = lowered.compile({**options, **dump})  # type: ignore[dict-item]
@@ -35,13 +39,16 @@ def compile_with_ptx(
 
 
 def without_persistent_cache() -> contextlib.AbstractContextManager:
-    """A program that comes from the cache is not compiled, and so writes no PTX."""
+    """Returns a context that turns JAX's persistent compilation cache off.
+
+    A program that comes from the cache is not compiled, and so writes no PTX.
+    """
     return cache_settings({"jax_enable_compilation_cache": False})
 
 
 @contextlib.contextmanager
 def cache_settings(options: Mapping[str, object]) -> Iterator[None]:
-    """Changes options of JAX's persistent cache for a while, in all threads."""
+    """A context that sets `jax.config` options of the persistent cache, for all threads."""
 
     def apply(values: Mapping[str, object]) -> None:
         for name, value in values.items():

@@ -1,4 +1,8 @@
-"""What one device does in a compiled program, in order: kernels, transfers, and waits for those."""
+"""Lists what one device does in a compiled program, in order: GPU kernels, transfers and waits.
+
+`Reader` makes these events from the instructions of `instructions.py`. `cost.py` estimates their
+time, and `hlo.py` adds up their bytes.
+"""
 
 import dataclasses
 import math
@@ -25,7 +29,7 @@ _FUSED_ATTENTION = re.compile(r"fmha\w*Softmax")
 
 
 class Kernel(NamedTuple):
-    """One launch."""
+    """One launch of a GPU kernel, with its FLOPs and the bytes that it reads and writes."""
 
     unit: str | None
     """A matmul's format, "attention" or "attention_backward". None: it only moves bytes."""
@@ -40,24 +44,28 @@ class Kernel(NamedTuple):
 
 
 class Transfer(NamedTuple):
+    """One collective, such as an all-gather, as one of the devices that take part sees it."""
+
     name: str
     op: str
     bytes: float  # that this device sends
-    devices: int
+    devices: int  # that take part
     span: int
     """How many consecutive devices it takes to cover those that take part."""
     blocks: bool
     """Whether the device does nothing else meanwhile. Otherwise a `Wait` of this name follows."""
     memory_bytes: float = 0
-    """Its operands and results, which it reads and writes in the device's own memory."""
+    """The bytes of its operands and results, which it reads and writes in the device's memory."""
 
 
 class Wait(NamedTuple):
+    """The point at which the program needs the result of the `Transfer` with this name."""
+
     name: str
 
 
 class Repeat(NamedTuple):
-    """A loop or a branch."""
+    """The events of a loop's body, a branch or a call, and how often they are expected to run."""
 
     runs: float
     events: list["Event"]
@@ -67,7 +75,7 @@ Event: TypeAlias = Kernel | Transfer | Wait | Repeat
 
 
 def flattened(events: list[Event], runs: float = 1) -> Iterator[tuple[float, Event]]:
-    """Each event outside and inside the loops, with the number of times that it happens."""
+    """Yields `(count, event)` for each event, inside loops too, with how often it happens."""
     for event in events:
         if isinstance(event, Repeat):
             yield from flattened(event.events, runs * event.runs)
@@ -77,14 +85,18 @@ def flattened(events: list[Event], runs: float = 1) -> Iterator[tuple[float, Eve
 
 @dataclasses.dataclass
 class Reader:
+    """Turns the instructions of a compiled module into the events of one device."""
+
     module: Module
     ptx: TensorCoreInstructions
     devices: int
 
     def events(self, instructions: list[Instruction]) -> list[Event]:
+        """Returns the events of one computation's instructions, in the order in which they run."""
         return [event for i in instructions for event in self._events_of(i)]
 
     def _events_of(self, i: Instruction) -> list[Event]:
+        """Returns the events of one instruction. One that launches and sends nothing has none."""
         bodies = self.module.bodies
         if i.op in ("while", "conditional", "call"):
             counts = {callee: self.module.runs_of(i, callee) for callee in i.calls}
@@ -94,7 +106,7 @@ class Reader:
                 if count != 0
             ]
             if i.op == "conditional" and set(counts.values()) == {None}:
-                return [max(parts, key=_bytes_of)]  # Nothing says which runs, so the costliest.
+                return [max(parts, key=_bytes_of)]  # The branch is unknown: take the costliest.
             return parts
         if i.op.endswith("-done"):
             return [Wait(i.operand_names[0])]
@@ -107,6 +119,7 @@ class Reader:
         return [self._kernel(i)] if i.op in KERNELS else []
 
     def _kernel(self, i: Instruction) -> Kernel:
+        """Describes the GPU kernel that an instruction launches, with the matmuls fused into it."""
         visits = list(self.module.walk([i]))
         matmuls = [matmul_at(visit, self.ptx) for visit in visits if visit.instruction.is_matmul]
         unit, flops = matmuls[0].format if matmuls else None, sum(m.flops for m in matmuls)
@@ -115,6 +128,7 @@ class Reader:
         return Kernel(unit, flops, self.module.bytes_moved(i), _large_arrays(i), i.scope)
 
     def _transfer(self, start: Instruction, collective: Instruction) -> Transfer:
+        """Describes a collective. `start` launches it, and is `collective` or its wrapper."""
         op = collective.op.removesuffix("-start")
         devices, span = _group(collective.rest, self.devices)
         operands = collective.operands[:1] if op == "ragged-all-to-all" else collective.operands
@@ -129,10 +143,13 @@ class Reader:
 
 
 def _bytes_of(event: Event) -> float:
+    """Returns the bytes that the GPU kernels in an event read and write, over all their runs."""
     return sum(runs * e.bytes for runs, e in flattened([event]) if isinstance(e, Kernel))
 
 
 def _large_arrays(i: Instruction) -> str:
+    """Formats an instruction as "operands -> results", without arrays under 1% of the largest."""
+
     def large(shapes: str) -> str:
         arrays = [a for a in arrays_in(shapes) if math.prod(a[1]) * 100 >= largest]
         return " ".join(f"{dtype}[{','.join(map(str, shape))}]" for dtype, shape in arrays)
@@ -143,7 +160,10 @@ def _large_arrays(i: Instruction) -> str:
 
 
 def _attention(i: Instruction) -> tuple[str, float]:
-    """The unit and the FLOPs of one of cuDNN's kernels. A packed row counts as one document."""
+    """Returns the `Kernel.unit` and the FLOPs of a call of cuDNN's fused attention.
+
+    A packed row counts as one document, which is its worst case.
+    """
     queries, (_, keys, _, _) = (arrays_in(shape)[0][1] for shape in i.operands[:2])
     found = re.search(r"sliding_window_length\W+([1-9]\d*)", i.rest)
     window = min(int(found[1]), keys) if found else keys
@@ -154,7 +174,11 @@ def _attention(i: Instruction) -> tuple[str, float]:
 
 
 def _group(text: str, devices: int) -> tuple[int, int]:
-    """The size and the span of a collective's first group, which XLA writes in three ways."""
+    """Returns how many devices are in a collective's first group, and the range of ids they span.
+
+    `text` holds the collective's attributes, in which XLA writes its groups in one of three ways.
+    Without any, the group is all `devices`.
+    """
 
     def numbers(text: str | None) -> list[int]:
         return [int(n) for n in re.findall(r"\d+", text or "")]
