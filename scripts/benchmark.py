@@ -1,4 +1,8 @@
-"""Times FP8 beside its baseline and its peers, or models it for a GPU that is not here."""
+"""`nnx-fp8 benchmark`: times FP8 beside its baseline and other libraries, or models those times.
+
+The suites are in `benchmarking/`. This script checks the flags, prints each table as it comes, and
+writes the results.
+"""
 
 import importlib.metadata
 import importlib.util
@@ -53,29 +57,39 @@ def benchmark(
     reuse_memory: bool = True,
     jobs: tuple[str, ...] = (),
 ) -> None:
-    """Prints tables, and writes them to --out as JSON and as a plot.
+    """Times FP8 beside the baseline without it and beside other libraries, or models those times.
+
+    Prints tables, and writes them to --out as JSON and as a plot.
 
     Args:
-        suites: step times the trainer's step on a Llama, beside the baseline, Flax and Qwix. So do
-            gpt and vit for those models, and linear and mlp for one layer and one block.
-            converted times two Llama blocks of stock layers, converted, in a loop of one's own.
-            long times a few layers of two 8B jobs on long rows, and attention each attention.
-            jobs dry-runs those jobs and others whole, and needs --target.
-            kernels times each Hopper kernel alone, and needs --kernels.
-            eager, loop and depth time overheads. With --target, kept gives the bytes saved for
-            the backward pass, and llama the memory of 8 GPUs. accuracy gives each recipe's error.
-            chats times the preparing of chat data, and shadow a step's comparison without FP8.
-            pictures times the reading of images with the whole recipe, for each core.
-        recipes: By default those that the GPU runs natively, or else all.
-        target: Compile for this GPU instead of running, as for --dry-run. Times are then modelled.
-        shapes: For the linear suite, as ROWSxINxOUT, from small to large.
+        suites: What to measure, such as step for a whole training step or linear for one layer.
+            step times the trainer's step on a Llama, beside the baseline, Flax and Qwix. So do gpt
+            and vit for those models, and linear and mlp for one layer and one block. converted
+            times two Llama blocks of stock layers, converted, in a loop of one's own. long times a
+            few layers of two 8B jobs on long rows, and attention each implementation of attention.
+            jobs dry-runs those jobs and others whole, and needs --target. kernels times each Hopper
+            GPU kernel alone, and needs --kernels. eager, loop and depth time overheads. With
+            --target, kept gives the bytes saved for the backward pass, and llama the memory of 8
+            GPUs. accuracy gives each recipe's error. chats times the preparing of chat data, and
+            shadow a step's comparison without FP8. pictures times the reading and augmenting of
+            images, for each core.
+        recipes: The FP8 recipes to measure, such as delayed rowwise. By default those that the GPU
+            runs natively, or else all.
+        target: Compile for this GPU, such as h100, and model the times instead of measuring them.
+            The GPU need not be here. Needs the `compile` extra. By default the work runs on this
+            machine's device.
+        shapes: For the linear suite, the matmuls to measure, as ROWSxINxOUT, from small to large.
+            By default, a sweep that suits the device.
         peers: Include Flax, and Qwix and PyTorch where they are installed.
         seconds: How long to time each workload.
         minutes: Start no further workload after this long.
-        out: A folder for results.json and ratios.png. Any that it holds are kept in its earlier/.
-        kernels: Also measure each recipe with nnx-fp8's Hopper kernels, and on a GPU each alone.
-        paths: With --target, which of XLA's two kinds of matmul to compile for.
-        heaviest: With --target, how many of the step's kernels to list for each contender.
+        out: The folder for results.json and ratios.png. Any that it already holds are kept under
+            earlier/.
+        kernels: Also measure each recipe with nnx-fp8's own GPU kernels for Hopper, and on a GPU
+            each of those alone.
+        paths: With --target, which of XLA's two implementations of a matmul to compile for.
+        heaviest: With --target, how many of the step's costliest GPU kernels to list for each
+            contender.
         reuse_memory: On a CPU, keep freed memory as the training scripts do. A program of your own
             runs without this.
         jobs: For the jobs suite, the names of the rows to give. By default, all.
@@ -97,7 +111,7 @@ def benchmark(
         raise UserError(f"There is no job {min(unknown)!r}. Choose from: {'; '.join(JOBS)}.")
     keep_the_cpu()
     if reuse_memory:
-        reuse_freed_memory()  # for all contenders alike
+        reuse_freed_memory()  # It applies to all contenders alike.
     deadline = time.monotonic() + 60 * minutes
     sweep = [_parse_shape(shape) for shape in shapes]
     with hardware.use_kernels(kernels), hardware.target(target) if target else nullcontext():
@@ -124,7 +138,8 @@ def benchmark(
     rows: list[dict[str, Any]] = []
     for suite in suites:
         start = len(rows)
-        with warnings.catch_warnings(action="ignore", category=Fp8Warning):  # said above
+        # The lines under the title have already said which recipes are emulated.
+        with warnings.catch_warnings(action="ignore", category=Fp8Warning):
             for table in runner.run(
                 suite,
                 chosen,
@@ -160,6 +175,7 @@ def benchmark(
 
 
 def _check_numerics(recipes: Sequence[str]) -> None:
+    """Compares each recipe on the device with the CPU's emulation, and refuses one that differs."""
     import jax
 
     from nnx_fp8.diagnostics.selfcheck import MIN_AGREEMENT_DB, agreement
@@ -175,6 +191,7 @@ def _check_numerics(recipes: Sequence[str]) -> None:
 
 
 def _parse_shape(text: str) -> tuple[int, int, int]:
+    """Returns the rows, input features and output features in a text such as 8192x1024x4096."""
     sizes = [int(size) if size.isdecimal() else 0 for size in text.split("x")]
     if len(sizes) != 3 or not all(sizes):
         raise UserError(f"Cannot read the shape {text!r}. Write it as in 8192x1024x4096.")
@@ -182,6 +199,10 @@ def _parse_shape(text: str) -> tuple[int, int, int]:
 
 
 def _write(out: Path, title: str, rows: list[dict[str, Any]], is_first: bool) -> None:
+    """Writes all rows so far to results.json in `out`.
+
+    `is_first` marks this launch's first write, before which older results are kept in earlier/.
+    """
     from nnx_fp8.training import earlier
 
     versions = {name: importlib.metadata.version(name) for name in ("jax", "flax")}
@@ -196,7 +217,16 @@ def _write(out: Path, title: str, rows: list[dict[str, Any]], is_first: bool) ->
         raise UserError(f"Cannot write to {out}: {error.strerror}. Choose another --out.") from None
 
 
-main = arguments.command(benchmark, tidies_up=True)
+HELP = arguments.Help(
+    examples="""
+    # Time one layer on this machine
+    nnx-fp8 benchmark --suites linear --recipes delayed --seconds 1
+    # Model it for an H100 instead, which needs the `compile` extra
+    nnx-fp8 benchmark --suites linear --recipes delayed --target h100
+    """,
+    common=("suites", "recipes", "target", "seconds", "minutes", "out"),
+)
+main = arguments.command(benchmark, HELP, tidies_up=True)
 
 if __name__ == "__main__":
     main()

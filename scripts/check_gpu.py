@@ -1,4 +1,7 @@
-"""Does all that a new GPU should: the GPU tests, then the benchmark beside the modelled times."""
+"""`nnx-fp8 check-gpu`: checks a new GPU with the GPU tests and the benchmark, within a time limit.
+
+It runs pytest and `benchmark.py`, each in a process of its own, so it needs a clone of the project.
+"""
 
 import os
 import subprocess
@@ -11,7 +14,7 @@ from nnx_fp8.errors import UserError, require
 from nnx_fp8.scripts.common import arguments
 
 _TESTS = Path("tests/performance/test_on_gpu.py")
-_TESTS_SHARE = 0.35  # of the time
+_TESTS_SHARE = 0.35  # The most of --minutes that the tests may take.
 # The jobs that matter most come first, since the time may not suffice for all.
 _SUITES = ("long", "attention", "step", "linear")
 _PROBE = "import jax, nnx_fp8; print(jax.default_backend(), nnx_fp8.hardware.current().name)"
@@ -29,9 +32,11 @@ def check_gpu(
     tests are skipped, and small workloads are timed on the CPU.
 
     Args:
-        minutes: Whatever has not finished by then is stopped. Finished tables are kept.
+        minutes: The time limit for everything. What has not finished by then is stopped, and
+            finished tables are kept.
         out: A folder for the benchmark's results.
-        suites: The benchmark's suites, in order.
+        suites: The benchmark's suites to run, in order. `nnx-fp8 benchmark --help-all` describes
+            them.
         seconds: How long to time each workload.
     """
     require("pytest", "test")
@@ -64,6 +69,7 @@ def check_gpu(
 
 
 def _run(command: Sequence[str], seconds: float) -> str:
+    """Runs Python with these arguments for at most `seconds`, and says in words how that ended."""
     sys.stdout.flush()
     try:
         environment = os.environ | {"PYTHONUNBUFFERED": "1"}
@@ -73,7 +79,13 @@ def _run(command: Sequence[str], seconds: float) -> str:
     return "failed" if status.returncode else "done"
 
 
-main = arguments.command(check_gpu, tidies_up=True)
+HELP = arguments.Help(
+    examples="""
+    # Spend at most five minutes
+    nnx-fp8 check-gpu --minutes 5
+    """,
+)
+main = arguments.command(check_gpu, HELP, tidies_up=True)
 
 if __name__ == "__main__":
     main()

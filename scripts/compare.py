@@ -1,4 +1,7 @@
-"""Compares runs: their metrics, each one's gap to the first, and the settings that differ."""
+"""`nnx-fp8 compare`: sets runs side by side, with their metrics and the settings that differ.
+
+It reads each run's metrics.jsonl, launches.jsonl and config.yaml, and no checkpoint.
+"""
 
 import contextlib
 import datetime
@@ -26,9 +29,11 @@ def compare(
     """Prints the runs' metrics, each one's gap to the first, and the settings that differ.
 
     Args:
-        runs: The folders that training wrote to. They may be under way.
-        metrics: Any keys of metrics.jsonl. By default, loss and all that were evaluated.
-        plot: Also draw the metrics and the gaps to this file, such as runs.png or runs.svg.
+        runs: The folders that training wrote to. The runs may still be under way.
+        metrics: The keys of metrics.jsonl to compare, at the last step that all runs logged. By
+            default, loss and every key that begins with val_.
+        plot: Also draw the metrics and the gaps to this file, such as runs.png or runs.svg. Needs
+            the `plot` extra.
     """
     if not runs:
         raise UserError("Name the runs to compare: nnx-fp8 compare RUN RUN...")
@@ -46,7 +51,11 @@ def compare(
 
 
 def _metric_rows(logs: Logs, metric: str) -> list[list[str]]:
-    """The values at the last step that all runs logged. Without such a step, at each one's last."""
+    """Returns the table of one metric: each run's value, and its gap to the first run's.
+
+    The values are of the last step that all runs logged. Without such a step, each is of its run's
+    last.
+    """
     curves = {run: series(log, metric) for run, log in logs.items()}
     shared = set.intersection(*(set(curve) for curve in curves.values() if curve))
     first = next(iter(curves.values()))
@@ -65,7 +74,7 @@ def _metric_rows(logs: Logs, metric: str) -> list[list[str]]:
 
 
 def _setting_rows(logs: Logs) -> list[list[str]]:
-    """How far each run has come, and then whatever is not the same in all."""
+    """Returns the table of each run's last step and time, and of the settings that differ."""
     elapsed = (series(log, "elapsed_seconds").values() for log in logs.values())
     rows = [
         ["", *logs],
@@ -85,13 +94,16 @@ def _duration(seconds: float) -> str:
 
 
 def _follows_from_recipe(name: str, settings: Mapping[str, str]) -> bool:
-    """Whether a setting is absent or its recipe's default, so that the recipe's name says it."""
+    """Returns whether a run lacks a setting, or has just the default of its recipe for it."""
     defaults = recipe_defaults(settings.get("recipe", "none"))
     return name not in settings or (name in defaults and settings[name] == str(defaults[name]))
 
 
 def _settings(name: str) -> dict[str, str]:
-    """A run's settings, devices and versions. One that a resume changed has all its values."""
+    """Returns the settings, devices and versions of the run in the folder `name`, as text.
+
+    A setting that a resume changed has all its values, as in "100, then 200".
+    """
     from nnx_fp8.training import launches  # This imports JAX.
     from nnx_fp8.training.checkpoint import storage
 
@@ -110,7 +122,15 @@ def _settings(name: str) -> dict[str, str]:
     return {name: ", then ".join(own) for name, own in values.items() if name != "out"}
 
 
-main = arguments.command(compare)
+HELP = arguments.Help(
+    examples="""
+    # Print a run's latest losses, and draw their curves
+    nnx-fp8 compare runs/gpt --plot runs.png
+    # Set two runs side by side
+    nnx-fp8 compare runs/gpt runs/vit --metrics loss grad_norm
+    """,
+)
+main = arguments.command(compare, HELP)
 
 if __name__ == "__main__":
     main()

@@ -1,4 +1,8 @@
-"""Finds the layers of a model that FP8 hurts, and prints the training flags that spare them."""
+"""`nnx-fp8 diagnose`: finds the layers that FP8 hurts, and prints the flags that spare them.
+
+It runs `fp8.diagnose` on one batch with the training script's own loss, and turns the report's
+proposal into --recipe and --exclude.
+"""
 
 import dataclasses
 import shlex
@@ -21,12 +25,13 @@ def diagnose_model(
     """Measures what FP8 does to each layer in one training step, and prints the flags to use.
 
     Args:
-        model: A run (FOLDER, FOLDER@best or FOLDER@1200), or a Hugging Face name or folder.
-        data: Text or images, whose first batch is used. By default, the run's own held-out split.
+        model: A run's folder (RUN, RUN@best or RUN@STEP), or a Hugging Face name or folder.
+        data: Text or images, whose first batch is used. By default, the run's own held-out data.
         recipe: Judge every layer under this recipe. By default each keeps the run's own, and a
             model without FP8 is judged under delayed.
-        context: Tokens in each window. By default the model's context, up to 1024.
-        batch_size: Windows or images in the batch.
+        context: The tokens in each sequence that the text is cut into. By default the model's
+            context, up to 1,024.
+        batch_size: Sequences or images in the batch.
         encoding: The encoding of text files that have no byte order mark. By default, UTF-8.
         text_field: The JSON Lines field or CSV column that holds the text. By default, "text".
     """
@@ -68,7 +73,7 @@ def diagnose_model(
 
 
 def flags_for(recipe: Recipe, excluded: Collection[str]) -> str:
-    """The command line that trains in `recipe`, with the layers at these paths left out of it."""
+    """Returns the training flags that choose `recipe` and leave the `excluded` paths out of FP8."""
     words = ["--recipe", recipe.name]
     for field in dataclasses.fields(recipe):
         value = getattr(recipe, field.name)
@@ -83,7 +88,15 @@ def flags_for(recipe: Recipe, excluded: Collection[str]) -> str:
     return shlex.join(words)
 
 
-main = arguments.command(diagnose_model)
+HELP = arguments.Help(
+    examples="""
+    # Judge a run's layers under the recipe that it trained in
+    nnx-fp8 diagnose runs/gpt
+    # Ask what another recipe would do to them
+    nnx-fp8 diagnose runs/gpt --recipe nvfp4
+    """,
+)
+main = arguments.command(diagnose_model, HELP)
 
 if __name__ == "__main__":
     main()

@@ -1,4 +1,7 @@
-"""Scores one model under several FP8 recipes, side by side."""
+"""`nnx-fp8 eval-model`: scores one model under several FP8 recipes, side by side.
+
+The model is loaded once for each recipe. `models/io/evaluation.py` reads and scores the batches.
+"""
 
 import math
 import sys
@@ -27,24 +30,26 @@ def eval_model(
     label_field: str | None = None,
     classes: int = 40,
 ) -> None:
-    """Prints a GPT's perplexity, or a ViT's accuracies, under each recipe.
+    """Prints a GPT's perplexity, or a ViT's accuracies, under each of several FP8 recipes.
 
     Args:
-        model: A run (FOLDER, FOLDER@best or FOLDER@1200), or a Hugging Face name or folder.
-        data: Text or images to score: all of them, or their test split if they come with one.
-            By default, the run's own held-out split.
-        recipes: The recipes to compare. Changes are relative to the first. A run that mixes
-            recipes gets a further row, as trained.
-        calibrate: Other data, to record delayed scales on. Adds a row with those scales frozen.
-        calibration_batches: How many batches of it to record.
-        context: Tokens in each window. By default the model's context, up to 1024.
-        batch_size: Windows or images in a batch.
-        batches: Score only the first so many batches.
-        dtype: The dtype of activations. By default the run's own, or else float32.
+        model: A run's folder (RUN, RUN@best or RUN@STEP), or a Hugging Face name or folder.
+        data: The text or images to score, in place of the run's own held-out data. All of it is
+            scored, or only its held-out split if it comes with one.
+        recipes: The recipes to compare, where none is no FP8. Changes are relative to the first. A
+            run that mixes recipes gets a further row, as trained.
+        calibrate: Other data, on which to record the amaxes of delayed scaling. It adds a row with
+            the scales fixed by those records, as for serving.
+        calibration_batches: How many batches of --calibrate to record amaxes on.
+        context: The tokens in each sequence that the text is cut into. By default the model's
+            context, up to 1,024.
+        batch_size: Sequences or images in a batch.
+        batches: Score only the first so many batches, and not all.
+        dtype: The dtype of activations. By default a run's own, or else float32.
         encoding: The encoding of text files that have no byte order mark. By default, UTF-8.
         text_field: The JSON Lines field or CSV column that holds the text. By default, "text".
         label_field: The Parquet column or JSON field that holds the label. By default the run's.
-        classes: Give the accuracy of so many of a ViT's classes, the worst first.
+        classes: For a ViT, print the accuracy of so many classes, the worst first. 0: of none.
     """
     import nnx_fp8 as fp8
     from nnx_fp8.models import open_source
@@ -103,6 +108,7 @@ def eval_model(
 
 
 def _print_table(title: str, rows: Mapping[str, Mapping[str, float]]) -> None:
+    """Prints each recipe's loss and its perplexity or accuracy, with the change from the first."""
     from nnx_fp8.diagnostics.tables import as_text
 
     first = next(iter(rows.values()))
@@ -125,6 +131,10 @@ def _print_table(title: str, rows: Mapping[str, Mapping[str, float]]) -> None:
 def _print_classes(
     names: Sequence[str], by_recipe: Mapping[str, Mapping[int, tuple[int, float]]], most: int
 ) -> None:
+    """Prints each recipe's accuracy on the `most` classes that the first recipe does worst on.
+
+    `by_recipe` has, for each recipe and label, the number of images and their accuracy.
+    """
     from nnx_fp8.diagnostics.tables import as_text
 
     first = next(iter(by_recipe.values()))
@@ -141,7 +151,14 @@ def _perplexity(loss: float) -> float:
     return math.inf if loss > 700 else math.exp(loss)
 
 
-main = arguments.command(eval_model)
+HELP = arguments.Help(
+    examples="""
+    # Score a run on its own held-out data, without FP8 and under two recipes
+    nnx-fp8 eval-model runs/gpt --recipes none delayed rowwise --batches 4
+    """,
+    common=("model", "data", "recipes", "context", "batch_size", "batches"),
+)
+main = arguments.command(eval_model, HELP)
 
 if __name__ == "__main__":
     main()

@@ -1,4 +1,8 @@
-"""Writes a run's model as a Hugging Face folder."""
+"""`nnx-fp8 export`: writes a model as a Hugging Face folder, or its adapters for PEFT.
+
+`models/io/exporting.py` does the writing. For FP8, this script also reports how far the rounded
+weights move the loss.
+"""
 
 import dataclasses
 from typing import Literal
@@ -20,17 +24,19 @@ def export_model(
     """Writes a model as a folder that transformers loads, or its adapters for PEFT.
 
     Args:
-        model: A run (FOLDER, FOLDER@best or FOLDER@1200), or a Hugging Face name or folder.
+        model: A run's folder (RUN, RUN@best or RUN@STEP), or a Hugging Face name or folder.
         out: The folder to write, which may be in a bucket. It must not exist yet, or be empty.
-        format: The weights' dtype. fp8 is for language models. All merge adapters but peft,
-            which writes the adapters alone.
+        format: The dtype in which to store the weights, or peft for a LoRA run's adapters alone.
+            The other formats merge the adapters into the weights. fp8 is for language models.
         data: For fp8, the text on which to report the change in loss. By default, the run's own
-            held-out split.
-        batches: For fp8, how many batches of 4 windows to measure that change on.
-        base: For peft, the Hugging Face model to load the adapters onto. For the other formats, the
-            one that has the vision tower. By default, the one that the run started from.
-        scales: For fp8, one for each 128x128 block or for each channel. Channels let a server use
-            more tensor-parallel sizes. auto takes blocks where 128 divides every side.
+            held-out data.
+        batches: For fp8, how many batches of 4 sequences to measure that change on.
+        base: For peft, the Hugging Face model that the adapters are to be loaded onto. For the
+            other formats and a model that also reads images, the model to copy the vision tower
+            from. By default, the one that the run started from.
+        scales: For fp8, whether each 128x128 block of a kernel has a scale, or each output channel.
+            Channels let a server use more tensor-parallel sizes. auto takes blocks where 128
+            divides every side, unless the weights have other scales already.
     """
     from nnx_fp8.data import remote
     from nnx_fp8.models import open_source, weights
@@ -75,7 +81,16 @@ def export_model(
             )
 
 
-main = arguments.command(export_model, tidies_up=True)
+HELP = arguments.Help(
+    examples="""
+    # Write a run's latest weights
+    nnx-fp8 export runs/gpt --out my-gpt
+    # Write its best ones, in bfloat16
+    nnx-fp8 export runs/gpt@best --out my-best-gpt --format bfloat16
+    """,
+    common=("model", "out", "format"),
+)
+main = arguments.command(export_model, HELP, tidies_up=True)
 
 if __name__ == "__main__":
     main()

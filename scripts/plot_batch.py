@@ -1,4 +1,7 @@
-"""Draws training images as the model gets them."""
+"""`nnx-fp8 plot-batch`: draws augmented training images as the model gets them.
+
+The batches come from the same `ImageTask` as in `train_vit.py`, and `plots.images` draws them.
+"""
 
 import contextlib
 from collections.abc import Sequence
@@ -27,18 +30,25 @@ def plot_batch(
 ) -> None:
     """Draws a grid of augmented images with their labels. Each row is a batch.
 
+    Look at it before a long run: a crop can miss what the label names. Needs the `plot` extra.
+
     Args:
-        data: The images, as for train-vit.
-        augment: As for train-vit.
-        mixup: As for train-vit.
-        cutmix: As for train-vit.
-        image_size: Height and width. By default the images' own, up to 224.
-        rows: How many batches to draw.
-        columns: How many images each has.
-        seed: Decides the images and their changes.
-        val_data: As for train-vit. These are not drawn.
-        label_field: As for train-vit.
-        out: The picture to write.
+        data: The images, in any form that train-vit takes. By default, scikit-learn's handwritten
+            digits.
+        augment: The random changes to each image, as for train-vit. imagenet is a resized crop, a
+            flip, RandAugment and erasing.
+        mixup: Blend pairs of images by a share drawn from Beta(mixup, mixup). 0: no blending.
+        cutmix: Paste in a box from another image, with a share of the area drawn from Beta(cutmix,
+            cutmix). 0: no pasting.
+        image_size: The height and width of each image, in pixels. By default the images' own, up to
+            224.
+        rows: How many batches to draw, from 1 to 16.
+        columns: How many images each batch has, from 1 to 16.
+        seed: The random seed that chooses the images and their changes.
+        val_data: Held-out images, as for train-vit. They are not drawn.
+        label_field: The Parquet column or JSON field that holds the label. By default it is found
+            as train-vit finds it.
+        out: The image file to write.
     """
     import numpy as np
 
@@ -64,12 +74,19 @@ def plot_batch(
 
 
 def _caption(names: Sequence[str], label: int, shares: Any) -> list[str]:
+    """Returns the lines under an image: its class, or the two largest of its blended `shares`."""
     if shares is None:
         return [names[label]]
     return [f"{shares[i]:.0%} {names[i]}" for i in (-shares).argsort()[:2] if shares[i] >= 0.005]
 
 
-main = arguments.command(plot_batch)
+HELP = arguments.Help(
+    examples="""
+    # Draw the built-in digits, shifted and blended
+    nnx-fp8 plot-batch --augment shift --mixup 0.8
+    """,
+)
+main = arguments.command(plot_batch, HELP)
 
 if __name__ == "__main__":
     main()

@@ -1,4 +1,7 @@
-"""Draws which classes a ViT takes for which."""
+"""`nnx-fp8 plot-confusion`: draws a ViT's confusion matrix.
+
+`models/io/evaluation.py` classifies the images, and `plots.confusion` draws the result.
+"""
 
 import math
 from pathlib import Path
@@ -17,17 +20,21 @@ def plot_confusion(
     label_field: str | None = None,
     out: Path = Path("confusion.png"),
 ) -> None:
-    """Draws a ViT's confusion matrix.
+    """Draws a ViT's confusion matrix, which shows the classes that it mistakes for each other.
+
+    Needs the `plot` extra.
 
     Args:
-        model: A run (FOLDER, FOLDER@best or FOLDER@1200), or a Hugging Face name or folder.
-        data: Images to score: all of them, or their test split if they come with one. By default,
-            the run's own held-out split.
-        recipe: An FP8 recipe, or none. By default the run's own, and none for Hugging Face models.
-        classes: Of more classes than this, draw those that are most often confused.
+        model: A run's folder (RUN, RUN@best or RUN@STEP), or a Hugging Face name or folder.
+        data: The images to score: all of them, or only their held-out split if they come with one.
+            By default, the run's own held-out images.
+        recipe: The FP8 recipe to compute in, such as delayed or rowwise, or none for no FP8. By
+            default a run's own, and no FP8 for a Hugging Face model.
+        classes: The most classes to draw. If the model has more, those that are most often confused
+            are drawn.
         batch_size: Images in a batch.
         label_field: The Parquet column or JSON field that holds the label. By default the run's.
-        out: The picture to write.
+        out: The image file to write.
     """
     from nnx_fp8.diagnostics import plots
     from nnx_fp8.models import open_source
@@ -51,7 +58,13 @@ def plot_confusion(
     show(f"Wrote {out}: {found.scores['accuracy']:.2%} of {len(found.labels):,} images are right.")
 
 
-main = arguments.command(plot_confusion)
+HELP = arguments.Help(
+    examples="""
+    # Draw the matrix of a run's own held-out images
+    nnx-fp8 plot-confusion runs/vit --out confusion.png
+    """,
+)
+main = arguments.command(plot_confusion, HELP)
 
 if __name__ == "__main__":
     main()

@@ -1,4 +1,7 @@
-"""Classifies image files with a trained or pretrained ViT, or writes their embeddings."""
+"""`nnx-fp8 predict`: classifies image files with a ViT, or writes their embeddings.
+
+The model is opened by `models.open_source`, which also prepares each image as the model expects.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -22,13 +25,16 @@ def predict(
     """Prints the likeliest classes of each image, or writes its embedding.
 
     Args:
-        model: A run (FOLDER, FOLDER@best or FOLDER@1200), or a Hugging Face name or folder.
+        model: A run's folder (RUN, RUN@best or RUN@STEP), or a Hugging Face name or folder.
         images: Image files, or folders of them.
-        top: How many classes to print for each.
-        recipe: An FP8 recipe, or none. By default the run's own, and none for Hugging Face models.
-        features: Write the embeddings to this new .npz file, as `features` with a row for each
-            image and `paths`. A .npy file gets the rows alone, and the paths are printed.
-        image_size: Height and width to show the images at. By default the model's own.
+        top: How many classes to print for each image.
+        recipe: The FP8 recipe to compute in, such as delayed or rowwise, or none for no FP8. By
+            default a run's own, and no FP8 for a Hugging Face model.
+        features: Write the images' embeddings to this new file, in place of classifying them. An
+            .npz file gets the arrays 'features', with a row for each image, and 'paths'. An .npy
+            file gets the rows alone, and the paths are printed.
+        image_size: The height and width at which the model sees the images, in pixels. By default
+            its own.
     """
     import jax
     import numpy as np
@@ -61,7 +67,10 @@ def predict(
     run = jax.jit(lambda vit, x: vit.features(x) if features else jax.nn.softmax(vit(x)))
 
     def output_for(path: Path) -> np.ndarray:
-        """One image at a time, so that no image shares a scale with another."""
+        """Returns one image's class probabilities, or with --features its embedding.
+
+        Images run one at a time, so that none shares an FP8 scale with another.
+        """
         output = np.asarray(run(vit, source.prepare_image(path, image_size)[None]))[0]
         if not np.isfinite(output).all():
             what = "features" if features else "logits"
@@ -81,7 +90,7 @@ def predict(
 
 
 def _new_file(file: Path) -> Path:
-    """Refuses a place for --features before any work is done."""
+    """Returns the path of --features, or refuses it if no new .npz or .npy file can go there."""
     if file.suffix not in (".npz", ".npy"):
         raise UserError(f"--features names the file to write, such as features.npz, not {file}.")
     if file.exists():
@@ -92,6 +101,7 @@ def _new_file(file: Path) -> Path:
 
 
 def _write_features(file: Path, paths: Sequence[Path], rows: Any) -> None:
+    """Writes `rows`, the `(images, features)` embeddings of `paths`, to an .npz or .npy file."""
     import numpy as np
 
     names = [str(path) for path in paths]
@@ -107,7 +117,13 @@ def _write_features(file: Path, paths: Sequence[Path], rows: Any) -> None:
     show(f"Wrote {file}: {len(rows):,} x {rows.shape[1]} features.")
 
 
-main = arguments.command(predict)
+HELP = arguments.Help(
+    examples="""
+    # Print the two likeliest classes of an image of yours
+    nnx-fp8 predict runs/vit digit.png --top 2
+    """,
+)
+main = arguments.command(predict, HELP)
 
 if __name__ == "__main__":
     main()

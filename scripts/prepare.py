@@ -1,4 +1,7 @@
-"""Tokenizes text ahead of training. The same command again resumes the work."""
+"""`nnx-fp8 prepare`: tokenizes text ahead of training, so that no GPU waits for that.
+
+`nnx_fp8/data/text/preparing.py` does the work, on all cores, and resumes it if it was stopped.
+"""
 
 import shlex
 
@@ -24,11 +27,13 @@ def prepare(
     Args:
         out: The folder to write, which may be in a bucket.
         data: A text, JSON Lines, Parquet or CSV file, compressed or not; a folder or a quoted glob
-            of them; or `tinyshakespeare`. None: Python's language reference.
-        tokenizer: `char`, `byte`, or a Hugging Face name or folder.
+            of them; or `tinyshakespeare`. Chats cannot be prepared. None: Python's language
+            reference.
+        tokenizer: `char` for the text's own characters, `byte` for UTF-8 bytes, or a Hugging Face
+            name or folder.
         val_data: Held-out text. None: the validation or test split in the folder --data. If there
             is none, a run holds out its --val-fraction.
-        add_tokens: Special tokens to add to the tokenizer, as for train-gpt.
+        add_tokens: Special tokens to add to a Hugging Face tokenizer, such as '<|user|>'.
         encoding: The encoding of text files that have no byte order mark. None: UTF-8.
         text_field: The field of JSON Lines, or the column of a table, that holds the text.
             None: `text`.
@@ -62,7 +67,13 @@ def prepare(
     show(one_line(f"Train on it with: nnx-fp8 train-gpt --data {shlex.quote(out)}"))
 
 
-main = arguments.command(prepare, tidies_up=True)
+HELP = arguments.Help(
+    examples="""
+    # Tokenize the built-in text, into the folder tokens
+    nnx-fp8 prepare --tokenizer byte --out tokens
+    """,
+)
+main = arguments.command(prepare, HELP, tidies_up=True)
 
 if __name__ == "__main__":
     main()

@@ -1,4 +1,7 @@
-"""Continues a prompt, or chats, with a trained or pretrained GPT."""
+"""`nnx-fp8 sample`: continues a prompt, or chats, with a trained or pretrained GPT.
+
+The model is opened by `models.open_source`, and the text comes from `models.stream_text`.
+"""
 
 import contextlib
 import itertools
@@ -28,21 +31,25 @@ def sample(
     chat: bool = False,
     system: str | None = None,
 ) -> None:
-    """Continues a prompt, printing the text as it is generated.
+    """Continues a prompt, or chats, with a language model. Prints the text as it is generated.
 
     Args:
-        model: A run (FOLDER, FOLDER@best or FOLDER@1200), or a Hugging Face name or folder.
-        prompt: The text to continue. Of one longer than the context, the model sees the end.
+        model: A run's folder (RUN, RUN@best or RUN@STEP), or a Hugging Face name or folder.
+        prompt: The text to continue. If it is longer than the context, the model sees its end. If
+            it is empty, the model begins a new text.
         tokens: The most tokens to generate. Any of the model's stop tokens ends it sooner.
-        temperature: Divides the logits. 0 always takes the likeliest token. By default this and
-            the next two are those of the model's generation_config.json, or else 0.8 and no limit.
-        top_k: Sample among this many likeliest tokens only.
-        top_p: Sample among the fewest likeliest tokens whose probabilities reach this.
-        seed: The same seed gives the same text.
-        recipe: An FP8 recipe, or none. By default the run's own, and none for Hugging Face models.
-        dtype: The dtype of activations. By default the run's own, or else float32.
-        chat: Answer the prompt through the model's chat template. Without a prompt, answer each
-            line that is typed, until Ctrl-D.
+        temperature: Divide the logits by this, so that higher is more random and 0 always takes the
+            likeliest token. By default as in the model's generation_config.json, or else 0.8.
+        top_k: Sample among this many likeliest tokens only. It is applied before --top-p. By
+            default as in the model's generation_config.json, or else no limit.
+        top_p: Sample among the fewest likeliest tokens whose probabilities add up to this. By
+            default as in the model's generation_config.json, or else no limit.
+        seed: The random seed: the same one gives the same text.
+        recipe: The FP8 recipe to compute in, such as delayed or rowwise, or none for no FP8. By
+            default a run's own, and no FP8 for a Hugging Face model.
+        dtype: The dtype of activations. By default a run's own, or else float32.
+        chat: Answer the prompt, or without one each line that is typed, through the model's chat
+            template. Ctrl-D ends the chat.
         system: With --chat, the system message. By default, the template's own.
     """
     from nnx_fp8.data import load_tokenizer
@@ -61,7 +68,7 @@ def sample(
         show(f"{model} reads and writes ids as numbers. {NO_TOKENIZER}", sys.stderr)
         tokenizer = load_tokenizer({"kind": "ids", "vocab_size": source.config.vocab_size})
     if chat:
-        ChatTemplate(tokenizer)  # So that a missing one is reported before the weights are read.
+        ChatTemplate(tokenizer)  # Reports a missing template before the weights are read.
     length, context = len(tokenizer.encode(prompt)), source.config.longest
     if length > context:
         print(
@@ -83,7 +90,11 @@ def sample(
 
 
 def _advised(origin: str) -> dict[str, Any]:
-    """How the model's generation_config.json says to sample."""
+    """Returns the sampling arguments that the model's generation_config.json asks for.
+
+    `origin` is the source's JSON of its Hugging Face files. The temperature is 0.8 if they give
+    none. Settings that cannot be applied here are named on standard error.
+    """
     said = json.loads(origin or "{}").get("generation_config.json", {})
     advice = {k: said[k] for k in ("temperature", "top_k", "top_p") if said.get(k) is not None}
     if wrong := [name for name, value in advice.items() if not isinstance(value, int | float)]:
@@ -99,6 +110,7 @@ def _advised(origin: str) -> dict[str, Any]:
 
 
 def _typed_lines() -> Iterator[str]:
+    """Yields each line of standard input that is not blank, with a prompt on a terminal."""
     if sys.stdin.isatty():
         print("Type a message, and press Enter. Ctrl-D ends the chat.", file=sys.stderr)
     with contextlib.suppress(EOFError):
@@ -117,7 +129,16 @@ def _show(pieces: Iterable[str]) -> str:
     return text
 
 
-main = arguments.command(sample)
+HELP = arguments.Help(
+    examples="""
+    # Continue a prompt
+    nnx-fp8 sample runs/gpt --prompt 'The class' --tokens 100
+    # Always take the likeliest token, with the run's best checkpoint
+    nnx-fp8 sample runs/gpt@best --temperature 0
+    """,
+    common=("model", "prompt", "tokens", "temperature", "top_k", "top_p", "seed", "chat"),
+)
+main = arguments.command(sample, HELP)
 
 if __name__ == "__main__":
     main()

@@ -1,4 +1,8 @@
-"""Trains a GPT in FP8 on text. The same command again resumes the run."""
+"""`nnx-fp8 train-gpt`: trains a GPT in FP8 on text or chats, or resumes that run.
+
+`make_job` builds the data, the model, the optimizer and the loss from the flags, and is the place
+to change any of them. `common/command_line.py` reads the flags, and `common/job.py` trains.
+"""
 
 import dataclasses
 from collections.abc import Sequence
@@ -8,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from nnx_fp8.data.options import TextOptions
 from nnx_fp8.errors import UserError
 from nnx_fp8.models.config import GPT_PRESETS, GPTConfig
+from nnx_fp8.scripts.common.arguments import Help
 from nnx_fp8.scripts.common.command_line import run_training
 from nnx_fp8.scripts.common.flags import Flags, RunOptions
 from nnx_fp8.scripts.common.presets import GPT_FINE_TUNING, GPT_SCHEDULES
@@ -20,6 +25,7 @@ if TYPE_CHECKING:
 
 
 def make_job(flags: Flags) -> "Job":
+    """Opens the text, and builds the GPT, its optimizer and its loss as the flags describe them."""
     # Imported here so that --help does not wait for JAX.
     from flax import nnx
 
@@ -50,16 +56,20 @@ def make_job(flags: Flags) -> "Job":
     optimizer = create(flags, lambda m: nnx.Optimizer(m, chain, wrt=nnx.Param), model, mesh=mesh)
 
     def loss(model: GPT, batch: Any) -> Any:
-        """The next token's cross-entropy."""
+        """Returns the training loss, the next token's cross-entropy, and metrics to log."""
         return model.loss_and_metrics(batch)
 
     derived = ["vocab_size", "tokenizer", "max_context"] if source else ["vocab_size"]
-    derived += ["context"] * isinstance(task, ChatTask)  # Read back, it would cut longer chats.
+    # A fitted context stays out of config.yaml: read back as a flag, it would cut longer chats.
+    derived += ["context"] * isinstance(task, ChatTask)
     return Job(flags, task, model, optimizer, loss, mesh, source, derived)
 
 
 def with_added_tokens(flags: Flags, architecture: GPTConfig, source: "Source | None") -> GPTConfig:
-    """The architecture of --init-from, with a row for each of --add-tokens."""
+    """Returns the --init-from architecture with its vocabulary grown to hold --add-tokens.
+
+    It also allows `source` to load into the larger tables. Without both flags, nothing changes.
+    """
     from nnx_fp8.scripts.common import tuning
 
     options = flags.build(TextOptions)
@@ -71,7 +81,10 @@ def with_added_tokens(flags: Flags, architecture: GPTConfig, source: "Source | N
 
 
 def tables_to_train(flags: Flags, task: "Task", source: "Source | None") -> list[str]:
-    """What a new run must not freeze, because its source never learned some token."""
+    """Returns which of "tokens" and "head" must train in a new run that freezes other weights.
+
+    A table must train if the source never learned a token that the run needs.
+    """
     from nnx_fp8.data.chat.task import ChatTask
     from nnx_fp8.scripts.common import launch, tuning
     from nnx_fp8.scripts.common.synthetic import holds_chats
@@ -90,6 +103,7 @@ def tables_to_train(flags: Flags, task: "Task", source: "Source | None") -> list
 
 
 def train_and_sample(job: "Job") -> None:
+    """Trains the job, and prints a sample of generated text if this launch finished the run."""
     import jax
 
     from nnx_fp8.data.text.task import LanguageTask
@@ -110,7 +124,10 @@ def train_and_sample(job: "Job") -> None:
 def open_text(
     flags: Flags, architecture: GPTConfig, source: "Source | None"
 ) -> tuple["Task", GPTConfig]:
-    """The text, and the architecture with a vocabulary and a context that fit it."""
+    """Opens the text or chats. Returns their Task, and the architecture fitted to them.
+
+    The vocabulary comes from the tokenizer, and the context may grow to hold the longest chat.
+    """
     from nnx_fp8.data.chat.task import LONGEST_FITTED, open_language_task
     from nnx_fp8.scripts.common import places, tuning
 
@@ -154,7 +171,10 @@ def open_text(
 def imagine_text(
     flags: Flags, architecture: GPTConfig, source: "Source | None"
 ) -> tuple["Task", GPTConfig]:
-    """As `open_text`, for a dry run. Of the data, it reads only whether the first row is a chat."""
+    """Returns a Task of random tokens and the fitted architecture: `open_text` for a dry run.
+
+    Of the data, it reads only a prepared folder's tokenizer, and whether the first row is a chat.
+    """
     from nnx_fp8.data import load_tokenizer
     from nnx_fp8.data.text import prepared
     from nnx_fp8.scripts.common import tuning
@@ -181,11 +201,29 @@ def imagine_text(
     return task, architecture
 
 
+HELP = Help(
+    examples=r"""
+    # Train a tiny model on the built-in text, into runs/gpt
+    nnx-fp8 train-gpt --steps 200
+    # Download a chat model, and fine-tune it with LoRA
+    nnx-fp8 train-gpt --init-from HuggingFaceTB/SmolLM2-135M-Instruct \
+        --data examples/pirate.jsonl --lora-rank 8 --context 128 --batch-size 2 \
+        --steps 40 --out runs/pirate
+    """,
+    common=(
+        *("data", "tokenizer", "out", "preset", "init_from", "recipe", "steps", "epochs"),
+        *("batch_size", "learning_rate", "context", "lora_rank", "mesh", "dry_run"),
+    ),
+)
+
+
 def main(argv: Sequence[str] | None = None) -> None:
+    """Runs the command with the flags in `argv`, by default those of `sys.argv`."""
     run_training(
         make_job,
         argv,
-        __doc__,
+        "Trains a GPT in FP8 on text or chats. The same command again resumes the run.",
+        HELP,
         data=TextOptions,
         models=GPT_PRESETS,
         schedules=GPT_SCHEDULES,

@@ -1,4 +1,8 @@
-"""Trains a vision transformer in FP8 on labelled images. The same command again resumes the run."""
+"""`nnx-fp8 train-vit`: trains a vision transformer in FP8 on labelled images, or resumes that run.
+
+`make_job` builds the data, the model, the optimizer and the loss from the flags, and is the place
+to change any of them. `common/command_line.py` reads the flags, and `common/job.py` trains.
+"""
 
 import dataclasses
 from collections.abc import Sequence
@@ -7,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from nnx_fp8.data.options import ImageOptions
 from nnx_fp8.errors import UserError
 from nnx_fp8.models.config import VIT_PRESETS, ViTConfig
+from nnx_fp8.scripts.common.arguments import Help
 from nnx_fp8.scripts.common.command_line import run_training
 from nnx_fp8.scripts.common.flags import Flags, RunOptions
 from nnx_fp8.scripts.common.presets import VIT_FINE_TUNING, VIT_SCHEDULES
@@ -19,6 +24,7 @@ if TYPE_CHECKING:
 
 
 def make_job(flags: Flags) -> "Job":
+    """Opens the images, and builds the ViT, its optimizer and its loss as the flags describe."""
     # Imported here so that --help does not wait for JAX.
     from flax import nnx
 
@@ -52,7 +58,7 @@ def make_job(flags: Flags) -> "Job":
     optimizer = create(flags, lambda m: nnx.Optimizer(m, chain, wrt=nnx.Param), model, mesh=mesh)
 
     def loss(model: ViT, batch: Any) -> Any:
-        """The cross-entropy to the label, which training may have blended and smoothed."""
+        """Returns the cross-entropy to the labels, perhaps blended or smoothed, and metrics."""
         return model.loss_and_metrics(batch)
 
     return Job(flags, task, model, optimizer, loss, mesh, source, ["classes", "channels"])
@@ -61,7 +67,7 @@ def make_job(flags: Flags) -> "Job":
 def open_images(
     flags: Flags, architecture: ViTConfig, source: "Source | None"
 ) -> tuple["Task", ViTConfig]:
-    """The images, and the architecture with their classes and channels."""
+    """Returns the images' Task, and the architecture with their classes and channels."""
     from nnx_fp8.data.images.task import ImageTask
     from nnx_fp8.scripts.common import places
 
@@ -84,11 +90,27 @@ def open_images(
     return task, dataclasses.replace(architecture, classes=classes, channels=task.channels)
 
 
+HELP = Help(
+    examples="""
+    # Train a tiny model on the built-in digits, into runs/vit
+    nnx-fp8 train-vit --steps 200
+    # Start from that model, and train only its head
+    nnx-fp8 train-vit --init-from runs/vit --trainable head --out runs/probe
+    """,
+    common=(
+        *("data", "out", "preset", "init_from", "recipe", "steps", "epochs", "batch_size"),
+        *("learning_rate", "image_size", "augment", "trainable", "dry_run"),
+    ),
+)
+
+
 def main(argv: Sequence[str] | None = None) -> None:
+    """Runs the command with the flags in `argv`, by default those of `sys.argv`."""
     run_training(
         make_job,
         argv,
-        __doc__,
+        "Trains a ViT in FP8 on labelled images. The same command again resumes the run.",
+        HELP,
         data=ImageOptions,
         models=VIT_PRESETS,
         schedules=VIT_SCHEDULES,

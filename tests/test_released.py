@@ -130,5 +130,5 @@ def test_a_command_has_the_flags_that_the_manual_showed(line, capsys, monkeypatc
     _, command, *flags = line.split()
     monkeypatch.setattr("sys.argv", ["nnx-fp8"])
     with pytest.raises(SystemExit, match="0"):
-        cli.main([command, "--help"])
+        cli.main([command, "--help-all"])
     assert set(flags) <= set(re.findall(r"--[\w-]+", capsys.readouterr().out))

@@ -1,4 +1,9 @@
-"""What can be set about a training run. Imports no JAX, so that `--help` is quick."""
+"""The settings of a training run and of its optimizer.
+
+`train` takes a `TrainConfig`, and `optimizer.make_chain` an `OptimizerConfig`. The training
+commands make a flag of each field, with the field's docstring as its help. This module imports no
+JAX, so that `--help` is quick.
+"""
 
 import dataclasses
 import math
@@ -15,53 +20,81 @@ _BEST_METRIC = r"(?:(min|max):)?(?:val_)?([^-+:\s][^:]*)"
 
 @dataclasses.dataclass(frozen=True)
 class TrainConfig:
-    """How long to train, where, and what to write."""
+    """How long to train, where to write the run, and how often to log, evaluate and save.
+
+    `train` takes one. Each field is also a flag of the training commands: `eval_every` is
+    `--eval-every`. A value out of range raises `UserError` when the config is made.
+
+    Examples:
+        >>> from nnx_fp8.training import TrainConfig
+        >>> config = TrainConfig(steps=50, out="runs/mine", eval_every=20)
+        >>> [step for step in range(1, 51) if config.is_due(step, config.eval_every)]
+        [20, 40, 50]
+    """
 
     steps: int = 1000
-    """The number of the last step. A larger number continues a finished run."""
+    """The number of training steps. A larger number continues a finished run, on the longer
+    schedule."""
     out: str | None = None
-    """The run's folder, or a place in a bucket: s3://... or gs://... A run found there is resumed.
-    None writes nothing."""
+    """The run's folder, for its logs and checkpoints. It may be in a bucket, as s3://bucket/run or
+    gs://bucket/run. A run found there is resumed. None: nothing is written."""
     stop_at: int | None = None
-    """Save and pause after this step, without changing the schedule."""
+    """Save and pause after this step. The schedule stays that of `steps`, so this tries the start
+    of a long run. None: go on to the last step."""
     microbatches: int = 1
-    """Split each batch into this many parts, run one after another, to save memory."""
+    """Split each batch into this many parts that run one after another, so that only one part's
+    activations are in memory. It must divide the batch size."""
     mesh: str | None = None
-    """Devices along data, fsdp, expert and tensor, as in data=2,fsdp=4. One size may be -1: all
-    that are left."""
+    """How many devices lie along each axis, as in data=2,fsdp=4. The axis data splits the batch,
+    and fsdp also the parameters and the optimizer's state. expert splits the batch and a model's
+    experts, and tensor the heads, the MLPs and the vocabulary. One size may be -1, for all
+    remaining devices. None: one device, or data=-1 with several processes. In Python, a model that
+    is already on a mesh stays there."""
     log_every: int = 10
-    """Steps between the lines of metrics.jsonl."""
+    """Steps between the log lines in metrics.jsonl."""
     eval_every: int = 500
-    """Steps between evaluations. The last step is always evaluated."""
+    """Steps between evaluations on the held-out data. The last step is always evaluated."""
     saturation_every: int | None = None
-    """Steps between logs of the shares that FP8 clips and flushes to zero. None: never."""
+    """Steps between measurements of the largest share of a layer's values that FP8 clips, or
+    flushes to zero. Each is logged, and costs a further forward and backward pass. None: never."""
     checkpoint_every: int = 500
     """Steps between checkpoints. The last step and the best so far are always saved."""
     keep_checkpoints: int = 3
     """How many of the newest checkpoints to keep, beside the best."""
     max_skipped_steps: int = 20
-    """Give up after this many steps in a row whose loss or gradient is not finite."""
+    """Stop with an error after this many steps in a row whose loss or gradient is not finite. Such
+    a step is skipped: the parameters and the optimizer stay as they were."""
     tensorboard: bool = False
-    """Also log to <out>/tensorboard. Needs the `tensorboard` extra."""
+    """Also log the metrics for TensorBoard, in the run's folder under tensorboard/. Needs the
+    `tensorboard` extra."""
     one_pass: Literal["auto", "always", "never"] = "auto"
-    """Let delayed scaling cast without waiting for the amax, and redo a step in which a tensor
-    missed its record. auto: on a device with FP8 matmuls."""
+    """Whether delayed scaling casts by its recorded amax without waiting for the tensor's own. That
+    saves a pass over each tensor, but a step in which one does not fit its record is redone. auto:
+    only on a device with FP8 matmuls."""
     skip_spikes: bool = False
-    """Skip a step whose loss or gradient norm is 6 sigma above the last 128 steps' mean. Its batch
-    is run again without FP8, and the log says whether FP8 caused it, and in which layers."""
+    """From step 65 on, skip a step whose loss or gradient norm is over 6 standard deviations above
+    the mean of the last 128 steps. Its batch is run again without FP8, and the log says whether FP8
+    caused the spike, and in which layers. The loop then waits for each step before it starts the
+    next."""
     profile: bool = False
-    """Write a trace of three early steps to <out>/profile, for XProf or Perfetto."""
+    """Write a trace of this launch's third to fifth steps, for XProf or Perfetto, in the run's
+    folder under profile/."""
     best_metric: str | None = None
-    """The evaluated metric that chooses RUN@best: min:NAME or max:NAME. A name alone is minimized,
-    unless it has "accuracy" in it. None: the lowest loss, or without one the highest accuracy."""
+    """The evaluated metric that chooses the best checkpoint, RUN@best, as min:NAME or max:NAME. A
+    name alone is minimized, unless it has "accuracy" in it. None: the lowest loss, or without one
+    the highest accuracy."""
     amend: bool = False
-    """Let a resume change the rate and its schedule, the batch size, the mix or the recipe. The
-    changes are printed, and recorded in the run with their step."""
+    """Let a resume change what it would otherwise refuse: the learning rate and its schedule, the
+    batch size, the mix or the recipe. The changes are printed, and stored in the run with their
+    step. A flag that is left out goes back to its default, so start from the run's config.yaml. In
+    Python, it covers the recipes, the microbatches and all of `train`'s `settings`."""
     shadow_every: int | None = None
-    """Steps between comparisons of a step's gradient with the same one without FP8. They are
-    logged, and change nothing of the run. None: never."""
+    """Steps between comparisons of a step's gradient with the same gradient without FP8. The cosine
+    between the two is logged, and a low one gets a warning. The run's results do not change. None:
+    never."""
     wandb: str | None = None
-    """Also log to this Weights & Biases PROJECT or TEAM/PROJECT. Needs the `wandb` extra."""
+    """Also log to this Weights & Biases PROJECT or TEAM/PROJECT. A resume continues the same run
+    there. Needs the `wandb` extra. None: nothing is sent."""
 
     def __post_init__(self) -> None:
         for name in (
@@ -99,7 +132,10 @@ class TrainConfig:
 
     @property
     def best(self) -> tuple[str, str] | None:
-        """`best_metric` as "lowest" or "highest", and its key in the log."""
+        """`best_metric` as a direction and a key of the log, such as `("lowest", "val_fid")`.
+
+        It is None if `best_metric` is.
+        """
         match = re.fullmatch(_BEST_METRIC, self.best_metric or "")
         if match is None:
             return None
@@ -107,49 +143,60 @@ class TrainConfig:
         return "highest" if highest else "lowest", f"val_{match[2]}"
 
     def require_packages(self) -> None:
-        """Refuses a missing extra before any work is done."""
+        """Raises `UserError` if a chosen logger is not installed, before any work is done."""
         if self.tensorboard:
             require("tensorboardX", "tensorboard")
         if self.wandb:
             require("wandb", "wandb")
 
     def is_due(self, step: int, every: int | None) -> bool:
-        """Whether something done every so many steps is done after `step`, as after the last."""
+        """Returns whether a periodic action, such as an evaluation, follows a step.
+
+        Args:
+            step: The step's number, from 1.
+            every: The steps between two actions. None means never.
+
+        Returns:
+            True after each multiple of `every`, and after the run's last step.
+        """
         return every is not None and (step % every == 0 or step == self.steps)
 
 
 @dataclasses.dataclass(frozen=True)
 class OptimizerConfig:
-    """The optimizer, with warm-up, decay and clipping."""
+    """The optimizer, its learning-rate schedule and its gradient clipping."""
 
     learning_rate: float = 6e-4
-    """The peak learning rate."""
+    """The peak learning rate, which is reached at the end of the warm-up."""
     warmup_steps: int = 100
-    """Steps over which the rate rises to its peak. They must be fewer than --steps: a default that
-    is not becomes a tenth of those."""
+    """Steps over which the learning rate rises linearly to its peak. They must be fewer than
+    `steps`: a default that is not becomes a tenth of those, and a given number is refused."""
     decay: Literal["cosine", "linear", "constant", "wsd"] = "cosine"
-    """How the rate then falls until the last step. wsd stays at the peak, and falls in a straight
-    line over the last --decay-fraction of the steps."""
+    """How the learning rate falls from the end of the warm-up to the last step. wsd stays at the
+    peak, and falls in a straight line over the last `decay_fraction` of the steps."""
     final_rate_fraction: float = 0.1
-    """The rate at the last step, as a fraction of the peak."""
+    """The learning rate at the last step, as a fraction of the peak. A constant `decay` ignores
+    it."""
     beta1: float = 0.9
-    """Decay of Adam's mean."""
+    """The decay, per step, of Adam's running mean of the gradient."""
     beta2: float = 0.95
-    """Decay of Adam's mean square."""
+    """The decay, per step, of Adam's running mean of the squared gradient."""
     adam_epsilon: float = 1e-8
-    """Added to Adam's denominator."""
+    """Added to the denominator of Adam's update, to keep it from zero."""
     weight_decay: float = 0.1
-    """Weight decay, on kernels and embeddings only."""
+    """Decoupled weight decay, as in AdamW. It applies to kernels and embeddings, and not to biases
+    or norms."""
     grad_clip: float = 1.0
-    """The largest global norm of the gradient. 0: no clipping."""
+    """Scale the gradient down wherever its global norm is above this. 0: no clipping."""
     optimizer: Literal["adamw", "adamw8", "muon"] = "adamw"
-    """adamw8 keeps Adam's moments in 8 bits, and suits --param-dtype bfloat16. muon orthogonalizes
-    the updates of the blocks' kernels, and leaves the other parameters to AdamW."""
+    """The update rule. adamw8 keeps Adam's moments in 8 bits, and with bfloat16 as `param_dtype`
+    takes less than half the memory for weights and state. muon orthogonalizes the updates of the
+    blocks' kernels, and leaves the other parameters to AdamW, at the same learning rate."""
     decay_fraction: float = 0.2
-    """With --decay wsd, the share of the steps over which the rate falls."""
+    """With `decay` wsd, the share of the steps over which the learning rate falls."""
     layer_decay: float = 1.0
-    """Each block's rate is this times the next one's, such as 0.65 for fine-tuning. The head has
-    the whole rate, and the embeddings the lowest. 1: the same rate for all."""
+    """Each block's learning rate is this times the next block's, such as 0.65 for fine-tuning. The
+    head has the whole rate, and the embeddings the lowest. 1: the same rate for all."""
 
     def __post_init__(self) -> None:
         for name, valid, wanted in (

@@ -1,25 +1,35 @@
-"""How every script reads its flags, reports a mistake, and ends."""
+"""How every command reads its flags, prints its help, reports a mistake, and exits.
+
+Most scripts wrap one function with `command`. The training scripts have more flags, and go through
+`command_line.py`, which builds on the same parts. Tyro does the parsing, and JAX is not imported.
+"""
 
 import contextlib
+import dataclasses
 import functools
 import inspect
 import io
 import math
 import os
 import re
+import shlex
 import signal
 import sys
+import textwrap
 import threading
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Annotated, Any
 
+import docstring_parser
 import tyro
 
 from nnx_fp8.errors import UserError, discard, show
 
+# The type of the positional argument that names a run or a Hugging Face model.
 ModelName = Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="MODEL")]
 
+# The advice for a command that runs out of memory, by the flag that the command must have for it.
 _SAVES_MEMORY = {
     "microbatches": "raise `microbatches`",
     "remat": "set `remat` to full",
@@ -39,11 +49,118 @@ _LIMITS = re.compile(
 
 
 def flag(name: str) -> str:
+    """Returns the flag for a parameter's name: "--batch-size" for "batch_size"."""
     return "--" + name.replace("_", "-")
 
 
+def _with_flags(text: str, names: Collection[str]) -> str:
+    """Rewrites each of `names` that stands in backticks as its flag, unless it names an extra."""
+    return re.sub(r"`(\w+)`(?! extra\b)", lambda m: flag(m[1]) if m[1] in names else m[0], text)
+
+
+@dataclasses.dataclass(frozen=True)
+class Help:
+    """A command's examples, and its choice of flags for `--help`. Each script has one, as `HELP`.
+
+    A flag's type, default and text are read from the function or dataclass that declares it.
+    """
+
+    examples: str
+    """Lines for a shell: each command under a comment that says what it does."""
+    common: Sequence[str] = ()
+    """The names of the flags that `--help` shows, each with the first sentence of its text. If
+    empty, `--help` shows as much as `--help-all`."""
+
+    @property
+    def commands(self) -> list[list[str]]:
+        """The words of each example's command, from "nnx-fp8" on, as a shell would split them."""
+        lines = self.examples.replace("\\\n", " ").splitlines()
+        return [words for line in lines if (words := shlex.split(line, comments=True))]
+
+    def exit_if_asked(
+        self,
+        argv: Sequence[str],
+        description: str,
+        groups: Mapping[str, Any],
+        defaults: Mapping[str, Any],
+    ) -> None:
+        """Prints the help and exits if `argv` has -h, --help or --help-all, whatever else it has.
+
+        Args:
+            argv: The words after the command's name.
+            description: What the command does.
+            groups: The functions or dataclasses whose parameters are the flags, by their titles.
+            defaults: Values to show in place of those parameters' own defaults, by name.
+        """
+        words = argv[: argv.index("--")] if "--" in argv else argv
+        wants_all = "--help-all" in words or "--help_all" in words
+        if not (wants_all or "--help" in words or "-h" in words):
+            return
+        only = () if wants_all else self.common
+        for paragraph in description.split("\n\n"):
+            print(textwrap.fill(paragraph, 80, break_on_hyphens=False), end="\n\n")
+        with contextlib.suppress(SystemExit):  # Tyro exits once it has printed the flags.
+            schema = _help_schema(groups, defaults, only)
+            tyro.cli(schema, args=["--help"], description="", config=(tyro.conf.OmitArgPrefixes,))
+        print("", inspect.cleandoc(self.examples), sep="\n")
+        if not wants_all:
+            print("\n--help-all lists every flag, and explains each in full.")
+        raise SystemExit(0)
+
+
+def _help_schema(
+    groups: Mapping[str, Any], defaults: Mapping[str, Any], only: Sequence[str]
+) -> type:
+    """Builds the dataclass from which tyro prints a help: of every flag, or briefly of `only`."""
+    parameters = {title: inspect.signature(owner).parameters for title, owner in groups.items()}
+    names = {name for group in parameters.values() for name in group} - {"model"}
+    fields = {}
+    for title, owner in groups.items():
+        # A dataclass inherits the texts of its fields, and the nearest class's text wins.
+        sources = owner.__mro__[-2::-1] if isinstance(owner, type) else [owner]
+        documented = (x for s in sources for x in docstring_parser.parse_from_object(s).params)
+        texts = {x.arg_name: " ".join(x.description.split()) for x in documented if x.description}
+        for name, parameter in parameters[title].items():
+            text = _with_flags(texts.get(name, ""), names)
+            default = defaults.get(name, parameter.default)
+            # An empty default is never printed. Nor, beside a first sentence, is None or False.
+            is_empty = default in ((), parameter.empty)
+            is_unset = is_empty or (only and (default is None or default is False))
+            shown = tyro.conf.arg(
+                help=re.split(r"(?<=[^.]\.) ", text)[0] if only else text,
+                help_behavior_hint="" if is_unset else None,
+            )
+            given = () if default is parameter.empty else (default,)
+            fields[name] = (name, Annotated[parameter.annotation, shown], *given)
+
+    def group_of(names: Collection[str], about: str = "") -> type:
+        chosen = [fields[name] for name in names]
+        return dataclasses.make_dataclass("F", chosen, namespace={"__doc__": about}, kw_only=True)
+
+    if only or len(groups) == 1:
+        return group_of(only or fields)
+    boxes = [(title, group_of(parameters[title], x.__doc__)) for title, x in groups.items()]
+    return dataclasses.make_dataclass("Flags", boxes)
+
+
+def parse(schema: Callable[..., Any], argv: Sequence[str], **options: Any) -> Any:
+    """Calls `schema` with the flags in `argv`. A bad flag exits with status 2.
+
+    The other arguments are `tyro.cli`'s.
+    """
+    config = (tyro.conf.OmitArgPrefixes,)
+    try:
+        return tyro.cli(schema, args=argv, add_help=False, config=config, **options)
+    except SystemExit:
+        show(f"For every flag, run: {sys.argv[0]} --help-all", sys.stderr)
+        raise
+
+
 def check_numbers(flags: Mapping[str, Any]) -> None:
-    """Refuses the numbers that no flag takes: NaN, negative ones, and those beyond 32 bits."""
+    """Refuses a flag's number if it is NaN, negative or beyond 32 bits.
+
+    `flags` holds the values by name. A flag that only sets a limit may be any larger.
+    """
     for name, given in flags.items():
         for value in given if isinstance(given, tuple) else [given]:
             if type(value) not in _LARGEST:
@@ -57,48 +174,57 @@ def check_numbers(flags: Mapping[str, Any]) -> None:
                 raise UserError(f"{flag(name)} {problem}, but {value} was given.")
 
 
-def command(function: Callable[..., object], *, tidies_up: bool = False) -> Callable[..., None]:
-    """A script's `main`, which reads `function`'s parameters from flags. Its docstring is the help.
+def command(
+    function: Callable[..., object], help: Help, *, tidies_up: bool = False
+) -> Callable[..., None]:
+    """Returns a script's `main(argv)`, which calls `function` with its parameters read from flags.
 
-    Ctrl-C ends it at once, unless it `tidies_up` half-written files or processes of its own.
+    The function's docstring gives the help its description, and under `Args:` each flag's text.
+    Ctrl-C ends the process at once. With `tidies_up` it raises KeyboardInterrupt instead, so that
+    the function can deal with its half-written files or its child processes.
     """
     signature = inspect.signature(function)
     flags = signature.parameters.keys() - {"model"}
 
     @functools.wraps(function)
-    def checked(*args: Any, **kwargs: Any) -> None:
-        check_numbers(signature.bind(*args, **kwargs).arguments)
-        function(*args, **kwargs)
+    def bind(*args: Any, **kwargs: Any) -> inspect.BoundArguments:
+        return signature.bind(*args, **kwargs)
 
     def main(argv: Sequence[str] | None = None) -> None:
+        argv = sys.argv[1:] if argv is None else argv
         with contextlib.nullcontext() if tidies_up else exit_on_signal(), short_errors(flags):
-            tyro.cli(checked, args=argv, config=(tyro.conf.OmitArgPrefixes,))
+            description = (inspect.getdoc(function) or "").partition("\n\nArgs:")[0]
+            help.exit_if_asked(argv, description, {"": function}, {})
+            given = parse(bind, argv).arguments
+            check_numbers(given)
+            function(**given)
 
     return main
 
 
 @contextlib.contextmanager
 def short_errors(flags: Collection[str] = ()) -> Iterator[None]:
-    """Turns the user's mistakes, Ctrl-C and a closed pipe into an exit status, with no traceback.
+    """Turns a user's mistake, Ctrl-C or a closed pipe into an exit status, with no traceback.
 
-    The library's messages name keywords in backticks. Those among `flags` are shown as flags.
+    A `UserError` prints as one message, and so does running out of memory, with the flags that need
+    less. Warnings print as one line. The library's messages name keywords in backticks, and those
+    among `flags`, the names of this command's flags, are shown as flags.
     """
 
     def fail(message: str) -> SystemExit:
-        message = re.sub(r"`(\w+)`", lambda m: flag(m[1]) if m[1] in flags else m[0], message)
-        show(f"error: {message}", sys.stderr)
+        show(f"error: {_with_flags(message, flags)}", sys.stderr)
         return SystemExit(2)
 
     if isinstance(sys.stdout, io.TextIOWrapper):  # Not every terminal has every letter.
         sys.stdout.reconfigure(errors="backslashreplace")
-    # Python's own form quotes a line of the script, which means nothing to its user.
+    # Python's own format for a warning quotes a line of source, which means nothing to a user.
     usual_form, warnings.formatwarning = warnings.formatwarning, _plain_warning
     try:
         try:
             yield
         finally:
             warnings.formatwarning = usual_form
-            sys.stdout.flush()  # Left to Python's exit, this would report a closed pipe itself.
+            sys.stdout.flush()  # Flushed only at exit, a closed pipe would print an error.
     except UserError as error:
         raise fail(str(error)) from None
     except KeyboardInterrupt:
@@ -107,7 +233,7 @@ def short_errors(flags: Collection[str] = ()) -> Iterator[None]:
         discard(sys.stdout)
         raise SystemExit(141) from None  # The status of a program that SIGPIPE has ended.
     except (MemoryError, RuntimeError, ValueError) as error:
-        # XLA reports it only in the text of one of the latter two.
+        # XLA reports a lack of memory only in the text of a RuntimeError or a ValueError.
         if not isinstance(error, MemoryError) and "out of memory" not in str(error).lower():
             raise
         remedies = [remedy for name, remedy in _SAVES_MEMORY.items() if name in flags]
@@ -117,17 +243,19 @@ def short_errors(flags: Collection[str] = ()) -> Iterator[None]:
 
 
 def _plain_warning(message: Warning | str, *args: object, **kwargs: object) -> str:
+    """Formats a warning as its message alone, without the file and line that raised it."""
     return f"warning: {message}\n"
 
 
 @contextlib.contextmanager
 def exit_on_signal() -> Iterator[None]:
-    """Lets Ctrl-C end the process at once, as SIGTERM does, except while `train` is handling it.
+    """Makes Ctrl-C end the process at once, as SIGTERM does, unless `train` is handling it.
 
-    Python's own handler runs only between two lines of Python, so not during a compilation.
+    Python's own handler runs only between two lines of Python, so it would wait for a compilation
+    to finish.
     """
     is_pythons = signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    # The system ends a container's first process for no signal, so that one keeps Python's handler.
+    # A container's first process ignores signals that have no handler, so it keeps Python's.
     if not is_pythons or os.getpid() == 1 or threading.current_thread() != threading.main_thread():
         yield
         return

@@ -1,4 +1,8 @@
-"""The file of flags that --config reads, in YAML or JSON, and that a run writes as config.yaml."""
+"""Reads and writes the file of flags that --config takes, and that a run keeps as config.yaml.
+
+The file is YAML or JSON, with one value or one list for each key. Numbers are read as text, so that
+`command_line.py` can parse each value exactly as it would after its flag.
+"""
 
 import json
 import re
@@ -19,13 +23,15 @@ _NESTED = "is nested. The limit for a key is one value, or one list of values."
 
 
 def _text(_: Any, node: yaml.ScalarNode) -> str:
+    """Returns a YAML number or date as the text that was written, in a form that Python parses."""
     return re.sub(r"(?i)\.(inf|nan)$", r"\1", node.value)  # Python spells them without a dot.
 
 
 class _Loader(yaml.SafeLoader):
-    """Gives a mapping as its pairs, and leaves numbers and dates for their flags to convert.
+    """A YAML loader that keeps numbers and dates as text, and a mapping as a tuple of its pairs.
 
-    By YAML's own rules, `steps: 0100` is octal, and `out: 1.10` is the folder 1.1.
+    By YAML's own rules, `steps: 0100` would be octal, and `out: 1.10` the folder 1.1. The pairs let
+    `read` notice a repeated key.
     """
 
 
@@ -36,7 +42,11 @@ for _kind in ("map", "set"):
 
 
 def read(path: Path) -> dict[str, Any]:
-    """Each key, spelled with underscores, and its value: a text, a bool, None or a list of them."""
+    """Returns a config file's keys, spelled with underscores, and their values.
+
+    A value is a string, a bool, None or a list of those. A file that is nested, too large, of
+    another version or with a repeated key raises `UserError`.
+    """
     values, size = {}, 0
     for key, value in _pairs(path):
         parts = [key, *(value if isinstance(value, list) else [value])]
@@ -56,6 +66,7 @@ def read(path: Path) -> dict[str, Any]:
 
 
 def _pairs(path: Path) -> tuple[tuple[Any, Any], ...]:
+    """Parses the file as JSON or YAML, and returns its top-level keys and values, in order."""
     try:
         with path.open("rb") as file:
             content = file.read(MAX_SIZE + 1)
@@ -78,6 +89,6 @@ def _pairs(path: Path) -> tuple[tuple[Any, Any], ...]:
 
 
 def to_text(sections: Iterable[Mapping[str, Any]]) -> str:
-    """YAML, with an empty line between the sections."""
+    """Returns a config file's YAML: its version, then each section after an empty line."""
     sections = [{"version": VERSION}, *sections]
     return "\n".join(yaml.safe_dump(s, sort_keys=False, allow_unicode=True) for s in sections)

@@ -1,4 +1,8 @@
-"""Where a training script computes: its processes, its mesh, and its cache of compiled programs."""
+"""Sets up where a training script computes: its processes, its mesh and its compilation cache.
+
+`command_line.py` turns the cache on, and `launch.find_mesh` comes here for the real devices of a
+run.
+"""
 
 import contextlib
 from typing import Any
@@ -18,10 +22,13 @@ from nnx_fp8.training.config import TrainConfig
 
 
 def find_mesh(flags: Flags) -> Mesh | None:
-    """Joins the other processes, and lays out the devices so that they divide a batch."""
+    """Joins the job's other processes, and returns the mesh of --mesh, or None for one device.
+
+    A batch size that the mesh cannot split is refused.
+    """
     cluster, config = flags.build(Cluster), flags.build(TrainConfig)
     if cluster.processes > 1:
-        # That service would take SIGTERM for itself, and only wait for a loop to ask about it.
+        # JAX's preemption service would catch SIGTERM, which `train` must get in order to save.
         jax.config.update("jax_enable_preemption_service", False)
         jax.distributed.initialize(
             cluster.coordinator,
@@ -38,7 +45,10 @@ def find_mesh(flags: Flags) -> Mesh | None:
 
 
 def _check_joined(cluster: Cluster) -> None:
-    """A TPU pod's hosts find each other without the flags, but could then save no checkpoint."""
+    """Refuses a launch whose processes, as JAX sees them, are not those that the flags name.
+
+    A TPU pod's hosts find each other without the flags, but could then save no checkpoint.
+    """
     found = jax.process_count()
     if found > 1 and not jax.distributed.is_initialized():
         raise UserError(
@@ -54,6 +64,7 @@ def _check_joined(cluster: Cluster) -> None:
 
 
 def check_batch_size(flags: Flags, mesh: Mesh | None) -> None:
+    """Refuses a --batch-size that does not split evenly into microbatches and over the mesh."""
     size = flags.build(RunOptions).batch_size
     parts, splits = flags.build(TrainConfig).microbatches, batch_splits(mesh)
     if size % (parts * splits):
@@ -64,12 +75,14 @@ def check_batch_size(flags: Flags, mesh: Mesh | None) -> None:
 
 
 def cached_compiles(cluster: Cluster) -> contextlib.AbstractContextManager:
-    """Keeps compiled programs between launches, unless JAX was told where to keep them.
+    """Returns a context in which compiled programs are cached on disk, for later launches.
 
-    Several processes get no cache. Only process 0 would write to it, so without a shared home
-    folder it alone would skip a compilation, while the others wait for its share of the autotuning.
+    A cache folder that JAX was already given is kept. Several processes get none from here: only
+    process 0 would write to it, so without a shared home folder it alone would skip a compilation,
+    while the others wait for its share of the autotuning.
     """
-    # A program with cuDNN's attention on a mesh holds an address that changes with each launch.
+    # A program with cuDNN's attention on a mesh holds an address that changes with each launch, so
+    # that address must stay out of the cache's key.
     ours: dict[str, Any] = {"jax_remove_custom_partitioning_ptr_from_cache_key": True}
     alone = cluster.processes == 1 and not jax.distributed.is_initialized()
     if alone and not jax.config.jax_compilation_cache_dir:

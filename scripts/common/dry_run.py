@@ -1,4 +1,8 @@
-"""--dry-run: whether a job fits its GPUs, how fast it should be and what would help."""
+"""The report of --dry-run: whether a job fits its GPUs, how fast it should be and what would help.
+
+`command_line.py` calls `dry_run` in place of training. The figures come from `prediction.py`, and
+this module puts them into words and advice.
+"""
 
 import contextlib
 import json
@@ -17,16 +21,21 @@ from nnx_fp8.scripts.common.job import Job
 from nnx_fp8.scripts.common.prediction import DEFAULT_SHARE, LARGEST_SHARE, Prediction, gigabytes
 from nnx_fp8.training.config import OptimizerConfig
 
-# A part of the step is worth advice from this share of its time.
+# A part of the step gets advice if it takes more than this share of the step's time.
 _LARGE = 0.2
-# Recomputation and hidden scores add up to about half to the FLOPs that a model needs.
+# Devices that do over this many times the FLOPs that a model needs are repeating each other's work.
+# Recomputation and masked attention scores alone explain up to about 1.5 times.
 _REPEATED = 1.9
 
 
 def dry_run(make_job: Callable[[Flags], Job], flags: Flags) -> None:
-    """Compiles the script's own job, on shapes in place of arrays, and prints what it finds."""
+    """Compiles the script's training step on shapes in place of arrays, and prints a report.
+
+    For a known GPU, it also compiles the same job in bfloat16 without FP8, to give the speed-up.
+    """
     options = flags.build(RunOptions)
-    if options.target:  # Or JAX looks for a real GPU, and prints a traceback where there is none.
+    if options.target:
+        # Keeps JAX from looking for a real GPU, which prints a traceback where there is none.
         jax.config.update("jax_platforms", "cpu")
     # With --json, standard output holds the object alone, and the words go to standard error.
     with contextlib.redirect_stdout(sys.stderr) if options.json else contextlib.nullcontext():
@@ -47,6 +56,7 @@ def dry_run(make_job: Callable[[Flags], Job], flags: Flags) -> None:
 
 
 def _hardware(job: Job) -> str:
+    """Describes the job's devices and mesh, as in "8 x H100 (fsdp=8)"."""
     device = job.mesh.devices.flat[0] if job.mesh else jax.devices()[0]
     sizes = job.mesh.shape if job.mesh else {}
     axes = ",".join(f"{axis}={size}" for axis, size in sizes.items() if size > 1)
@@ -54,6 +64,7 @@ def _hardware(job: Job) -> str:
 
 
 def _report(ours: Prediction) -> Iterator[str]:
+    """Yields the report's main lines: the model, its memory and, for a known GPU, work and time."""
     job, program, figures = ours.job, ours.program, ours.figures()
     yield (
         f"Dry run on {_hardware(job)}, with a batch of {job.batch_size}. "
@@ -84,6 +95,7 @@ def _report(ours: Prediction) -> Iterator[str]:
 
 
 def _closing(ours: Prediction, baseline: Prediction) -> Iterator[str]:
+    """Yields the report's last lines: advice on speed, and the caveats of its figures."""
     if ours.gpu is None:
         yield "For a GPU's figures, add --target, such as --target h100."
         return
@@ -96,6 +108,7 @@ def _closing(ours: Prediction, baseline: Prediction) -> Iterator[str]:
 
 
 def _faster(ours: Prediction, baseline: Prediction) -> Iterator[str]:
+    """Yields advice on making the step faster. `baseline` is the same job in bfloat16."""
     job, config, step = ours.job, ours.job.model.config, ours.cost
     shares = {part: ms / step.ms for part, ms in step.parts.items()}
     repeats = ours.program.flops * job.devices / job.step_flops
@@ -126,6 +139,7 @@ def _faster(ours: Prediction, baseline: Prediction) -> Iterator[str]:
 
 
 def _verdict(ours: Prediction) -> str:
+    """Says whether the job fits the GPU's memory, and if it does not, which flags need less."""
     assert ours.gpu is not None
     job, config, capacity = ours.job, ours.job.model.config, GPUS[ours.gpu].memory_mib
     memory = f"the {ours.gpu.upper()}'s {gigabytes(capacity):.1f} GB"
@@ -156,4 +170,5 @@ def _verdict(ours: Prediction) -> str:
 
 
 def _gb(mib: float) -> str:
+    """Formats a size in MiB as text in GB, with more decimals for a small one."""
     return f"{gigabytes(mib):,.{2 if mib > 100 or not mib else 4}f} GB"

@@ -1,6 +1,8 @@
-"""The training scripts' settings.
+"""The settings of the two training commands, and `Flags`, which holds them for one launch.
 
-Every field of a group's dataclass is a flag, and a key of the config file.
+The settings come in groups, each a dataclass: the two here, and those of the data, the model, the
+recipe, the loop and the optimizer. Every field is a flag, and a key of the config file.
+`command_line.py` parses them into a `Flags`, from which other code builds the group that it needs.
 """
 
 import dataclasses
@@ -27,55 +29,73 @@ else:
 
 @dataclasses.dataclass(frozen=True)
 class RunOptions:
-    """Where the settings and the first weights come from."""
+    """The preset, the recipe, the batch, where the first weights come from, and which train."""
 
     preset: str = DEFAULT_PRESET
-    """A model and its schedule. Other flags change parts of it."""
+    """A model's architecture and its training schedule, which other flags can change. The tiny ones
+    are for a CPU."""
     config: str | None = None
-    """A YAML or JSON file of flags, such as a run's config.yaml. The command line overrides it."""
+    """A YAML or JSON file of flags, with lines such as `learning_rate: 3e-4`. Every run writes one
+    as config.yaml. The file overrides the preset, and the command line overrides the file."""
     recipe: RecipeName = "delayed"
-    """How FP8 operands are scaled. `none` is the baseline without FP8."""
+    """How matmul operands are scaled into FP8, or none for no FP8. delayed has one scale per tensor
+    from recent steps, and current from the tensor itself. rowwise has one per row, block one per
+    128 values or 128x128 weights, and mxfp8 one per 32 values. nvfp4 has 4-bit values, with a scale
+    per 16."""
     exclude: tuple[str, ...] = ()
-    """Leave these layers out of FP8: paths or globs, such as '*.mlp.down' or
-    transformer.blocks.0. `nnx-fp8 diagnose` says which."""
+    """Leave these layers out of FP8: paths or globs, such as transformer.blocks.0 or '*.mlp.down'.
+    A path takes in everything under it. `nnx-fp8 diagnose` says which layers need it."""
     batch_size: int = 12
-    """Examples in one step, over all devices and microbatches."""
+    """Sequences or images in one step, over all devices. For chats it counts packed rows. It must
+    be a multiple of --microbatches times the devices that split the batch."""
     epochs: float | None = None
-    """In place of --steps, how many passes to make over the training data, such as 3 or 0.5."""
+    """Passes over the training data, such as 3 or 0.5, in place of --steps. The steps are rounded
+    up. None: --steps decides."""
     ema_decay: float = 0.0
-    """Keep a moving average of the weights, which holds on to this share at each step, such as
-    0.999. It is what is evaluated, loaded and exported. 0: none."""
+    """Keep a moving average of the weights, which retains this share of itself at each step, such
+    as 0.999. The average is then what is evaluated, loaded and exported. A preset's value is
+    lowered to suit a short run. 0: no average."""
     seed: int = 0
-    """Decides the initial weights, the order of the data and dropout."""
+    """The random seed of the initial weights, the order of the data, augmentation and dropout. The
+    held-out split does not depend on it."""
     init_from: str | None = None
-    """Start from this model: a Hugging Face name or folder, or RUN, RUN@best or RUN@STEP.
-    Without --preset, the schedule is a short one for fine-tuning."""
+    """Fine-tune this model: a Hugging Face name or folder, or a run (RUN, RUN@best or RUN@STEP). It
+    brings its architecture, its weights, and its tokenizer or image preparation. A PEFT adapter
+    will do too, and NAME@REVISION pins the hub's revision. Without --preset, the default schedule
+    is a short one at a low learning rate. None: random weights."""
     init_optimizer: bool = False
-    """Take Adam's moments from the --init-from run too. The schedule starts anew."""
+    """Take the optimizer's moments from the --init-from run too. The step count and the schedule
+    start anew."""
     kernels: bool = False
-    """Use nnx-fp8's own kernels on an H100 or H200. They have never been timed: see
-    docs/kernels.md."""
+    """Use nnx-fp8's own GPU kernels on an H100 or H200, for block scaling, casts and experts. They
+    need jax 0.11.2 or later, and have never run on a GPU."""
     lora_rank: int = 0
-    """Freeze the weights, and train adapters of this rank on the blocks' kernels. 0: no LoRA."""
+    """Freeze the weights, and train LoRA adapters of this rank, such as 16. They go on the blocks'
+    kernels, or on --lora-targets. 0: no LoRA."""
     lora_alpha: float | None = None
-    """The adapters' output is multiplied by alpha / rank. None: the rank, or the alpha of the
-    adapters that --init-from has."""
+    """The adapters' output is multiplied by this over --lora-rank. None: the rank, or the alpha of
+    the adapters that --init-from has."""
     lora_targets: tuple[str, ...] = ()
-    """Only these take adapters: PEFT's names, such as q_proj v_proj, or parts of our paths, such as
-    attention or mlp.down. By default all the blocks' kernels, or those that --init-from adapts."""
+    """The layers that take adapters: PEFT's names for a Llama's, such as q_proj v_proj, or parts of
+    our paths, such as attention, mlp.down or blocks.0. By default all the blocks' kernels, or those
+    that --init-from adapts."""
     trainable: tuple[str, ...] = ()
-    """Train these whole, and freeze the rest: head, tokens, norm, or other parts of paths. With
-    --lora-rank they train beside the adapters. Without it, head alone is a linear probe."""
+    """Train only these parts, and freeze the rest: head, tokens, norm, or other parts of paths.
+    With --lora-rank, they train whole beside the adapters. Without it, head alone is a linear
+    probe. A ViT's new head always trains."""
     compress_base: bool = False
-    """With --lora-rank, store the frozen kernels in FP8."""
+    """With --lora-rank, store the frozen kernels in FP8, scaled for --recipe, to save memory. An
+    FP8 checkpoint keeps its own values and scales."""
     dry_run: bool = False
-    """Compile a step, and say whether it fits and how fast it should be. Reads no data, and writes
-    no run."""
+    """Only compile a step, and report its memory and, for a GPU, its modelled speed. It also says
+    whether the job fits, and which flags would help. It needs no data, and writes no run."""
     target: str | None = None
     """The GPU that --dry-run compiles for, which need not be here: h100, h200, b200, a100,
-    a100-40gb, l40s, l4, rtx4090 or rtx5090. None: this machine's device."""
+    a100-40gb, l40s, l4, rtx4090 or rtx5090. A --mesh size of -1 then fills machines of 8 GPUs.
+    Needs the `compile` extra. None: this machine's device."""
     json: bool = False
-    """Print --dry-run's figures as one JSON object, and its words on standard error."""
+    """Print --dry-run's figures as one JSON object, for one device and one step. The usual report
+    goes to standard error."""
 
     def __post_init__(self) -> None:
         if self.batch_size < 1:
@@ -104,11 +124,11 @@ class Cluster:
     """For several processes. Start each with the same flags but for its own --process-id."""
 
     coordinator: str | None = None
-    """HOST:PORT at which process 0 listens."""
+    """The HOST:PORT at which process 0 listens for the others. A single process needs none."""
     processes: int = 1
-    """How many there are."""
+    """How many processes share the run, over all machines."""
     process_id: int = 0
-    """This one's number, from 0."""
+    """This process's number, from 0."""
 
     def __post_init__(self) -> None:
         if not 0 <= self.process_id < self.processes:
@@ -121,10 +141,12 @@ class Cluster:
 
 
 def _names(*classes: Any) -> list[str]:
+    """Returns the names of these dataclasses' fields."""
     return [field.name for cls in classes for field in dataclasses.fields(cls)]
 
 
-# These belong to one launch: from a config file, they would pause, amend or misjoin the next one.
+# These flags are left out of config.yaml, since they apply to one launch only. Read back, they
+# would pause or amend the next launch, or give it another process's place in the cluster.
 _NOT_WRITTEN = {"config", "stop_at", "amend", "dry_run", "target", "json", "profile"}
 _NOT_WRITTEN.update(_names(Cluster))
 RECIPE_FIELDS = frozenset(_names(*RECIPES.values()))
@@ -132,23 +154,39 @@ RECIPE_FIELDS = frozenset(_names(*RECIPES.values()))
 
 @dataclasses.dataclass(frozen=True)
 class Flags:
+    """The settings of one launch, by field name: those that the user gave, over the defaults.
+
+    The two are kept apart because some defaults give way to the data or to a stored run, while a
+    given value never does.
+    """
+
     given: dict[str, Any]
-    """What the command line and the config file say."""
+    """The values from the command line and the config file."""
     defaults: dict[str, Any]
-    """What the preset says."""
+    """The values from the preset, or from the fine-tuning schedule."""
 
     def build(self, cls: type[T], base: T | None = None) -> T:
-        """One group's dataclass. The fields of `base` stand in for the preset's."""
+        """Returns the dataclass `cls`, with each field as given, or else as the defaults have it.
+
+        If there is a `base`, its fields take priority over the defaults.
+        """
         values = self.defaults | (vars(base) if base else {}) | self.given
         return cls(**{name: values[name] for name in _names(cls) if name in values})
 
     @property
     def microbatch_size(self) -> int:
-        """Also the size of a held-out batch, which must fit in the memory of one microbatch."""
+        """The examples in one microbatch, over all devices.
+
+        Held-out batches have this size too, so that they fit in the same memory.
+        """
         return self.build(RunOptions).batch_size // self.build(TrainConfig).microbatches
 
     def architecture(self, cls: type[T], stored: T | None) -> T:
-        """The config of the preset, or of the `stored` model that the run starts from."""
+        """Returns the model's config: the given flags, over `stored` or else over the preset.
+
+        `stored` is the config of the --init-from model, if there is one. Unless flags say
+        otherwise, plain AdamW gets float32 parameters, and a stored GPT a context of at most 1,024.
+        """
         config: Any = self.build(cls, stored)
         run, optimizer = self.build(RunOptions), self.build(OptimizerConfig).optimizer
         # A stored model may be bfloat16, which would save little beside AdamW's float32 moments.
@@ -164,6 +202,10 @@ class Flags:
         return dataclasses.replace(config, context=context, max_context=max_context)
 
     def recipe(self) -> Recipe | None:
+        """Returns the recipe that the flags describe, or None for --recipe none.
+
+        A flag that only other recipes have is refused.
+        """
         name = self.given.get("recipe", RunOptions.recipe)
         if foreign := self.given.keys() & RECIPE_FIELDS - recipe_defaults(name).keys():
             field = min(foreign)
@@ -175,12 +217,12 @@ class Flags:
         return self.build(RECIPES[name]) if name in RECIPES else None
 
     def in_bf16(self) -> "Flags":
-        """The same job without FP8."""
+        """Returns the flags of the same job in bfloat16 without FP8: a dry run's baseline."""
         given = {name: value for name, value in self.given.items() if name not in RECIPE_FIELDS}
         return Flags(given | {"recipe": "none", "dtype": "bfloat16"}, self.defaults)
 
     def check(self) -> None:
-        """Reports at once the mistakes that can be seen without the data or a device."""
+        """Raises `UserError` for the mistakes that can be seen without the data or a device."""
         check_numbers(self.given)
         for group in (RunOptions, OptimizerConfig, Cluster):
             self.build(group)
@@ -195,7 +237,11 @@ class Flags:
         self.build(TrainConfig).require_packages()
 
     def to_yaml(self, data: DataOptions, architecture: Any, derived: Collection[str]) -> str:
-        """The text that --config reads back. The flags `derived` from the data are left out."""
+        """Returns the resolved settings as a run's config.yaml, which --config reads back.
+
+        `derived` names the flags that the data or the --init-from model decided. They are left out
+        unless they were given, and so are the flags that apply to one launch only.
+        """
         left_out = {*_NOT_WRITTEN, "variant", *(name for name in derived if name not in self.given)}
         left_out.add("steps" if self.given.get("epochs") else "epochs")
         groups: list[Any] = [self.build(RunOptions), data.with_absolute_paths()]
@@ -213,4 +259,5 @@ class Flags:
 
 
 def recipe_defaults(name: str) -> dict[str, Any]:
+    """Returns the fields of the recipe called `name`, with their defaults. "none" has no fields."""
     return dataclasses.asdict(RECIPES[name]()) if name in RECIPES else {}

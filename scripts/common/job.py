@@ -1,4 +1,8 @@
-"""A training job: what a script makes of its flags, to be trained, dry-run or timed."""
+"""`Job`: the task, model, optimizer, loss and mesh that a training script builds from its flags.
+
+Training, the dry run, `diagnose` and the benchmark all start from a Job, so that what is predicted
+or timed is what would run. `Job.train` hands it to `nnx_fp8.training.train`.
+"""
 
 import dataclasses
 import functools
@@ -36,7 +40,10 @@ T = TypeVar("T")
 
 
 def create(flags: Flags, factory: Callable[..., T], *args: Any, mesh: Mesh | None) -> T:
-    """Makes a model or an optimizer in its shards. For --dry-run, it holds only their shapes."""
+    """Returns `factory(*args)`, a model or an optimizer, made directly in its shards on `mesh`.
+
+    For --dry-run, it holds shapes in place of arrays.
+    """
     if flags.build(RunOptions).dry_run:
         return sharding.abstract(factory, mesh, *args)
     return sharding.create(factory, *args, mesh=mesh)
@@ -44,14 +51,15 @@ def create(flags: Flags, factory: Callable[..., T], *args: Any, mesh: Mesh | Non
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    """All that decides a training step."""
+    """Everything that decides a training step, ready to be trained, compiled or timed."""
 
     flags: Flags
     task: Task
     model: Model
     optimizer: nnx.Optimizer
     loss: LossFn
-    """It is given batches as the model takes them: those of training, or held-out ones."""
+    """The loss of the model on a batch that is ready for it, as held-out batches are. A training
+    batch first goes through `task.on_device`."""
     mesh: Mesh | None
     source: "Source | None" = None
     """The model of --init-from."""
@@ -79,24 +87,28 @@ class Job:
 
     @property
     def devices(self) -> int:
+        """The number of devices that the job runs on."""
         return self.mesh.size if self.mesh else 1
 
     @property
     def tokens(self) -> int:
-        """In one example. A ViT's are its patches, class tokens and registers."""
+        """The tokens in one example: a GPT's context, or a ViT's patches and further tokens."""
         config = self.model.config
         return config.context if isinstance(config, GPTConfig) else config.tokens
 
     @property
     def step_flops(self) -> float:
-        """What the model needs for one batch, without recomputation."""
+        """The FLOPs that the model needs to train on one batch, without recomputation."""
         options = self.flags.build(RunOptions)
         frozen = bool(options.lora_rank or options.trainable)
         return self.batch_size * self.model.config.flops_per_example(frozen=frozen)
 
     @functools.cached_property
     def _averaging(self) -> dict[str, Any]:
-        """`train`'s `state` and `after_step` for --ema-decay. The first use copies weights."""
+        """The `state` and `after_step` arguments that make `train` keep a moving average.
+
+        It is empty without --ema-decay. The first use copies the model's weights.
+        """
         decay = self.flags.build(RunOptions).ema_decay
         if not decay:
             return {}
@@ -107,18 +119,19 @@ class Job:
         }
 
     def _arrays(self) -> Arrays:
+        """Returns the arrays of the model, the optimizer and any average, as a step takes them."""
         return state_arrays(self.model, self.optimizer, *self._averaging.get("state", {}).values())
 
     @property
     def state_mib(self) -> float:
-        """Each device's weights, optimizer state and average."""
+        """The MiB that each device holds of the weights, the optimizer's state and any average."""
         arrays = self._arrays()
         shapes = (x.sharding.shard_shape(x.shape) if self.mesh else x.shape for x in arrays)
         sizes = (math.prod(s) * x.dtype.itemsize for s, x in zip(shapes, arrays, strict=True))
         return sum(sizes) / 2**20
 
     def attention(self) -> attention.Choice:
-        """The attention that the training step has, and why."""
+        """Returns the implementation of attention that the training step gets, with the reason."""
         config = self.model.config
         is_gpt = isinstance(config, GPTConfig)
         window = config.window if isinstance(config, GPTConfig) and any(config.windowed) else None
@@ -139,7 +152,11 @@ class Job:
             return attention.choose(config.attention, share, hardware.current())
 
     def _training_loss(self) -> LossFn:
-        """`loss` for the task's training batches, whose last preparation is part of the step."""
+        """Returns the loss of a training batch as the task yields it.
+
+        It first applies `task.on_device`, such as the blending of images, so that this work is
+        compiled into the step.
+        """
 
         def loss(model: Model, batch: Any) -> Any:
             return self.loss(model, self.task.on_device(batch))
@@ -147,18 +164,18 @@ class Job:
         return loss
 
     def programs(self) -> Programs:
-        """The steps that `train` builds for this job."""
+        """Returns the jitted training steps that `train` would build for this job."""
         loss, weight = self._training_loss(), self.task.microbatch_weight
         parts = self.model, self.optimizer, loss, self.config, self.mesh
         return Programs.build(*parts, weight, Extras(loss, **self._averaging))
 
     def example(self) -> dict[str, np.ndarray]:
-        """A batch of the task, which must be a synthetic one."""
+        """Returns one training batch of random data. The task must be a `Synthetic` one."""
         assert isinstance(self.task, Synthetic)
         return self.task.example(self.batch_size)
 
     def lower(self) -> jax.stages.Lowered:
-        """The usual step, ready to compile, for batches like the `example`."""
+        """Lowers the ordinary training step, ready to compile, for batches like `example()`."""
         layout = self.mesh and jax.NamedSharding(
             self.mesh, jax.P(sharding.axes_for("batch", self.mesh.shape))
         )
@@ -170,7 +187,7 @@ class Job:
         return self.programs().lower(self._arrays(), batch, limits)
 
     def train(self) -> "TrainResult":
-        """Trains the model, or resumes its run."""
+        """Trains the model in place, or resumes its run, and returns `train`'s result."""
         # These load Grain and Orbax, which a machine that only runs the benchmark need not have.
         from nnx_fp8 import processes
         from nnx_fp8.scripts.common import launch, steering
@@ -209,9 +226,11 @@ class Job:
 
 
 def job_of(kind: str, preset: str, given: Mapping[str, Any]) -> Job:
-    """The job that train_gpt.py or train_vit.py makes of these flags for a dry run.
+    """Returns the job that a training script would build for a dry run: with shapes, not arrays.
 
-    It keeps no average unless `given` asks for one: the benchmark's peers have none.
+    `kind` is "gpt" or "vit", and `given` holds flags by field name, over the defaults of `preset`.
+    The job keeps no average of its weights unless `given` asks for one, since the libraries that
+    the benchmark compares it with have none.
     """
     script = importlib.import_module(f"nnx_fp8.scripts.train_{kind}")  # It loads Grain and Orbax.
     models: Mapping[str, Any] = GPT_PRESETS if kind == "gpt" else VIT_PRESETS

@@ -1,4 +1,8 @@
-"""What the flags that both training scripts share do: --init-from, --exclude and their kin."""
+"""The steps that both training scripts take between their flags and the first training step.
+
+A script's `make_job` calls these in turn to find the mesh, fit the schedule, open --init-from, and
+apply --exclude and LoRA. `Job.train` then calls `prepare`, which loads the first weights.
+"""
 
 import dataclasses
 import math
@@ -42,7 +46,10 @@ _DRY_RUN_CLASSES = 1000
 
 
 def find_mesh(flags: Flags) -> Mesh | None:
-    """The job's devices. For a --target they are absent, and a size of -1 fills whole machines."""
+    """Returns the mesh of --mesh, or None for a single device that is here.
+
+    With --target, the mesh is of stand-ins for absent GPUs, and a size of -1 fills whole machines.
+    """
     options, spec = flags.build(RunOptions), flags.build(TrainConfig).mesh
     if not options.dry_run:
         return devices.find_mesh(flags)
@@ -51,7 +58,7 @@ def find_mesh(flags: Flags) -> Mesh | None:
         spec = spec or "data=1"
         named = math.prod(map(int, re.findall(r"=\s*(\d+)", spec)))
         count = math.lcm(named, GPUS_IN_A_MACHINE) if "-1" in spec else named
-        parse_mesh(spec, count)  # For its errors, before any device is made.
+        parse_mesh(spec, count)  # Refuses a bad --mesh before any device is made.
         absent = offline.gpu_devices(options.target, count)
     mesh = make_mesh(spec, absent)
     devices.check_batch_size(flags, mesh)
@@ -59,7 +66,7 @@ def find_mesh(flags: Flags) -> Mesh | None:
 
 
 def fit_epochs(flags: Flags, task: Task) -> Flags:
-    """Gives the run the steps that --epochs asks for, and a warm-up that fits them."""
+    """Returns the flags with the --steps that --epochs asks for, and a warm-up that fits them."""
     options, steps = flags.build(RunOptions), flags.build(TrainConfig).steps
     if not options.epochs:
         return flags
@@ -75,9 +82,10 @@ def fit_epochs(flags: Flags, task: Task) -> Flags:
 
 
 def fit_warmup(flags: Flags) -> Flags:
-    """Gives the run a warm-up that ends before it does, or else the one that it began with.
+    """Returns the flags with a warm-up that ends before the run does.
 
-    A preset's that is too long becomes a tenth of the steps. One that was asked for is refused.
+    A run under way keeps its own warm-up. A preset's that is too long becomes a tenth of the steps,
+    and one that the user gave is refused.
     """
     if flags.given.get("epochs") and "steps" not in flags.given:
         return flags  # `fit_epochs` comes back here once the data has given the steps.
@@ -99,9 +107,10 @@ def fit_warmup(flags: Flags) -> Flags:
 
 
 def architecture(flags: Flags, kind: type[Config], source: Source | None) -> Config:
-    """The config of --preset or --init-from, under the flags.
+    """Returns the model's config: the flags, over the `source` of --init-from or the preset.
 
-    Without --dtype, a run of ours keeps its own, and on an accelerator any other model is bfloat16.
+    Without --dtype, a run that is resumed or started from keeps its own dtype, and on an
+    accelerator any other model gets bfloat16.
     """
     config = flags.architecture(kind, source.config if source else None)
     if isinstance(config, ViTConfig) and not config.classes and flags.build(RunOptions).dry_run:
@@ -116,7 +125,10 @@ def architecture(flags: Flags, kind: type[Config], source: Source | None) -> Con
 
 
 def open_init_from(flags: Flags, kind: type[TransformerConfig]) -> Source | None:
-    """The model that --init-from names. A run under way stands in for it, which may be gone."""
+    """Opens the model that --init-from names, if any. Its config must be of this `kind`.
+
+    A run under way is opened in its place, since the original may be gone.
+    """
     name = flags.build(RunOptions).init_from
     steering.refuse_changes(flags, Settings({"init_from": name}, fixed=["init_from"]))
     if name is None:
@@ -130,7 +142,10 @@ def open_init_from(flags: Flags, kind: type[TransformerConfig]) -> Source | None
 
 
 def batches(flags: Flags, task: Task, mesh: Mesh | None) -> tuple[Dataset, Mapping[str, Dataset]]:
-    """This process's rows of the training batches, and of each set's held-out ones."""
+    """Returns the training batches, and the held-out batches of each data set by its name.
+
+    Both hold only this process's rows.
+    """
     options, shard = flags.build(RunOptions), data_shard(mesh)
     training = task.batches(options.batch_size, seed=options.seed, shard=shard)
     return training, task.held_out_parts(flags.microbatch_size, shard=shard)
@@ -143,9 +158,10 @@ def check(
     mesh: Mesh | None,
     source: Source | None,
 ) -> None:
-    """Says what was read. Refuses too little data, a changed run or weights that do not fit.
+    """Prints the data's summary, and refuses a launch that could not train.
 
-    Call it before a model is built.
+    The causes are too little data, a resume with changed settings, and --init-from weights that do
+    not fit the architecture. Call it before the model is built, which is slow.
     """
     batches(flags, task, mesh)
     for line in task.summary:
@@ -162,9 +178,11 @@ def adapt(
     class_names: Sequence[str] | None = None,
     whole: Sequence[str] = (),
 ) -> Model:
-    """Applies --exclude, --compress-base, --lora-rank and --trainable to a new model, under jit.
+    """Applies --exclude, --compress-base, --lora-rank and --trainable to a new model, in place.
 
-    `whole` names what must train even where the rest is frozen, as --trainable does.
+    It runs under jit, as part of building the model, and returns the model. The weights that
+    `source` will replace are cleared. `class_names` are the data's, which decide whether a ViT's
+    head is new. `whole` names further parts that must train even where the rest is frozen.
     """
     options, stored = flags.build(RunOptions), steering.stored_run(flags)
     if options.exclude:
@@ -184,15 +202,17 @@ def adapt(
         card = dataclasses.replace(card, trainable=trainable)
         card = _with_adapters(card, model, options, source) if options.lora_rank else card
     card.apply(model, nnx.Rngs(jax.random.fold_in(jax.random.key(options.seed), 1)))
-    if source:  # These are about to be replaced. Drawing them would take float32's memory.
+    if source:
+        # Random values for the weights that the source replaces would take float32's memory.
         clear_weights(model, lambda name: name not in source.new_weights(model.config, class_names))
     return model
 
 
 def _with_adapters(card: Card, model: Model, options: RunOptions, source: Source | None) -> Card:
+    """Returns `card` with the LoRA adapters and the compressed kernels that the flags ask for."""
     rank, trainable = options.lora_rank, card.trainable
     parts, alpha = targets.adapted_parts(model, options.lora_targets), options.lora_alpha
-    # The source's alpha and targets, so that its adapters of this rank can be trained further.
+    # A source with adapters of this rank gives its alpha and targets, so that they train further.
     if isinstance(source, RunSource) and rank in (alphas := dict(source.card.adapters.values())):
         alpha, earlier = alpha or alphas[rank], source.card
         if not options.lora_targets and earlier.adapters.keys() <= parts.keys():
@@ -212,10 +232,13 @@ def _with_adapters(card: Card, model: Model, options: RunOptions, source: Source
 
 
 def is_resumed(flags: Flags) -> bool:
+    """Returns whether --out holds a run that this launch continues."""
     return steering.stored_run(flags) is not None
 
 
 def describe(model: Model) -> str:
+    """Describes a model for the user: its kind, its counts of parameters, and its dtypes."""
+
     def count(kinds: Any) -> int:
         return sum(variable.size for _, variable in nnx.to_flat_state(nnx.state(model, kinds)))
 
@@ -229,6 +252,7 @@ def describe(model: Model) -> str:
 
 
 def describe_precision(flags: Flags, model: Model, mesh: Mesh | None) -> list[str]:
+    """Returns lines that say how the recipe runs on the device, and which layers it leaves out."""
     recipe = flags.recipe()
     with using(mesh):
         lines = [hardware.describe(recipe)]
@@ -248,7 +272,7 @@ def describe_precision(flags: Flags, model: Model, mesh: Mesh | None) -> list[st
 def prepare(
     flags: Flags, model: Model, optimizer: nnx.Optimizer, source: Source | None, task: Task
 ) -> None:
-    """Says what is about to be trained, and gives a new run the weights of --init-from."""
+    """Prints what is about to be trained, and gives a new run the weights of --init-from."""
     mesh = mesh_of(model)
     used = 1 if mesh is None else mesh.size
     where = f"{used} of {jax.device_count()} devices (see --mesh)"
@@ -269,6 +293,7 @@ def prepare(
 def _take_weights(
     flags: Flags, model: Model, optimizer: nnx.Optimizer, source: Source, task: Task
 ) -> None:
+    """Loads the source's weights into `model`, and with --init-optimizer its moments too."""
     options = flags.build(RunOptions)
     if options.init_optimizer:
         if source.optimizer not in (None, flags.build(OptimizerConfig).optimizer):

@@ -1,4 +1,8 @@
-"""Opening a script's data at the place where its run, or that of --init-from, has left it."""
+"""Opens a training script's data at the position that its run, or that of --init-from, has reached.
+
+The scripts call `open_data` to get their `Task`. The position is a `Reading`
+(`nnx_fp8/data/reading.py`), which checkpoints store.
+"""
 
 import contextlib
 import dataclasses
@@ -33,7 +37,12 @@ def open_data(
     source: Source | None,
     **keywords: Any,
 ) -> AnyTask:
-    """A Task under today's rules, or those of a run under way. What the run writes is no data."""
+    """Opens the data as `open(options, **keywords)`, and returns the Task with its position set.
+
+    `task.reading` is where training goes on, and `task.earlier` where the resumed run or the
+    `source` run stopped, if there is one. A resumed run's data is split by the rules that it began
+    with. The run's own folder is never read as data.
+    """
     run, out = flags.build(RunOptions), flags.build(TrainConfig).out
     own = out and (remote.place_of(Bucket(out), "files") if is_url(out) else out)
     open = functools.partial(open, ignore=[own] if own else [], **keywords)
@@ -51,7 +60,7 @@ def open_data(
 
 
 def describe_start(task: Task, source: Source, seed: int) -> Iterator[str]:
-    """Says where a new run begins in each data set that its source has read too."""
+    """Yields a note on where a new run begins in each data set that its source has read too."""
     if task.reading is None or task.earlier is None:
         return
     continued, own = task.reading.continued(task.earlier), {x.fingerprint for x in task.members}
@@ -71,16 +80,20 @@ def describe_start(task: Task, source: Source, seed: int) -> Iterator[str]:
 
 
 def _resumed(flags: Flags) -> StoredRun | None:
-    """The run as of the checkpoint that `train` will resume, which is the newest whole one."""
+    """Returns the run in --out as of the checkpoint that `train` will resume, or else None.
+
+    That is the newest checkpoint that is not damaged.
+    """
     stored = stored_run(flags)
     if stored is None or not (flags.build(TrainConfig).amend or stored.state.get("amendments")):
-        return stored  # Every checkpoint then leads to the same places, so no array need be read.
+        # Without amendments all checkpoints imply the same positions, so none need be verified.
+        return stored
     find = functools.partial(storage.find, stored.name, verify=storage.ARRAYS, quiet=True)
     return StoredRun.read(stored.name, Path(processes.on_leader(lambda: str(find()))))
 
 
 def _run_of(source: Source | None) -> StoredRun | None:
-    """The run of --init-from, if a script trained it."""
+    """Returns the stored run behind --init-from, or None unless a training script wrote it."""
     if not (isinstance(source, RunSource) and source.folder and source.data_fingerprint):
         return None
     return None if source.seed is None else StoredRun(str(source.folder), source.metadata)
@@ -89,7 +102,11 @@ def _run_of(source: Source | None) -> StoredRun | None:
 def _open_after(
     stored: StoredRun, open: Callable[..., AnyTask], options: DataOptions, same_run: bool
 ) -> tuple[AnyTask, Reading | None]:
-    """The Task, and where the stored run is in its own data, if that can be told."""
+    """Opens the Task that follows `stored`, and returns it with the position that run reached.
+
+    The position is None where it cannot be told. `same_run` is True for a resume, and False for a
+    new run that starts from `stored`.
+    """
     origin, fingerprint = stored.metadata["data"], stored.state["settings"].get("data")
 
     def reopen(options: DataOptions, **more: Any) -> AnyTask:
@@ -99,13 +116,13 @@ def _open_after(
     if stored.metadata.get("reading"):
         earlier = Reading.from_dict(stored.metadata["reading"]).at(stored.step)
     else:
-        # The run is older than amendments. Its data, opened as it was, tells where it is.
+        # The checkpoint stores no position, so that is worked out from the data as the run had it.
         task = had = reopen(options)
         if task.fingerprint != fingerprint and isinstance(options, TextOptions):
             named = {name: origin.get(name) for name in ("data", "val_data")}
             old = dataclasses.replace(options, **named, mix=origin.get("mix", ()))
             if same_run or {path for path, _ in old.corpora()} & {x.path for x in task.members}:
-                with contextlib.suppress(DataError):  # It is gone, and no place can be kept.
+                with contextlib.suppress(DataError):  # If that data is gone, so is the position.
                     had = reopen(old)
         if had.fingerprint != fingerprint:
             return task, None
@@ -117,7 +134,10 @@ def _open_after(
 
 
 def _unamended(stored: StoredRun, task: Task) -> Reading:
-    """The place of a run that has read this task's data from its start, in batches of one size."""
+    """Works out the data position of a run whose checkpoint does not store one.
+
+    Such a run has read this task's data from its start, in batches of one size.
+    """
     had = stored.state["settings"]
     size, eval_batches = had["batch_size"], had.get("eval_batches")
     first = Reading.fresh(

@@ -1,4 +1,8 @@
-"""The training flags that go with each architecture in `models/config.py`."""
+"""The training schedule of each preset, and the schedules for fine-tuning.
+
+A schedule holds defaults for flags, by field name. `--preset NAME` takes the one of that name from
+here, and the architecture of that name from `models/config.py`.
+"""
 
 from typing import Any
 
@@ -15,7 +19,10 @@ _TINY_GPT: Schedule = {
 
 
 def _large_gpt(learning_rate: float, batch_size: int) -> Schedule:
-    """A batch that one GPU holds. To pretrain, raise --batch-size and --microbatches together."""
+    """Returns the schedule of a GPU-sized GPT, with a batch small enough to need no microbatches.
+
+    To pretrain, raise --batch-size and --microbatches together.
+    """
     return {
         "steps": 100_000,
         "batch_size": batch_size,
@@ -52,7 +59,7 @@ GPT_SCHEDULES: dict[str, Schedule] = {
 }
 
 
-# DeiT's regularization. Runs began under these presets before they had it, and keep their own.
+# DeiT's regularization. A run under way keeps its own values of these: see `steering.keep_recipe`.
 DEIT_RECIPE: Schedule = {
     "augment": "imagenet",
     "mixup": 0.8,
@@ -65,6 +72,7 @@ DEIT_RECIPE: Schedule = {
 
 
 def _large_vit(learning_rate: float, batch_size: int) -> Schedule:
+    """Returns the schedule of an ImageNet-sized ViT, with DeiT's regularization."""
     return {
         "steps": 100_000,
         "batch_size": batch_size,
@@ -91,9 +99,9 @@ VIT_SCHEDULES: dict[str, Schedule] = {
     "l16": _large_vit(3e-4, 128),
 }
 
-# For --init-from without --preset: the rates above would wreck trained weights.
+# The schedules for --init-from without --preset. The rates above would wreck trained weights.
 _FINE_TUNING = {"steps": 500, "learning_rate": 1e-4, "warmup_steps": 20, "eval_every": 100}
 GPT_FINE_TUNING: Schedule = _FINE_TUNING | {"batch_size": 8, "eval_batches": 50}
 VIT_FINE_TUNING: Schedule = _FINE_TUNING | {"batch_size": 32}
-# With --lora-rank: adapters start from nothing, and need about ten times the rate.
+# What --lora-rank changes in those. Adapters start from nothing, and need about ten times the rate.
 LORA_TUNING: Schedule = {"learning_rate": 1e-3}

@@ -1,4 +1,8 @@
-"""Which flags a resume may change: freely, with --amend, or never."""
+"""Decides which flags a resume may change: freely, only with --amend, or never.
+
+`launch.py` and `job.py` call it, and `nnx_fp8.training.settings` does the comparing. It also fits a
+preset's regularization and moving average to the run at hand.
+"""
 
 import dataclasses
 import shlex
@@ -20,20 +24,26 @@ _COMPARED = {
     *("lora_rank", "lora_alpha", "compress_base", "lora_targets", "trainable"),
     "ema_decay",
 }
+# A resume may change these without --amend.
 _FREE = {"attention", "remat", "eval_batches"}
 _OPTIMIZER = {field.name for field in dataclasses.fields(OptimizerConfig)}
+# --amend may always change these. `settings` adds the next two sets where the run allows it.
 _AMENDABLE = {"microbatches", "balance_weight", *_OPTIMIZER} - {"optimizer"}
 _OF_THE_RECIPE = {"recipe", "exclude", "plain_blocks", *RECIPE_FIELDS}
 _OF_THE_DATA = {"batch_size", "data", "mix"}
 
 
 def stored_run(flags: Flags) -> StoredRun | None:
-    """The run that these flags resume, if any."""
+    """Returns the run in --out that these flags resume, or None for a new run or a dry run."""
     return None if flags.build(RunOptions).dry_run else StoredRun.find(flags.build(TrainConfig).out)
 
 
 def keep_recipe(flags: Flags) -> Flags:
-    """Gives a run under way its own regularization in place of its preset's, which may be newer."""
+    """Returns the flags with a resumed ViT run's own regularization as their defaults.
+
+    This is DeiT's training recipe, not an FP8 one. The preset's values may be newer than the run,
+    which would then be refused as changed.
+    """
     stored = stored_run(flags)
     if stored is None or "ema_decay" not in flags.defaults:
         return flags
@@ -42,7 +52,10 @@ def keep_recipe(flags: Flags) -> Flags:
 
 
 def fit_average(flags: Flags) -> Flags:
-    """Lowers a preset's --ema-decay, so that the average spans at most a tenth of a new run."""
+    """Returns the flags with a preset's --ema-decay lowered to suit a short new run.
+
+    The average then spans at most a tenth of the steps.
+    """
     if stored_run(flags) or not flags.defaults.get("ema_decay"):
         return flags
     decay = min(flags.defaults["ema_decay"], _fitted(flags.build(TrainConfig).steps))
@@ -50,6 +63,7 @@ def fit_average(flags: Flags) -> Flags:
 
 
 def warn_of_a_slow_average(flags: Flags) -> None:
+    """Warns if --ema-decay leaves over 5% of the first step's weights in the last average."""
     decay, steps = flags.build(RunOptions).ema_decay, flags.build(TrainConfig).steps
     if decay > _fitted(steps) and (share := decay ** (steps - 1)) > 0.05:
         warn(
@@ -59,11 +73,12 @@ def warn_of_a_slow_average(flags: Flags) -> None:
 
 
 def _fitted(steps: int) -> float:
+    """Returns the decay of a moving average that spans a tenth of `steps`, and at least 0.5."""
     return round(max(1 - 10 / steps, 0.5), 6)
 
 
 def settings(flags: Flags, task: Task, architecture: TransformerConfig) -> Settings:
-    """What a resume compares."""
+    """Returns the settings that a run stores and a resume compares, with which may change."""
     values, defaults = {"data": task.fingerprint, **task.settings}, {}
     options = flags.build(RunOptions)
     wholly = [architecture, architecture.variant, flags.recipe(), flags.build(OptimizerConfig)]
@@ -76,22 +91,23 @@ def settings(flags: Flags, task: Task, architecture: TransformerConfig) -> Setti
     del values["variant"], defaults["variant"]  # Its fields are there one by one.
     defaults |= {field.name: field.default for field in dataclasses.fields(task.options)}
 
-    # Compressed kernels are stored in the format of their recipe.
+    # Compressed kernels are stored in the format of their recipe, which therefore cannot change.
     amendable = _AMENDABLE | (set() if options.compress_base else _OF_THE_RECIPE)
     now, earlier, scores_differ = task.reading, task.earlier, False
     if now and earlier:
         if now.members[1:]:
             defaults["mix"] = earlier.shares
-        # Unless the run still has all its sets as they were, it has no place in them to keep.
+        # The data can be amended only if the run keeps its position in every set that it had.
         if len(now.continued(earlier)) == len(earlier.members):
             amendable |= _OF_THE_DATA
         scores_differ = [x.scored for x in now.members] != [x.scored for x in earlier.members]
     if now and now.members[1:]:
         values["mix"] = now.shares
 
-    # Dropout is drawn for each microbatch, and the balancing loss is taken over each.
+    # --microbatches is free to change unless the result depends on it. It does with dropout, which
+    # is drawn for each microbatch, and with the balancing loss, which is taken over each.
     balanced = architecture.experts and architecture.balance_weight
-    # Images are blended with others of their microbatch.
+    # It does with mixup and CutMix too, which blend images within a microbatch.
     blended = values.get("mixup") or values.get("cutmix")
     by_part = architecture.drops or balanced or blended
     free = _FREE | (set() if by_part else {"microbatches"})
@@ -99,6 +115,7 @@ def settings(flags: Flags, task: Task, architecture: TransformerConfig) -> Setti
 
 
 def refuse_changes(flags: Flags, settings: Settings) -> None:
+    """Raises `UserError` if `settings` differ from the stored run's in a forbidden way."""
     stored = stored_run(flags)
     if stored is None:
         return
@@ -116,7 +133,7 @@ def refuse_changes(flags: Flags, settings: Settings) -> None:
 
 
 def explain_schedule(flags: Flags, stored: StoredRun) -> None:
-    """Says what other --steps, or an amended schedule, do to the learning rate."""
+    """Prints how a resume with other --steps, or another schedule, changes the learning rate."""
     step, old, new = stored.step, stored.state["steps"], flags.build(TrainConfig).steps
     had = {name: value for name, value in stored.state["settings"].items() if name in _OPTIMIZER}
     earlier, optimizer = OptimizerConfig(**had), flags.build(OptimizerConfig)

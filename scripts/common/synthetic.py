@@ -1,4 +1,8 @@
-"""Tasks whose data is random, in the shapes of the real data: for the dry run and the benchmark."""
+"""Tasks whose batches are random, with the keys, shapes and dtypes of the real data's.
+
+The dry run and the benchmark use them in place of the tasks in `nnx_fp8.data`, so that they compile
+the real step without reading any data.
+"""
 
 import abc
 from collections.abc import Mapping, Sequence
@@ -20,7 +24,7 @@ _DOCUMENT_TOKENS = 2048
 
 
 class Synthetic(Task):
-    """It reads nothing. Every batch is the same `example`."""
+    """A Task that reads no data, and whose every batch is the same random `example`."""
 
     fingerprint = "synthetic"
     summary: Sequence[str] = ()
@@ -29,7 +33,7 @@ class Synthetic(Task):
 
     @abc.abstractmethod
     def example(self, batch_size: int) -> dict[str, np.ndarray]:
-        """A training batch, with the keys, shapes and dtypes of the real Task's."""
+        """Returns a training batch, with the keys, shapes and dtypes of the real Task's."""
 
     def batches(self, batch_size: int, **_: Any) -> "grain.MapDataset":
         return self.held_out(batch_size).repeat()
@@ -41,7 +45,7 @@ class Synthetic(Task):
 
 
 class SyntheticText(Synthetic):
-    """Random ids. If `packed`, each row holds documents of 2,048 tokens."""
+    """A text Task of random token ids. If `packed`, each row holds documents of 2,048 tokens."""
 
     unit = "tokens"
 
@@ -63,7 +67,10 @@ class SyntheticText(Synthetic):
 
 
 def holds_chats(options: TextOptions) -> bool:
-    """Whether a run would pack conversations. Data that is not here is taken for plain text."""
+    """Returns whether any corpus of `options` holds chats, judging by its first row.
+
+    Data that is in a bucket, or cannot be read, is taken for plain text.
+    """
     from nnx_fp8.data.text import corpus
     from nnx_fp8.data.text import loading as text
     from nnx_fp8.data.text.layout import Layout
@@ -85,6 +92,8 @@ def holds_chats(options: TextOptions) -> bool:
 
 
 class SyntheticImages(Synthetic):
+    """An image Task that repeats one random image, with the real augmentation on the device."""
+
     unit = "images"
     options: ImageOptions
 

@@ -1,4 +1,8 @@
-"""What --chat-template and --add-tokens do to a tokenizer, and to the tables that LoRA freezes."""
+"""Applies --chat-template and --add-tokens to a tokenizer, and finds the tables that must train.
+
+`train_gpt.py` calls it. Adapters cannot teach a token for which the model has no useful row, so the
+embedding or the head may have to train whole in a run that freezes the rest.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -20,7 +24,10 @@ _TWINS_COSINE = 0.999
 
 
 def extended(tokenizer: Any, options: TextOptions) -> Any:
-    """A tokenizer, or its name, with the options' tokens and template."""
+    """Returns the tokenizer with the `add_tokens` and the `chat_template` of `options` applied.
+
+    `tokenizer` may be a name. If the options have neither, it is returned as it was given.
+    """
     if not (options.add_tokens or options.chat_template):
         return tokenizer
     own = None if tokenizer == "char" else load_tokenizer(tokenizer)
@@ -44,9 +51,11 @@ def extended(tokenizer: Any, options: TextOptions) -> Any:
 
 
 def tables_to_train(source: Source, tokenizer: Tokenizer, task: Any | None) -> list[str]:
-    """The tables with rows that the source never learned, and that adapters cannot reach.
+    """Returns which of "tokens" (the embedding) and "head" must train whole, and prints why.
 
-    `task` has the chats, if there are any. A dry run's are not read, and nor are its weights.
+    Both must if `tokenizer` has added tokens, and the head if the source has not learned the token
+    that ends an answer. `task` holds the chats, or is None for plain text. In a dry run, neither
+    the chats nor the weights are read.
     """
     if tokenizer.vocab_size > source.tokenizer.vocab_size:
         say("The embedding and the head train whole, for the added tokens.")
@@ -69,7 +78,10 @@ def tables_to_train(source: Source, tokenizer: Tokenizer, task: Any | None) -> l
 
 
 def _has_a_twin(source: Source, token: int) -> bool:
-    """Whether the head cannot tell this token from another."""
+    """Returns whether the head's row for `token` is zero, or nearly parallel to another token's.
+
+    Either means that pre-training never taught the model this token.
+    """
     name = "tokens.embedding" if source.config.tie_head else "head.embedding"
     head = np.asarray(source.weights()(name))
     norms = np.sqrt(np.einsum("ij,ij->i", head, head))

@@ -125,7 +125,7 @@ def test_the_flops_of_mfu_count_the_gates_and_the_shared_expert():
 
 def test_the_variant_is_no_flag(capsys, tmp_path):
     with pytest.raises(SystemExit):
-        train_gpt.main(["--help"])
+        train_gpt.main(["--help-all"])
     shown = capsys.readouterr().out
     assert "--rope-scaling" in shown and "--variant" not in shown
     assert not any(name.replace("_", "-") in shown for name in vars(GPTConfig().variant))

@@ -142,7 +142,7 @@ def test_a_terminal_that_hangs_up_leaves_a_checkpoint(tmp_path):
 def test_help_needs_neither_unicode_nor_a_reader():
     command, limited = train_gpt_command("--help"), os.environ | {"PYTHONIOENCODING": "cp1252"}
     assert (
-        b"--exclude" in subprocess.run(command, env=limited, capture_output=True, check=True).stdout
+        b"--steps" in subprocess.run(command, env=limited, capture_output=True, check=True).stdout
     )
     reading, writing = os.pipe()
     os.close(reading)

@@ -91,6 +91,7 @@ def test_fine_tuning_has_a_schedule_of_its_own(read):
     ("file", "named"),
     [
         ("learnig_rate: 1", "Did you mean 'learning_rate'"),
+        ("zzz: 1", "those of --help-all"),
         ("steps: many", "from file.yaml"),
         ("steps: [1]", "steps must be one value"),
         ("gated: 1", "true or false"),
@@ -145,7 +146,7 @@ def test_every_architecture_has_a_schedule_made_of_flags(models, schedules, fine
 
 @pytest.mark.parametrize("script", ["train_gpt", "train_vit"])
 def test_help_loads_no_numerical_package(script):
-    command = [sys.executable, "-X", "importtime", "-m", f"nnx_fp8.scripts.{script}", "--help"]
+    command = [sys.executable, "-X", "importtime", "-m", f"nnx_fp8.scripts.{script}", "--help-all"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "tyro" in imported and not imported & {"jax", "numpy", "grain"}
@@ -174,10 +175,13 @@ def test_a_config_file_may_repeat_a_value_by_an_alias(read):
     assert (config.eval_every, config.checkpoint_every) == (7, 7)
 
 
-def test_help_shows_the_defaults_of_the_chosen_preset(read, capsys):
+@pytest.mark.parametrize(
+    ("line", "shown"), [("--preset gpt2 --help", "100000)"), ("--help-all --preset=gpt2", "768)")]
+)
+def test_help_shows_the_defaults_of_the_chosen_preset(read, line, shown, capsys):
     with pytest.raises(SystemExit, match="0"):
-        read("--preset gpt2 --help")
-    assert "768" in capsys.readouterr().out
+        read(line)
+    assert shown in capsys.readouterr().out
 
 
 def test_the_slurm_example_has_a_cpu_for_each_gpu():
