@@ -114,7 +114,7 @@ def _help_schema(
     """Builds the dataclass from which tyro prints a help: of every flag, or briefly of `only`."""
     parameters = {title: inspect.signature(owner).parameters for title, owner in groups.items()}
     names = {name for group in parameters.values() for name in group} - {"model"}
-    fields = {}
+    fields: dict[str, Any] = {}
     for title, owner in groups.items():
         # A dataclass inherits the texts of its fields, and the nearest class's text wins.
         sources = owner.__mro__[-2::-1] if isinstance(owner, type) else [owner]

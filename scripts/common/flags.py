@@ -29,7 +29,7 @@ else:
 
 @dataclasses.dataclass(frozen=True)
 class RunOptions:
-    """The preset, the recipe, the batch, where the first weights come from, and which train."""
+    """The preset, the recipe, the batch size, fine-tuning and dry runs."""
 
     preset: str = DEFAULT_PRESET
     """A model's architecture and its training schedule, which other flags can change. The tiny ones
