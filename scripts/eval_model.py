@@ -96,10 +96,10 @@ def eval_model(
         score("as trained", source.load("saved", **unscanned))
     if calibration is not None:
         print("Calibrating...", file=sys.stderr)
-        frozen = source.load("delayed", **changes)
-        fp8.calibrate(frozen, lambda model: evaluation.evaluate(model, calibration))
-        fp8.freeze(frozen)
-        score("delayed, frozen", frozen)
+        fixed = source.load("delayed", **changes)
+        fp8.calibrate(fixed, lambda model: evaluation.evaluate(model, calibration))
+        fp8.freeze(fixed)
+        score("delayed, fixed", fixed)
     _print_table(f"{model} on {data or source.data_name}", rows)
     if not any(math.isfinite(row["loss"]) for row in rows.values()):
         raise UserError(f"No loss is finite, so {model} has diverged. Score an earlier step.")

@@ -74,19 +74,19 @@ def read_lines(path: Path) -> list[dict[str, Any]]:
     except (OSError, UnicodeError) as error:
         cause = getattr(error, "strerror", error)
         raise UserError(f"Cannot read {path}: {cause}. Name a run's --out folder.") from None
-    records = []
+    logged = []
     for number, line in enumerate(io.StringIO(text, newline=None), 1):
         try:
-            record = json.loads(line)
+            parsed = json.loads(line)
         except ValueError:
             if line.isspace() or not line.endswith("\n"):  # A run may be in mid-write.
                 continue
-            record = None
-        step = record.get("step") if isinstance(record, dict) else None
+            parsed = None
+        step = parsed.get("step") if isinstance(parsed, dict) else None
         if not (isinstance(step, int | float) and step % 1 == 0):
             raise UserError(
                 f'Line {number} of {path} is not a JSON object with a whole number as its "step". '
                 "Mend that line, or delete it."
             )
-        records.append(record | {"step": int(step)})
-    return records
+        logged.append(parsed | {"step": int(step)})
+    return logged

@@ -29,7 +29,7 @@ from nnx_fp8.training.config import TrainConfig
 from nnx_fp8.training.evaluation import Evaluate, as_logged
 from nnx_fp8.training.extras import Extras
 from nnx_fp8.training.interrupts import Interrupts
-from nnx_fp8.training.metrics import Record, read_metrics
+from nnx_fp8.training.metrics import LogLine, read_metrics
 from nnx_fp8.training.optimizer import add_remainders
 from nnx_fp8.training.programs import Programs
 from nnx_fp8.training.progress import Progress
@@ -53,7 +53,7 @@ class TrainResult:
 
     step: int
     """The step that the model has reached."""
-    history: list[Record] = dataclasses.field(repr=False)
+    history: list[LogLine] = dataclasses.field(repr=False)
     """The log lines of this call, oldest first, as they go to `metrics.jsonl`."""
 
 
@@ -65,7 +65,7 @@ def train(
     config: TrainConfig,
     *,
     evaluate: Evaluate | None = None,
-    callback: Callable[[Record], object] | None = None,
+    callback: Callable[[LogLine], object] | None = None,
     state: Mapping[str, Any] | None = None,
     after_step: Callable[..., None] | None = None,
     seed: int = 0,
@@ -269,7 +269,7 @@ class _Started(NamedTuple):
 
     metrics: Metrics
     inputs: tuple
-    measured: Record
+    measured: LogLine
     """The saturation and shadow metrics that were taken before the step, for its log line."""
 
 
@@ -282,11 +282,11 @@ class _Loop:
     stepper: Stepper
     evaluate: Evaluate | None
     saturation: Callable[[Any], Metrics] | None
-    callback: Callable[[Record], object] | None
+    callback: Callable[[LogLine], object] | None
     usage: Usage
     shadow: Shadow
     interrupts: Interrupts = dataclasses.field(default_factory=Interrupts)
-    history: list[Record] = dataclasses.field(default_factory=list)
+    history: list[LogLine] = dataclasses.field(default_factory=list)
     step_seconds: list[float] = dataclasses.field(default_factory=list)
     clock: float = 0.0
     first_step: int = 1
@@ -339,7 +339,7 @@ class _Loop:
                 batch = self._next_batch(step)
             if batch is None:
                 break
-            measured: Record = {}
+            measured: LogLine = {}
             intervals = self.config.saturation_every, self.config.shadow_every
             if any(self.config.is_due(step, every) for every in intervals):
                 if running is not None:
@@ -361,19 +361,19 @@ class _Loop:
         batch = self.run.batches.next()
         return None if batch is None else self.run.extras.feed(batch, step)
 
-    def _measure(self, step: int, batch: Any) -> Record:
+    def _measure(self, step: int, batch: Any) -> LogLine:
         """Returns the saturation and shadow metrics that are due, taken before the step runs."""
-        measured: Record = {}
+        measured: LogLine = {}
         if self.saturation and self.config.is_due(step, self.config.saturation_every):
             measured |= {name: float(value) for name, value in self.saturation(batch).items()}
         if self.config.is_due(step, self.config.shadow_every):
-            record, warning = self.shadow.record(batch)
-            measured |= record
+            line, warning = self.shadow.measure(batch)
+            measured |= line
             if warning:
                 warn(f"Step {step}: {warning}")
         return measured
 
-    def _start(self, inputs: tuple, measured: Record) -> _Started:
+    def _start(self, inputs: tuple, measured: LogLine) -> _Started:
         """Dispatches a step without waiting for it."""
         with self.interrupts.shield():
             return _Started(self.stepper(*inputs), inputs, measured)
@@ -425,13 +425,13 @@ class _Loop:
             with self.interrupts.shield():
                 metrics = self.stepper.redo(*step.inputs)
             queued = queued and self._start(queued.inputs, queued.measured)
-        record = self._read(metrics) | step.measured
+        line = self._read(metrics) | step.measured
         if self.config.skip_spikes:
-            self._judge_spike(record, step.inputs[0])
-        needs_model = self._needs_model(run.step) or "spike" in record
+            self._judge_spike(line, step.inputs[0])
+        needs_model = self._needs_model(run.step) or "spike" in line
         if needs_model:
             self._release()
-        self._report_step(record, progress)
+        self._report_step(line, progress)
         if run.skipped_in_a_row >= self.config.max_skipped_steps:
             raise UserError(
                 f"The loss or its gradient has not been finite for {run.skipped_in_a_row} steps, "
@@ -439,26 +439,26 @@ class _Loop:
                 "data, or lower the learning rate."
             )
         if needs_model:
-            run.save_if_due(record)
+            run.save_if_due(line)
             self.stepper.take_back()
             self.clock = time.perf_counter()
         return queued
 
-    def _judge_spike(self, record: Record, batch: Any) -> None:
+    def _judge_spike(self, line: LogLine, batch: Any) -> None:
         """Shows the step to the spike detector, and adds the count of spikes to its log line.
 
         If the step was skipped as a spike, its batch is run again without FP8 to find the cause.
         """
         spikes = self.run.spikes
-        if record.pop("spike"):
+        if line.pop("spike"):
             self._release()
-            record["spike"] = find_cause(self.shadow.without_fp8(batch), spikes.limits())
+            line["spike"] = find_cause(self.shadow.without_fp8(batch), spikes.limits())
             spikes.count += 1
-            say(describe_spike(record))
-        spikes.observe(record["loss"], record["grad_norm"])
-        record["skipped_spikes"] = spikes.count
+            say(describe_spike(line))
+        spikes.observe(line["loss"], line["grad_norm"])
+        line["skipped_spikes"] = spikes.count
 
-    def _read(self, metrics: Metrics) -> Record:
+    def _read(self, metrics: Metrics) -> LogLine:
         """Waits for a step's metrics, counts the step, and returns the start of its log line."""
         values = {name: float(value) for name, value in metrics.items()}
         now = time.perf_counter()
@@ -477,25 +477,25 @@ class _Loop:
             "skipped_steps": self.run.skipped,
         }
 
-    def _report_step(self, record: Record, progress: Progress) -> None:
+    def _report_step(self, line: LogLine, progress: Progress) -> None:
         """Evaluates if due, and shows progress. If the step is logged, logs it and calls back."""
         step = self.run.step
         if self.evaluate is not None and self.config.is_due(step, self.config.eval_every):
-            record |= as_logged(self.run.extras.evaluate(self.evaluate, self.run.model, step))
-        logged = self._is_logged(step) or "spike" in record
+            line |= as_logged(self.run.extras.evaluate(self.evaluate, self.run.model, step))
+        logged = self._is_logged(step) or "spike" in line
         if logged:
-            record |= self.usage.figures(self.run.units, record["step_seconds"])
+            line |= self.usage.figures(self.run.units, line["step_seconds"])
             if (elapsed := self.run.elapsed_seconds) is not None:
-                record["elapsed_seconds"] = elapsed
-        progress.show(record, logged=logged)
+                line["elapsed_seconds"] = elapsed
+        progress.show(line, logged=logged)
         if logged or step == self.first_step:  # The first step's time includes compiling.
             self.step_seconds.clear()
         if logged:
             self.redone = 0
-            self.history.append(record)
+            self.history.append(line)
             if self.run.folder:
-                self.run.folder.log(record)
-            if self.callback is not None and self.callback(dict(record)) is True:
+                self.run.folder.log(line)
+            if self.callback is not None and self.callback(dict(line)) is True:
                 self.stop_requested = True
 
     def _release(self) -> None:

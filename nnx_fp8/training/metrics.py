@@ -13,7 +13,7 @@ from nnx_fp8.diagnostics.logs import METRICS as FILE
 from nnx_fp8.diagnostics.logs import read_metrics as read_metrics
 from nnx_fp8.training.checkpoint import storage
 
-Record = dict[str, Any]
+LogLine = dict[str, Any]
 """One log line: "step", and that step's metrics by name."""
 
 
@@ -23,16 +23,16 @@ class MetricsLog:
     Opening it removes any lines beyond step `start`, so that a resumed run logs no step twice.
     """
 
-    def __init__(self, run: Path, start: int, forward: Callable[[Record], None]) -> None:
+    def __init__(self, run: Path, start: int, forward: Callable[[LogLine], None]) -> None:
         self._path, self._forward = run / FILE, forward
         with storage.writing(self._path):
             self._path.touch()
             os.truncate(self._path, _bytes_through(self._path, start))
 
-    def write(self, record: Record) -> None:
+    def write(self, line: LogLine) -> None:
         """Appends one line. A value that is not finite is written as null."""
         # JSON has no NaN or infinity, so the round trip turns them into None.
-        finite = json.loads(json.dumps(record), parse_constant=lambda _: None)
+        finite = json.loads(json.dumps(line), parse_constant=lambda _: None)
         with storage.writing(self._path), self._path.open("a", encoding="utf-8") as file:
             file.write(json.dumps(finite) + "\n")
         self._forward(finite)

@@ -11,7 +11,7 @@ import rich.console
 import rich.progress
 
 from nnx_fp8 import processes
-from nnx_fp8.training.metrics import Record
+from nnx_fp8.training.metrics import LogLine
 
 
 class Progress:
@@ -41,32 +41,32 @@ class Progress:
             with contextlib.suppress(OSError):  # The terminal may have hung up.
                 self._bar.stop()
 
-    def show(self, record: Record, *, logged: bool) -> None:
+    def show(self, line: LogLine, *, logged: bool) -> None:
         """Updates the bar with a step, or without a bar prints a line if the step is `logged`.
 
-        `record` is the step's log line, with at least "step", "loss" and "step_seconds".
+        `line` is the step's log line, with at least "step", "loss" and "step_seconds".
         """
-        step = record["step"]
+        step = line["step"]
         # The first step includes compiling, so the pace is measured from its end.
         self._first = self._first or (step, time.monotonic())
         if self._bar.disable and not logged:
             return
-        status = f"step {step}/{self._last}  loss {record['loss']:.4f}"
-        scores = "".join(f"  {k} {v:.4f}" for k, v in record.items() if k.startswith("val_"))
+        status = f"step {step}/{self._last}  loss {line['loss']:.4f}"
+        scores = "".join(f"  {k} {v:.4f}" for k, v in line.items() if k.startswith("val_"))
         if self._bar.disable:
-            processes.say(status + scores + self._pace(record))
+            processes.say(status + scores + self._pace(line))
             return
-        self._bar.update(self._task, completed=step, description=status + self._pace(record))
+        self._bar.update(self._task, completed=step, description=status + self._pace(line))
         if scores:
             processes.say(status + scores)
 
-    def _pace(self, record: Record) -> str:
+    def _pace(self, line: LogLine) -> str:
         """Returns the throughput and the time left as text, which is empty for the first step."""
         assert self._first is not None
-        step, (first_step, first_time) = record["step"], self._first
+        step, (first_step, first_time) = line["step"], self._first
         if step == first_step:
             return ""
         seconds_left = (time.monotonic() - first_time) / (step - first_step) * (self._last - step)
-        rate = self._units_per_step / record["step_seconds"]
+        rate = self._units_per_step / line["step_seconds"]
         left = datetime.timedelta(seconds=round(seconds_left))
         return f"  {rate:,.{0 if rate >= 100 else 1}f} {self._unit}/s  {left} left"

@@ -24,7 +24,7 @@ from nnx_fp8.training.batches import Batches
 from nnx_fp8.training.checkpoint import hyperparameters, parts, positions, restoring, storage
 from nnx_fp8.training.config import TrainConfig
 from nnx_fp8.training.extras import Extras
-from nnx_fp8.training.metrics import Record
+from nnx_fp8.training.metrics import LogLine
 from nnx_fp8.training.run_folder import RunFolder
 from nnx_fp8.training.settings import Changes, Settings, StoredRun, describe
 from nnx_fp8.training.spikes import SpikeDetector
@@ -202,11 +202,11 @@ class Run:
         self.skipped += not finite
         self.skipped_in_a_row = 0 if finite else self.skipped_in_a_row + 1
 
-    def save_if_due(self, record: Record) -> None:
+    def save_if_due(self, line: LogLine) -> None:
         """Saves at the checkpoint interval, and whenever this log line has the best score yet."""
-        if "val_loss" in record:
-            self.val_loss_finite = math.isfinite(record["val_loss"])
-        score = self._score(record)
+        if "val_loss" in line:
+            self.val_loss_finite = math.isfinite(line["val_loss"])
+        score = self._score(line)
         best = math.isfinite(score) and (self.best_score is None or score < self.best_score)
         # While steps are being skipped, new checkpoints would only push out the good ones.
         healthy = not self.skipped_in_a_row or self.step == self.config.steps
@@ -215,23 +215,23 @@ class Run:
         if healthy and (best or self.config.is_due(self.step, self.config.checkpoint_every)):
             self.save(score if math.isfinite(score) else None)
 
-    def _score(self, record: Record) -> float:
+    def _score(self, line: LogLine) -> float:
         """Returns a log line's score for choosing the best checkpoint, where lower is better.
 
         It is NaN if the step was not evaluated. If the first evaluation lacks `best_metric`, the
         run saves and raises.
         """
         if self.config.best is None:
-            return record.get("val_loss", -record.get("val_accuracy", math.nan))
+            return line.get("val_loss", -line.get("val_accuracy", math.nan))
         end, name = self.config.best
-        evaluated = [key for key in record if key.startswith("val_")]
-        if evaluated and name not in record and self.best_score is None:
+        evaluated = [key for key in line if key.startswith("val_")]
+        if evaluated and name not in line and self.best_score is None:
             self.save()
             raise UserError(
                 f"`best_metric` names {name}, but the evaluation gave {', '.join(evaluated)}. "
                 f"Choose one of those, and run again to go on from step {self.step}."
             )
-        return record.get(name, math.nan) * (-1 if end == "highest" else 1)
+        return line.get(name, math.nan) * (-1 if end == "highest" else 1)
 
     def save(self, score: float | None = None) -> None:
         """Starts to write this step's checkpoint, unless it has one. Refuses non-finite weights."""

@@ -142,10 +142,10 @@ class RunFolder:
             if path.is_file() and path.read_text("utf-8", errors="replace") != text:
                 yield name
 
-    def log(self, record: metrics.Record) -> None:
+    def log(self, line: metrics.LogLine) -> None:
         """Writes a log line to metrics.jsonl and the trackers. Only the leader has them open."""
         if self._log is not None:
-            self._log.write(record)
+            self._log.write(line)
 
     def save(
         self,

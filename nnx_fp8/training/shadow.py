@@ -17,7 +17,7 @@ from flax import nnx
 
 from nnx_fp8.diagnostics import measurements, taps
 from nnx_fp8.diagnostics.measurements import LayerHealth
-from nnx_fp8.training.metrics import Record
+from nnx_fp8.training.metrics import LogLine
 from nnx_fp8.training.step import LossFn
 
 COSINE = "shadow_grad_cosine"
@@ -65,12 +65,12 @@ class Shadow:
 
     _cosines: list[float] = dataclasses.field(default_factory=list)
 
-    def remember(self, log: Sequence[Record]) -> None:
+    def remember(self, log: Sequence[LogLine]) -> None:
         """Keeps the latest gradient cosines in these log lines, against which a fall is judged."""
         cosines = (line.get(COSINE, math.nan) for line in log)
         self._cosines = [*self._cosines, *filter(math.isfinite, cosines)][-_RECENT:]
 
-    def record(self, batch: Any) -> tuple[Record, str | None]:
+    def measure(self, batch: Any) -> tuple[LogLine, str | None]:
         """Takes the batch's gradient with FP8 and without. Returns metrics, and a warning or None.
 
         The metrics are the `shadow_` keys of the log line. There are none if memory runs out.
@@ -85,21 +85,21 @@ class Shadow:
             return {}, _NO_ROOM
         lengths = found.grad_norm * found.fp8_grad_norm
         both_zero = found.grad_norm == found.fp8_grad_norm == 0
-        record: Record = {
+        line: LogLine = {
             COSINE: min(found.dot / lengths, 1.0) if lengths else float(both_zero),
             "shadow_grad_norm_ratio": found.fp8_grad_norm / found.grad_norm if lengths else 1.0,
             "shadow_loss_gap": float(fp8_loss) - found.loss,
         }
         if not found.layers:
-            return record, None
+            return line, None
         worst = max(found.layers, key=_badness)
-        record |= {"shadow_worst_layer": worst.name, "shadow_worst_error": worst.error}
+        line |= {"shadow_worst_layer": worst.name, "shadow_worst_error": worst.error}
         if not math.isfinite(found.grad_norm):  # The batch is at fault, and its step is skipped.
-            return record, None
+            return line, None
         has_four_bits = any(layer.recipe.has_four_bits for layer in found.layers)
-        warning = _warning(record, self._cosines, worst, _FLOOR_FP4 if has_four_bits else _FLOOR)
-        self.remember([record])
-        return record, warning
+        warning = _warning(line, self._cosines, worst, _FLOOR_FP4 if has_four_bits else _FLOOR)
+        self.remember([line])
+        return line, warning
 
     def without_fp8(self, batch: Any, fp8_grads: Any = None) -> Comparison:
         """Takes the batch's loss and gradient without FP8, and measures each FP8 layer's error.
@@ -111,7 +111,7 @@ class Shadow:
         return Comparison(float(loss), math.sqrt(own), layers, math.sqrt(fp8), float(dot))
 
     def lower(self, batch: Any) -> list[jax.stages.Lowered]:
-        """Lowers the two programs that `record` runs. The model may hold only shapes."""
+        """Lowers the two programs that `line` runs. The model may hold only shapes."""
         first = self._with_fp8.lower(*self._state(), batch)
         weights = jax.tree.leaves(nnx.state(self.model, self.wrt, graph=True))
         return [first, self._without_fp8.lower(*self._state(), batch, weights)]
@@ -185,14 +185,14 @@ def _badness(layer: LayerHealth) -> tuple[bool, bool, float]:
 
 
 def _warning(
-    record: Record, cosines: Sequence[float], worst: LayerHealth, floor: float
+    line: LogLine, cosines: Sequence[float], worst: LayerHealth, floor: float
 ) -> str | None:
     """Returns a warning if FP8's gradient points elsewhere or has another length, and else None.
 
-    The cosine in the log line `record` must reach `floor`, and not fall far below the earlier
+    The cosine in the log `line` must reach `floor`, and not fall far below the earlier
     `cosines`. The warning names the layer `worst`.
     """
-    cosine, stretch = record[COSINE], record["shadow_grad_norm_ratio"]
+    cosine, stretch = line[COSINE], line["shadow_grad_norm_ratio"]
     usual = statistics.median(cosines) if len(cosines) >= _FEWEST else None
     # A fall that leaves the cosine this near to 1 is harmless.
     has_fallen = usual is not None and 1 - cosine > max(_FALL * (1 - usual), (1 - floor) / 5)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from nnx_fp8.diagnostics import remedies
-from nnx_fp8.training.metrics import Record
+from nnx_fp8.training.metrics import LogLine
 from nnx_fp8.training.shadow import Comparison
 
 # A spike lies SIGMAS standard deviations above the mean of the last WINDOW steps, which is the rule
@@ -64,14 +64,14 @@ def find_cause(found: Comparison, limits: np.ndarray) -> dict[str, Any]:
     }
 
 
-def describe_spike(record: Record) -> str:
+def describe_spike(line: LogLine) -> str:
     """Returns the message for a step that was skipped as a spike, from its log line."""
-    spike = record["spike"]
+    spike = line["spike"]
     verdict = "So FP8 is not the cause: look at that batch, or at the learning rate."
     if spike["cause"] == "fp8":
         verdict = f"So FP8 caused it, in {', '.join(spike['layers'])}."
     return (
-        f"Skipped step {record['step']} as a spike: loss {record['loss']:.4g}, gradient norm "
-        f"{record['grad_norm']:.4g}. Without FP8 they are {spike['loss_without_fp8']:.4g} and "
+        f"Skipped step {line['step']} as a spike: loss {line['loss']:.4g}, gradient norm "
+        f"{line['grad_norm']:.4g}. Without FP8 they are {spike['loss_without_fp8']:.4g} and "
         f"{spike['grad_norm_without_fp8']:.4g}. {verdict}"
     )

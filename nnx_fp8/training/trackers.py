@@ -14,14 +14,14 @@ from typing import Any, Protocol
 from nnx_fp8.processes import warn
 from nnx_fp8.training.checkpoint import storage
 from nnx_fp8.training.config import TrainConfig
-from nnx_fp8.training.metrics import Record
+from nnx_fp8.training.metrics import LogLine
 
 WANDB_FILE = "wandb.json"
 _WANDB_SECONDS = 60  # The longest that W&B's start, or its end, may hold up the run.
 
 
 class _Tracker(Protocol):
-    def write(self, record: Record) -> None: ...
+    def write(self, line: LogLine) -> None: ...
     def close(self) -> None: ...
 
 
@@ -40,10 +40,10 @@ class Trackers:
             with self._surviving("Weights & Biases"):
                 self._open["Weights & Biases"] = _Wandb(folder, name, config.wandb, launch)
 
-    def write(self, record: Record) -> None:
+    def write(self, line: LogLine) -> None:
         for title, tracker in self._open.items():
             with self._surviving(title):
-                tracker.write(record)
+                tracker.write(line)
 
     def close(self) -> None:
         for title, tracker in self._open.items():
@@ -74,10 +74,10 @@ class _TensorBoard:
         logs = str(folder.absolute() / "tensorboard")
         self._writer = tensorboardX.SummaryWriter(logs, purge_step=start + 1, flush_secs=10)
 
-    def write(self, record: Record) -> None:
-        for name, value in record.items():
+    def write(self, line: LogLine) -> None:
+        for name, value in line.items():
             if name != "step" and isinstance(value, int | float):
-                self._writer.add_scalar(name, value, record["step"])
+                self._writer.add_scalar(name, value, line["step"])
 
     def close(self) -> None:
         self._writer.close()
@@ -113,8 +113,8 @@ class _Wandb:
         # Plot against our step. W&B's own only rises, and would drop steps that a resume repeats.
         self._run.define_metric("*", step_metric="step")
 
-    def write(self, record: Record) -> None:
-        self._run.log(record)
+    def write(self, line: LogLine) -> None:
+        self._run.log(line)
 
     def close(self) -> None:
         self._run.finish()

@@ -114,7 +114,7 @@ def shadow(target: str | None, seconds: float) -> Iterator[Row]:
             state, _ = step(state, batch)
             return state
 
-        timed = interleaved({"step": take_step, "shadow": lambda: own.record(batch)[1]}, seconds)
+        timed = interleaved({"step": take_step, "shadow": lambda: own.measure(batch)[1]}, seconds)
         yield from ({"workload": workload.name, "contender": k, **x} for k, x in timed.items())
         return
     with offline.with_cudnn(target), sharding.using(job.mesh):

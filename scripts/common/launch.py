@@ -137,7 +137,7 @@ def open_init_from(flags: Flags, kind: type[TransformerConfig]) -> Source | None
     source = RunSource(stored.name) if stored else open_source(name)
     if not isinstance(source.config, kind):
         found = type(source.config).__name__.removesuffix("Config")
-        raise UserError(f"--init-from {name} is a {found}. Use train_{found.lower()}.py.")
+        raise UserError(f"--init-from {name} is a {found}. Use nnx-fp8 train-{found.lower()}.")
     return source
 
 

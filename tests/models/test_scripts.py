@@ -64,7 +64,7 @@ def test_eval_model_compares_recipes_on_the_held_out_split(model, run, capsys):
     eval_model.main([str(run), "--recipes", "none", "delayed", *calibrate])
     output = capsys.readouterr().out
     rows, loss = table(output), held_out_loss(model)
-    assert "32 tokens" in output and list(rows) == ["none", "delayed", "delayed, frozen"]
+    assert "32 tokens" in output and list(rows) == ["none", "delayed", "delayed, fixed"]
     assert rows["none"] == pytest.approx((loss, np.exp(loss)), rel=1e-3)
     assert len(set(rows.values())) == 3
     assert [row[0] for row in rows.values()] == pytest.approx([loss] * 3, rel=0.05)

@@ -256,7 +256,7 @@ def test_bad_input_gives_a_short_error_before_any_training(tmp_path, refusal, te
 
 def test_the_wrong_kind_of_model_is_named(finished, tmp_path, refusal):
     flags = ["--init-from", str(finished / "run"), "--out", str(tmp_path)]
-    assert "is a GPT. Use train_gpt.py" in refusal(train_vit.main, flags)
+    assert "is a GPT. Use nnx-fp8 train-gpt" in refusal(train_vit.main, flags)
 
 
 @pytest.mark.slow

@@ -109,12 +109,12 @@ def _write(
     """
 
     def chats_of(source: Source, binary: BinaryIO) -> Iterator[Encoded | None]:
-        if source.records is None:
+        if source.rows is None:
             raise DataError(
                 f"{source.path} lies among chats, but is no JSON or Parquet. To train on it with "
                 'them, write it as JSON Lines of {"text": "..."}.'
             )
-        for place, row in source.records(source, binary):
+        for place, row in source.rows(source, binary):
             with messages.about(f"{source.path}, {place}"):
                 yield encode(row)
 

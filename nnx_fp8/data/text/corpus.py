@@ -35,7 +35,7 @@ class ChatRowError(DataError):
     """Raised when data that was opened as plain text turns out to hold conversations."""
 
 
-Records = Iterator[tuple[str, Any]]
+ParsedRows = Iterator[tuple[str, Any]]
 """A file's rows as `(place, dict of fields)`. The place is for errors, such as "line 3"."""
 
 Reader = Callable[["Source", BinaryIO], Iterator[Document]]
@@ -69,7 +69,7 @@ class Source:
     read: Reader
     encoding: str
     text_field: str
-    records: Callable[["Source", BinaryIO], Records] | None = None
+    rows: Callable[["Source", BinaryIO], ParsedRows] | None = None
     """Yields the file's whole rows, as chats need. Only JSON and Parquet have this."""
 
 
@@ -87,7 +87,7 @@ class Corpus:
     @property
     def has_only_rows(self) -> bool:
         """Whether every file is JSON or Parquet."""
-        return all(source.records for source in self.sources)
+        return all(source.rows for source in self.sources)
 
     def open(
         self,
@@ -127,9 +127,9 @@ def read_text(source: Source, binary: BinaryIO) -> Iterator[Document]:
 def read_json_lines(source: Source, binary: BinaryIO) -> Iterator[Document]:
     """Yields the text field of each object in JSON Lines or a JSON array, skipping empty texts."""
     if _is_array(source, binary):
-        for place, record in json_records(source, binary):
+        for place, row in json_rows(source, binary):
             with messages.about(f"{source.path}, {place}"):
-                text = text_of(record, source.text_field)
+                text = text_of(row, source.text_field)
             if text:
                 yield Rows([text])
         return
@@ -137,14 +137,14 @@ def read_json_lines(source: Source, binary: BinaryIO) -> Iterator[Document]:
         texts = _usual_texts(lines, source.text_field)
         if texts is None:
             texts = []
-            for place, record in _parsed(source, first, lines):
+            for place, row in _parsed(source, first, lines):
                 with messages.about(f"{source.path}, {place}"):
-                    texts.append(text_of(record, source.text_field))
+                    texts.append(text_of(row, source.text_field))
         if rows := Rows(filter(None, texts)):
             yield rows
 
 
-def json_records(source: Source, binary: BinaryIO) -> Records:
+def json_rows(source: Source, binary: BinaryIO) -> ParsedRows:
     """Yields `(place, object)` for each row of JSON Lines or a JSON array."""
     if _is_array(source, binary):
         chunks = (chunk for _, chunk in _decoded(source, binary, lambda f: f.read(_ROWS_CHUNK)))
@@ -173,7 +173,7 @@ def read_parquet(source: Source, binary: BinaryIO) -> Iterator[Document]:
             yield rows
 
 
-def parquet_records(source: Source, binary: BinaryIO) -> Records:
+def parquet_rows(source: Source, binary: BinaryIO) -> ParsedRows:
     """Yields `(place, row)` for each row of a Parquet file, with all of its columns."""
     for first, batch in parquet_batches(source, binary, None):
         fields = list(batch.schema)
@@ -339,15 +339,15 @@ def _usual_texts(lines: list[str], field: str) -> list[str] | None:
     """
     lines = list(filter(None, lines))
     try:
-        records, ends = zip(*map(_DECODER.raw_decode, lines), strict=True)
-        texts = [record[field] for record in records]
+        rows, ends = zip(*map(_DECODER.raw_decode, lines), strict=True)
+        texts = [row[field] for row in rows]
         "".join(texts).encode()  # This fails on all but strings of whole characters.
     except (ValueError, RecursionError, LookupError, TypeError):
         return None
     return texts if sum(ends) == sum(map(len, lines)) else None
 
 
-def _parsed(source: Source, first: int, lines: list[str]) -> Records:
+def _parsed(source: Source, first: int, lines: list[str]) -> ParsedRows:
     """Yields `(place, object)` for each line of JSON that is not blank, numbered from `first`."""
     for number, line in enumerate(lines, first):
         # Files that were joined keep their byte order marks.
@@ -355,24 +355,24 @@ def _parsed(source: Source, first: int, lines: list[str]) -> Records:
             continue
         with messages.about(f"{source.path}, line {number}"):
             try:
-                record = _DECODER.decode(line)
+                row = _DECODER.decode(line)
             except (ValueError, RecursionError) as error:
                 cause = getattr(error, "msg", error)
                 message = f"not JSON ({cause}). JSON Lines has one whole object a line."
                 raise DataError(message) from None
-            if not isinstance(record, dict):
+            if not isinstance(row, dict):
                 example = f'{{"{source.text_field}": "..."}}'
                 raise DataError(f"expected one object a line, like {example}: {line[:40]}")
-        yield f"line {number}", record
+        yield f"line {number}", row
 
 
-def text_of(record: dict[str, Any], field: str) -> str:
+def text_of(row: dict[str, Any], field: str) -> str:
     """Returns the string in a row's `field`, or raises: `ChatRowError` if the row is a chat."""
-    if not isinstance(record.get(field), str) and is_chat(record):
+    if not isinstance(row.get(field), str) and is_chat(row):
         raise ChatRowError(f"a chat row. The file {_CHAT}")
-    if field not in record:
-        raise DataError(f"no field '{field}' among {list(record)[:20]}. {_name_it(record)}")
-    if not isinstance(value := record[field], str):
+    if field not in row:
+        raise DataError(f"no field '{field}' among {list(row)[:20]}. {_name_it(row)}")
+    if not isinstance(value := row[field], str):
         found = json.dumps(value, default=repr)[:40]
         raise DataError(f"'{field}' is {found}, not a string. Mend the row, or see `text_field`.")
     check_characters(value, f"'{field}'")
@@ -401,12 +401,12 @@ def is_chat(fields: Collection[str], alpaca: bool = True) -> bool:
 
 def first_fields(source: Source) -> list[str]:
     """Returns the field names of the first row of JSON or Parquet, and [] for other formats."""
-    if source.records is None:
+    if source.rows is None:
         return []
     with files.open_binary(source.path) as binary:
         if source.read is read_parquet:
             return next((b.schema.names for _, b in parquet_batches(source, binary, None)), [])
-        return next((list(row) for _, row in source.records(source, binary)), [])
+        return next((list(row) for _, row in source.rows(source, binary)), [])
 
 
 def _first_surrogate(text: str) -> int | None:

@@ -14,7 +14,7 @@ import numpy as np
 from nnx_fp8.data.messages import DataError
 from nnx_fp8.data.text import id_files
 from nnx_fp8.data.text.corpus import Corpus, Document, Rows
-from nnx_fp8.data.text.id_files import Block, Place, Written
+from nnx_fp8.data.text.id_files import Chunk, Place, Written
 from nnx_fp8.data.text.tokenizer import DOCUMENT_START, CharTokenizer, RowTokenizer, Tokenizer
 
 # Rows with more characters than this are cut into pieces. Encoded whole, they would take 70 bytes
@@ -36,12 +36,12 @@ class Batch:
     place: Place = (0, 0)
     """The position in the corpus just after this batch."""
 
-    def encode(self, tokenizer: RowTokenizer) -> Block:
-        """Tokenizes the rows into a `Block`, ready to be written."""
+    def encode(self, tokenizer: RowTokenizer) -> Chunk:
+        """Tokenizes the rows into a `Chunk`, ready to be written."""
         ids, starts = tokenizer.encode_rows(self.rows, self.first, self.skips)
         firsts = [(source, int(starts[row])) for source, row in self.firsts]
         ids, starts = ids.astype(id_files.dtype_for(tokenizer)), np.delete(starts, list(self.skips))
-        return Block(ids, starts, firsts, self.place)
+        return Chunk(ids, starts, firsts, self.place)
 
 
 def write(
@@ -49,23 +49,23 @@ def write(
     tokenizer: Tokenizer,
     path: Path,
     *,
-    encode: Callable[[Iterator[Batch]], Iterator[Block]] | None = None,
+    encode: Callable[[Iterator[Batch]], Iterator[Chunk]] | None = None,
     written: Written | None = None,
     note: Callable[[Written], None] | None = None,
 ) -> Written:
     """Tokenizes a corpus into the id file `path`, and returns the sizes and hashes of the result.
 
     `encode` may tokenize the batches elsewhere, as in other processes, but must keep their order.
-    `written` is the progress to resume from, and `note` is called with the progress after a block.
+    `written` is the progress to resume from, and `note` is called with the progress after a chunk.
     """
     since = written.place if written else (0, 0)
     with corpus.open("Tokenizing", first=since[0]) as documents:
         if isinstance(tokenizer, RowTokenizer):
             batches = _batches(_rows(corpus, documents, tokenizer), tokenizer.batch_size, since)
-            blocks = encode(batches) if encode else (batch.encode(tokenizer) for batch in batches)
+            chunks = encode(batches) if encode else (batch.encode(tokenizer) for batch in batches)
         else:
-            blocks = _one_stream(documents, tokenizer)
-        written = id_files.write(blocks, id_files.dtype_for(tokenizer), path, written, note)
+            chunks = _one_stream(documents, tokenizer)
+        written = id_files.write(chunks, id_files.dtype_for(tokenizer), path, written, note)
     if not written.sizes[0]:
         raise DataError(f"{corpus.root} is empty: its text gives no tokens.")
     return written
@@ -125,7 +125,7 @@ def _batches(all_rows: _Rows, size: int, since: Place) -> Iterator[Batch]:
         yield batch
 
 
-def _one_stream(documents: _Documents, tokenizer: Tokenizer) -> Iterator[Block]:
+def _one_stream(documents: _Documents, tokenizer: Tokenizer) -> Iterator[Chunk]:
     """Encodes a corpus with a user's own tokenizer, in one call of its `encode_documents`."""
     # The source of each document that the tokenizer has taken but not begun, as it may read ahead.
     waiting: collections.deque[int] = collections.deque()
@@ -140,6 +140,6 @@ def _one_stream(documents: _Documents, tokenizer: Tokenizer) -> Iterator[Block]:
     for ids in tokenizer.encode_documents(one_by_one()):
         if ids is DOCUMENT_START:
             previous, current = current, waiting.popleft()
-            yield Block(ids, [0], [] if current == previous else [(current, 0)])
+            yield Chunk(ids, [0], [] if current == previous else [(current, 0)])
         else:
-            yield Block(ids)
+            yield Chunk(ids)

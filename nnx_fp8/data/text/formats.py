@@ -26,9 +26,9 @@ class Format:
     """A regular expression for the start of the file, once that is unpacked."""
     read: corpus.Reader | None = None
     remedy: str = "Convert it to text or JSON Lines."
-    holds: Literal["records", "prose", "no text"] = "prose"
+    holds: Literal["rows", "prose", "no text"] = "prose"
     """What such a file may contain. Without a reader, only "no text" is safe to pass over."""
-    records: Callable[[corpus.Source, BinaryIO], corpus.Records] | None = None
+    rows: Callable[[corpus.Source, BinaryIO], corpus.ParsedRows] | None = None
     """Reads whole rows, as chat data needs."""
 
 
@@ -39,8 +39,8 @@ JSON_LINES = Format(
     "JSON Lines",
     (".jsonl", ".ndjson", ".json"),
     read=corpus.read_json_lines,
-    holds="records",
-    records=corpus.json_records,
+    holds="rows",
+    rows=corpus.json_rows,
 )
 _UNNAMED_JSON_LINES = dataclasses.replace(JSON_LINES, name="JSON Lines, by its content")
 PARQUET = Format(
@@ -48,8 +48,8 @@ PARQUET = Format(
     (".parquet",),
     rb"PAR1[\x00-\x1f]",
     corpus.read_parquet,
-    holds="records",
-    records=corpus.parquet_records,
+    holds="rows",
+    rows=corpus.parquet_rows,
 )
 BINARY = Format("binary data, not text", holds="no text")
 TOKENS = Format(
@@ -61,20 +61,20 @@ ZERO_BYTES = Format(
     "full of zero bytes",
     remedy="If it is UTF-16 text, set `encoding` to utf-16-le or utf-16-be. If it is not text, "
     "convert it to text or JSON Lines.",
-    holds="records",
+    holds="rows",
 )
 
 # To support a format, give its row a reader. The first row that matches counts.
 FORMATS = (
     JSON_LINES,
-    Format("CSV", (".csv", ".tsv"), read=corpus.read_table, holds="records"),
+    Format("CSV", (".csv", ".tsv"), read=corpus.read_table, holds="rows"),
     PARQUET,
-    Format("an Arrow table", (".arrow", ".feather"), rb"ARROW1\0", holds="records"),
+    Format("an Arrow table", (".arrow", ".feather"), rb"ARROW1\0", holds="rows"),
     Format(
         "a Git LFS pointer, not the data",
         magic=rb"version https://git-lfs\S+\r?\noid ",
         remedy="Fetch the data with git lfs pull.",
-        holds="records",
+        holds="rows",
     ),
     Format("a PDF", (".pdf",), rb"%PDF-\d", remedy="Extract its text, as with pdftotext."),
     Format(

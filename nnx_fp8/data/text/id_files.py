@@ -2,7 +2,7 @@
 
 One file holds the bare ids. Beside it, a .starts file holds the index at which each document
 starts, as int64. Both only ever grow at their ends, so writing can go on where it stopped.
-`encoding.py` makes the blocks that are written.
+`encoding.py` makes the chunks that are written.
 """
 
 import dataclasses
@@ -31,16 +31,16 @@ class Encoded(NamedTuple):
     """Held-out splits that are not scored. They are read only when asked for."""
 
 
-class Block(NamedTuple):
+class Chunk(NamedTuple):
     """A run of ids to append to an id file. Its indices count from its own first id."""
 
     ids: np.ndarray
     starts: Any = ()
     """The indices at which documents start."""
     firsts: Sequence[tuple[int, int]] = ()
-    """For each source that begins in this block, its index and that of its first id."""
+    """For each source that begins in this chunk, its index and that of its first id."""
     place: Place = (0, 0)
-    """The position in the corpus just after this block."""
+    """The position in the corpus just after this chunk."""
 
 
 @dataclasses.dataclass
@@ -48,7 +48,7 @@ class Written:
     """The progress of writing an id file and its .starts file.
 
     `sizes` (in bytes) and `hashes` (running SHA-256s) have an item for each of the two. `firsts`
-    and `place` are as in `Block`, for all blocks so far.
+    and `place` are as in `Chunk`, for all chunks so far.
     """
 
     sizes: list[int] = dataclasses.field(default_factory=lambda: [0, 0])
@@ -81,32 +81,32 @@ def both(path: Path) -> list[Path]:
 
 
 def write(
-    blocks: Iterable[Block],
+    chunks: Iterable[Chunk],
     dtype: np.dtype,
     path: Path,
     written: Written | None = None,
     note: Callable[[Written], None] | None = None,
 ) -> Written:
-    """Appends blocks to the id file `path` and its .starts file, and returns the progress.
+    """Appends chunks to the id file `path` and its .starts file, and returns the progress.
 
     Both are first truncated to what `written` says that they hold. `note` is called with the
-    progress after each block.
+    progress after each chunk.
     """
     written = written or Written()
     with path.open("ab") as id_file, both(path)[1].open("ab") as start_file:
         for file, size in zip((id_file, start_file), written.sizes, strict=True):
             file.truncate(size)
-        for block in blocks:
+        for chunk in chunks:
             total = written.sizes[0] // dtype.itemsize
-            if (total + len(block.ids)) >> 24 > total >> 24:
+            if (total + len(chunk.ids)) >> 24 > total >> 24:
                 cache.require_room(path.parent)
-            arrays = np.ascontiguousarray(block.ids, dtype), np.asarray(block.starts, "<i8") + total
+            arrays = np.ascontiguousarray(chunk.ids, dtype), np.asarray(chunk.starts, "<i8") + total
             for index, (file, array) in enumerate(zip((id_file, start_file), arrays, strict=True)):
                 written.sizes[index] += file.write(array.data)
                 written.hashes[index].update(array.data)
                 file.flush()
-            written.firsts += [(source, total + first) for source, first in block.firsts]
-            written.place = block.place
+            written.firsts += [(source, total + first) for source, first in chunk.firsts]
+            written.place = chunk.place
             if note:
                 note(written)
     return written

@@ -15,7 +15,7 @@ from nnx_fp8.data.holding_out import Tokens
 from nnx_fp8.data.messages import DataError
 from nnx_fp8.data.text import corpus, id_files
 from nnx_fp8.data.text.corpus import Corpus, Source
-from nnx_fp8.data.text.id_files import Block
+from nnx_fp8.data.text.id_files import Chunk
 from nnx_fp8.errors import require
 
 COLUMN = "input_ids"
@@ -47,22 +47,22 @@ def read(paths: Sequence[Path], heed_labels: bool) -> tuple[Tokens, dict[Path, i
     columns = [COLUMN, "attention_mask", *["labels"] * heed_labels]
     tables = Corpus(paths[0], list(map(_source, paths)), list(paths), [])
 
-    def rows_of(source: Source, binary: BinaryIO) -> Iterator[Block]:
+    def rows_of(source: Source, binary: BinaryIO) -> Iterator[Chunk]:
         for first, batch in corpus.parquet_batches(source, binary, columns):
-            if len((block := _block(batch, source.path, first)).ids):
-                yield block
+            if len((chunk := _chunk(batch, source.path, first)).ids):
+                yield chunk
 
     def build(folder: Path) -> cache.Info:
         counts, largest = [0] * len(paths), [0] * len(paths)
 
-        def counted(blocks: Iterator[tuple[int, Block]]) -> Iterator[Block]:
-            for index, block in blocks:
-                counts[index] += len(block.ids)
-                largest[index] = max(largest[index], int(block.ids.max()))
-                yield block
+        def counted(chunks: Iterator[tuple[int, Chunk]]) -> Iterator[Chunk]:
+            for index, chunk in chunks:
+                counts[index] += len(chunk.ids)
+                largest[index] = max(largest[index], int(chunk.ids.max()))
+                yield chunk
 
-        with tables.open("Reading token ids", rows_of) as blocks:
-            written = id_files.write(counted(blocks), _DTYPE, folder / "0.bin")
+        with tables.open("Reading token ids", rows_of) as chunks:
+            written = id_files.write(counted(chunks), _DTYPE, folder / "0.bin")
         return {"digests": written.digests, "counts": counts, "largest": largest}
 
     def checksums(info: cache.Info) -> dict[str, str]:
@@ -76,10 +76,10 @@ def read(paths: Sequence[Path], heed_labels: bool) -> tuple[Tokens, dict[Path, i
 
 
 def _source(path: Path) -> Source:
-    return Source(path, corpus.read_parquet, "utf-8", COLUMN, corpus.parquet_records)
+    return Source(path, corpus.read_parquet, "utf-8", COLUMN, corpus.parquet_rows)
 
 
-def _block(batch: Any, path: Path, first: int) -> Block:
+def _chunk(batch: Any, path: Path, first: int) -> Chunk:
     """Checks an Arrow batch, and returns its unpadded ids. Errors count rows from `first`."""
     types = require("pyarrow", "data").types
 
@@ -129,4 +129,4 @@ def _block(batch: Any, path: Path, first: int) -> Block:
     ids, rows = ids[kept], rows[kept]
     if (wrong := (ids < 0) | (ids > np.iinfo(np.int32).max)).any():
         refuse(rows[wrong], f"the id {ids[wrong][0]} is in no vocabulary. Mend the row.")
-    return Block(ids, np.flatnonzero(np.diff(rows, prepend=-1)))
+    return Chunk(ids, np.flatnonzero(np.diff(rows, prepend=-1)))

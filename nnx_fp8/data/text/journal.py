@@ -1,6 +1,6 @@
 """A journal of how far a corpus has been tokenized, so that a stopped `prepare` can go on.
 
-`preparing.py` adds a line after each block of ids. It has the sizes and the checksums of the id
+`preparing.py` adds a line after each chunk of ids. It has the sizes and the checksums of the id
 files, and the signature of the sources read so far. A resume keeps the lines that still hold. So no
 kill, power cut or edited source can leave wrong ids, and an edit costs only what follows it.
 """

@@ -61,7 +61,7 @@ def objects(chunks: Iterator[str], name: object, longest: int) -> Iterator[tuple
             break
         while True:
             try:
-                record, end = _DECODER.raw_decode(text, at)
+                row, end = _DECODER.raw_decode(text, at)
                 break
             except (ValueError, RecursionError) as error:
                 where = line + text.count("\n", at, getattr(error, "pos", at))
@@ -71,7 +71,7 @@ def objects(chunks: Iterator[str], name: object, longest: int) -> Iterator[tuple
                     cause = getattr(error, "msg", error)
                     raise DataError(f"{name}, line {where}: not JSON ({cause}){limit}.") from None
         number += 1
-        yield f"row {number} (line {line})", record
+        yield f"row {number} (line {line})", row
         move(end)
         separator = take(",]")
     move(at + 1)

@@ -179,8 +179,8 @@ class Layout:
         for file in chosen:
             if file.format.read is None:
                 raise _refusal(file)
-            read, records = file.format.read, file.format.records
-            sources.append(Source(file.path, read, file.encoding, self.text_field, records))
+            read, rows = file.format.read, file.format.rows
+            sources.append(Source(file.path, read, file.encoding, self.text_field, rows))
         taken = {file.path for file in chosen}
         watched = [file.path for file in found if file.path in taken or file.plainly_binary]
         methods = {name for file in chosen for name in (file.format.name, file.packing)}
@@ -253,7 +253,7 @@ def _reasons_to_leave_out(found: list[_File], version: int) -> dict[Path, str]:
     # for a.zip.
     converted = {_stem(file.path) for file in readable}
     converted |= {parent for file in readable for parent in file.path.parents}
-    needed = ("records", "prose") if version >= versions.MISSES_NOTHING else ("records",)
+    needed = ("rows", "prose") if version >= versions.MISSES_NOTHING else ("rows",)
     for file in unreadable:
         if file.format.holds in needed and _stem(file.path) not in converted:
             raise _refusal(file, " Or move it out of the folder.")

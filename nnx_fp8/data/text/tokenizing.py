@@ -146,7 +146,7 @@ def translated(split: Tokens, own: Tokenizer, tokenizer: Tokenizer) -> Tokens:
 
     def build(folder: Path) -> cache.Info:
         parts = (table[split.ids[at : at + _CHUNK]] for at in range(0, len(split), _CHUNK))
-        written = id_files.write(map(id_files.Block, parts), dtype, folder / "0.bin")
+        written = id_files.write(map(id_files.Chunk, parts), dtype, folder / "0.bin")
         return {"0.bin": written.digests[0]}
 
     key = [split.digest, own.fingerprint, tokenizer.fingerprint]

@@ -18,9 +18,9 @@ from typing import Any
 
 from nnx_fp8.data.text import prepared
 from nnx_fp8.data.text.encoding import Batch
-from nnx_fp8.data.text.id_files import Block
+from nnx_fp8.data.text.id_files import Chunk
 
-Encode = Callable[[Iterator[Batch]], Iterator[Block]]
+Encode = Callable[[Iterator[Batch]], Iterator[Chunk]]
 
 _tokenizer_of: Any = functools.cache(prepared.tokenizer_of)
 
@@ -39,8 +39,8 @@ def pool(folder: Path, count: int) -> Iterator[Encode]:
     # Workers are spawned, since a fork could inherit a lock held by a thread of Rich or of Arrow.
     executor = ProcessPoolExecutor(count, multiprocessing.get_context("spawn"), _begin)
 
-    def encode(batches: Iterator[Batch]) -> Iterator[Block]:
-        waiting: collections.deque[Future[Block]] = collections.deque()
+    def encode(batches: Iterator[Batch]) -> Iterator[Chunk]:
+        waiting: collections.deque[Future[Chunk]] = collections.deque()
         for batch in batches:
             waiting.append(executor.submit(_encode, folder, batch))
             if len(waiting) > 2 * count:  # Reading no further ahead bounds the memory.
@@ -68,5 +68,5 @@ def _end_with_parent() -> None:
     os._exit(1)
 
 
-def _encode(folder: Path, batch: Batch) -> Block:
+def _encode(folder: Path, batch: Batch) -> Chunk:
     return batch.encode(_tokenizer_of(folder))

@@ -201,9 +201,9 @@ def _best_step(run: Path, name: str) -> int:
     states, scores = _training_states(run), read_scores(run)
     best = min(scores, key=scores.__getitem__, default=None)
     newest = max((step for step, state in states.items() if state), default=-1)
-    record = (states.get(newest) or {}).get("best_score")
+    best_ever = (states.get(newest) or {}).get("best_score")
     unreadable = [step for step, state in states.items() if state is None]
-    is_lost = record is not None and (best is None or scores[best] > record)
+    is_lost = best_ever is not None and (best is None or scores[best] > best_ever)
     if is_lost or any(step > newest for step in unreadable):
         cause = "it was deleted or set aside"
         if unreadable:
