@@ -18,6 +18,7 @@ from nnx_fp8 import buckets
 from nnx_fp8.errors import Fp8Warning, UserError
 from nnx_fp8.recipes import RECIPES, resolve
 from nnx_fp8.scripts.common import arguments
+from nnx_fp8.scripts.common.help_pages import Help
 
 Suite = Literal[
     "step",
@@ -217,7 +218,7 @@ def _write(out: Path, title: str, rows: list[dict[str, Any]], is_first: bool) ->
         raise UserError(f"Cannot write to {out}: {error.strerror}. Choose another --out.") from None
 
 
-HELP = arguments.Help(
+HELP = Help(
     examples="""
     # Time one layer on this machine
     nnx-fp8 benchmark --suites linear --recipes delayed --seconds 1

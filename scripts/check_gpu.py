@@ -12,6 +12,7 @@ from pathlib import Path
 
 from nnx_fp8.errors import UserError, require
 from nnx_fp8.scripts.common import arguments
+from nnx_fp8.scripts.common.help_pages import Help
 
 _TESTS = Path("tests/performance/test_on_gpu.py")
 _TESTS_SHARE = 0.35  # The most of --minutes that the tests may take.
@@ -79,7 +80,7 @@ def _run(command: Sequence[str], seconds: float) -> str:
     return "failed" if status.returncode else "done"
 
 
-HELP = arguments.Help(
+HELP = Help(
     examples="""
     # Spend at most five minutes
     nnx-fp8 check-gpu --minutes 5

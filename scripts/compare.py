@@ -15,6 +15,7 @@ from nnx_fp8.diagnostics.tables import as_text
 from nnx_fp8.errors import UserError, one_line, show
 from nnx_fp8.scripts.common import arguments, config_file
 from nnx_fp8.scripts.common.flags import recipe_defaults
+from nnx_fp8.scripts.common.help_pages import Help
 
 Logs = Mapping[str, list[dict[str, Any]]]
 
@@ -122,7 +123,7 @@ def _settings(name: str) -> dict[str, str]:
     return {name: ", then ".join(own) for name, own in values.items() if name != "out"}
 
 
-HELP = arguments.Help(
+HELP = Help(
     examples="""
     # Print a run's latest losses, and draw their curves
     nnx-fp8 compare runs/gpt --plot runs.png

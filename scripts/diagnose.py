@@ -10,7 +10,8 @@ from collections.abc import Collection
 
 from nnx_fp8.errors import UserError, show
 from nnx_fp8.recipes import Recipe, resolve
-from nnx_fp8.scripts.common import arguments
+from nnx_fp8.scripts.common import arguments, help_pages
+from nnx_fp8.scripts.common.help_pages import Help
 
 
 def diagnose_model(
@@ -80,15 +81,15 @@ def flags_for(recipe: Recipe, excluded: Collection[str]) -> str:
         if value == field.default:
             continue
         if isinstance(value, bool):
-            words.append(arguments.flag(field.name if value else f"no_{field.name}"))
+            words.append(help_pages.flag(field.name if value else f"no_{field.name}"))
         else:
-            words += [arguments.flag(field.name), str(value)]
+            words += [help_pages.flag(field.name), str(value)]
     if excluded:
         words += ["--exclude", *sorted(excluded)]
     return shlex.join(words)
 
 
-HELP = arguments.Help(
+HELP = Help(
     examples="""
     # Judge a run's layers under the recipe that it trained in
     nnx-fp8 diagnose runs/gpt

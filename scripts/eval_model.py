@@ -13,6 +13,7 @@ import tyro
 from nnx_fp8.errors import UserError, show
 from nnx_fp8.recipes import RECIPES, resolve
 from nnx_fp8.scripts.common import arguments
+from nnx_fp8.scripts.common.help_pages import Help
 
 
 def eval_model(
@@ -151,7 +152,7 @@ def _perplexity(loss: float) -> float:
     return math.inf if loss > 700 else math.exp(loss)
 
 
-HELP = arguments.Help(
+HELP = Help(
     examples="""
     # Score a run on its own held-out data, without FP8 and under two recipes
     nnx-fp8 eval-model runs/gpt --recipes none delayed rowwise --batches 4

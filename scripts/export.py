@@ -10,6 +10,7 @@ from typing import Literal
 from nnx_fp8.errors import show
 from nnx_fp8.models.config import ExportFormat, GPTConfig
 from nnx_fp8.scripts.common import arguments
+from nnx_fp8.scripts.common.help_pages import Help
 
 
 def export_model(
@@ -81,7 +82,7 @@ def export_model(
             )
 
 
-HELP = arguments.Help(
+HELP = Help(
     examples="""
     # Write a run's latest weights
     nnx-fp8 export runs/gpt --out my-gpt

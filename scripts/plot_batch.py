@@ -11,6 +11,7 @@ from typing import Any
 from nnx_fp8.data.options import Augment, ImageOptions
 from nnx_fp8.errors import UserError, show
 from nnx_fp8.scripts.common import arguments
+from nnx_fp8.scripts.common.help_pages import Help
 
 _MOST = 16
 
@@ -80,7 +81,7 @@ def _caption(names: Sequence[str], label: int, shares: Any) -> list[str]:
     return [f"{shares[i]:.0%} {names[i]}" for i in (-shares).argsort()[:2] if shares[i] >= 0.005]
 
 
-HELP = arguments.Help(
+HELP = Help(
     examples="""
     # Draw the built-in digits, shifted and blended
     nnx-fp8 plot-batch --augment shift --mixup 0.8

@@ -9,6 +9,7 @@ from pathlib import Path
 from nnx_fp8.errors import UserError, require, show
 from nnx_fp8.models.config import ViTConfig
 from nnx_fp8.scripts.common import arguments
+from nnx_fp8.scripts.common.help_pages import Help
 
 
 def plot_confusion(
@@ -58,7 +59,7 @@ def plot_confusion(
     show(f"Wrote {out}: {found.scores['accuracy']:.2%} of {len(found.labels):,} images are right.")
 
 
-HELP = arguments.Help(
+HELP = Help(
     examples="""
     # Draw the matrix of a run's own held-out images
     nnx-fp8 plot-confusion runs/vit --out confusion.png

@@ -12,6 +12,7 @@ import tyro
 from nnx_fp8.errors import UserError, show
 from nnx_fp8.models.config import ViTConfig
 from nnx_fp8.scripts.common import arguments
+from nnx_fp8.scripts.common.help_pages import Help
 
 
 def predict(
@@ -117,7 +118,7 @@ def _write_features(file: Path, paths: Sequence[Path], rows: Any) -> None:
     show(f"Wrote {file}: {len(rows):,} x {rows.shape[1]} features.")
 
 
-HELP = arguments.Help(
+HELP = Help(
     examples="""
     # Print the two likeliest classes of an image of yours
     nnx-fp8 predict runs/vit digit.png --top 2

@@ -7,6 +7,7 @@ import shlex
 
 from nnx_fp8.errors import UserError, one_line, show
 from nnx_fp8.scripts.common import arguments
+from nnx_fp8.scripts.common.help_pages import Help
 
 
 def prepare(
@@ -67,7 +68,7 @@ def prepare(
     show(one_line(f"Train on it with: nnx-fp8 train-gpt --data {shlex.quote(out)}"))
 
 
-HELP = arguments.Help(
+HELP = Help(
     examples="""
     # Tokenize the built-in text, into the folder tokens
     nnx-fp8 prepare --tokenizer byte --out tokens

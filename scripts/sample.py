@@ -13,6 +13,7 @@ from typing import Any, Literal
 from nnx_fp8.errors import UserError, printable, show
 from nnx_fp8.models.config import GPTConfig
 from nnx_fp8.scripts.common import arguments
+from nnx_fp8.scripts.common.help_pages import Help
 
 # Settings of transformers that sampling here lacks, each with the value that switches it off.
 _NOT_APPLIED = {"repetition_penalty": 1, "no_repeat_ngram_size": 0, "num_beams": 1, "min_p": 0}
@@ -129,7 +130,7 @@ def _show(pieces: Iterable[str]) -> str:
     return text
 
 
-HELP = arguments.Help(
+HELP = Help(
     examples="""
     # Continue a prompt
     nnx-fp8 sample runs/gpt --prompt 'The class' --tokens 100

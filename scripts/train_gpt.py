@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 from nnx_fp8.data.options import TextOptions
 from nnx_fp8.errors import UserError
 from nnx_fp8.models.config import GPT_PRESETS, GPTConfig
-from nnx_fp8.scripts.common.arguments import Help
 from nnx_fp8.scripts.common.command_line import run_training
 from nnx_fp8.scripts.common.flags import Flags, RunOptions
+from nnx_fp8.scripts.common.help_pages import Help
 from nnx_fp8.scripts.common.presets import GPT_FINE_TUNING, GPT_SCHEDULES
 from nnx_fp8.training.config import OptimizerConfig, TrainConfig
 

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 from nnx_fp8.data.options import ImageOptions
 from nnx_fp8.errors import UserError
 from nnx_fp8.models.config import VIT_PRESETS, ViTConfig
-from nnx_fp8.scripts.common.arguments import Help
 from nnx_fp8.scripts.common.command_line import run_training
 from nnx_fp8.scripts.common.flags import Flags, RunOptions
+from nnx_fp8.scripts.common.help_pages import Help
 from nnx_fp8.scripts.common.presets import VIT_FINE_TUNING, VIT_SCHEDULES
 from nnx_fp8.training.config import OptimizerConfig, TrainConfig
 

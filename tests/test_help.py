@@ -4,14 +4,17 @@ import dataclasses
 import inspect
 import math
 import re
+import shlex
+import subprocess
 
 import pytest
+from manual import PAGES, ROOT
 
 from nnx_fp8.data.options import ImageOptions, TextOptions
 from nnx_fp8.models.config import GPTConfig, ViTConfig
 from nnx_fp8.recipes import RECIPES
 from nnx_fp8.scripts import cli
-from nnx_fp8.scripts.common import arguments
+from nnx_fp8.scripts.common import arguments, help_pages
 from nnx_fp8.scripts.common.flags import Cluster, Flags, RunOptions
 from nnx_fp8.training.config import OptimizerConfig, TrainConfig
 
@@ -76,7 +79,7 @@ def declared(command):
     else:
         function = FUNCTIONS.get(command, command.replace("-", "_"))
         names = set(inspect.signature(getattr(cli.script_of(command), function)).parameters)
-    return {arguments.flag(name) for name in names - POSITIONAL - {"variant"}}
+    return {help_pages.flag(name) for name in names - POSITIONAL - {"variant"}}
 
 
 def entries(text):
@@ -107,7 +110,7 @@ def test_help_all_has_every_flag_and_help_the_common_ones(command, help_of):
     everything = help_of(f"{command} --help-all")
     assert entries(everything) >= flags
     shown = entries(help_of(f"{command} --help")) & flags
-    assert shown == ({arguments.flag(name) for name in set(common) - POSITIONAL} or flags)
+    assert shown == ({help_pages.flag(name) for name in set(common) - POSITIONAL} or flags)
 
 
 def test_help_all_works_without_a_command(help_of):
@@ -124,8 +127,30 @@ def test_help_shows_one_or_two_examples_of_its_own_command(command, help_of):
 
 @pytest.mark.parametrize("words", EXAMPLES, ids=lambda words: words[1])
 def test_an_example_parses(words, parse):
-    given = {arguments.flag(name) for name in parse(words[1:])}
+    given = {help_pages.flag(name) for name in parse(words[1:])}
     assert {word for word in words if word.startswith("--")} <= given
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_manuals_sentences_name_only_commands_and_flags_that_exist(page, parse):
+    """The commands inside sentences are benchmarks. test_docs.py runs those in blocks."""
+    text = re.sub(r"^```.*?^```", "", page.read_text("utf-8"), flags=re.M | re.S)
+    for line in re.findall(r"`nnx-fp8 ([\w-]+ --[^`]*)`", text):
+        if "--help" not in line:
+            parse(shlex.split(line))
+    flags = {flag for command in cli.COMMANDS for flag in declared(command)}
+    flags |= {"--help", "--help-all", "--append-eod", "--strict"}  # with Megatron's and MkDocs's
+    named = re.findall(r"[` ]--(?:no-)?([a-z][a-z-]*)\b(?!_)", text)
+    assert {f"--{name}" for name in named} <= flags
+
+
+def test_the_manuals_slurm_script_gives_each_process_its_place(parse):
+    page = (ROOT / "docs/scaling-out.md").read_text("utf-8")
+    script = re.search("```bash\n(.*?)```", page, re.S)[1].replace("exec nnx-fp8", "echo")
+    slurm = """scontrol() { printf 'first\\nsecond\\n'; }
+        srun() { SLURM_NTASKS=4 SLURM_PROCID=2 "${@:2}"; }\n"""
+    given = parse(subprocess.check_output(["bash", "-c", slurm + script], text=True).split())
+    assert (given["coordinator"], given["processes"], given["process_id"]) == ("first:29500", 4, 2)
 
 
 @pytest.mark.parametrize(
@@ -138,7 +163,7 @@ def test_an_example_parses(words, parse):
     ],
 )
 def test_a_flag_that_help_leaves_out_still_parses(line, name, value, help_of, parse):
-    assert arguments.flag(name) not in entries(help_of(f"{line} --help"))
+    assert help_pages.flag(name) not in entries(help_of(f"{line} --help"))
     assert parse(line.split())[name] == value
 
 

@@ -103,7 +103,9 @@ def test_no_folder_has_a_circle_among_its_files_and_sub_folders():
 
 def architecture():
     """For the top and for each folder of the page's map, its entries in the order given there."""
-    text = (ROOT / "docs/architecture.md").read_text("utf-8").split("```")[1]
+    text = (
+        (ROOT / "docs/architecture.md").read_text("utf-8").partition("```text")[2].split("```")[0]
+    )
     order = {(): []}
     for entries, description in re.findall(r"^ *((?:\w+(?:\.py|/),? )+) +(.*)", text, re.M):
         order[()] += re.findall(r"(\w+)(?:\.py|/)", entries)

@@ -20,7 +20,7 @@ from nnx_fp8.data.options import DataOptions
 from nnx_fp8.errors import UserError
 from nnx_fp8.recipes import RECIPES
 from nnx_fp8.scripts.common import config_file
-from nnx_fp8.scripts.common.arguments import Help, exit_on_signal, flag, parse, short_errors
+from nnx_fp8.scripts.common.arguments import exit_on_signal, parse, short_errors
 from nnx_fp8.scripts.common.flags import (
     DEFAULT_PRESET,
     RECIPE_FIELDS,
@@ -29,6 +29,7 @@ from nnx_fp8.scripts.common.flags import (
     RunOptions,
     recipe_defaults,
 )
+from nnx_fp8.scripts.common.help_pages import Help, flag
 from nnx_fp8.scripts.common.presets import LORA_TUNING
 from nnx_fp8.training.config import OptimizerConfig, TrainConfig
 

@@ -14,7 +14,8 @@ from nnx_fp8.errors import UserError
 from nnx_fp8.models.config import GPTConfig
 from nnx_fp8.recipes import RECIPES, Recipe
 from nnx_fp8.scripts.common import config_file
-from nnx_fp8.scripts.common.arguments import check_numbers, flag
+from nnx_fp8.scripts.common.arguments import check_numbers
+from nnx_fp8.scripts.common.help_pages import flag
 from nnx_fp8.training.config import OptimizerConfig, TrainConfig
 
 T = TypeVar("T")

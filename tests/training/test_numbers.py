@@ -12,8 +12,8 @@ from nnx_fp8.data.options import ImageOptions, TextOptions
 from nnx_fp8.models.config import GPTConfig, ViTConfig
 from nnx_fp8.recipes import RECIPES
 from nnx_fp8.scripts import cli
-from nnx_fp8.scripts.common.arguments import flag
 from nnx_fp8.scripts.common.flags import Cluster, Flags, RunOptions
+from nnx_fp8.scripts.common.help_pages import flag
 from nnx_fp8.training.config import OptimizerConfig, TrainConfig
 
 HUGE = 99999999999999999999
