@@ -63,6 +63,24 @@ def test_tool_rows_give_equal_batches_from_any_container(tmp_path, monkeypatch):
         )
 
 
+def test_each_epoch_of_batches_has_every_row_once_however_many_processes_read_it(tmp_path):
+    answers = [f"{n:08}" for n in range(12)]  # Each fills a row.
+    path = write_rows(tmp_path / "a.jsonl", [{"prompt": "?", "completion": x} for x in answers])
+    chats = data.load_chats(path, tokenizer="byte", context=8, val_fraction=0)
+
+    def two_epochs(seed, processes):
+        parts = [
+            data.chat_batches(chats.train, batch_size=4, seed=seed, shard=(i, processes))
+            for i in range(processes)
+        ]
+        rows = [row for k in range(6) for part in parts for row in part[k]["targets"]]
+        return [chats.tokenizer.decode(row) for row in rows]
+
+    seen = two_epochs(0, 1)
+    assert sorted(seen[:12]) == sorted(seen[12:]) == answers and seen[:12] != seen[12:]
+    assert two_epochs(0, 2) == seen != two_epochs(1, 1)
+
+
 def test_a_json_array_may_hold_plain_text_and_its_mistakes_are_placed(tmp_path):
     (path := tmp_path / "a.json").write_text('[{"text": "a"},\n {"text": ""}, {"text": "b"}]')
     assert bytes(data.load_text(path, tokenizer="byte", val_fraction=0).train) == b"a\n\nb"
@@ -131,6 +149,28 @@ def test_the_fingerprint_follows_the_template_but_not_the_date_that_it_writes(tm
     now, later = (load("{{ strftime_now('%s%f') }}", context) for context in (64, 65))
     assert now.train.ids.tolist() != later.train.ids.tolist()
     assert now.fingerprint == later.fingerprint != load("", 64).fingerprint
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new", "expected"),
+    [
+        ("model/chat_template.jinja", "<start>", "<start>#", "<s><start>#user\n\nq<end>"),
+        ("model/tokenizer_config.json", '"bos_token": "<s>"', '"bos_token": "</s>"', "</s><start>"),
+        ("a.jsonl", '"q"', '"why"', "<s><start>user\n\nwhy<end>"),
+    ],
+    ids=["template", "special token", "row"],
+)
+def test_cached_chats_are_tokenized_again_after_an_edit(tmp_path, file, old, new, expected):
+    path = write_rows(tmp_path / "a.jsonl", [chat("q", "a")])
+    model = write_tokenizer(tmp_path / "model")
+
+    def text():
+        chats = data.load_chats(path, tokenizer=model, context=64, val_fraction=0)
+        return chats.tokenizer.decode(chats.train.example(0)[0])
+
+    assert text().startswith("<s><start>user\n\nq<end>")
+    (tmp_path / file).write_text((tmp_path / file).read_text().replace(old, new))
+    assert text().startswith(expected)
 
 
 def test_a_stored_run_keeps_its_rows_and_its_prepared_data(tmp_path):

@@ -120,6 +120,25 @@ def test_the_recipe_does_not_depend_on_the_processes(data):
     assert not np.array_equal(task.pixel_batches(8, seed=2)[5]["images"], whole["images"])
 
 
+def test_a_picture_is_distorted_and_blended_anew_in_each_epoch(tmp_path):
+    np.savez(tmp_path / "two.npz", x=IMAGES[:2], y=[0, 1])
+    options = ImageOptions(str(tmp_path / "two.npz"), val_fraction=0, augment="imagenet", mixup=1)
+    batches = ImageTask(options).pixel_batches(2, seed=0)
+    epochs = [batches[k] for k in range(8)]
+    assert len({view.tobytes() for batch in epochs for view in batch["images"]}) == 2 * 8
+    assert len({batch["blend"][0] for batch in epochs}) == 8
+
+
+@pytest.mark.parametrize("same_run", [True, False], ids=["resumed", "started from"])
+def test_the_recipes_draws_go_on_where_an_earlier_launch_left_them(data, same_run):
+    task = ImageTask(ImageOptions(data, **RECIPE))
+    unbroken, fresh = task.pixel_batches(4, seed=1), task.fresh_reading(4, 1, 4)
+    task.reading = fresh.after(fresh.at(3), same_run=same_run)
+    later, first = task.pixel_batches(4, seed=1), 3 if same_run else 0
+    for k in range(3):
+        np.testing.assert_equal(later[first + k], unbroken[3 + k])
+
+
 @pytest.mark.slow
 def test_workers_give_the_same_batches_and_take_the_same_position(data):
     alone, helped = (ImageTask(ImageOptions(data, workers=n, **RECIPE)) for n in (0, 2))

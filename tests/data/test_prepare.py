@@ -216,6 +216,22 @@ def test_nothing_else_is_overwritten(raw, monkeypatch):
     assert [stored_files(name) for name in ("done", "begun", "mine", raw)] == before
 
 
+@pytest.mark.parametrize(
+    ("option", "expected"), [({"text_field": "title"}, "B"), ({"encoding": "latin-1"}, "Ã©")]
+)
+def test_a_folder_is_not_taken_for_that_of_other_options(tmp_path, option, expected):
+    (path := tmp_path / "a.jsonl").write_text('{"text": "é", "title": "B"}\n', "utf-8")
+
+    def text_in(out, **options):
+        done = prepare(path, tmp_path / out, tokenizer="byte", **options)
+        return done.tokenizer.decode(done.splits[0].ids)
+
+    assert text_in("first") == "é"
+    with pytest.raises(UserError, match="other options"):
+        text_in("first", **option)
+    assert text_in("second", **option) == expected
+
+
 def test_misuses_are_refused(raw):
     prepare(raw, "all/out", tokenizer="byte")
     Path("chats.jsonl").write_text('{"prompt": "a", "completion": "b"}\n')

@@ -81,6 +81,20 @@ def test_turns_give_each_sets_rows_in_order_through_any_changes_of_weights():
         assert given == [list(range(total)) for total in read]
 
 
+def test_a_mix_reads_on_after_its_pattern_of_turns_has_repeated():
+    for name in "ab":
+        write(name, [noise(name, 300)])
+    reading = launch("a=3 b=1", 1000).reading
+
+    def rows_of(index, seed):
+        return lambda numbers: {"rows": np.stack([np.full_like(numbers, index), numbers], axis=1)}
+
+    batches = reading.batches(rows_of, 1000, (0, 1))
+    sets, numbers = np.concatenate([batches[k]["rows"] for k in range(3 * PERIOD // 1000)]).T
+    np.testing.assert_array_equal(numbers[sets == 0], np.arange(3 * PERIOD * 3 // 4))
+    np.testing.assert_array_equal(numbers[sets == 1], np.arange(3 * PERIOD // 4))
+
+
 @pytest.mark.parametrize("as_chats", [False, True], ids=["text", "chats"])
 def test_no_row_is_repeated_or_skipped_as_sets_join_leave_and_return(as_chats):
     for name in "abc":

@@ -12,7 +12,7 @@ from chat_models import write_tokenizer
 
 from nnx_fp8 import UserError
 from nnx_fp8.data import files, load_text, load_tokenizer, spliced, text_batches
-from nnx_fp8.data.text import megatron, shards
+from nnx_fp8.data.text import megatron, shards, token_files
 
 HEADERS = {"<u2": (20240520, 1), "<u4": (20240801, 7)}
 CODES = {"u1": 1, "<i2": 3, "<i4": 4, "<i8": 5, "<f4": 7, "<u2": 8}
@@ -143,6 +143,16 @@ def test_tokens_may_lie_beside_their_source_but_not_beside_other_text(tmp_path):
     (tmp_path / "book.txt").write_text("Other text.")
     with pytest.raises(UserError, match=r"both token ids.*book\.txt.*glob"):
         load_text(tmp_path)
+
+
+@pytest.mark.parametrize("chunk", [1, 3, 4, 100])
+def test_documents_are_found_in_every_chunk_of_a_long_file(tmp_path, monkeypatch, chunk):
+    monkeypatch.setattr(token_files, "_CHUNK", chunk)
+    tokenizer = load_tokenizer(write_tokenizer(tmp_path))
+    (bos,), eos = tokenizer.opening, tokenizer.eos_id
+    path = write_llmc(tmp_path / "a.bin", [1, 2, eos, 3, 4, 5, 6, eos, 7, 8, bos, 9, eos, 10])
+    text = load_text(path, tokenizer=tokenizer, val_fraction=0, find_documents=True)
+    assert text.train_starts.tolist() == [0, 3, 8, 10, 13]
 
 
 def test_an_opening_token_starts_a_document(tmp_path):
