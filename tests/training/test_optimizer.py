@@ -41,6 +41,23 @@ def test_it_is_clipped_adamw_that_spares_biases_even_when_they_are_stacked():
     np.testing.assert_allclose(updates(make_chain(config, 10)), updates(reference), rtol=1e-6)
 
 
+@pytest.mark.parametrize("optimizer", ["adamw", "adamw8", "muon"])
+@pytest.mark.parametrize("clip", [0, 2])
+def test_every_optimizer_heeds_each_of_adamws_settings(optimizer, clip):
+    """Muon leaves a kernel outside the blocks to Adam, and a small one keeps float32 moments."""
+    settings = {"beta1": 0.6, "beta2": 0.8, "adam_epsilon": 0.05, "weight_decay": 0.3}
+    config = OptimizerConfig(0.1, 0, "constant", grad_clip=clip, optimizer=optimizer, **settings)
+    chain, weights = make_chain(config, 10), np.array([[1, -2]], np.float32)
+    params = {"kernel": weights}
+    update, state, mean, square = jax.jit(chain.update), chain.init(params), 0, 0
+    for step, grad in enumerate(np.array([[[30, 40]], [[-0.3, 0.1]], [[0, -3]]], np.float32), 1):
+        updates, state = update({"kernel": grad}, state, params)
+        clipped = grad * min(clip / np.linalg.norm(grad), 1) if clip else grad
+        mean, square = 0.6 * mean + 0.4 * clipped, 0.8 * square + 0.2 * clipped**2
+        direction = mean / (1 - 0.6**step) / (np.sqrt(square / (1 - 0.8**step)) + 0.05)
+        np.testing.assert_allclose(updates["kernel"], -0.1 * (direction + 0.3 * weights), atol=1e-6)
+
+
 def test_muon_orthogonalizes_each_matrix_of_the_blocks_and_leaves_the_rest_to_adam():
     shapes = {
         "up": {"kernel": (3, 8, 32)},

@@ -1,5 +1,7 @@
 """Skipping loss spikes, and telling what caused them."""
 
+from types import SimpleNamespace
+
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -8,7 +10,8 @@ from flax import nnx
 from toy_training import arrays_of, assert_same_bits, batch_at, dataset, fit, fixed, records
 
 import nnx_fp8 as fp8
-from nnx_fp8.training.spikes import SpikeDetector
+from nnx_fp8.training.shadow import Comparison
+from nnx_fp8.training.spikes import SpikeDetector, find_cause
 
 OUTLIER, BAD_LABELS = 80, 150
 
@@ -71,6 +74,26 @@ def test_each_spike_is_skipped_and_blamed_on_its_cause_and_a_resume_agrees(
         for f in ("parts", "whole")
     ]
     assert kept[0] == kept[1]
+
+
+@pytest.mark.parametrize(
+    ("loss", "grad_norm", "has_fp8", "cause"),
+    [
+        (2, 5, True, "fp8"),
+        (4, 1, True, "data"),
+        (2, 8, True, "data"),
+        (np.nan, 1, True, "data"),
+        (2, 5, False, "data"),
+    ],
+)
+def test_fp8_is_blamed_only_if_both_figures_are_usual_without_it(loss, grad_norm, has_fp8, cause):
+    recipe = fp8.DelayedScaling()
+    layers = [
+        SimpleNamespace(name=name, error=error, recipe=recipe, loss_noise=0)
+        for name, error in [("sound", 0.01), ("bad", 0.6), ("worst", 0.9)]
+    ]
+    found = find_cause(Comparison(loss, grad_norm, layers * has_fp8, 0, 0), np.array([3, 7]))
+    assert (found["cause"], found["layers"]) == (cause, ["worst", "bad"] if cause == "fp8" else [])
 
 
 def test_the_limit_is_six_sigma_over_the_last_128_steps_from_step_64_on():

@@ -9,6 +9,7 @@ import grain
 import numpy as np
 import optax
 import pytest
+from chat_models import write_rows
 from toy_training import (
     SMALL_GPT,
     Line,
@@ -20,14 +21,17 @@ from toy_training import (
     rewrite_metadata,
     saved_arrays,
 )
+from zoo import VIT, replace
 
 from nnx_fp8 import UserError
 from nnx_fp8.data import load_text, text_batches
-from nnx_fp8.data.options import TextOptions
+from nnx_fp8.data.images.task import ImageTask
+from nnx_fp8.data.options import ImageOptions, TextOptions
 from nnx_fp8.data.text.task import TextTask
 from nnx_fp8.models import load_run, open_source
 from nnx_fp8.models.io.evaluation import evaluate, held_out_batches
 from nnx_fp8.scripts import train_gpt
+from nnx_fp8.scripts.common import steering
 from nnx_fp8.scripts.common.flags import Flags
 from nnx_fp8.scripts.common.launch import fit_epochs
 from nnx_fp8.training import TrainConfig, launches, read_metadata
@@ -198,6 +202,40 @@ def test_what_no_amendment_changes_is_refused(gpt, refusal):
     Path("b").write_text(Path("b").read_text()[::-1])
     assert "even with --amend:\n  data: was" in refusal(f"{flags} --amend")
     assert Path("run/config.yaml").read_text() == before
+
+
+@pytest.mark.parametrize(
+    ("images", "model", "is_free"),
+    [
+        ({"augment": "shift-flip", "label_smoothing": 0.1}, {}, True),
+        ({"mixup": 0.2}, {}, False),
+        ({"cutmix": 1.0}, {}, False),
+        ({}, {"dropout": 0.1}, False),
+        ({}, {"experts": 2, "balance_weight": 0.1}, False),
+        ({}, {"experts": 2, "balance_weight": 0.0}, True),
+    ],
+)
+def test_other_microbatches_are_an_amendment_where_they_change_the_loss(images, model, is_free):
+    np.savez("a.npz", x=np.arange(80, dtype=np.uint8).reshape(20, 2, 2), y=[0, 1] * 10)
+    task = ImageTask(ImageOptions("a.npz", **images), image_size=8)
+    was, now = (
+        steering.settings(Flags({"microbatches": count}, {}), task, replace(VIT, **model))
+        for count in (1, 2)
+    )
+    assert list(now.changes_from(was.values)) == ([] if is_free else ["microbatches"])
+    assert "microbatches" not in now.fixed
+
+
+@pytest.mark.slow
+def test_microbatches_of_chats_count_by_their_trained_tokens(gpt):
+    """Each chat fills a row, and has from one to eight targets."""
+    rows = [{"prompt": "?" * (1 + n), "completion": "abcdefgh"[n:]} for n in range(8)]
+    write_rows(Path("chats.jsonl"), rows)
+    for count in (1, 4):
+        gpt(f"--data chats.jsonl --microbatches {count} --out {count} --stop-at 1")
+    (whole,), (split,) = records("1"), records("4")
+    for name in ("loss", "grad_norm"):
+        assert split[name] == pytest.approx(whole[name], rel=1e-5)
 
 
 def test_train_takes_other_microbatches_unless_they_change_what_is_drawn():
