@@ -7,12 +7,14 @@ import pytest
 from families import config_of
 from flax import nnx
 from oracle import assert_same
-from zoo import logits_of, random_model, replace
+from zoo import logits_of, random_model, replace, weights_of
 
 from nnx_fp8.conversion import jaxprs
 from nnx_fp8.diagnostics.compiled.instructions import Module
 from nnx_fp8.models import GPT
 from nnx_fp8.models.delta_net import CHUNK, delta_rule
+from nnx_fp8.models.positions import Positions
+from nnx_fp8.ops.attention import Mask
 
 LINEAR = config_of("qwen3_5_text", num_hidden_layers=1)
 
@@ -64,6 +66,39 @@ def test_its_gradient_is_the_slope_of_the_recurrence():
         ends = ([*arrays[:i], arrays[i] + s, *arrays[i + 1 :]] for s in (step, -step))
         high, low = (total(token_by_token, end) for end in ends)
         np.testing.assert_allclose((np.float64(grad) * step).sum(), (high - low) / 2, rtol=1e-3)
+
+
+def mixer_alone(weights, x):
+    """LINEAR's mixer on one document, in NumPy: 2 key heads of 8, each with 3 value heads of 4."""
+
+    def silu(a):
+        return a / (1 + np.exp(-a))
+
+    def unit(a):
+        return (a / np.sqrt((a**2).sum(-1, keepdims=True) + 1e-6)).repeat(3, axis=1)
+
+    tokens = len(x)
+    qkv, gate = np.split((x @ weights["qkv.kernel"]).reshape(tokens, 2, -1), [28], axis=-1)
+    padded = np.pad(qkv.reshape(tokens, -1), ((2, 0), (0, 0)))
+    mixed = silu(sum(padded[i : i + tokens] * tap for i, tap in enumerate(weights["conv"])))
+    q, k, v = np.split(mixed.reshape(tokens, 2, -1), [8, 16], axis=-1)
+    rates, steps = np.split(x @ weights["gates.kernel"], 2, axis=-1)
+    log_decays = -np.exp(weights["log_speed"]) * np.logaddexp(0, steps + weights["step_bias"])
+    arrays = unit(q) / 8**0.5, unit(k), v.reshape(tokens, 6, 4), 1 / (1 + np.exp(-rates))
+    arrays = (a[None] for a in (*arrays, log_decays, np.zeros(tokens, bool)))
+    (y,), _ = token_by_token(*arrays, np.zeros((1, 6, 8, 4)))
+    y = y / np.sqrt((y**2).mean(-1, keepdims=True) + 1e-3) * weights["norm.scale"]
+    return (y.reshape(tokens, -1) * silu(gate.reshape(tokens, -1))) @ weights["out.kernel"]
+
+
+def test_the_mixer_equals_numpys_on_each_packed_document_alone():
+    model, prefix = random_model(replace(LINEAR, activation="silu")), "blocks.0.delta_net."
+    weights = {name.partition(prefix)[2]: np.float64(w) for name, w in weights_of(model).items()}
+    x = np.random.default_rng(0).normal(size=(1, 16, 32)).astype(np.float32)
+    positions = Positions(Mask(), indices=np.r_[:6, :1, :9][None])
+    mix = nnx.jit(lambda mixer, x: mixer(x, positions, None, None)[0])
+    expected = [mixer_alone(weights, document) for document in np.split(x[0], [6, 7])]
+    assert_same(mix(model.transformer.blocks[0].mixer, x)[0], np.concatenate(expected), db=100)
 
 
 @pytest.mark.slow

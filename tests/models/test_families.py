@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import jax
 import numpy as np
 import pytest
 from families import FILES, LONGROPE, YARN, config_of
@@ -17,11 +18,13 @@ from nnx_fp8.models import GPT, GPTConfig, generate, targets
 from nnx_fp8.models.blocks import Block
 from nnx_fp8.models.card import Card
 from nnx_fp8.models.hf import configs, peft
+from nnx_fp8.models.rotary import rotation
 from nnx_fp8.models.weights import fp8_kernels, get_weights, weight_shapes
 from nnx_fp8.scripts import export, train_gpt
 from nnx_fp8.training.checkpoint import storage
 
 HYBRID = config_of("qwen3_5_text")
+LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 
 
 def abstract(config, recipe=None):
@@ -160,6 +163,47 @@ def test_just_the_last_blocks_of_a_scan_of_several_kinds_are_plain(plain, monkey
     model = abstract(replace(HYBRID, scan_layers=True, plain_blocks=plain), "current")
     nnx.eval_shape(lambda model: model(np.zeros((1, 1), np.int32)), model)
     assert traced == [(kind, i >= 4 - plain) for i, kind in enumerate(HYBRID.mixers)]
+
+
+# Of a head's 6 pairs, with a base of 300, pair i turns 12 * 300 ** (-i / 6) / 2 pi times in the
+# original context. Solved for i, YaRN's 1.5 turns are at 0.254105, and its 0.2 at 2.373655.
+@pytest.mark.parametrize(
+    ("rope", "slowed", "gain"),
+    [
+        ({"rope_type": "linear", "factor": 4.0}, [1] * 6, None),
+        (YARN, [0, 1 / 3, 2 / 3, 1, 1, 1], 1 + 0.1 * np.log(4)),
+        (
+            YARN | {"truncate": False, "attention_factor": 1.5},
+            np.interp(range(6), [0.254105, 2.373655], [0, 1]),
+            1.5,
+        ),
+        (
+            LLAMA3 | {"factor": 4.0, "original_max_position_embeddings": 40},
+            [0, (4 - 40 * 300 ** (-1 / 6) / (2 * np.pi)) / 3, 1, 1, 1, 1],
+            None,
+        ),
+    ],
+    ids=["linear", "yarn", "yarn, not truncated", "llama3"],
+)
+def test_stretching_slows_each_rotary_pair_as_its_paper_says(rope, slowed, gain):
+    """`slowed` is 0 for a pair that keeps its speed, and 1 for one that is four times slower."""
+    config = config_of("mixtral", rope_scaling=rope)
+    found = rotation(config, np.arange(3)[None], None, windowed=False, turns=True)
+    speeds = 300 ** (-np.arange(6) / 6) * (1 - 0.75 * np.array(slowed))
+    np.testing.assert_allclose(found.angles[0], np.outer(range(3), speeds), rtol=1e-5)
+    assert found.gain == pytest.approx(gain)
+
+
+def test_longrope_takes_its_long_factors_only_in_a_document_that_outgrows_the_original_context():
+    """The last document has 12 tokens too, and then padding."""
+    indices, real = np.r_[:12, :13, :15][None], np.arange(40)[None] < 37
+    found = jax.jit(lambda *x: rotation(config_of("phi3"), *x, windowed=False, turns=True))(
+        indices, real
+    )
+    short, long = LONGROPE["short_factor"], LONGROPE["long_factor"]
+    speeds = 300 ** (-np.arange(3) / 3) / np.array([short] * 12 + [long] * 13 + [short] * 12)
+    np.testing.assert_allclose(found.angles[0, :37], indices.T[:37] * speeds, rtol=1e-5)
+    assert found.gain == pytest.approx(np.sqrt(1 + np.log(32 / 12) / np.log(12)))
 
 
 @pytest.mark.slow

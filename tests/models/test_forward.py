@@ -8,6 +8,7 @@ from flax import nnx
 from zoo import GPT2, LLAMA, MOE, VIT, logits_of, random_batch, random_model, replace, weights_of
 
 from nnx_fp8 import UserError
+from nnx_fp8.models.variant import Variant
 
 ACTIVATIONS = {
     "gelu": lambda x: x / 2 * (1 + np.vectorize(math.erf)(x / 2**0.5)),
@@ -83,7 +84,7 @@ class Oracle:
 
     def mlp(self, at, x, expert=...):
         h, activation = self.linear(at + "up", x, expert), ACTIVATIONS[self.c.activation]
-        size = self.c.hidden_size
+        size = h.shape[-1] // 2
         h = activation(h[..., :size]) * h[..., size:] if self.c.gated else activation(h)
         return self.linear(at + "down", h, expert)
 
@@ -95,7 +96,10 @@ class Oracle:
             self.routed.setdefault(at, []).append((p, best))
             total = p[best].sum() if len(best) > 1 else 1
             outputs.append(sum(p[e] / total * self.mlp(at, token, e) for e in best))
-        return np.array(outputs)
+        if not self.c.variant.shared_hidden:
+            return np.array(outputs)
+        gate = 1 / (1 + np.exp(-self.linear(at + "shared.router", x)))
+        return np.array(outputs) + gate * self.mlp(at + "shared.mlp.", x)
 
     def balance_loss(self, mask):
         """A token after a row's last target with a weight is padding."""
@@ -120,9 +124,10 @@ def run(model, inputs, batch):
         replace(LLAMA, scan_layers=True, rope_base=50.0),
         replace(MOE, layers=2, scan_layers=True, balance_weight=0.5),
         replace(GPT2, layers=1, experts=3, experts_per_token=1),
+        pytest.param(replace(MOE, variant=Variant(shared_hidden=40)), marks=pytest.mark.slow),
         VIT,
     ],
-    ids=["gpt2", "llama", "moe", "switch", "vit"],
+    ids=["gpt2", "llama", "moe", "switch", "shared expert", "vit"],
 )
 def test_logits_loss_and_score(config):
     model, batch = random_model(config), random_batch(config)

@@ -158,6 +158,24 @@ def test_of_a_long_prompt_the_model_sees_the_end():
     assert generate(gpt(), prompt, 1, temperature=0) == next_logits(gpt(), prompt[-16:]).argmax()
 
 
+@pytest.mark.slow
+def test_the_start_token_stays_in_front_when_the_context_fills_up(tmp_path, monkeypatch):
+    tokenizer = load_tokenizer(write_tokenizer(tmp_path))
+    model = random_model(replace(gpt().config, vocab_size=260, layers=1))
+    prompt, start = "This is longer than the context.", tokenizer.bos_id
+    seen, expected = [start, *prompt.encode()[-15:]], []
+    for _ in range(12):
+        seen = [start, *seen[-7:]] if len(seen) > 16 else seen
+        expected.append(int(next_logits(model, seen).argmax()))
+        seen.append(expected[-1])
+    ids = tokenizer.encode(prompt)
+    assert generate(model, ids, 12, temperature=0, start_id=start).tolist() == expected
+    assert generate(model, ids, 12, temperature=0).tolist() != expected
+    # Random bytes make no text, so the stream is left as ids.
+    monkeypatch.setattr(generation, "_pieces", lambda tokenizer, prompt, new_ids: new_ids)
+    assert list(stream_text(model, tokenizer, prompt, 12, temperature=0)) == expected
+
+
 def test_the_seed_decides_the_text_and_dropout_plays_no_part():
     first, other = (generate(gpt(), PROMPT, 8, seed=seed).tolist() for seed in (1, 2))
     dropping = random_model(replace(gpt().config, dropout=0.5))

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from chat_models import write_rows, write_tokenizer
 from flax import nnx
-from zoo import GPT2, LLAMA, VIT, logits_of, random_model, replace
+from safetensors.numpy import save_file
+from zoo import GPT2, LLAMA, VIT, logits_of, random_model, replace, weights_of
 
 import nnx_fp8 as fp8
 from nnx_fp8 import UserError, models
@@ -95,6 +96,53 @@ def test_our_adapter_loads_there_and_here(tmp_path, name):
     theirs = their_model(base, tmp_path / "ours")
     assert_same_logits(ours, theirs)
     assert_same_logits(GPT.from_pretrained(tmp_path / "ours", recipe=None), theirs)
+
+
+def write_adapter(folder, base, ranks, **settings):
+    """Writes PEFT's folder for these layers of LLAMA, each 32 by 32, and returns each B @ A."""
+    rng, tensors, products = np.random.default_rng(0), {}, {}
+    for layer, rank in ranks.items():
+        a, b = (rng.normal(0, 0.2, shape).astype("f4") for shape in [(rank, 32), (32, rank)])
+        name, products[layer] = f"base_model.model.model.layers.{layer}", b @ a
+        tensors |= {f"{name}.lora_A.weight": a, f"{name}.lora_B.weight": b}
+    folder.mkdir()
+    save_file(tensors, folder / "adapter_model.safetensors")
+    settings |= {"peft_type": "LORA", "base_model_name_or_path": str(base)}
+    (folder / "adapter_config.json").write_text(json.dumps(settings))
+    return products
+
+
+@pytest.mark.parametrize(
+    ("settings", "ranks", "scales"),
+    [
+        ({}, [4, 4], [1.5, 1.5]),
+        ({"use_rslora": True}, [4, 4], [3, 3]),
+        ({"rank_pattern": {"1.self_attn.o_proj": 2}}, [4, 2], [1.5, 3]),
+        ({"alpha_pattern": {r"0\.self_attn\..*": 1, "o_proj": 2}}, [4, 4], [0.25, 0.5]),
+        # A pattern must be the end of a name, from a dot on.
+        ({"alpha_pattern": {"proj": 1, "self_attn": 2, "model.layers.0": 3}}, [4, 4], [1.5, 1.5]),
+    ],
+)
+def test_an_adapter_is_scaled_as_its_settings_and_patterns_say(tmp_path, settings, ranks, scales):
+    base, layers = write_base(tmp_path, LLAMA), [f"{i}.self_attn.o_proj" for i in range(2)]
+    ranks = dict(zip(layers, ranks, strict=True))
+    products = write_adapter(tmp_path / "theirs", base, ranks, r=4, lora_alpha=6, **settings)
+    before, after = (open_source(path).weights() for path in (base, tmp_path / "theirs"))
+    for i, (layer, scale) in enumerate(zip(layers, scales, strict=True)):
+        name = f"transformer.blocks.{i}.attention.out.kernel"
+        np.testing.assert_allclose(after(name) - before(name), scale * products[layer].T, atol=1e-6)
+
+
+def test_an_adapter_on_top_of_another_is_exported_as_their_sum(tmp_path):
+    """The first has a scale of 4 and ours of 1.5. Of the first's two layers, we adapt one."""
+    base = write_base(tmp_path, replace(LLAMA, layers=1))
+    ranks = {"0.self_attn.o_proj": 3, "0.self_attn.q_proj": 3}
+    write_adapter(tmp_path / "first", base, ranks, r=3, lora_alpha=12)
+    ours = with_adapters(GPT.from_pretrained(tmp_path / "first", recipe=None), include="*.out")
+    models.export(ours, tmp_path / "both", format="peft")
+    both = open_source(tmp_path / "both").weights()
+    for name, expected in weights_of(ours).items():
+        np.testing.assert_allclose(both(name), expected, atol=1e-6, err_msg=name)
 
 
 def test_what_cannot_be_honoured_is_refused_by_name(tmp_path):
