@@ -277,6 +277,7 @@ def test_memory_does_not_grow_with_the_text(tmp_path, monkeypatch):
         finally:
             tracemalloc.stop()
 
+    peak(1)  # The first call imports modules, which take more memory than the text does.
     assert peak(1000) < peak(100) + 1e6  # 10 MB of text against 1 MB.
 
 
