@@ -130,7 +130,10 @@ class Checkpoint:
         return self._fp8.dequantize(self._tensors[their], self._scales[their])
 
     def _problem(self, their: str, key: str, shape: tuple[int, ...]) -> str | None:
-        """Says what is wrong with a tensor's shape, dtype or scales. None if nothing is."""
+        """Says what is wrong with a tensor's shape, dtype or scales. None if nothing is.
+
+        The tensor is looked up by the name `their`, and the message calls it `key`.
+        """
         tensor, scale = self._tensors[their], self._scales.get(their)
         is_real = tensor.dtype.name in ("float64", "float32", "float16", "bfloat16")
         if tensor.shape != shape or not (is_real or scale is not None):

@@ -171,7 +171,10 @@ def _propagation_rule(axes: Axes, shapes: Sequence[Sequence[int]]) -> tuple[str,
 
 
 def _choose(mesh: Mesh, axes: Axes, operands: Sequence, results: Sequence) -> dict[str, MeshAxes]:
-    """Chooses the mesh axes that shard each letter: those its arrays have already, if they fit."""
+    """Chooses the mesh axes that shard each array dimension, by its einsum letter in `axes`.
+
+    A dimension gets those that its arrays are sharded by already, if they are free and divide it.
+    """
     arrays = zip((*axes.operands, *axes.results), (*operands, *results), strict=True)
     found = [
         pair

@@ -45,8 +45,9 @@ class Layout:
 
     @classmethod
     def of(cls, group_sizes: jax.Array, rows: int, tile: int, multiple: int = 1) -> "Layout":
-        """Builds the tables for `rows` rows in groups of these sizes, in tiles of `tile` rows.
+        """Places `rows` rows, sorted into groups of these sizes, in tiles of `tile` rows.
 
+        Each group is padded to whole tiles, and the result maps rows to their places and back.
         The number of tiles is rounded up to a `multiple`, so that devices can share them.
         """
         count = len(group_sizes)

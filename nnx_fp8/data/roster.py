@@ -31,7 +31,10 @@ class Past(NamedTuple):
 
 
 class Kind(NamedTuple):
-    """The functions that load and cut one kind of corpus: `TextData`, or `ChatData`."""
+    """The functions for one kind of corpus: `TextData`, or `ChatData`.
+
+    They load the corpora of a mix, and remove what one trains on and another holds out.
+    """
 
     load: Callable[[list[str | None]], list[Any]]
     """Loads a corpus from each path."""

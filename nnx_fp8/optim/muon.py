@@ -128,7 +128,10 @@ def _teams(kinds: Sequence[_Kind]) -> list[tuple[_Kind, list[int]]]:
 def _orthogonalize_team(
     kernels: list[jax.Array], coefficients: jax.Array, kind: _Kind
 ) -> list[jax.Array]:
-    """Orthogonalizes each matrix of these kernels of one kind, sharing the work among devices."""
+    """Orthogonalizes each matrix of these kernels, sharing the work among devices.
+
+    All the kernels have the shape, the axis names and the fused parts that `kind` gives.
+    """
     sizes = _mesh_sizes()
     spec = partition_spec(kind.shape, kind.axes, sizes)
 

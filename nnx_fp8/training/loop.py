@@ -374,7 +374,10 @@ class _Loop:
         return measured
 
     def _start(self, inputs: tuple, measured: LogLine) -> _Started:
-        """Dispatches a step without waiting for it."""
+        """Dispatches a step without waiting for it.
+
+        `measured` holds the figures that were taken before the step, for its log line.
+        """
         with self.interrupts.shield():
             return _Started(self.stepper(*inputs), inputs, measured)
 

@@ -86,7 +86,10 @@ class Habits:
         return "", False
 
     def _text(self, messages: list[Message], prompt: bool = False) -> str:
-        """Renders a probe conversation, or returns "" if the template refuses it."""
+        """Renders a trial conversation, or returns "" if the chat template refuses it.
+
+        With `prompt`, the text ends with the opening of the assistant's next turn.
+        """
         try:
             return self._template.render(messages, prompt, tools=[])
         except DataError:
