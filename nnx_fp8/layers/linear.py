@@ -91,6 +91,17 @@ def mark_fused(kernel: nnx.Variable, *widths: int) -> None:
 
     Its columns are a run of each of `widths` in turn, and that pattern may repeat. Muon
     orthogonalizes each matrix by itself, and an adapter can be limited to some of them.
+
+    Args:
+        kernel: A kernel of shape `(..., in, out)`. Mark it before the optimizer is built.
+        *widths: The number of columns of each part.
+
+    Examples:
+        >>> from nnx_fp8.layers.linear import fused_widths, mark_fused
+        >>> qkv = fp8.Fp8Linear(8, 16, rngs=nnx.Rngs(0))
+        >>> mark_fused(qkv.kernel, 8, 4, 4)
+        >>> fused_widths(qkv.kernel)
+        (8, 4, 4)
     """
     if not widths or min(widths) < 1 or kernel.shape[-1] % sum(widths):
         raise UserError(f"Runs of {widths} columns do not fill a kernel of shape {kernel.shape}.")
