@@ -37,5 +37,5 @@ with ocp.CheckpointManager(Path("runs/minimal").absolute()) as checkpoints:
         x = jax.random.normal(jax.random.key(step), (128, 16))
         loss = train_step(model, optimizer, x)
 
-    print(f"Step {step}: loss {loss:.4f}")
+    print(f"Steps {start + 1} to {step}: loss {loss:.4f}. Saving in {checkpoints.directory}")
     checkpoints.save(step, args=ocp.args.StandardSave(nnx.state((model, optimizer))))

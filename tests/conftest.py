@@ -46,6 +46,19 @@ def _private_cache(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
+def _needs_the_chat_model(request):
+    """Skips a test of SmolLM2 where a mirror of the hub lacks it. Other models must download."""
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    if name in request.node.name:
+        import huggingface_hub
+
+        try:
+            huggingface_hub.snapshot_download(name, allow_patterns=["config.json"])
+        except OSError as error:
+            pytest.skip(f"Hugging Face's own client cannot fetch {name}: {error}")
+
+
+@pytest.fixture(autouse=True)
 def _share_compiles(request, _private_cache):
     """Many tests compile a program that an earlier one has compiled, so they share a cache."""
     folder = None

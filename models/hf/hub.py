@@ -118,4 +118,7 @@ def _client(action: str) -> Iterator[ModuleType]:
     except UserError:
         raise
     except Exception as error:
-        raise UserError(f"{action} from Hugging Face failed: {hub_failure(error)}") from error
+        raise UserError(
+            f"{action} from Hugging Face failed: {hub_failure(error)} If you can download the "
+            "model in another way, give its folder in place of its name."
+        ) from error

@@ -100,7 +100,7 @@ def describe(table: TensorTable, theirs: Mapping[str, Any], fp8: Fp8Format | Non
         if more := [size for size in parallel_sizes(table, text, 1) if size not in sizes]:
             also = f"{_either(more)} too" if sizes else f"tensor-parallel size {_either(more)}"
             lines.append(f"For {also}, export with --scales channel.")
-    return " ".join(["From the servers' sources, and not run:", *lines])
+    return " ".join([*lines, "That was read from the servers' source code, and not tried."])
 
 
 def parallel_sizes(table: TensorTable, text: Mapping[str, Any], block: int) -> list[int]:

@@ -122,7 +122,7 @@ class Diagnosis(Tabular):
         damaged = [x.name for x in self.layers if remedies.is_damaged(x)]
         verdict = [f"FP8 damages {len(damaged)} of {len(self.layers)} layers."] if damaged else []
         if remedies.far_apart(self.loss, self.fp8_loss):
-            verdict.append(f"The two losses are far apart, by {self.fp8_loss - self.loss:+.3g}.")
+            verdict.append(f"FP8 changes the loss by {self.fp8_loss - self.loss:+.3g}.")
         if self.proposal and not damaged:
             cosine = remedies.mean_cosine(self.layers)
             verdict.append(f"Rounding adds up over the layers: their mean cosine is {cosine:.3f}.")
@@ -169,8 +169,8 @@ class Diagnosis(Tabular):
         lines = [f"The worst {shown} of {len(self.layers)}. print(report.details()) shows all."]
         if self.weight_share < 0.995:
             lines.append(
-                f"They hold {self.weight_share:.0%} of the weights. fp8.convert's report lists the "
-                "rest, and its trace= reaches matmuls on a module's own Params."
+                f"The judged layers hold {self.weight_share:.0%} of the weights. "
+                "fp8.convert's report lists the rest, and says how to reach them."
             )
         return lines
 
@@ -229,6 +229,8 @@ def diagnose(
         >>> model.layers[0].recipe.name
         'rowwise'
     """
+    if not isinstance(model, nnx.Module) and isinstance(loss_fn, nnx.Module):
+        raise UserError("The loss function comes first: diagnose(loss_fn, model, *batch).")
     subject = nnx.clone(model, graph=True)
     if recipe is not None or not any(sites_in(subject)):
         convert(subject, recipe or "delayed")

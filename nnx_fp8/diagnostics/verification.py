@@ -6,6 +6,7 @@ reads the program, and this module compares its matmuls with those that were ask
 
 import collections
 import dataclasses
+import inspect
 import re
 from collections.abc import Callable
 from typing import Any, Literal
@@ -19,6 +20,7 @@ from nnx_fp8.conversion import jaxprs
 from nnx_fp8.conversion.report import collapsed
 from nnx_fp8.diagnostics.compiled import hlo, offline, ptx
 from nnx_fp8.diagnostics.tables import Tabular
+from nnx_fp8.errors import UserError
 from nnx_fp8.layers.kinds import matmul_layers
 from nnx_fp8.numerics import hardware
 
@@ -90,7 +92,8 @@ class Verification(Tabular):
         counts = collections.Counter(_PRINTED.get(x.status, x.status) for x in self.layers)
         summary = ", ".join(f"{count} {status}" for status, count in counts.items())
         return [
-            f"Compiled for {self.target}, not run: {summary or 'no matmul'}.",
+            f"Compiled for {self.target}, not run: {summary or 'no matmul'}."
+            + " A CPU only emulates FP8." * (self.target == "cpu"),
             f"{self.flop_share:.1%} of the matmul FLOPs are in FP8.",
         ]
 
@@ -149,6 +152,8 @@ def verify(fn: Callable[..., Any], *args: Any, target: str | None = None) -> Ver
         >>> report.ok, report.fallbacks
         (False, ['layers.0'])
     """
+    if isinstance(fn, nnx.Module) and args and inspect.isfunction(args[0]):
+        raise UserError("The function comes first: verify(fp8.grad(loss_fn), model, *batch).")
     traced, names = _trace(fn, args, target)
     lowered = traced.lower()
     requested = _by_layer(hlo.requested_matmuls(lowered), names)
@@ -161,7 +166,7 @@ def verify(fn: Callable[..., Any], *args: Any, target: str | None = None) -> Ver
         "A GPU times cuBLAS against Triton kernels of many tile sizes, and keeps the fastest. "
         "Here Triton's tile is untuned, so a layer counts as FP8 if either has FP8 instructions."
         if target
-        else "A CPU only emulates FP8. Pass target='h100' to check what a GPU would get."
+        else "Pass target='h100' to check what a GPU would get."
         if device == "cpu"
         else "This is the program that the device's autotuner chose."
     )

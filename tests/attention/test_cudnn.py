@@ -84,7 +84,7 @@ LONG = Call(1, 8192, 32, 8, 128, "bfloat16")
         ("h100", {"dropout": True}, "blockwise, .* dropout"),
         ("h100", {"dtype": "float32"}, "blockwise, .* not float32"),
         ("h100", {"packed": True, "rows": 64}, "blockwise, .* 32-bit"),
-        ("h100", {"head_size": 12, "tokens": 197}, "plain, since a row is a single block"),
+        ("h100", {"head_size": 12, "tokens": 197}, "plain, since the rows are short"),
     ],
 )
 def test_the_choice_names_its_reason(gpu, changes, expected):

@@ -167,7 +167,7 @@ def test_rounding_that_adds_up_is_flagged_and_mended_without_leaving_fp8():
 
     report = fp8.diagnose(total, model, candidates=["rowwise"])
     text = str(report).splitlines()
-    assert text[0].startswith("The two losses are far apart") and len(text) < 24
+    assert text[0].startswith("FP8 changes the loss by") and len(text) < 24
     assert len(report.details().splitlines()) == 2 + 3 * 40
     assert report.proposal == {"loud": fp8.CurrentScaling(quantize_forward=False)}
     report.apply(model)
@@ -178,7 +178,7 @@ def test_rounding_that_adds_up_is_flagged_and_mended_without_leaving_fp8():
 def test_it_says_how_much_of_the_model_it_saw():
     model = nnx.Dict(layer=linear(normal(2, 32, 32)), other=nnx.Param(jnp.ones((96, 32))))
     report = fp8.diagnose(lambda m: loss(m["layer"], X), model, candidates=[])
-    assert "They hold 25% of the weights" in str(report)
+    assert "The judged layers hold 25% of the weights" in str(report)
 
 
 def test_layers_whose_gradients_are_all_zero_are_not_called_unharmed():
@@ -199,3 +199,10 @@ def test_a_model_in_eval_mode_is_judged_as_it_would_train(report):
     fp8.convert(model)
     model.eval()
     assert fp8.diagnose(loss, model, X, candidates=[]).layers[0].error == report.layers[0].error
+
+
+@pytest.mark.parametrize("check", [fp8.diagnose, fp8.verify])
+def test_a_model_before_its_loss_function_is_refused(check):
+    model = fp8.Fp8Linear(4, 4, rngs=nnx.Rngs(0))
+    with pytest.raises(fp8.UserError, match="function comes first"):
+        check(model, lambda model, x: model(x).sum(), np.ones((2, 4)))

@@ -92,11 +92,11 @@ def choose(wanted: str, call: Call, device: Hardware) -> Choice:
             f"cuDNN's attention cannot serve, since {refusal or fault}. Set attention to auto or "
             "blockwise."
         )
-    reason = f"cuDNN's cannot serve: {refusal or fault}"
+    reason = f"cuDNN cannot be used: {refusal or fault}"
     if fault:
         warn_once(f"A slower attention is used, with the right results, since {reason}.")
     if call.tokens <= block_size(device):
-        return Choice("plain", f"since a row is a single block and {reason}")
+        return Choice("plain", f"since the rows are short and {reason}")
     return Choice("blockwise", f"since {reason}")
 
 
