@@ -194,7 +194,8 @@ def test_the_wrong_class_and_an_unknown_name_are_explained(folder, monkeypatch, 
         raise OSError("401 Error\nRequest ID: 1\n\nThe model is gated.")
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", not_found)
-    with pytest.raises(UserError, match=r"no folder 'runs/typo'.*401 Error The model is gated.$"):
+    said = r"no folder 'runs/typo'.*401 Error The model is gated\. If you .* give its folder"
+    with pytest.raises(UserError, match=said):
         open_source("runs/typo")
     with pytest.raises(UserError, match=r"no folder './typo'\. Name"):
         open_source("./typo")

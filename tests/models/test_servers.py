@@ -14,6 +14,7 @@ from nnx_fp8.models.io.exporting import check_export
 
 BIG = replace(GPT_PRESETS["llama3-8b"], layers=1)
 QWEN = replace(LLAMA, attention_bias="qkv", window=5)
+CAVEAT = "That was read from the servers' source code, and not tried."
 BOTH = "It loads in vLLM and SGLang, at tensor-parallel size"
 
 
@@ -59,7 +60,7 @@ BOTH = "It loads in vLLM and SGLang, at tensor-parallel size"
 def test_an_export_says_where_it_loads(config, fp8, expected):
     theirs = configs.to_hf(config)
     table = TensorTable(configs.all_families()[theirs["model_type"]], config)
-    assert servers.describe(table, theirs, fp8).endswith(expected)
+    assert servers.describe(table, theirs, fp8).endswith(f"{expected} {CAVEAT}")
 
 
 def test_scales_for_channels_can_be_chosen(tmp_path):
@@ -67,7 +68,7 @@ def test_scales_for_channels_can_be_chosen(tmp_path):
     written = export(model, tmp_path, format="fp8", scales="channel")
     settings = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
     assert settings["config_groups"]["group_0"]["weights"]["strategy"] == "channel"
-    assert str(written).endswith(f"not run: {BOTH} 1, 2 or 4.")
+    assert str(written).endswith(f"{BOTH} 1, 2 or 4. {CAVEAT}")
 
 
 @pytest.mark.parametrize(

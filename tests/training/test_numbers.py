@@ -64,7 +64,7 @@ def test_every_number_of_the_training_scripts_is_checked():
 @pytest.mark.parametrize("command", [x for x in cli.COMMANDS if not x.startswith("train")])
 def test_every_number_of_the_other_commands_is_checked(capsys, command):
     main = importlib.import_module(f"nnx_fp8.scripts.{command.replace('-', '_')}").main
-    parameters = inspect.getclosurevars(main).nonlocals["checked"].__wrapped__
+    parameters = inspect.getclosurevars(main).nonlocals["function"]
     parameters = inspect.signature(parameters).parameters
     needed = []
     for name, x in parameters.items():
