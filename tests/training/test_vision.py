@@ -67,6 +67,8 @@ def test_the_manuals_job(tmp_path, monkeypatch, capsys):
 
     plot_batch.main([*BATCH, "--image-size=12"])
     plot_confusion.main(CONFUSION)
-    assert all(Image.open(name).width > 100 for name in ("batch.png", "confusion.png"))
+    for name in ("batch.png", "confusion.png"):
+        with Image.open(name) as plot:
+            assert plot.width > 100
     train_vit.main([*SCRATCH, *SHRUNK, "--layers=1", "--width=16", "--stop-at=2"])
     assert open_source("runs/vit").config.hidden == 192
