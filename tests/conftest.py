@@ -14,6 +14,14 @@ def gpu_tests_are_selected(config):
     return bool(re.search(r"\bgpu\b", config.option.markexpr.partition("not")[0]))
 
 
+def quick_compiles():
+    """XLA's flags for tests, which spend most of their time compiling. CI sets its own."""
+    flags = "--xla_cpu_parallel_codegen_split_count=1"  # The workers fill the cores already.
+    if jax.__version_info__ < (0, 11):  # Its newer code generator takes half as long again.
+        flags += " --xla_cpu_use_fusion_emitters=false"
+    return flags
+
+
 def pytest_configure(config):
     """The tests are written for CPUs. Only `-m gpu` uses a GPU, with the CPU as its reference."""
     # Without a driver, the `compile` extra's plugin prints a traceback as it fails to start.
@@ -24,6 +32,10 @@ def pytest_configure(config):
     else:
         os.environ["JAX_PLATFORMS"] = "cpu"  # for the processes that tests start
         jax.config.update("jax_platforms", "cpu")
+        os.environ.setdefault("XLA_FLAGS", quick_compiles())
+    # With work stealing, no worker of `-n` is left alone with the long tests at the end.
+    if getattr(config.option, "dist", None) == "load":
+        config.option.dist = "worksteal"
 
 
 def pytest_collection_finish():

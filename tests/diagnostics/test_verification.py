@@ -114,7 +114,10 @@ def test_the_documented_table_is_the_librarys():
     for name, row in documented().items():
         device = fp8.hardware.HARDWARE[name.split()[0].lower()]
         for recipe, cell in row.items():
-            assert device.runs_natively(fp8.recipes.resolve(recipe)) == cell.startswith("native")
+            # As the page says below its table, an older jax emulates NVFP4 everywhere.
+            is_too_old = recipe == "nvfp4" and jax.__version_info__ < (0, 12, 1)
+            native = cell.startswith("native") and not is_too_old
+            assert device.runs_natively(fp8.recipes.resolve(recipe)) == native
 
 
 @pytest.mark.compiled
