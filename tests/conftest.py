@@ -8,6 +8,7 @@ import pytest
 from jax.experimental.compilation_cache import compilation_cache
 
 jax.config.update("jax_num_cpu_devices", 8)
+OLD_GENERATOR = "--xla_cpu_use_fusion_emitters=false"
 
 
 def gpu_tests_are_selected(config):
@@ -18,7 +19,7 @@ def quick_compiles():
     """XLA's flags for tests, which spend most of their time compiling. CI sets its own."""
     flags = "--xla_cpu_parallel_codegen_split_count=1"  # The workers fill the cores already.
     if jax.__version_info__ < (0, 11):  # Its newer code generator takes half as long again.
-        flags += " --xla_cpu_use_fusion_emitters=false"
+        flags += f" {OLD_GENERATOR}"
     return flags
 
 
@@ -36,6 +37,11 @@ def pytest_configure(config):
     # With work stealing, no worker of `-n` is left alone with the long tests at the end.
     if getattr(config.option, "dist", None) == "load":
         config.option.dist = "worksteal"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("rare_formats") and OLD_GENERATOR in os.environ.get("XLA_FLAGS", ""):
+        pytest.skip("needs the code generator that users get: set XLA_FLAGS to the empty string")
 
 
 def pytest_collection_finish():

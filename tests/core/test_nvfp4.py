@@ -43,6 +43,7 @@ def test_the_three_products(shape, switches):
 
 
 @pytest.mark.parametrize(("shape", "stochastic"), [((48, 24), False), ((2, 21, 5), True)])
+@pytest.mark.rare_formats
 def test_the_gpus_form_of_the_rotated_cast_equals_the_plain_one_bit_for_bit(shape, stochastic):
     # The two add in different orders, so these values have exact sums.
     x, seed = np.round(64 * normal(0, *shape) * np.exp(normal(1, *shape))), jnp.uint32(7)

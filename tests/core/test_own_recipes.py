@@ -117,6 +117,7 @@ def test_a_hadamard_transform_works_in_any_format(block, target):
     assert_same(tangent, oracle.rotated(X.T).T @ rounded(W))
 
 
+@pytest.mark.rare_formats
 def test_four_bit_values_with_power_of_two_scales_and_a_margin():
     mxfp4 = recipe_of(fp8.Cast("e2m1", (1, 16), "e8m0", "up"))
     assert_same(fp8.quantize(X, mxfp4).dequantize(), in_blocks(X, 16, E2M1, power_of_two=True))

@@ -15,6 +15,7 @@ TORCHAO = dict(np.load(oracle.REFERENCE / "torchao.npz"))
 
 @pytest.mark.parametrize("fmt", FORMATS.values(), ids=FORMATS)
 @pytest.mark.parametrize("how", ["cast", "round"])
+@pytest.mark.rare_formats
 def test_rounding_equals_ml_dtypes(fmt, how):
     every_bfloat16 = (np.arange(2**16, dtype=np.uint32) << 16).view(np.float32)
     x = every_bfloat16[np.isfinite(every_bfloat16)]

@@ -135,7 +135,12 @@ def test_the_documented_table_is_what_the_compiler_emits(gpu):
 
 @pytest.mark.compiled
 @pytest.mark.parametrize(
-    ("recipe", "gpu"), [("delayed", "h100"), ("mxfp8", "b200"), ("nvfp4", "b200")]
+    ("recipe", "gpu"),
+    [
+        ("delayed", "h100"),
+        ("mxfp8", "b200"),
+        pytest.param("nvfp4", "b200", marks=pytest.mark.release),
+    ],
 )
 def test_odd_shapes_and_experts_stay_fp8(recipe, gpu):
     class Model(nnx.Module):

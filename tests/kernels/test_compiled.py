@@ -146,6 +146,7 @@ def test_each_of_8_gpus_multiplies_its_share_and_gathers_each_kernel_once_in_fp8
     assert kernels == [("f8e4m3fn", size) for size in shares]
 
 
+@pytest.mark.release
 def test_experts_are_shared_out_too():
     config = GPTConfig(
         layers=1, width=512, hidden=1024, context=1024, vocab_size=256, experts=4, **LLAMA

@@ -228,7 +228,7 @@ def test_a_prompt_is_load_and_a_document_without_targets_is_none():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize("lora", [False, pytest.param(True, marks=pytest.mark.release)])
 def test_a_whole_model_with_scan_remat_and_microbatches_trains_and_generates_on_a_mesh(lora, capfd):
     config = replace(MOE, layers=2, context=256, scan_layers=True, remat="full", balance_weight=1.0)
     batch = random_batch(config, size=8)

@@ -134,6 +134,7 @@ def test_a_chat_remembers_its_turns(tuned, monkeypatch, capsys):
     assert capsys.readouterr().out == "ok\nok\n"
 
 
+@pytest.mark.release
 def test_bfloat16_parameters_resume_on_a_mesh_and_leave_with_all_their_bits(tmp_path, capsys):
     (tmp_path / "a.txt").write_text("the quick brown fox jumps over the lazy dog\n" * 50)
 
