@@ -27,14 +27,19 @@ _CHATML = (
 )
 
 
+def split(script):
+    """The words of each command in some lines for a shell."""
+    lines = re.split("\n|&&", script.replace("\\\n", ""))
+    return [words for line in lines if (words := shlex.split(line, comments=True))]
+
+
 def commands(page):
     """The arguments of each `nnx-fp8` command or script in the page's `sh` blocks."""
     blocks = "".join(re.findall(r"^```sh\n(.*?)^```", page.read_text("utf-8"), re.M | re.S))
-    blocks = blocks.replace("\\\n", "").replace("python scripts/train_gpt.py", "nnx-fp8 train-gpt")
-    lines = [shlex.split(line, comments=True) for line in re.split("\n|&&", blocks)]
-    others = [line for line in lines if line and line[0] != "nnx-fp8"]
+    lines = split(blocks.replace("python scripts/train_gpt.py", "nnx-fp8 train-gpt"))
+    others = [line for line in lines if line[0] != "nnx-fp8"]
     assert all(line[:2] == ["pip", "install"] or "pytest" in line for line in others), others
-    return [line[1:] for line in lines if line[:1] == ["nnx-fp8"]]
+    return [line[1:] for line in lines if line[0] == "nnx-fp8"]
 
 
 def write_stand_ins(page):

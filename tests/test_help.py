@@ -8,7 +8,7 @@ import shlex
 import subprocess
 
 import pytest
-from manual import PAGES, ROOT
+from manual import PAGES, ROOT, split
 
 from nnx_fp8.data.options import ImageOptions, TextOptions
 from nnx_fp8.models.config import GPTConfig, ViTConfig
@@ -25,7 +25,7 @@ TRAINING_GROUPS = {
 }
 FUNCTIONS = {"diagnose": "diagnose_model", "export": "export_model"}
 POSITIONAL = {"model", "images", "runs"}
-EXAMPLES = [words for command in cli.COMMANDS for words in cli.script_of(command).HELP.commands]
+EXAMPLES = [words for name in cli.COMMANDS for words in split(cli.script_of(name).HELP.examples)]
 
 
 class Parsed(Exception):
@@ -119,7 +119,7 @@ def test_help_all_works_without_a_command(help_of):
 
 @pytest.mark.parametrize("command", cli.COMMANDS)
 def test_help_shows_one_or_two_examples_of_its_own_command(command, help_of):
-    commands = cli.script_of(command).HELP.commands
+    commands = split(cli.script_of(command).HELP.examples)
     assert [words[:2] for words in commands] in ([["nnx-fp8", command]] * n for n in (1, 2))
     for asked in ("--help", "--help-all"):
         assert help_of(f"{command} {asked}").count(f"\nnnx-fp8 {command} ") == len(commands)

@@ -8,7 +8,6 @@ import contextlib
 import dataclasses
 import inspect
 import re
-import shlex
 import textwrap
 from collections.abc import Collection, Mapping, Sequence
 from typing import Annotated, Any
@@ -39,12 +38,6 @@ class Help:
     common: Sequence[str] = ()
     """The names of the flags that `--help` shows, each with the first sentence of its text. If
     empty, `--help` shows as much as `--help-all`."""
-
-    @property
-    def commands(self) -> list[list[str]]:
-        """The words of each example's command, from "nnx-fp8" on, as a shell would split them."""
-        lines = self.examples.replace("\\\n", " ").splitlines()
-        return [words for line in lines if (words := shlex.split(line, comments=True))]
 
     def exit_if_asked(
         self,

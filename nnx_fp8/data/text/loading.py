@@ -178,7 +178,7 @@ def load_text(
 
     details = shares.describe(train, val) + messages.left_out_lines(layout.left_out)
     if repeated := sum(map(len, splits)) - len(train) - len(val):
-        details.append(f"Left out {repeated:,} tokens, so that none is trained on and held out.")
+        details.append(f"Left out {repeated:,} tokens that training and held-out text share.")
     return TextData(
         train.ids,
         val.ids,
