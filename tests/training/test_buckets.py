@@ -330,8 +330,10 @@ def test_with_a_real_server(server, tmp_path, new_machine, monkeypatch):
             with lease.Lease(bucket):
                 outcomes.append("held")
                 tried.wait(120)
-        except UserError:
-            outcomes.append("refused")
+        except UserError as error:
+            # SeaweedFS may answer the loser of a simultaneous write with an internal error.
+            causes = ("Another run", f"Cannot write {bucket.url}/{lease.FOLDER}/")
+            outcomes.append("refused" if str(error).startswith(causes) else str(error))
             tried.wait(120)
 
     threads = [threading.Thread(target=race) for _ in range(4)]
